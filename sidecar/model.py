@@ -1,0 +1,109 @@
+"""The words that every layer shares: table, shape, column, failure and dead letter."""
+
+import re
+from enum import StrEnum
+from typing import Self
+
+from msgspec import Struct
+
+MAX_NAME_BYTES = 1024
+
+_QUOTED = r"`(?:[^`]|``)+`"
+_TABLE = re.compile(rf"(?:({_QUOTED}|[^`.][^.]*)\.)?({_QUOTED}|[^`].*)", re.DOTALL)
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. The message names the cause and the remedy."""
+
+
+class Table(Struct, frozen=True, order=True, array_like=True, cache_hash=True):
+    """A table's name. Both parts are plain text: quoting is the job of whoever writes SQL."""
+
+    database: str
+    name: str
+
+    @classmethod
+    def parse(cls, text: str, default_database: str) -> Self:
+        """Reads `name` or `db.name`. The first dot divides; backticks protect a part that holds one."""
+        match = _TABLE.fullmatch(text)
+        if not match or not 0 < len(text.encode(errors="replace")) <= MAX_NAME_BYTES or _is_broken(text):
+            raise UserError(
+                f"{text[:80]!r} is not a table name: write name or database.name in UTF-8, at most "
+                f"{MAX_NAME_BYTES} bytes, with backticks around a part that holds a dot"
+            )
+        database, name = match.groups()
+        return cls(_unquote(database) if database else default_database, _unquote(name))
+
+    def __str__(self) -> str:
+        """`db.name`, in the form that `parse` reads back."""
+        database = (
+            _quote(self.database) if "." in self.database or self.database[:1] == "`" else self.database
+        )
+        return f"{database}.{_quote(self.name) if self.name[:1] == '`' else self.name}"
+
+
+def _is_broken(text: str) -> bool:
+    return (
+        text[0] == "."
+        or (text[-1] == "." and text.count(".") == 1)
+        or bool(re.search("[\0\ud800-\udfff]", text))
+    )
+
+
+def _quote(part: str) -> str:
+    return "`" + part.replace("`", "``") + "`"
+
+
+def _unquote(part: str) -> str:
+    return part[1:-1].replace("``", "`") if part[0] == "`" else part
+
+
+Pairs = tuple[tuple[str, str], ...]
+
+
+class Shape(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """Everything but the table that decides how rows are read. Only rows of one shape share an insert."""
+
+    format: str = "JSONEachRow"
+    columns: str = ""
+    """The statement's column list as SQL, with its parentheses; empty for all columns."""
+    header: bytes = b""
+    """What precedes the rows once in each insert, such as the names of CSVWithNames."""
+    settings: Pairs = ()
+    """ClickHouse settings and `param_*` values, sorted by name."""
+    token: str = ""
+    """The client's own `insert_deduplication_token`."""
+    check: Pairs | None = None
+    """Set on rows that must be checked against the table before delivery: the options of that check."""
+
+
+class Column(Struct, frozen=True):
+    """A line of DESCRIBE TABLE."""
+
+    name: str
+    type: str
+    default_kind: str = ""
+    """Empty, DEFAULT, MATERIALIZED, ALIAS or EPHEMERAL."""
+    default_expression: str = ""
+
+
+class Kind(StrEnum):
+    """What a failed insert is blamed on, which decides the reaction."""
+
+    SERVER = "server"
+    TABLE = "table"
+    VIEW = "view"
+    TOO_BIG = "too_big"
+    ROW = "row"
+    STATEMENT = "statement"
+
+
+class Failure(Struct, frozen=True):
+    """A classified reply of ClickHouse, or the lack of one."""
+
+    kind: Kind
+    code: int
+    """ClickHouse's error code; 0 when it gave none."""
+    message: str
+    refused: bool = True
+    """False when rows may have been written all the same."""
