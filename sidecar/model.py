@@ -107,3 +107,87 @@ class Failure(Struct, frozen=True):
     message: str
     refused: bool = True
     """False when rows may have been written all the same."""
+
+
+class ClickHouseError(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+class Reason(StrEnum):
+    """Why rows became dead letters."""
+
+    BAD_ROW = "bad_row"
+    """ClickHouse refused this row."""
+    INVALID = "invalid"
+    """Our own check found that the table would not store it as it was sent."""
+    BAD_STATEMENT = "bad_statement"
+    """A column or setting that its insert names is gone."""
+    MOSTLY_BAD = "mostly_bad"
+    """So many rows of its batch were bad that the rest were not tried one by one."""
+    IN_DOUBT = "in_doubt"
+    """Its batch may be in the table already, and is refused now that the table has changed."""
+    SKIPPED = "skipped"
+    """The operator sent its stuck batch here."""
+    PARKED = "parked"
+    """Nothing is wrong with it: its table has been failing for long."""
+
+
+class DeadLetter(Struct, frozen=True, kw_only=True, gc=False):
+    """One row; or several, where they can only be inserted together."""
+
+    id: str
+    """Names these rows for good: a row that is replayed and fails again keeps it."""
+    position: str
+    """Names this stay among the dead letters, and orders them. Unique, plain ASCII, of fixed width."""
+    tenant: str
+    table: Table
+    reason: str
+    code: int
+    error: str
+    received_at: float
+    failed_at: float
+    sidecar: str
+    """The name of the sidecar that took the rows in."""
+    shape: Shape
+    payload: bytes
+    """The rows' exact bytes."""
+    rows: int = 1
+    doubt: str = ""
+    """Opaque, and set if ClickHouse may have the rows already: a replay needs it to repeat none."""
+
+
+class Selection(Struct, frozen=True, kw_only=True):
+    """Which of a tenant's dead letters are meant: those that meet every condition given."""
+
+    tenant: str
+    table: Table | None = None
+    reason: str | None = None
+    code: int | None = None
+    since: float | None = None
+    """`failed_at` is this or later."""
+    until: float | None = None
+    """`failed_at` is before this."""
+    ids: frozenset[str] | None = None
+    after: str = ""
+    """`position` sorts after this."""
+    before: str = "~"
+    """`position` sorts before this."""
+
+    def matches(self, letter: DeadLetter) -> bool:
+        return (
+            self.tenant == letter.tenant
+            and self.table in (None, letter.table)
+            and self.reason in (None, letter.reason)
+            and self.code in (None, letter.code)
+            and (self.since is None or letter.failed_at >= self.since)
+            and (self.until is None or letter.failed_at < self.until)
+            and (self.ids is None or letter.id in self.ids)
+            and self.after < letter.position < self.before
+        )
+
+
+class LaneKey(Struct, frozen=True, order=True, array_like=True, cache_hash=True):
+    tenant: str
+    table: Table

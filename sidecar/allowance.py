@@ -1,0 +1,52 @@
+"""Shares of a fixed amount: the rule behind both the byte budgets and the memory allowances."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Hashable
+
+
+def share(total: int, others: int) -> int:
+    """The most that one holder may have: twice what would then be left, so that something always is."""
+    return max(0, 2 * (total - others) // 3)
+
+
+class Allowance:
+    """Bytes in memory, counted by holder, of which no holder can take all."""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.used = 0
+        self._held: dict[Hashable, int] = {}
+        self._freed = asyncio.Event()
+
+    def take(self, holder: Hashable, size: int) -> bool:
+        held = self._held.get(holder, 0)
+        if held + size > share(self.total, self.used - held):
+            return False
+        self._held[holder] = held + size
+        self.used += size
+        return True
+
+    def give_back(self, holder: Hashable, size: int) -> None:
+        self.used -= size
+        if left := self._held.pop(holder, 0) - size:
+            self._held[holder] = left
+        self._freed.set()
+
+    @contextlib.asynccontextmanager
+    async def hold(self, holder: Hashable, size: int) -> AsyncIterator[int]:
+        """Waits for room and yields what was granted, which in a crowd is less than `size`."""
+        while True:
+            held = self._held.get(holder, 0)
+            room = share(self.total, self.used - held) - held
+            # Half of the room, so that one hung insert leaves room for the holder's next.
+            granted = min(size, room // 2)
+            if granted >= min(size, self.total // 256):
+                break
+            self._freed.clear()
+            await self._freed.wait()
+        self.take(holder, granted)
+        try:
+            yield granted
+        finally:
+            self.give_back(holder, granted)

@@ -1,0 +1,176 @@
+"""One login on one shard of ClickHouse, with failover among its replicas."""
+
+import asyncio
+import contextlib
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+import aiochclient
+import aiohttp
+import msgspec
+
+from sidecar.clickhouse.classify import classify
+from sidecar.model import ClickHouseError, Failure, Kind
+from sidecar.settings import ClickHouseSettings, SettingsError
+
+_CONNECT_SECONDS = 5
+_PING_SECONDS = 10
+_ERROR_BYTES = 1 << 20
+
+
+class _Poster(aiochclient.ChClient):  # type: ignore[misc]
+    @staticmethod
+    def _check_insert_file_query(query: str) -> None:
+        """The library's own check runs a generic SQL parser, which is slow and misreads quoted names."""
+
+
+class Client:
+    """Every method raises `ClickHouseError`, already classified, for whatever goes wrong."""
+
+    def __init__(self, settings: ClickHouseSettings) -> None:
+        self.settings = settings
+        self.tls = _tls(settings.ca_file)
+        self.url = settings.urls[0]
+        """The replica in use. It changes when that one fails, and then stays."""
+        self._login = {"Authorization": aiohttp.encode_basic_auth(settings.user, settings.password.value)}
+        self._session = aiohttp.ClientSession(
+            # Under the 3 s after which older servers close an idle connection, which would put a batch in doubt.
+            connector=aiohttp.TCPConnector(ssl=self.tls, limit=0, keepalive_timeout=2),
+            timeout=aiohttp.ClientTimeout(total=settings.timeout, sock_connect=_CONNECT_SECONDS),
+            raise_for_status=self._raise_for_reply,
+            middlewares=(_no_redirects,),
+            max_field_size=1 << 16,
+        )
+
+    async def insert(
+        self, statement: str, body: bytes, settings: Mapping[str, Any], encoding: str = ""
+    ) -> None:
+        """Posts `body` untouched. It is sent at most once: a replica is only skipped if it cannot be reached."""
+        for left in reversed(range(len(self.settings.urls))):
+            poster = _Poster(self._session, url=self.url, database="")
+            poster.params = _parameters(settings)
+            poster.headers = self._login | ({"Content-Encoding": encoding} if encoding else {})
+            try:
+                async with self._attempt():
+                    return await poster.insert_file(statement, body)  # type: ignore[no-any-return]
+            except _Unreachable:
+                if not left:
+                    raise
+
+    async def query(self, sql: str, settings: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
+        """Runs any statement and returns its rows. Values go in as `param_NAME` settings."""
+        params = _parameters({"default_format": "JSONEachRow", "wait_end_of_query": 1, **(settings or {})})
+        for left in reversed(range(len(self.settings.urls))):
+            try:
+                async with (
+                    self._attempt(),
+                    self._session.post(
+                        self.url, params=params, data=sql.encode(), headers=self._login
+                    ) as reply,
+                ):
+                    text = (await reply.read()).decode(errors="replace")
+                    break
+            except _Unreachable:
+                if not left:
+                    raise
+        try:
+            rows: list[dict[str, Any]] = msgspec.json.Decoder(dict[str, Any]).decode_lines(text)
+        except msgspec.DecodeError:
+            problem = f"{self.url} did not answer as ClickHouse does: {text[-200:]!r}"
+            raise ClickHouseError(Failure(Kind.SERVER, 0, problem, refused=False)) from None
+        return rows
+
+    async def ping(self) -> Failure | None:
+        """None if some replica answers a query under our login."""
+        for _ in self.settings.urls:
+            url = self.url
+            try:
+                async with asyncio.timeout(_PING_SECONDS):
+                    if await self.query("SELECT 1 AS one"):
+                        return None
+                failure = Failure(Kind.SERVER, 0, f"{url} did not answer as ClickHouse does")
+            except TimeoutError:
+                failure = Failure(Kind.SERVER, 0, f"{url} did not answer within {_PING_SECONDS}s")
+            except ClickHouseError as error:
+                failure = error.failure
+            self.leave(url)
+        return msgspec.structs.replace(failure, kind=Kind.SERVER)
+
+    def leave(self, url: str) -> None:
+        """Moves on to the next replica, unless another caller already has."""
+        urls = self.settings.urls
+        if url == self.url:
+            self.url = urls[(urls.index(url) + 1) % len(urls)]
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    @contextlib.asynccontextmanager
+    async def _attempt(self) -> AsyncIterator[None]:
+        url = self.url
+        try:
+            yield
+        except ClickHouseError as error:
+            # A replica that has lost Keeper is read-only while the others are well.
+            if error.failure.kind is Kind.SERVER or error.failure.code == 242:
+                self.leave(url)
+            raise
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            self.leave(url)
+            cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else "timed out"
+            raise _Unreachable(Failure(Kind.SERVER, 0, f"cannot connect to {url}: {cause}")) from None
+        except (aiohttp.ClientError, TimeoutError) as error:
+            self.leave(url)
+            cause = (
+                f"none within {self.settings.timeout}"
+                if isinstance(error, TimeoutError)
+                else type(error).__name__
+            )
+            raise ClickHouseError(
+                Failure(Kind.SERVER, 0, f"no reply from {url}: {cause}", refused=False)
+            ) from None
+
+    async def _raise_for_reply(self, reply: aiohttp.ClientResponse) -> None:
+        code = reply.headers.get("X-ClickHouse-Exception-Code", "")
+        inserting = "query" in reply.url.query
+        if reply.status == 200 and not code and not inserting:
+            return
+        # An insert has no output, so any text under a 200 is an error that came after the headers.
+        text = (await reply.read())[:_ERROR_BYTES].decode(errors="replace")
+        if reply.status == 200 and not code and not text.strip():
+            return
+        if self.settings.password and not code:
+            text = text.replace(self._login["Authorization"], "***")  # a proxy's error page may echo headers
+        if reply.status == 200 and "Code: " in text:
+            text = text[text.index("Code: ") :]
+        raise ClickHouseError(classify(reply.status, int(code) if code.isdecimal() else 0, text))
+
+
+class _Unreachable(ClickHouseError):
+    """Nothing was sent."""
+
+
+async def _no_redirects(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """A followed redirect turns an insert into a GET, whose 200 would pass for delivery."""
+    reply = await send(request)
+    if 300 <= reply.status < 400:
+        reply.close()
+        problem = f"{request.url.origin()} answered with a redirect: set clickhouse.url to where it leads"
+        raise ClickHouseError(Failure(Kind.SERVER, 0, problem))
+    return reply
+
+
+def _parameters(settings: Mapping[str, Any]) -> dict[str, str]:
+    return {name: str(int(value) if isinstance(value, bool) else value) for name, value in settings.items()}
+
+
+def _tls(ca_file: str) -> ssl.SSLContext | bool:
+    try:
+        return ssl.create_default_context(cafile=ca_file) if ca_file else True
+    except OSError as error:
+        raise SettingsError(
+            f"clickhouse.ca_file: cannot load {ca_file} as PEM certificates: {error}"
+        ) from None

@@ -1,0 +1,68 @@
+"""Structured logs on standard error: JSON for machines, aligned text for a terminal."""
+
+import logging
+import sys
+import time
+from collections.abc import Hashable
+
+import structlog
+from structlog.typing import EventDict, Processor, WrappedLogger
+
+from sidecar.settings.types import LogSettings
+
+
+def configure(settings: LogSettings) -> None:
+    as_text = settings.format == "text" or (settings.format == "auto" and sys.stderr.isatty())
+    shared: list[Processor] = [
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="iso"),
+        # Plain tracebacks: the pretty ones print local variables, and those can be secrets.
+        structlog.processors.format_exc_info,
+    ]
+    render: list[Processor] = [structlog.processors.JSONRenderer(default=str)]
+    if as_text:
+        plain = structlog.dev.plain_traceback
+        render = [
+            _escape,
+            structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), exception_formatter=plain),
+        ]
+    structlog.configure(
+        processors=[*shared, *render],
+        wrapper_class=structlog.make_filtering_bound_logger(settings.level),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )
+    handler = logging.StreamHandler()
+    strip = structlog.stdlib.ProcessorFormatter.remove_processors_meta
+    handler.setFormatter(
+        structlog.stdlib.ProcessorFormatter(processors=[strip, *render], foreign_pre_chain=shared)
+    )
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    # It quotes malformed requests, with their Authorization header. Our handlers log their own faults.
+    logging.getLogger("aiohttp.server").disabled = True
+
+
+def _escape(logger: WrappedLogger, method: str, event: EventDict) -> EventDict:
+    """Keeps users' text from breaking a line or steering the terminal."""
+    return {
+        key: repr(value)
+        if isinstance(value, str) and key != "exception" and not value.isprintable()
+        else value
+        for key, value in event.items()
+    }
+
+
+class Throttle:
+    """Lets a repeating complaint through once in a while."""
+
+    def __init__(self, seconds: float = 30) -> None:
+        self._seconds = seconds
+        self._next: dict[Hashable, float] = {}
+
+    def allows(self, key: Hashable = None) -> bool:
+        now = time.monotonic()
+        if self._next.get(key, 0) > now:
+            return False
+        if len(self._next) > 10_000:
+            self._next.clear()
+        self._next[key] = now + self._seconds
+        return True

@@ -1,0 +1,62 @@
+"""Every metric, in one list. Labels are bounded: tables by `queue.max_tables`, the rest by fixed words."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+_LANE = ("tenant", "table")
+_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 900)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"sidecar_{name}", text, labels, registry=registry)
+
+        def gauge(name: str, text: str, *labels: str) -> Gauge:
+            return Gauge(f"sidecar_{name}", text, labels, registry=registry)
+
+        def histogram(name: str, text: str) -> Histogram:
+            return Histogram(f"sidecar_{name}", text, ("tenant",), registry=registry, buckets=_SECONDS)
+
+        self.rows_accepted = counter("rows_accepted", "Rows stored in a lane by intake", *_LANE)
+        self.rows_delivered = counter("rows_delivered", "Rows that ClickHouse acknowledged", *_LANE)
+        self.rows_dead_lettered = counter(
+            "rows_dead_lettered", "Rows made dead letters, parked ones aside", *_LANE, "reason"
+        )
+        self.rows_parked = counter("rows_parked", "Rows parked while their table was failing", *_LANE)
+        self.rows_replayed = counter(
+            "rows_replayed", "Dead letters and parked rows put back in their lane", *_LANE
+        )
+        self.rows_dropped = counter("rows_dropped", "Dead letters deleted by drop_oldest", *_LANE)
+        self.retries = counter("ingest_retries", "Failed attempts to insert", *_LANE, "class")
+        self.refused = counter("requests_refused", "Requests that stored nothing", "tenant", "status")
+        self.passed_through = counter(
+            "passthrough_requests", "Requests sent straight to ClickHouse", "tenant", "reason"
+        )
+        self.plugin_failures = counter(
+            "plugin_failures", "Hooks and tasks that raised or hung", "plugin", "hook"
+        )
+        self.plugin_events_dropped = counter(
+            "plugin_events_dropped", "Insert errors that a slow plugin never saw", "plugin"
+        )
+        self.plugin_letters_missed = counter(
+            "plugin_letters_missed", "Dead-lettered rows that left NATS before a plugin had them", "plugin"
+        )
+        self.reloads = counter("reloads", "Reloads of the settings", "outcome")
+
+        self.backlog_rows = gauge("backlog_rows", "Rows waiting in a lane", *_LANE)
+        self.backlog_bytes = gauge("backlog_bytes", "Bytes waiting in a lane, compressed", *_LANE)
+        self.oldest_seconds = gauge("oldest_row_seconds", "Age of the oldest waiting row", *_LANE)
+        self.dead_letters = gauge("dead_letters", "Rows among the dead letters, parked ones included", *_LANE)
+        self.lane_state = gauge("lane_state", "1 for the state that a lane is in", *_LANE, "state")
+        self.backoff_seconds = gauge("backoff_seconds", "How long a lane has been failing", *_LANE, "scope")
+        self.lane_fill = gauge("lane_fill_ratio", "What a lane holds over what it may hold", *_LANE, "budget")
+        self.budget_bytes = gauge("budget_bytes", "A tenant's budget in force", "tenant", "budget")
+        self.budget_used_bytes = gauge("budget_used_bytes", "What a tenant's lanes hold", "tenant", "budget")
+        self.nats_up = gauge("nats_up", "1 while JetStream takes writes")
+
+        self.store_seconds = histogram("store_seconds", "Time to store a chunk in JetStream")
+        self.insert_seconds = histogram("insert_seconds", "Time that ClickHouse took for an insert")
+        self.delivery_seconds = histogram("delivery_seconds", "Age of a batch's oldest row at its commit")

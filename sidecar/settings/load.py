@@ -1,0 +1,157 @@
+"""Layers the file, the environment and the flags, and fills in what tenants and tables inherit."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from sidecar.model import Table, UserError
+from sidecar.settings import types
+from sidecar.settings.convert import FromEnvironment, SettingsError, convert, read_file, unknown_key
+from sidecar.settings.types import DEFAULT_TENANT, Settings, TableSettings, TenantSettings
+
+Raw = dict[str, Any]
+
+_PREFIX = "SIDECAR_"
+_SECTIONS: dict[str, type] = {
+    "server": types.ServerSettings,
+    "log": types.LogSettings,
+    "nats": types.NatsSettings,
+    "batch": types.BatchSettings,
+    "backoff": types.BackoffSettings,
+}
+_INHERITED = ("clickhouse", "queue", "dead_letters", "tables")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where settings come from. `load` reads them afresh each time, which is what a reload does."""
+
+    path: Path | None = None
+    environment: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
+    overrides: Raw = field(default_factory=dict, repr=False)
+    """Wins over the file and the environment, as a flag does."""
+
+    def load(self) -> Settings:
+        files: set[Path] = set()
+        raw = merge(merge(self._read(files), _from_environment(self.environment)), self.overrides)
+        known = [*_SECTIONS, *_INHERITED, "tenants", "plugins"]
+        for key, value in raw.items():
+            if key not in known:
+                raise unknown_key("", key, known)
+            _section(value, key)
+        sections = {name: convert(raw.get(name, {}), kind, name, files) for name, kind in _SECTIONS.items()}
+        plugins = raw.get("plugins", {})
+        own = {key: value for key, value in plugins.items() if not isinstance(value, dict)}
+        # The top level first, so that its mistakes are reported there and not under a tenant.
+        _tenant(raw, {}, "", files)
+        tenants = {DEFAULT_TENANT: {}} | raw.get("tenants", {})
+        settings = Settings(
+            tenants={
+                name: _tenant(raw, section, f"tenants.{name}", files) for name, section in tenants.items()
+            },
+            plugins=convert(own, types.PluginSettings, "plugins"),
+            plugin_tables={key: value for key, value in plugins.items() if key not in own},
+            files=frozenset(files),
+            **sections,
+        )
+        _check_tenants(settings)
+        return settings
+
+    def _read(self, files: set[Path]) -> Raw:
+        try:
+            return tomllib.loads(read_file(self.path, "settings", files)) if self.path else {}
+        except tomllib.TOMLDecodeError as error:
+            raise SettingsError(f"{self.path} is not valid TOML: {error}") from None
+
+
+def merge(base: Raw, over: Raw) -> Raw:
+    """`over` laid on `base`, table by table. A secret replaces its `_file` twin, and the other way round."""
+    twins = {twin for key in over for twin in (f"{key}_file", key.removesuffix("_file"))} - over.keys()
+    merged = {key: value for key, value in base.items() if key not in twins or isinstance(value, dict)}
+    for key, value in over.items():
+        both = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = merge(merged[key], value) if both else value
+    return merged
+
+
+def _from_environment(environment: Mapping[str, str]) -> Raw:
+    raw: Raw = {}
+    for name, text in sorted(environment.items()):
+        # Without `__` it is someone else's, such as the SIDECAR_PORT that Kubernetes sets for a Service.
+        if name.startswith(_PREFIX) and "__" in name:
+            keys = name.removeprefix(_PREFIX).lower().split("__")
+            if keys[0] == "plugins" and len(keys) > 2:
+                keys[1] = keys[1].replace("_", "-")
+            value: Any = FromEnvironment(text)
+            for key in reversed(keys[1:]):
+                value = {key: value}
+            if isinstance(existing := raw.get(keys[0]), dict):
+                value = _add(existing, value)
+            raw[keys[0]] = value
+    return raw
+
+
+def _add(base: Raw, more: Raw) -> Raw:
+    nested = {key for key in more if isinstance(more[key], dict) and isinstance(base.get(key), dict)}
+    return base | more | {key: _add(base[key], more[key]) for key in nested}
+
+
+def _section(value: Any, path: str) -> Raw:
+    if not isinstance(value, dict):
+        raise SettingsError(f"{path} must be a table: write [{path}] and its keys below it")
+    return value
+
+
+def _tenant(top: Raw, own: Any, path: str, files: set[Path]) -> TenantSettings:
+    raw = merge({key: top.get(key, {}) for key in _INHERITED}, _section(own, path))
+    raw_tables = _section(raw.pop("tables"), f"{path}.tables")
+    tenant = convert(raw, TenantSettings, path, files)
+    letters = tenant.dead_letters
+    inherited = {
+        "batch": top.get("batch", {}),
+        "dead_letters": {"enabled": letters.enabled, "when_full": letters.when_full},
+        "settings": tenant.clickhouse.settings,
+    }
+    tables = {}
+    for name, section in raw_tables.items():
+        where = f'{path}.tables."{name}"'.lstrip(".")
+        table = _table(name, tenant, where)
+        tables[str(table)] = convert(merge(inherited, _section(section, where)), TableSettings, where)
+    for pattern in tenant.allow_tables or ():
+        _table(pattern, tenant, f"{path}.allow_tables")
+    return structs.replace(tenant, tables=tables)
+
+
+def _table(name: str, tenant: TenantSettings, where: str) -> Table:
+    try:
+        return Table.parse(name, tenant.clickhouse.database)
+    except UserError as error:
+        raise SettingsError(f"{where}: {error}") from None
+
+
+def _check_tenants(settings: Settings) -> None:
+    owners: dict[str, str] = {}
+    for name, tenant in settings.tenants.items():
+        if not types.NAME.fullmatch(name):
+            raise SettingsError(
+                f"tenants.{name}: a tenant's name may hold letters, digits, - and _, at most 48"
+            )
+        if not tenant.clickhouse.urls:
+            raise SettingsError(
+                "clickhouse.url is required: set it in the settings file or as SIDECAR_CLICKHOUSE__URL, "
+                "or try `sidecar dev`, which brings its own ClickHouse"
+            )
+        for key in tenant.keys:
+            if owners.setdefault(key.value, name) != name:
+                raise SettingsError(f"tenants {owners[key.value]} and {name} share a key: give each its own")
+        exposed = not settings.server.listen.is_loopback and settings.server.role != "deliver"
+        if exposed and not (tenant.keys or tenant.allow_anonymous):
+            raise SettingsError(
+                f"server.listen is {settings.server.listen}, so anyone on the network could write as tenant "
+                f"{name}: set tenants.{name}.keys, or tenants.{name}.allow_anonymous = true if that is meant"
+            )

@@ -1,0 +1,292 @@
+"""Every setting, with its type and default. docs/settings.md says what each does."""
+
+import ipaddress
+import re
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from msgspec import Meta, Struct
+
+from sidecar.model import Table
+from sidecar.units import Duration, Secret, Size
+
+DEFAULT_TENANT = "default"
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,47}")
+KiB, MiB, GiB = 2**10, 2**20, 2**30
+
+Positive = Annotated[int, Meta(gt=0)]
+InsertSettings = dict[str, str | int | float | bool]
+
+PINNED = {
+    "async_insert": "0",
+    "distributed_foreground_insert": "1",
+    "insert_deduplicate": "1",
+    # One block, so that an insert is all or nothing against a bad row and one token covers it.
+    "max_insert_block_size": "1000000000",
+    "min_insert_block_size_rows": "1000000000",
+    "min_insert_block_size_bytes": "1000000000000",
+    # ClickHouse would drop rows, good ones too, and answer OK.
+    "input_format_allow_errors_num": "0",
+    "input_format_allow_errors_ratio": "0",
+}
+"""What the promises rest on: sent with every insert, and not open to settings or clients."""
+
+
+class Address:
+    """`host:port`, to listen on."""
+
+    def __init__(self, host: str, port: int) -> None:
+        self.host, self.port = host, port
+
+    @classmethod
+    def parse(cls, value: object) -> Self:
+        match = re.fullmatch(r"(?:\[(.+)\]|([^:/]+)):(\d{1,5})", str(value))
+        if not match or int(match[3]) > 65535:
+            raise ValueError(f'{value!r} is not an address: write it like "127.0.0.1:8124" or "[::1]:8124"')
+        return cls(match[1] or match[2], int(match[3]))
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Address) and str(other) == str(self)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+
+def _at_least(section: Struct, **least: Size | Duration) -> None:
+    for name, bound in least.items():
+        if getattr(section, name) < bound:
+            raise ValueError(f"{name} must be at least {bound}")
+
+
+def _check_insert_settings(settings: InsertSettings) -> None:
+    for name in settings:
+        if name in PINNED or name == "insert_deduplication_token":
+            raise ValueError(f"settings.{name} is set by the sidecar, whose promises rest on it: remove it")
+        if name in ("query", "user", "password", "database") or not name.isidentifier():
+            raise ValueError(f"settings.{name} is not a ClickHouse setting: remove it")
+
+
+class ServerSettings(Struct, frozen=True):
+    listen: Address = Address("127.0.0.1", 8124)
+    ops_listen: Address = Address("127.0.0.1", 9124)
+    ops_token: Secret = Secret()
+    data_dir: str = "sidecar-data"
+    name: str = ""
+    role: Literal["all", "ingest", "deliver"] = "all"
+    max_body: Size = Size(64 * MiB)
+    intake_memory: Size = Size(128 * MiB)
+    delivery_memory: Size = Size(96 * MiB)
+    body_timeout: Duration = Duration(60)
+    wait_timeout: Duration = Duration(30)
+    drain_timeout: Duration = Duration(20)
+
+    def __post_init__(self) -> None:
+        _at_least(self, max_body=Size(KiB), intake_memory=Size(MiB), delivery_memory=Size(8 * MiB))
+        if self.max_body > 512 * MiB:
+            raise ValueError(
+                "max_body must be at most 512MiB: send large files in pieces with `sidecar send`"
+            )
+        if self.intake_memory < 2 * self.max_body:
+            raise ValueError(
+                f"intake_memory must be at least twice max_body: raise it to {Size(2 * self.max_body)}"
+            )
+
+
+class LogSettings(Struct, frozen=True):
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    format: Literal["auto", "json", "text"] = "auto"
+
+
+class Login(Struct, frozen=True):
+    user: str
+    password: Secret = Secret()
+
+
+class ClickHouseSettings(Struct, frozen=True):
+    url: str | tuple[str, ...] = ""
+    user: str = "default"
+    password: Secret = Secret()
+    database: Annotated[str, Meta(min_length=1)] = "default"
+    timeout: Duration = Duration(60)
+    ca_file: str = ""
+    logins: tuple[Login, ...] = ()
+    settings: InsertSettings = {}
+
+    def __post_init__(self) -> None:
+        _at_least(self, timeout=Duration(0.1))
+        _check_insert_settings(self.settings)
+        for url in self.urls:
+            parts = urlsplit(url)
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError('url must be ClickHouse\'s HTTP interface, such as "http://localhost:8123"')
+            if "@" in parts.netloc or parts.query:
+                raise ValueError(
+                    "url must hold no login or parameters: use user, password, database and settings"
+                )
+
+    @property
+    def urls(self) -> tuple[str, ...]:
+        return tuple(
+            url.rstrip("/") for url in ((self.url,) if isinstance(self.url, str) else self.url) if url
+        )
+
+
+class NatsSettings(Struct, frozen=True):
+    url: str | tuple[str, ...] = ""
+    namespace: str = ""
+    replicas: Annotated[int, Meta(ge=1, le=5)] = 1
+    user: str = ""
+    password: Secret = Secret()
+    token: Secret = Secret()
+    creds_file: str = ""
+    ca_file: str = ""
+    cert_file: str = ""
+    key_file: str = ""
+    binary: str = ""
+
+    def __post_init__(self) -> None:
+        if self.urls and not self.namespace:
+            raise ValueError(
+                "namespace is required with url: sidecars that share a namespace share their lanes"
+            )
+        if self.namespace and not NAME.fullmatch(self.namespace):
+            raise ValueError("namespace may hold letters, digits, - and _, at most 48")
+        if self.replicas > 1 and not self.urls:
+            raise ValueError("replicas above 1 needs a NATS cluster: set url, or remove replicas")
+        for url in self.urls:
+            if urlsplit(url).scheme not in ("nats", "tls"):
+                raise ValueError('url must look like "nats://localhost:4222" or "tls://localhost:4222"')
+            if "@" in url:
+                raise ValueError("url must hold no login: use user and password, token or creds_file")
+
+    @property
+    def urls(self) -> tuple[str, ...]:
+        listed = self.url.split(",") if isinstance(self.url, str) else self.url
+        return tuple(url.strip() for url in listed if url.strip())
+
+
+class QueueSettings(Struct, frozen=True):
+    max_bytes: Size = Size(10 * GiB)
+    max_tables: Positive = 1000
+    idempotency_window: Duration = Duration(120)
+
+    def __post_init__(self) -> None:
+        _at_least(self, max_bytes=Size(KiB), idempotency_window=Duration(30))
+
+
+class TableDeadLetterSettings(Struct, frozen=True):
+    enabled: bool = True
+    when_full: Literal["hold", "drop_oldest"] = "hold"
+
+
+class DeadLetterSettings(TableDeadLetterSettings, frozen=True):
+    max_bytes: Size = Size(GiB)
+    statement_grace: Duration = Duration(300)
+
+    def __post_init__(self) -> None:
+        _at_least(self, max_bytes=Size(KiB))
+
+
+class BatchSettings(Struct, frozen=True):
+    max_wait: Duration = Duration(1)
+    max_rows: Positive = 500_000
+    max_bytes: Size = Size(32 * MiB)
+
+    def __post_init__(self) -> None:
+        _at_least(self, max_bytes=Size(1))
+
+
+class BackoffSettings(Struct, frozen=True):
+    initial: Duration = Duration(1)
+    max: Duration = Duration(30)
+
+    def __post_init__(self) -> None:
+        _at_least(self, initial=Duration(0.001), max=Duration(0.001))
+
+
+class TableSettings(Struct, frozen=True):
+    """A table's own settings, with what it leaves out filled in from its tenant."""
+
+    batch: BatchSettings = BatchSettings()
+    dead_letters: TableDeadLetterSettings = TableDeadLetterSettings()
+    settings: InsertSettings = {}
+    buffer: bool = True
+    ignore_unknown: bool = False
+
+    def __post_init__(self) -> None:
+        _check_insert_settings(self.settings)
+
+
+class TenantSettings(Struct, frozen=True):
+    """A tenant's settings, with what it leaves out filled in from the top level."""
+
+    clickhouse: ClickHouseSettings
+    queue: QueueSettings = QueueSettings()
+    dead_letters: DeadLetterSettings = DeadLetterSettings()
+    tables: dict[str, TableSettings] = {}
+    keys: tuple[Secret, ...] = ()
+    allow_anonymous: bool = False
+    allow_tables: tuple[str, ...] | None = None
+    databases: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if not all(self.keys):
+            raise ValueError("keys must not be empty strings")
+
+
+class PluginSettings(Struct, frozen=True):
+    enabled: tuple[str, ...] = ()
+    disabled: tuple[str, ...] = ()
+    hook_timeout: Duration = Duration(30)
+
+
+class Settings(Struct, frozen=True):
+    tenants: dict[str, TenantSettings]
+    server: ServerSettings = ServerSettings()
+    log: LogSettings = LogSettings()
+    nats: NatsSettings = NatsSettings()
+    batch: BatchSettings = BatchSettings()
+    backoff: BackoffSettings = BackoffSettings()
+    plugins: PluginSettings = PluginSettings()
+    plugin_tables: dict[str, dict[str, Any]] = {}
+    """Each `[plugins.NAME]` as written: only the plugin knows its types."""
+    files: frozenset[Path] = frozenset()
+    """The settings file and the secrets' files that this snapshot was read from."""
+
+    def __repr__(self) -> str:
+        return "Settings(...)"  # plugin_tables holds secrets that are not marked as such
+
+    def table(self, tenant: str, table: Table) -> TableSettings:
+        owner = self.tenants[tenant]
+        return owner.tables.get(str(table)) or TableSettings(
+            self.batch, owner.dead_letters, owner.clickhouse.settings
+        )
+
+    def may_write(self, tenant: str, table: Table) -> bool:
+        """A tenant has its own database and those it lists. Left unlisted, `default` has all but the others'."""
+        owner = self.tenants[tenant]
+        home = owner.clickhouse.database
+        if owner.allow_tables is not None:
+            patterns = (Table.parse(pattern, home) for pattern in owner.allow_tables)
+            return any(p.database == table.database and fnmatchcase(table.name, p.name) for p in patterns)
+        if table.database == home or table.database in (owner.databases or ()):
+            return True
+        if tenant != DEFAULT_TENANT or owner.databases is not None or table.database == "system":
+            return False
+        return not any(
+            table.database in (other.clickhouse.database, *(other.databases or ()))
+            for other in self.tenants.values()
+            if set(other.clickhouse.urls) & set(owner.clickhouse.urls)
+        )

@@ -1,0 +1,58 @@
+"""Background work that has an owner, and the waits that it is made of."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+import structlog
+
+T = TypeVar("T")
+
+log = structlog.get_logger()
+
+THREAD_BYTES = 512 * 1024
+"""Work on more bytes than this leaves the event loop; for less, the hop costs more than it saves."""
+
+
+class Tasks:
+    """Owns tasks: logs their exceptions, and cancels them all on `stop`."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def spawn(self, work: Coroutine[Any, Any, T], name: str) -> asyncio.Task[T]:
+        task = asyncio.create_task(work, name=name)
+        self._tasks.add(task)
+        task.add_done_callback(self._done)
+        return task
+
+    async def stop(self) -> None:
+        await cancel(*self._tasks)
+
+    def _done(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and task.exception():
+            log.error("a task failed", task=task.get_name(), exc_info=task.exception())
+
+
+async def cancel(*tasks: asyncio.Task[Any]) -> None:
+    """Returns once the tasks have ended. Asks again, since some libraries swallow a cancellation."""
+    pending = set(tasks)
+    while pending:
+        for task in pending:
+            task.cancel()
+        _, pending = await asyncio.wait(pending, timeout=1)
+
+
+async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
+    """Sleeps until `event` is set or the time is up, and clears it."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    event.clear()
+
+
+async def crunch(size: int, work: Callable[..., T], *args: Any) -> T:
+    """Runs CPU work on `size` bytes: in place if small, else in a thread."""
+    return work(*args) if size < THREAD_BYTES else await asyncio.to_thread(work, *args)
