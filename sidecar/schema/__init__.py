@@ -1,0 +1,18 @@
+"""Reads the bodies of /v1/ingest and checks their rows against a table, so that no value changes unseen."""
+
+from sidecar.schema.bodies import UnsupportedType, read_rows
+from sidecar.schema.checker import Checked, Checker, Reject, insert_settings
+from sidecar.schema.options import Options
+from sidecar.schema.pieces import Piece, cut
+
+__all__ = [
+    "Checked",
+    "Checker",
+    "Options",
+    "Piece",
+    "Reject",
+    "UnsupportedType",
+    "cut",
+    "insert_settings",
+    "read_rows",
+]

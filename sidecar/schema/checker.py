@@ -1,0 +1,176 @@
+"""Checks JSON rows against a table's columns."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from sidecar.formats import get_format
+from sidecar.formats.base import Framed
+from sidecar.model import Column, Pairs
+from sidecar.schema.names import Names
+from sidecar.schema.options import Options
+from sidecar.schema.rules import rule_for
+from sidecar.schema.shortcut import Shortcut
+from sidecar.schema.values import Mismatch, Value, dump, load, quote, shorten
+
+_GROUP = 32
+"""Records that try the shortcut together, once the whole body has failed it."""
+
+_UNWRITABLE = {
+    "MATERIALIZED": "ClickHouse computes this MATERIALIZED column, so leave it out",
+    "ALIAS": "ClickHouse computes this ALIAS column, so leave it out",
+    "EPHEMERAL": "an EPHEMERAL column needs an INSERT that lists it, so send such a statement to /",
+}
+
+
+class Reject(Struct, frozen=True):
+    index: int
+    """From 0, among the records."""
+    record: bytes
+    """The record as it came, framed."""
+    column: str
+    """The column, or the key that names none; empty if the whole record is at fault."""
+    value: str
+    expected: str
+    error: str
+    """One sentence with the column, the value, what was expected and any remedy."""
+
+
+class Checked(Struct, frozen=True):
+    data: bytes
+    """The good records, framed and in order."""
+    rows: int
+    rejects: list[Reject]
+
+
+def insert_settings(options: Options) -> Pairs:
+    """The settings under which ClickHouse reads checked rows as the check did.
+
+    The check applies every option to the rows themselves, so all checked rows can share a batch.
+    """
+    return (
+        ("date_time_input_format", "best_effort"),
+        ("date_time_overflow_behavior", "throw"),
+        ("input_format_defaults_for_omitted_fields", "1"),
+        ("input_format_json_named_tuples_as_objects", "1"),
+        ("input_format_null_as_default", "0"),
+        ("input_format_skip_unknown_fields", "0"),
+        ("precise_float_parsing", "1"),
+    )
+
+
+class Checker:
+    """The check of one table under one set of options. Slow to make, quick to use, and safe in any thread."""
+
+    def __init__(self, columns: Sequence[Column], options: Options, timezone: str = "UTC") -> None:
+        self._ignore_unknown = options.ignore_unknown
+        self._names = Names(column.name for column in columns)
+        self._unwritable = {
+            c.name: _UNWRITABLE[c.default_kind] for c in columns if c.default_kind in _UNWRITABLE
+        }
+        rules = {
+            c.name: rule_for(c.type, options, timezone) for c in columns if c.name not in self._unwritable
+        }
+        self._converters = {name: (quote(name) + ":", rule.convert) for name, rule in rules.items()}
+        self._count_good = Shortcut(rules).count
+        self._split = get_format("JSONEachRow").split
+
+    def clean(self, body: bytes) -> Framed | None:
+        """The body framed, if it is UTF-8 with one object a line and every row is good as it stands."""
+        rows = self._count_good(body)
+        if not rows or body[0] != 123:
+            return None
+        if body[-1] == 125:
+            body += b"\n"
+        # Inside a JSON value, { never follows }. So these are all the boundaries, and all the newlines.
+        if (
+            body.count(b"\n") == rows
+            and body.endswith(b"}\n")
+            and (rows == 1 or body.count(b"}\n{") == rows - 1)
+        ):
+            return Framed(body, rows)
+        return None
+
+    def check(self, framed: Framed) -> Checked:
+        """Sorts records into good and bad. A good one is rewritten only if ClickHouse might misread it."""
+        if self._count_good(framed.data) == framed.rows:
+            return Checked(framed.data, framed.rows, [])
+        records = self._split(framed.data)
+        good: list[bytes] = []
+        rejects: list[Reject] = []
+        for start in range(0, len(records), _GROUP):
+            group = records[start : start + _GROUP]
+            if self._count_good(b"".join(group)) == len(group):
+                good += group
+                continue
+            for index, record in enumerate(group, start):
+                outcome = record if self._count_good(record) == 1 else self._rewrite(index, record)
+                if isinstance(outcome, Reject):
+                    rejects.append(outcome)
+                else:
+                    good.append(outcome)
+        return Checked(framed.data if good == records else b"".join(good), len(good), rejects)
+
+    def _rewrite(self, index: int, record: bytes) -> bytes | Reject:
+        key = ""
+        try:
+            row = load(record.decode())
+            if not isinstance(row, tuple):
+                raise Mismatch(row, "a JSON object")
+            done: dict[str, str] = {}
+            for key, value in row:
+                name = key if key in self._converters else self._column(key, value)
+                if name is None:
+                    continue
+                key = name
+                if name in done:
+                    raise Mismatch(value, "one value", "the row names this column twice")
+                label, convert = self._converters[name]
+                done[name] = label + convert(value)
+            if row and not done:
+                raise Mismatch(row[-1][1], "a column of the table", "no key of this row names one")
+            return f"{{{','.join(done.values())}}}\n".encode()
+        except Mismatch as mismatch:
+            return _reject(index, record, key, mismatch)
+        except UnicodeError:
+            remedy = "send UTF-8 without lone surrogates, or name the encoding, as in charset=windows-1252"
+            return _unreadable(index, record, "Unicode text", remedy)
+        except ValueError as error:
+            return _unreadable(index, record, "valid JSON", str(error))
+        except RecursionError:
+            return _unreadable(index, record, "less nesting", "send the deep part as a string")
+
+    def _column(self, key: str, value: Value) -> str | None:
+        """The writable column that a key means, or None if the key is to be left out."""
+        match self._names.matches(key):
+            case [name] if name in self._unwritable:
+                raise Mismatch(value, "no value", self._unwritable[name])
+            case [name]:
+                return name
+            case [] if self._ignore_unknown:
+                return None
+            case []:
+                nearest = self._names.nearest(key)
+                remedy = f"write {quote(nearest)} if you meant that, or " if nearest else ""
+                remedy += "add the column, or leave such keys out with ignore_unknown=true"
+                raise Mismatch(value, "a column of the table", f"this name is unknown, so {remedy}")
+            case several:
+                raise Mismatch(value, "one column", f"write {' or '.join(map(quote, several))} exactly")
+
+
+def _reject(index: int, record: bytes, key: str, mismatch: Mismatch) -> Reject:
+    try:
+        value = shorten(dump(mismatch.value))
+    except RecursionError:
+        value = "…"
+    remedy = mismatch.remedy
+    if key and mismatch.value is None and not remedy:
+        remedy = "the type is not Nullable, so give a value or leave it out"
+    place = f"column {shorten(quote(key))}{mismatch.path}" if key else "the row"
+    error = f"{place} got {value}, expected {mismatch.expected}" + (f"; {remedy}" if remedy else "")
+    return Reject(index, record, shorten(key, 256), value, mismatch.expected, error)
+
+
+def _unreadable(index: int, record: bytes, expected: str, remedy: str) -> Reject:
+    value = shorten(record[:400].decode(errors="backslashreplace").strip())
+    return Reject(index, record, "", value, expected, f"the row is {value}, expected {expected}; {remedy}")

@@ -1,0 +1,199 @@
+"""Reads CSV and TSV with a header, as programs and spreadsheets write them."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from statistics import median_high
+from typing import NamedTuple
+
+from sidecar.formats.base import FramingError
+from sidecar.schema.names import Names
+from sidecar.schema.options import Options
+from sidecar.schema.types import unescape
+from sidecar.schema.values import quote, shorten
+
+MAX_CELL = 2**30
+_SAMPLE_LINES = 1000
+_SAMPLE_ROWS = 100
+_NULL = r"\N"
+
+
+class Row(NamedTuple):
+    line: int
+    """Where it begins, from 1."""
+    cells: list[str]
+    reach: int
+    """The number of cells up to the last one that is not blank."""
+    source: str
+
+
+class _Layout(NamedTuple):
+    delimiter: str
+    spaced: bool
+    """Whether a space follows each delimiter."""
+    titles: list[Row]
+    header: Row
+    regular: int
+    """How many sampled rows have as many cells as the header."""
+
+
+class Sheet:
+    """The header and the rows of a file. The header is the first row as wide as most of those after it.
+
+    `names` only choose between delimiters and confirm the header, so a file reads the same without them.
+    """
+
+    def __init__(self, lines: Iterable[str], options: Options, names: Names | None) -> None:
+        # The csv module keeps this limit for the whole process, and its default is below what users bring.
+        csv.field_size_limit(MAX_CELL)
+        self._backslash = options.backslash
+        lines = iter(lines)
+        sample = list(islice(lines, _SAMPLE_LINES))
+        delimiters = options.delimiter or ",\t;|"
+        if sample and (declared := re.fullmatch(r'(?i)"?sep=([,;\t|])"?[,;\t|\s]*', sample[0])):
+            delimiters, sample[0] = declared[1], "\n"
+        layouts = [layout for delimiter in delimiters if (layout := self._layout(sample, delimiter))]
+        if not layouts:
+            # Reading again names the fault, if there is one.
+            next(self._rows(chain(sample, lines), delimiters[0], spaced=False), None)
+            raise FramingError(f"no header line stands in the first {_SAMPLE_LINES} lines: add one")
+        best = max(layouts, key=lambda layout: _merit(layout, names))
+        self.delimiter, self._spaced, self.titles, self.header, _ = best
+        self._lines = chain(sample, lines)
+        self.keys = [
+            cell.strip() or f"column {number}"
+            for number, cell in enumerate(self.header.cells[: self.header.reach], 1)
+        ]
+        if repeated := [key for key, count in Counter(self.keys).items() if count > 1]:
+            raise FramingError(
+                f"line {self.header.line} names {shorten(quote(repeated[0]))} twice: rename one"
+            )
+
+    def confirm(self, names: Names | None) -> None:
+        """Refuses a header that may be a row of data, and a title that may be the header."""
+        shown = f"line {self.header.line} ({shorten(self.header.source.strip())})"
+        if names is None:
+            if not _reads_as_names(self.header) or any(_filled(title) > 1 for title in self.titles):
+                raise FramingError(
+                    f"{shown} may not be the header, and ClickHouse cannot be asked for the table's columns "
+                    "now: begin the file with its header, or send it again later"
+                )
+            return
+        known = _known(self.header, names)
+        for title in self.titles:
+            if _known(title, names) > known:
+                raise _ragged(self.header, title)
+        if not known:
+            raise FramingError(
+                f"{shown} should be the header but names no column of the table: send JSON, or CSV or TSV "
+                "that begins with the names of its columns"
+            )
+
+    def rows(self) -> Iterator[Row]:
+        """The rows below the header that are not empty. Can be read once."""
+        header = self.header
+        for row in self._rows(self._lines, self.delimiter, self._spaced):
+            if row.line > header.line:
+                if not row.reach <= header.reach <= len(row.cells):
+                    raise _ragged(row, header)
+                yield row
+
+    def records(self) -> Iterator[str]:
+        """Each row as a line of JSON. An empty cell is left out, so that its column's default applies."""
+        labels = [quote(key) + ":" for key in self.keys]
+        for row in self.rows():
+            pairs = [
+                label + (self._backslashed(cell, row) if "\\" in cell else quote(cell))
+                for label, cell in zip(labels, row.cells, strict=False)
+                if cell
+            ]
+            yield f"{{{','.join(pairs)}}}\n"
+
+    def _backslashed(self, cell: str, row: Row) -> str:
+        if cell == _NULL and self._backslash != "text":
+            return "null"
+        if self.delimiter == "\t" and self._backslash == "escape":
+            return quote(unescape(cell))
+        if self.delimiter == "\t" and not self._backslash and re.search(r"\\[\\'0bfnrt]", cell):
+            raise FramingError(
+                f"line {row.line} has a backslash in {shorten(cell)}: add backslash=escape if a database "
+                "wrote the file, or backslash=text if it stands for itself"
+            )
+        return quote(cell)
+
+    def _layout(self, sample: list[str], delimiter: str, spaced: bool = False) -> _Layout | None:
+        rows: list[Row] = []
+        # The sample may end inside a quoted cell, and a wrong delimiter misplaces quotes.
+        with suppress(FramingError):
+            rows.extend(islice(self._rows(sample, delimiter, spaced), _SAMPLE_ROWS))
+        for place, row in enumerate(rows):
+            below = rows[place + 1 :]
+            if below and row.reach < median_high(other.reach for other in below):
+                continue
+            later_names = row.cells[1 : row.reach]
+            if (
+                not spaced
+                and later_names
+                and all(cell[:1] == " " and cell[-1] != " " for cell in later_names)
+            ):
+                return self._layout(sample, delimiter, spaced=True)
+            regular = sum(len(other.cells) == len(row.cells) for other in below)
+            return _Layout(delimiter, spaced, rows[:place], row, regular)
+        return None
+
+    def _rows(self, lines: Iterable[str], delimiter: str, spaced: bool) -> Iterator[Row]:
+        taken: list[str] = []
+
+        def take() -> Iterator[str]:
+            for line in lines:
+                taken.append(line)
+                yield line
+
+        quotechar = None if delimiter == "\t" and self._backslash == "escape" else '"'
+        line = 1
+        try:
+            for cells in csv.reader(
+                take(), delimiter=delimiter, quotechar=quotechar, skipinitialspace=spaced, strict=True
+            ):
+                reach = len(cells)
+                while reach and not cells[reach - 1].strip():
+                    reach -= 1
+                if reach:
+                    yield Row(line, cells, reach, "".join(taken))
+                line += len(taken)
+                taken.clear()
+        except csv.Error as error:
+            remedy = ", or add backslash=escape if quotes are plain text" if delimiter == "\t" else ""
+            raise FramingError(
+                f"line {line} has a quote out of place ({error}): close the cell's quote and double any "
+                f"quote inside it{remedy}"
+            ) from None
+
+
+def _merit(layout: _Layout, names: Names | None) -> tuple[int, bool, int, int]:
+    header = layout.header
+    known = max(_known(row, names) for row in (*layout.titles, header)) if names else 0
+    return known, header.reach > 1 and _reads_as_names(header), layout.regular, header.reach
+
+
+def _known(row: Row, names: Names) -> int:
+    return sum(bool(names.matches(cell)) for cell in set(row.cells))
+
+
+def _filled(row: Row) -> int:
+    return sum(bool(cell.strip()) for cell in row.cells)
+
+
+def _reads_as_names(row: Row) -> bool:
+    return not any(re.fullmatch(r"\s*[-+]?\d[-\d.,;:/\sTZ]*", cell) for cell in row.cells)
+
+
+def _ragged(row: Row, header: Row) -> FramingError:
+    cells = row.reach if row.reach > header.reach else len(row.cells)
+    return FramingError(
+        f"line {row.line} has {cells} cells but the header on line {header.line} has {header.reach}: give "
+        "each row a cell for each name, and put quotes around a cell that holds the delimiter"
+    )

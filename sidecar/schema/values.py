@@ -1,0 +1,72 @@
+"""JSON values that keep their digits, and the rule that a column's type sets for them."""
+
+import json
+from collections.abc import Callable
+from json.encoder import encode_basestring as quote
+from typing import Any, NamedTuple, TypeAlias
+
+__all__ = ["Mismatch", "Number", "Rule", "Value", "dump", "load", "quote", "shorten"]
+
+
+class Number(str):
+    """A JSON number, as it was written."""
+
+    __slots__ = ()
+
+
+Value: TypeAlias = "bool | str | list[Value] | tuple[tuple[str, Value], ...] | None"
+"""An object is a tuple of pairs, so that a repeated key stays visible."""
+
+
+class Mismatch(Exception):
+    """A value that its column cannot hold as it is. Whoever catches it on the way up says where it was."""
+
+    def __init__(self, value: Value, expected: str, remedy: str = "") -> None:
+        self.value = value
+        self.expected = expected
+        self.remedy = remedy
+        self.path = ""
+
+    def under(self, step: str) -> "Mismatch":
+        self.path = step + self.path
+        return self
+
+
+class Rule(NamedTuple):
+    """What a type accepts.
+
+    `convert` is the judge. `annotation` and `pattern` are shortcuts: they may turn down a good value, but
+    what they let pass must be something that `convert` accepts and ClickHouse reads rightly as it stands.
+    """
+
+    convert: Callable[[Value], str]
+    """Gives JSON that ClickHouse stores as this value, or raises Mismatch."""
+    annotation: Any = None
+    """A type for msgspec to decode into."""
+    pattern: str | None = None
+    """A regular expression over the value's JSON, which is known to be well formed."""
+
+
+def load(text: str) -> Value:
+    """Parses JSON, or raises ValueError or RecursionError."""
+    value: Value = json.loads(
+        text, object_pairs_hook=tuple, parse_int=Number, parse_float=Number, parse_constant=Number
+    )
+    return value
+
+
+def dump(value: Value) -> str:
+    """The value as JSON without spaces."""
+    if isinstance(value, str):
+        return value if isinstance(value, Number) else quote(value)
+    if isinstance(value, list):
+        return f"[{','.join(map(dump, value))}]"
+    if isinstance(value, tuple):
+        return f"{{{','.join([f'{quote(key)}:{dump(item)}' for key, item in value])}}}"
+    return json.dumps(value)
+
+
+def shorten(text: str, limit: int = 80) -> str:
+    """Text that is fit for a message: short, and valid Unicode."""
+    short = text if len(text) <= limit else text[: limit - 1] + "…"
+    return short.encode(errors="backslashreplace").decode()
