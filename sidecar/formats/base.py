@@ -5,9 +5,20 @@ from typing import NamedTuple
 
 from sidecar.model import UserError
 
+BOM = b"\xef\xbb\xbf"
+
 
 class FramingError(UserError):
     """A body whose rows cannot be told apart, or which could spill into the body after it."""
+
+
+class NotBufferable(FramingError):
+    """A body that ClickHouse may well take, but that would not mean the same later or beside others."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+        """One of a few fixed words, fit for a metric's label."""
 
 
 class Framed(NamedTuple):
@@ -36,8 +47,12 @@ class Format:
         """Checks that `body` is whole and closes its last record. No value's bytes change."""
         return Framed(body, 1 if body else 0)
 
+    def frame_as_clickhouse(self, body: bytes) -> Framed:
+        """Like `frame`, but by ClickHouse's rules alone: a row need only have a clear end to be framed."""
+        return self.frame(body)
+
     def split(self, data: bytes) -> list[bytes]:
-        """Cuts framed data into the smallest pieces that can be inserted alone; end to end they are `data`."""
+        """Cuts framed data into the smallest pieces that can be inserted alone. Joined, they are `data`."""
         return [data]
 
     def count(self, piece: bytes) -> int:
@@ -47,3 +62,11 @@ class Format:
     def join(self, header: bytes, pieces: Iterable[bytes]) -> bytes:
         """The body of an insert of these pieces."""
         return header + b"".join(pieces)
+
+
+def take_header(framed: Framed, records: list[bytes], count: int, name: str) -> Framed:
+    """Moves the first `count` of `records`, with which `framed.data` begins, into the header."""
+    if 0 < framed.rows < count:
+        raise FramingError(f"the body ends after the names, but {name} needs a row of types too")
+    header = b"".join(records[:count])
+    return Framed(framed.data[len(header) :], max(framed.rows - count, 0), header)

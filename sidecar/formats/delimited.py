@@ -1,0 +1,116 @@
+"""CSV and TSV. Every line is a row, a blank one too, as in ClickHouse."""
+
+import re
+from abc import ABC, abstractmethod
+from itertools import islice
+
+from sidecar.formats.base import BOM, Format, Framed, FramingError, NotBufferable, take_header
+from sidecar.sql import unescape
+
+
+class Delimited(Format, ABC):
+    """Rows that end at a newline, unless a quote or an escape protects it."""
+
+    merges = True
+    has_records = True
+    unfinished: str
+    """What is wrong with a last row that does not end."""
+
+    def __init__(self, name: str, header_rows: int, record: bytes) -> None:
+        super().__init__(name)
+        self.header_rows = header_rows
+        self._record = re.compile(record, re.DOTALL)
+        # What is left when no record matches is taken whole, or the search would begin again at each byte.
+        self._record_or_rest = re.compile(record + b"|.+", re.DOTALL)
+
+    def frame(self, body: bytes) -> Framed:
+        data = body.removeprefix(BOM)
+        if data and not data.endswith(b"\n"):
+            data += b"\n"
+        if self._is_plain(data):
+            framed = Framed(data, data.count(b"\n"))
+        else:
+            records = self.split(data)
+            if not self._record.fullmatch(records[-1]):
+                raise FramingError(f"row {len(records)} of the body never ends: {self.unfinished}")
+            self._check(records)
+            framed = Framed(data, len(records))
+        if not self.header_rows:
+            return framed
+        return take_header(framed, self.head(data, self.header_rows), self.header_rows, self.name)
+
+    def split(self, data: bytes) -> list[bytes]:
+        return self._record_or_rest.findall(data)
+
+    def head(self, data: bytes, count: int) -> list[bytes]:
+        """The first pieces of `split`."""
+        return [match[0] for match in islice(self._record_or_rest.finditer(data), count)]
+
+    @abstractmethod
+    def fields(self, record: bytes) -> list[bytes]:
+        """The values of one record, as ClickHouse reads them into strings."""
+
+    @abstractmethod
+    def _is_plain(self, data: bytes) -> bool:
+        """True only if each newline ends a record."""
+
+    def _check(self, records: list[bytes]) -> None:
+        """Refuses records whose meaning depends on their neighbours."""
+
+
+class CSV(Delimited):
+    unfinished = 'a quote is not closed; write a quote inside quotes as ""'
+
+    def __init__(self, name: str, header_rows: int, delimiter: bytes = b",") -> None:
+        # A quote opens only at the start of a field, blanks aside. Elsewhere it is an ordinary character.
+        parts = {b"d": re.escape(delimiter), b"quoted": rb'(?:"[^"]*+")++'}
+        field = rb'[ \t]*+(?:%(quoted)s(?!")|(?!"))[^%(d)s\n]*+' % parts
+        # The first alternative strides from quote to quote, the second goes field by field.
+        usual = rb'[^"\n]*+(?:(?<![^%(d)s\n])%(quoted)s[^"\n]*+)*+\n' % parts
+        super().__init__(name, header_rows, rb"%s|%s(?:%s%s)*+\n" % (usual, field, parts[b"d"], field))
+        self._field = re.compile(rb"[ \t]*+(%(quoted)s)?+([^%(d)s\n]*+)[%(d)s\n]" % parts)
+
+    def fields(self, record: bytes) -> list[bytes]:
+        return [
+            quoted[1:-1].replace(b'""', b'"') if quoted else bare.rstrip(b" \t\r")
+            for quoted, bare in self._field.findall(record)
+        ]
+
+    def _is_plain(self, data: bytes) -> bool:
+        return b'"' not in data and (b"\r" not in data or not (data[:1] == b"\r" or b"\n\r" in data))
+
+    def _check(self, records: list[bytes]) -> None:
+        # ClickHouse takes LF CR for one line end, so such a CR would belong to whichever row came before.
+        if min(records)[:1] <= b"\r" and any(row[:1] == b"\r" and row != b"\r\n" for row in records):
+            raise NotBufferable(
+                "line_ends", "a row begins with a carriage return: end lines with LF or CR LF"
+            )
+
+
+class TSV(Delimited):
+    unfinished = "it stops inside an escape; write a backslash as \\\\"
+
+    def __init__(self, name: str, header_rows: int, *, crlf: bool = False) -> None:
+        # After \x ClickHouse takes two bytes, whatever they are.
+        super().__init__(name, header_rows, rb"(?:[^\\\n]++|\\x..|\\[^x])*+\n")
+        self._crlf = crlf
+
+    def frame_as_clickhouse(self, body: bytes) -> Framed:
+        framed = self.frame(body)
+        # ClickHouse refuses this in the first row of an insert, but would store the CR of any later one.
+        if not self._crlf and any(row.endswith(b"\r\n") for row in self.head(framed.data, 1)):
+            raise NotBufferable("line_ends", "lines end with CR LF: set input_format_tsv_crlf_end_of_line=1")
+        return framed
+
+    def fields(self, record: bytes) -> list[bytes]:
+        if self._crlf and record.endswith(b"\r\n"):
+            record = record[:-2] + b"\n"
+        try:
+            return [unescape(field) for field in re.findall(rb"(?s)((?:[^\\\t\n]++|\\.)*+)[\t\n]", record)]
+        except ValueError:
+            raise NotBufferable(
+                "escape", "a \\x in the first rows lacks its two hexadecimal digits"
+            ) from None
+
+    def _is_plain(self, data: bytes) -> bool:
+        return b"\\" not in data or not re.search(rb"\\(?:\n|x.?\n)", data)

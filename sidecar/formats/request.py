@@ -1,0 +1,79 @@
+"""Frames an insert of ClickHouse's protocol so that, stored and merged, it means what it would have alone."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from sidecar.formats.base import BOM, Framed, NotBufferable
+from sidecar.formats.delimited import Delimited
+from sidecar.formats.native import Unverifiable
+from sidecar.formats.registry import ALONE, get_format, setting
+
+MAX_HEADER_BYTES = 64 * 1024
+
+# How each of ClickHouse's type names and their aliases begins. Matching too much only costs a merge.
+_TYPE_NAME = re.compile(
+    rb"(?i)\s*(?:aggregate|array|bfloat|big|binary|bit|blob|bool|byte|char|clob|date|dec|double|dynamic|enum"
+    rb"|fixed|float|geo|inet|int|ipv|json|linestring|long|lowcard|map|medium|multi|national|nchar|nested"
+    rb"|nothing|nullable|numeric|nvarchar|object|point|polygon|qbit|real|ring|set|signed|simple|single|small"
+    rb"|string|text|time|tiny|tuple|uint|unsigned|uuid|var|year)"
+)
+
+
+class FramedRequest(NamedTuple):
+    format: str
+    """The name to store in the shape."""
+    settings: Mapping[str, str]
+    """The settings to store in the shape: the request's own, and at most one more."""
+    framed: Framed
+
+
+def frame_request(
+    name: str, settings: Mapping[str, str], body: bytes, columns: Collection[str] | None = None
+) -> FramedRequest:
+    """Frames `body`, and says under which format and settings `get_format` will understand the result.
+
+    `columns` are the names of the columns that the statement fills: its list, or else those of the table
+    that are not MATERIALIZED, ALIAS nor EPHEMERAL. Only plain CSV and TSV need them, and else go alone.
+
+    Raises NotBufferable for a body that must be passed through, and FramingError for one that is broken.
+    """
+    if setting(settings, "allow_settings_after_format_in_insert", "0") != "0":
+        raise NotBufferable("settings", "allow_settings_after_format_in_insert moves the start of the data")
+    form = get_format(name, settings)
+    try:
+        request = FramedRequest(form.name, settings, form.frame_as_clickhouse(body))
+    except Unverifiable:
+        return _alone(form.name, settings, body)
+    if isinstance(form, Delimited) and not form.header_rows:
+        request = _settle_header(form, request, body, columns)
+    if len(request.framed.header) > MAX_HEADER_BYTES:
+        raise NotBufferable("header", f"the header is longer than {MAX_HEADER_BYTES} bytes")
+    return request
+
+
+def _settle_header(
+    form: Delimited, request: FramedRequest, body: bytes, columns: Collection[str] | None
+) -> FramedRequest:
+    """Looks for a header as ClickHouse would, and stops it from looking again at the start of each batch."""
+    name, settings, framed = request
+    detect, _ = ALONE[name]
+    if detect in settings:
+        if body.startswith(BOM):
+            raise NotBufferable("bom", f"with {detect}=0, the first column's type decides what a BOM means")
+        return request
+    if columns is None:
+        return _alone(name, settings, body)
+    rows = form.head(framed.data, 2)
+    first, names = set(form.fields(rows[0])) if rows else set(), {column.encode() for column in columns}
+    if not first or not (first <= names or names <= first):
+        return FramedRequest(name, {**settings, detect: "0"}, framed)
+    if rows[1:] and all(map(_TYPE_NAME.match, form.fields(rows[1]))):
+        return _alone(name, settings, body)  # Only ClickHouse can say whether these are types.
+    with_names = get_format(name + "WithNames", settings)
+    return FramedRequest(with_names.name, settings, with_names.frame_as_clickhouse(body))
+
+
+def _alone(name: str, settings: Mapping[str, str], body: bytes) -> FramedRequest:
+    settings = dict([*settings.items(), ALONE[name]])
+    return FramedRequest(name, settings, get_format(name, settings).frame(body))

@@ -1,0 +1,45 @@
+"""Values, as long as it holds only literals."""
+
+import re
+from functools import cache
+
+from sidecar.formats.base import BOM, Format, Framed, NotBufferable
+
+MAX_DEPTH = 16
+"""How deep the brackets of a row that is buffered may nest."""
+
+_LITERAL = (
+    rb"'(?:[^'\\]++|\\[^x]|\\x[0-9a-fA-F]{2}|'')*+'"
+    rb"|[-+]?+(?:\d++\.?+\d*+|\.\d++)(?:[eE][-+]?+\d++)?+"
+    rb"|(?i:null|true|false|default|[-+]?+(?:inf(?:inity)?+|nan))"
+)
+
+
+@cache
+def _row_or_rest() -> re.Pattern[bytes]:
+    """Captures a row, or takes all the rest and captures nothing."""
+    # Inner brackets need not pair up by kind: a mismatch is a syntax error within its own row.
+    items = rb"\s*+(?:(?>%s)\s*+(?:[,:]\s*+|(?=[)\]}])))*+"
+    item = _LITERAL
+    for _ in range(MAX_DEPTH - 1):
+        item = rb"%s|[(\[{]%s[)\]}]" % (_LITERAL, items % item)
+    return re.compile(rb"(\(%s\))\s*+,?+\s*+(?:;\s*+\Z)?+|.+" % (items % item), re.DOTALL)
+
+
+class Values(Format):
+    """Rows in parentheses. Framed, each is followed by a newline: ClickHouse needs no comma between them."""
+
+    merges = True
+    has_records = True
+
+    def frame(self, body: bytes) -> Framed:
+        """Raises NotBufferable for all but whole rows of literals: `now()` would mean another time later."""
+        rows = _row_or_rest().findall(body.removeprefix(BOM).lstrip())
+        if rows and not rows[-1]:
+            raise NotBufferable(
+                "expression", f"row {len(rows)} is cut short, or holds more than literals, such as now()"
+            )
+        return Framed(b"\n".join([*rows, b""]), len(rows))
+
+    def split(self, data: bytes) -> list[bytes]:
+        return [match[0] for match in _row_or_rest().finditer(data)]
