@@ -1,0 +1,150 @@
+"""A tenant's byte budget, shared out among its streams through one compare-and-set ledger."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sidecar.allowance import share
+from sidecar.queue.errors import Full, Refused, TooLarge, TooManyTables
+from sidecar.queue.jetstream import STORE_FULL
+from sidecar.queue.state import Record, State
+from sidecar.queue.stream import Pool, Stream
+from sidecar.settings.types import QueueSettings
+from sidecar.units import Size
+
+_IDLE_SECONDS = 10
+_DISK_RESERVE = 128 << 20
+
+
+class Ledger(Struct, frozen=True, omit_defaults=True):
+    budget: int = 0
+    """The budget in force, for every sidecar of the namespace. It changes only through `before_resize`."""
+    wanted: int = 0
+    """What the settings last asked for, if that was deferred."""
+    grants: dict[str, int] = {}
+    """By lane: the larger of what its stream reserves and holds."""
+
+
+def floor(budget: int) -> int:
+    """What a lane starts with: 64 KiB, or less under a budget so small that idle lanes would use it up."""
+    return max(512, min(64 << 10, budget // 256))
+
+
+def limit(ledger: Ledger, lane: str, *, delivering: bool) -> int:
+    """The most that a lane may reserve. A tenth of the budget is kept for lanes that are delivering."""
+    others = sum(ledger.grants.values()) - ledger.grants.get(lane, 0)
+    return share(ledger.budget if delivering else ledger.budget * 9 // 10, others)
+
+
+class Budget:
+    def __init__(self, state: State, tenant: str, pool: Pool, free_disk: Callable[[], int] | None) -> None:
+        self.ledger = Record(state, f"ledger.{tenant}.{pool}", Ledger())
+        self._pool = pool
+        self._free_disk = free_disk
+        self._lock = asyncio.Lock()
+
+    async def grow(self, stream: Stream, size: int, settings: QueueSettings, *, delivering: bool) -> None:
+        """Makes room for `size` more bytes in `stream`, creating it if need be, or raises `Full`."""
+        async with self._lock:
+            info = await stream.refresh()
+            need = stream.held + size
+            if info and need <= info.max_bytes:
+                return
+            ceiling = self._disk_limit(stream, need)
+
+            def grant(ledger: Ledger) -> Ledger:
+                if stream.id not in ledger.grants and self._pool is Pool.QUEUE:
+                    _check_table_count(ledger, settings)
+                allowed = max(floor(ledger.budget), limit(ledger, stream.id, delivering=delivering))
+                if need > allowed:
+                    raise self._refusal(ledger, stream, size)
+                # Doubling keeps resizes rare. The reserve is lent only as far as it is needed.
+                generous = min(2 * need, ceiling, limit(ledger, stream.id, delivering=False))
+                return _with(ledger, stream.id, max(need, generous, floor(ledger.budget)))
+
+            await self._reserve(stream, (await self.ledger.update(grant)).grants[stream.id], settings)
+
+    async def overdraw(self, stream: Stream, size: int, settings: QueueSettings) -> None:
+        """Makes room whatever the budget, for a write that was granted and recorded before the room shrank."""
+        async with self._lock:
+            info = await stream.refresh()
+            if not info or stream.held + size > info.max_bytes:
+                await self.ledger.update(lambda ledger: _with(ledger, stream.id, stream.held + size))
+                await self._reserve(stream, stream.held + size, settings)
+
+    async def trim(self, stream: Stream, *, delivering: bool, now: bool = False) -> None:
+        """Gives back what the stream should no longer reserve. Lowering its limit deletes nothing."""
+        async with self._lock:
+            ledger = await self.ledger.load()
+            if await stream.refresh():
+                if size := self._smaller(ledger, stream, delivering, now):
+                    await stream.configure(max_bytes=size)
+                await self.ledger.update(lambda ledger: _with(ledger, stream.id, _counted(stream)))
+
+    def needs_trim(self, stream: Stream, *, delivering: bool) -> bool:
+        """By what was last seen, without asking."""
+        ledger = self.ledger.value
+        smaller = self._smaller(ledger, stream, delivering, now=False)
+        return bool(stream.info) and (bool(smaller) or ledger.grants.get(stream.id) != _counted(stream))
+
+    async def forget(self, streams: Iterable[Stream]) -> None:
+        """Takes back the grants of streams that were deleted."""
+        async with self._lock:
+            gone = {stream.id for stream in streams if not await stream.refresh()}
+            await self.ledger.update(
+                lambda ledger: replace(
+                    ledger, grants={k: v for k, v in ledger.grants.items() if k not in gone}
+                )
+            )
+
+    def _smaller(self, ledger: Ledger, stream: Stream, delivering: bool, now: bool) -> int:
+        if not (info := stream.info) or not ledger.budget:
+            return 0
+        held, least = info.state.bytes, floor(ledger.budget)
+        size = limit(ledger, stream.id, delivering=delivering)
+        if sum(ledger.grants.values()) <= ledger.budget and held <= share(ledger.budget, 0):
+            size = max(size, held)  # others have grown since: no reason to look over its limit
+        if now or (info.ts - info.state.last_ts).total_seconds() > _IDLE_SECONDS:
+            size = min(size, 2 * held)
+        return max(size, least) if max(size, least) < info.max_bytes else 0
+
+    def _disk_limit(self, stream: Stream, need: int) -> int:
+        if not self._free_disk:
+            return 2 * need
+        free = self._free_disk()
+        ceiling = stream.held + max(0, free - _DISK_RESERVE) // 2
+        if need > max(ceiling, 64 << 10):
+            raise Full(f"the disk under server.data_dir has only {Size(free)} free: make room on it")
+        return ceiling
+
+    def _refusal(self, ledger: Ledger, stream: Stream, size: int) -> Exception:
+        budget = f"{self._pool}.max_bytes ({Size(ledger.budget)})"
+        if size > share(ledger.budget, 0):
+            return TooLarge(f"{Size(size)} compressed is more than a table's share of {budget}: raise it")
+        return Full(f"{stream.key.table} holds {Size(stream.held)}, all of its share of {budget}")
+
+    async def _reserve(self, stream: Stream, size: int, settings: QueueSettings) -> None:
+        try:
+            if stream.info:
+                await stream.configure(max_bytes=size)
+            else:
+                await stream.create(size, settings.idempotency_window)
+        except Refused as error:
+            if error.code not in STORE_FULL:
+                raise
+            raise Full(f"NATS has no room for {Size(size)} more: raise its JetStream storage limit") from None
+
+
+def _counted(stream: Stream) -> int:
+    return max(stream.info.max_bytes, stream.info.state.bytes) if stream.info else 0
+
+
+def _with(ledger: Ledger, lane: str, size: int) -> Ledger:
+    return replace(ledger, grants=ledger.grants | {lane: size})
+
+
+def _check_table_count(ledger: Ledger, settings: QueueSettings) -> None:
+    if len(ledger.grants) >= settings.max_tables:
+        raise TooManyTables(f"this tenant already has {len(ledger.grants)} tables: raise queue.max_tables")

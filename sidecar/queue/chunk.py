@@ -1,0 +1,129 @@
+"""A chunk, and how it is laid out in messages. This is a stored format: see docs/storage.md."""
+
+import struct
+from typing import NamedTuple
+
+import msgspec
+import zstandard
+from msgspec import Struct
+
+from sidecar.model import Shape
+from sidecar.queue.errors import UnknownFormat
+
+VERSION = 1
+
+_PART = struct.Struct(">BHH")  # version, index, count
+_HEAD = struct.Struct(">I?")  # the header's length, and whether it is compressed
+_PACK_FROM = 1024
+
+
+class Cause(Struct, frozen=True, array_like=True):
+    reason: str
+    code: int
+    error: str
+
+
+class Entry(Struct, array_like=True, gc=False):
+    """One dead letter, whose bytes are the next `size` of its chunk's."""
+
+    id: str
+    size: int
+    rows: int
+    received_at: float
+    origin: str
+    cause: int = 0
+
+
+class Header(Struct, omit_defaults=True, kw_only=True):
+    shape: Shape
+    rows: int
+    size: int
+    """Of the rows before compression."""
+    at: float
+    """When the rows came in; for dead letters, when they failed."""
+    origin: str = ""
+    alone: bool = False
+    """It shares no insert."""
+    key: str = ""
+    """The digest of its request's idempotency key."""
+    awaited: bool = False
+    """A client is waiting to hear what became of it."""
+    rejected: bool = False
+    """Intake found these rows invalid; delivery makes dead letters of them."""
+    replay: tuple[int, int] | None = None
+    """Rises with each replayed chunk, so that delivery can skip one that was staged twice."""
+    doubt: str = ""
+    entries: list[Entry] = []
+    causes: list[Cause] = []
+    ordinal: int = 0
+    """In a dead-letter lane: how many rows that lane took before these."""
+
+
+class Chunk(NamedTuple):
+    header: Header
+    frame: bytes
+    """The rows, as one zstd frame."""
+
+    def data(self) -> bytes:
+        return zstandard.decompress(self.frame)
+
+
+class Stored(NamedTuple):
+    """A chunk as read back, with the sequences of its first and last message."""
+
+    first: int
+    last: int
+    chunk: Chunk
+    mark: int
+    """A checksum of the last message, by which a reused sequence is noticed."""
+    stored_bytes: int
+
+
+_encoder = msgspec.msgpack.Encoder()
+_decoder = msgspec.msgpack.Decoder(Header)
+
+
+def compress(data: bytes) -> bytes:
+    return zstandard.compress(data, 1)
+
+
+def encode(chunk: Chunk, limit: int) -> list[bytes]:
+    """The chunk as messages of at most `limit` bytes. They are cut anywhere, so any format and row size fits."""
+    header = _encoder.encode(chunk.header)
+    if packed := len(header) > _PACK_FROM:
+        header = compress(header)
+    whole = memoryview(b"".join((_HEAD.pack(len(header), packed), header, chunk.frame)))
+    starts = range(0, len(whole), limit - _PART.size)
+    return [_PART.pack(VERSION, i, len(starts)) + whole[at : at + starts.step] for i, at in enumerate(starts)]
+
+
+class Assembler:
+    """Puts messages together again, in the order in which they were stored.
+
+    Parts without their fellows are passed over: they are the remains of a write that was never
+    acknowledged, or of dead letters that were being deleted.
+    """
+
+    def __init__(self) -> None:
+        self._parts: list[memoryview] = []
+        self._last = 0
+
+    def add(self, seq: int, message: bytes) -> tuple[int, Chunk] | None:
+        """The first sequence and the chunk, if this message completes one."""
+        if len(message) < _PART.size or message[0] != VERSION:
+            raise UnknownFormat(f"message {seq} of this lane", message[0] if message else None)
+        _, index, count = _PART.unpack_from(message)
+        if index != len(self._parts) or seq != self._last + 1:
+            self._parts = []
+        if index != len(self._parts):
+            return None
+        self._parts.append(memoryview(message)[_PART.size :])
+        self._last = seq
+        if index + 1 < count:
+            return None
+        whole = self._parts[0] if count == 1 else memoryview(b"".join(self._parts))
+        self._parts = []
+        length, packed = _HEAD.unpack_from(whole)
+        header = whole[_HEAD.size : _HEAD.size + length]
+        decoded = _decoder.decode(zstandard.decompress(header) if packed else header)
+        return seq - index, Chunk(decoded, bytes(whole[_HEAD.size + length :]))

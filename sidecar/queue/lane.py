@@ -1,0 +1,85 @@
+"""A lane: one tenant's table, with its two streams and its records."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from enum import StrEnum
+
+from sidecar.model import LaneKey
+from sidecar.queue.jetstream import JetStream
+from sidecar.queue.records import Cursor, Lease, Letters, Orders
+from sidecar.queue.state import Record, State
+from sidecar.queue.stream import Pool, Stream
+
+_POLL_SECONDS = 0.1
+
+
+class Signal(StrEnum):
+    """A hint to whoever works a lane. One that is lost only costs time, since lanes are also swept."""
+
+    ROWS = "rows"
+    HURRY = "hurry"
+    ORDERS = "orders"
+    LETTERS = "letters"
+    ROOM = "room"
+
+
+class Lane:
+    def __init__(
+        self, jetstream: JetStream, state: State, namespace: str, replicas: int, key: LaneKey
+    ) -> None:
+        self.key = key
+        self.rows = Stream(jetstream, namespace, replicas, key, Pool.QUEUE)
+        self.dead = Stream(jetstream, namespace, replicas, key, Pool.DEAD_LETTERS)
+        self.id = self.rows.id
+        self.cursor = Record(state, f"lane.{self.id}.cursor", Cursor())
+        self.orders = Record(state, f"lane.{self.id}.orders", Orders())
+        self.letters = Record(state, f"lane.{self.id}.letters", Letters())
+        self.lease = Record(state, f"lane.{self.id}.lease", Lease())
+        self.listeners: list[Callable[[Signal], None]] = []
+        """Those who work the lane in this process; empty if it is worked elsewhere."""
+        self.fresh_rows = self.fresh_bytes = 0
+        """What this process has added since the last batch was read."""
+        self.unreadable = ""
+        """Why this release cannot work the lane, if it cannot."""
+        self._moved = asyncio.Event()
+        self._polled = 0.0
+
+    @property
+    def labels(self) -> tuple[str, str]:
+        return self.key.tenant, str(self.key.table)
+
+    @property
+    def delivering(self) -> bool:
+        return not (self.cursor.value.trouble or self.orders.value.paused or self.unreadable)
+
+    @property
+    def has_backlog(self) -> bool:
+        """By what was last seen."""
+        info, cursor = self.rows.info, self.cursor.value
+        done = cursor.seq if cursor.epoch == self.rows.epoch else 0
+        return bool(info and info.state.messages and info.state.last_seq != done)
+
+    def stream(self, pool: Pool) -> Stream:
+        return self.rows if pool is Pool.QUEUE else self.dead
+
+    def tell(self, signal: Signal) -> None:
+        for listener in self.listeners:
+            listener(signal)
+
+    def moved(self) -> None:
+        """Called by the worker after it wrote the cursor."""
+        self._moved.set()
+        self._moved = asyncio.Event()
+
+    async def until(self, reached: Callable[[Cursor], bool]) -> Cursor:
+        """Waits for the cursor to meet a condition, wherever the lane is worked. The caller sets the time limit."""
+        while not reached(self.cursor.value):
+            try:
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await self._moved.wait()
+            except TimeoutError:
+                if not self.listeners and time.monotonic() - self._polled >= _POLL_SECONDS:
+                    self._polled = time.monotonic()
+                    await self.cursor.load()
+        return self.cursor.value

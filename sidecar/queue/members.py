@@ -1,0 +1,76 @@
+"""The sidecars of a namespace: who is alive, and who should work what."""
+
+import hashlib
+from collections.abc import Iterable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sidecar.queue.errors import Conflict
+from sidecar.queue.records import Lease
+from sidecar.queue.state import Record, State, decode
+
+TTL_SECONDS = 5
+
+
+class Member(Struct, frozen=True, omit_defaults=True):
+    id: str
+    name: str = ""
+    tenants: tuple[str, ...] = ()
+    """Those whose lanes it delivers: none under `--role ingest`."""
+    unable: tuple[str, ...] = ()
+    """Tenants whose login ClickHouse refuses it, and ids of lanes that it cannot read."""
+    plugins: tuple[str, ...] = ()
+    left: bool = False
+
+
+def choose(members: Iterable[Member], work: str) -> Member | None:
+    """Rendezvous hashing: everyone picks the same member, and few choices change when one comes or goes."""
+    return max(
+        members, key=lambda member: hashlib.blake2b(f"{member.id} {work}".encode()).digest(), default=None
+    )
+
+
+def worker_for(members: Iterable[Member], tenant: str, lane: str) -> Member | None:
+    """If no one is able, one still holds the lane, to go on trying and to say why."""
+    willing = [member for member in members if tenant in member.tenants]
+    able = [member for member in willing if tenant not in member.unable and lane not in member.unable]
+    return choose(able or willing, lane)
+
+
+class Members:
+    def __init__(self, state: State, me: Member) -> None:
+        self.me = me
+        self.alive: dict[str, Member] = {}
+        self._state = state
+
+    async def beat(self) -> None:
+        """Renews all of our leases with one write, and learns who else is there."""
+        await self._state.put(f"member.{self.me.id}", self.me, ttl=TTL_SECONDS)
+        await self.look()
+        self.alive[self.me.id] = self.me
+
+    async def look(self) -> None:
+        found = (decode(item.data, Member) for item in await self._state.scan("member.*"))
+        self.alive = {member.id: member for member in found if not member.left}
+
+    async def leave(self) -> None:
+        await self._state.put(f"member.{self.me.id}", replace(self.me, left=True), ttl=1)
+
+    async def acquire(self, lease: Record[Lease]) -> bool:
+        """Takes a lease that is free, ours already, or held by a member who is gone."""
+        held, revision = await lease.read()
+        if held.holder == self.me.id:
+            return True
+        if held.holder:
+            holder, _ = await self._state.get(f"member.{held.holder}", Member)
+            if holder and not holder.left:
+                return False
+        try:
+            await lease.write(Lease(self.me.id), revision)
+        except Conflict:
+            return False
+        return True
+
+    async def release(self, lease: Record[Lease]) -> None:
+        await lease.update(lambda held: Lease() if held.holder == self.me.id else held)

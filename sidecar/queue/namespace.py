@@ -1,0 +1,141 @@
+"""All that the sidecars of one namespace share in JetStream."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from sidecar.model import LaneKey
+from sidecar.queue.budget import Budget, floor
+from sidecar.queue.connection import Connection
+from sidecar.queue.errors import NatsAway, UnknownFormat
+from sidecar.queue.jetstream import JetStream
+from sidecar.queue.lane import Lane, Signal
+from sidecar.queue.members import Member, Members
+from sidecar.queue.state import Record, State
+from sidecar.queue.stream import Pool, identify
+from sidecar.settings import NatsSettings
+
+_SIGNAL_SECONDS = 0.02
+
+
+class Namespace:
+    def __init__(
+        self, settings: NatsSettings, me: Member, free_disk: Callable[[], int] | None = None
+    ) -> None:
+        self.name = settings.namespace
+        self.connection = Connection(settings, f"sidecar {me.name}")
+        self.jetstream = JetStream(self.connection)
+        self.state = State(self.jetstream, self.name, settings.replicas)
+        self.members = Members(self.state, me)
+        self.lanes: dict[LaneKey, Lane] = {}
+        self.unworked = asyncio.Event()
+        """Set when a lane that nobody here works has news, so that its lease can be looked at."""
+        self._replicas = settings.replicas
+        self._free_disk = free_disk
+        self._by_id: dict[str, Lane] = {}
+        self._budgets: dict[tuple[str, Pool], Budget] = {}
+        self._seen = (0, 0)
+        self._outbox: set[tuple[LaneKey, Signal]] = set()
+        self._has_mail = asyncio.Event()
+        self._subject = f"sidecar.{self.name}.signals"
+        self.connection.listen(self._subject, self._receive)
+
+    def lane(self, key: LaneKey) -> Lane:
+        if (lane := self.lanes.get(key)) is None:
+            lane = Lane(self.jetstream, self.state, self.name, self._replicas, key)
+            self.lanes[key] = self._by_id[lane.id] = lane
+        return lane
+
+    def discard(self, lane: Lane) -> None:
+        """Forgets a lane that was never made, so that refused names cost no memory."""
+        if not (lane.rows.info or lane.dead.info or lane.listeners):
+            self.lanes.pop(lane.key, None)
+            self._by_id.pop(lane.id, None)
+
+    def existing(self, tenant: str | None = None) -> list[Lane]:
+        lanes = (lane for key, lane in self.lanes.items() if tenant in (None, key.tenant))
+        return [lane for lane in lanes if lane.rows.info or lane.dead.info]
+
+    def budget(self, tenant: str, pool: Pool) -> Budget:
+        if (tenant, pool) not in self._budgets:
+            self._budgets[tenant, pool] = Budget(self.state, tenant, pool, self._free_disk)
+        return self._budgets[tenant, pool]
+
+    async def survey(self) -> None:
+        """Brings what we know of every lane up to date."""
+        listed = set()
+        for info in await self.jetstream.streams(f"sidecar.{self.name}.>"):
+            key, pool = identify(info)
+            if key not in self.lanes:
+                self._seen = (0, 0)  # its records may have been passed over
+            stream = self.lane(key).stream(pool)
+            stream.learn(info)
+            listed.add(stream)
+        for lane in list(self.lanes.values()):
+            for stream in (lane.rows, lane.dead):
+                if stream.info and stream not in listed:
+                    with contextlib.suppress(NatsAway):
+                        await stream.refresh()
+        await self.catch_up()
+
+    async def catch_up(self) -> None:
+        """Reads the lanes' records that have changed, and tells their workers."""
+        generation = self.connection.generation
+        after = self._seen[1] if self._seen[0] == generation else 0
+        for item in await self.state.scan("lane.>", after):
+            _, lane_id, name = item.subject.split(".")
+            after = item.seq
+            if not (lane := self._by_id.get(lane_id)):
+                continue
+            records: dict[str, Record[Any]] = {
+                "cursor": lane.cursor,
+                "orders": lane.orders,
+                "letters": lane.letters,
+                "lease": lane.lease,
+            }
+            try:
+                if name in records and records[name].observe(item) and name in ("orders", "letters"):
+                    lane.tell(Signal(name))
+            except UnknownFormat as error:
+                lane.unreadable = str(error)
+        self._seen = (generation, after)
+
+    async def reclaim(self, tenant: str, pool: Pool) -> None:
+        """Takes back what lanes reserve far beyond what they hold."""
+        budget = self.budget(tenant, pool)
+        ledger = await budget.ledger.load()
+        for lane in self.existing(tenant):
+            if ledger.grants.get(lane.id, 0) > floor(ledger.budget):
+                with contextlib.suppress(UnknownFormat):
+                    await budget.trim(lane.stream(pool), delivering=lane.delivering, now=True)
+
+    def signal(self, lane: Lane, signal: Signal) -> None:
+        if lane.listeners:
+            lane.tell(signal)
+        else:
+            self._outbox.add((lane.key, signal))
+            self._has_mail.set()
+            if lane.lease.value.holder not in self.members.alive:
+                self.unworked.set()
+
+    async def carry_signals(self) -> None:
+        """Passes signals to the other sidecars, many in one message. Runs until cancelled."""
+        while True:
+            await self._has_mail.wait()
+            self._has_mail.clear()
+            mail, self._outbox = list(self._outbox), set()
+            with contextlib.suppress(NatsAway):
+                for start in range(0, len(mail), 50):
+                    await self.connection.send(self._subject, msgspec.json.encode(mail[start : start + 50]))
+            await asyncio.sleep(_SIGNAL_SECONDS)
+
+    def _receive(self, data: bytes) -> None:
+        for key, signal in msgspec.json.decode(data, type=list[tuple[LaneKey, str]]):
+            lane = self.lane(key)
+            if lane.listeners and signal in tuple(Signal):
+                lane.tell(Signal(signal))
+            elif lane.lease.value.holder not in self.members.alive:
+                self.unworked.set()

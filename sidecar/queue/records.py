@@ -1,0 +1,183 @@
+"""What the KV bucket remembers of a lane. These are stored formats: see docs/storage.md."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from sidecar.model import Kind, Selection
+from sidecar.queue.chunk import Cause
+from sidecar.ranges import Ranges
+
+
+class _Record(Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class Search(_Record, frozen=True):
+    """Progress through a statement that could not be inserted whole. `delivery.search` moves it."""
+
+    rows: Ranges
+    """Neither inserted nor dead-lettered yet."""
+    window: int = 0
+    """The most rows to try at once; 0 for all."""
+    ceiling: int = 0
+    """A lasting bound on the window, from a batch that was too big."""
+    suspects: int = 0
+    """A bad row is among this many leading rows."""
+    stride: int = 0
+    singles: tuple[int, ...] = ()
+    """Rows to try alone, before anything else."""
+    sampling: bool = False
+    misled: bool = False
+    """A hint has proved false, so none is followed."""
+    tries: int = 0
+    inserts: int = 0
+    bad: int = 0
+    run: int = 0
+    """Bad rows since the last insert that succeeded."""
+
+
+class Verdict(_Record, frozen=True):
+    rows: Ranges
+    cause: Cause
+
+
+class Diversion(_Record, frozen=True):
+    """Dead letters on their way. They are stored if, and only if, their lane has moved past `after`."""
+
+    verdicts: tuple[Verdict, ...]
+    epoch: str
+    after: int
+    ordinal: int
+    at: float
+    whole: bool = False
+    """The rows stay together as one letter."""
+    doubt: str = ""
+
+
+class Intent(_Record, frozen=True):
+    """The batch being sent, and how far it has got. It alone decides what each token covers."""
+
+    last: int
+    """The batch is the chunks after the cursor, through this sequence."""
+    digest: str
+    size: int
+    done: int = 0
+    """How many of its statements are finished. The fields below concern the next."""
+    search: Search | None = None
+    doubt: str | None = None
+    """Set while the current attempt may have been written: the table's fingerprint when it was first sent."""
+    diversion: Diversion | None = None
+
+
+class Trouble(_Record, frozen=True):
+    scope: Literal["table", "server"]
+    kind: Kind
+    code: int
+    message: str
+    since: float
+    attempts: int
+    not_before: float = 0
+    """Holds across restarts, for a retry that would repeat rows."""
+
+
+class Parking(_Record, frozen=True):
+    active: bool = True
+    returns: bool = True
+    witness: str = ""
+    """The id of a parked batch in doubt, whose insert would prove that the table has healed."""
+
+
+class Outcome(_Record, frozen=True):
+    """Rows of an awaited chunk that became dead letters."""
+
+    seq: int
+    rows: Ranges
+    cause: Cause
+    at: float
+
+
+class Cursor(_Record, frozen=True):
+    """Written only by the lane's worker."""
+
+    epoch: str = ""
+    seq: int = 0
+    """Everything through this sequence is in the table or among the dead letters."""
+    mark: int = 0
+    intent: Intent | None = None
+    trouble: Trouble | None = None
+    parking: Parking | None = None
+    paused: bool = False
+    """The worker has seen the order to pause, and has no insert under way."""
+    healed: int = 0
+    """Rises whenever parked rows are due to return."""
+    replayed: tuple[int, int] = (0, 0)
+    bad_shapes: tuple[str, ...] = ()
+    """Shapes that have had their grace, and are dead-lettered at once while they keep failing."""
+    outcomes: tuple[Outcome, ...] = ()
+    forgotten: int = 0
+    """Outcomes through this sequence may have been dropped."""
+    dead_epoch: str = ""
+    dead_rows: int = 0
+    """The rows that the dead-letter lane has ever taken."""
+    delivered_total: int = 0
+    dead_lettered_total: int = 0
+    retries_total: int = 0
+
+
+class Orders(_Record, frozen=True):
+    """What the operator wants of the worker."""
+
+    paused: bool = False
+    skip: str = ""
+    """The digest of a batch to be sent to the dead letters."""
+    nudges: int = 0
+    """Rises to ask for a retry now."""
+
+
+class Handoff(_Record, frozen=True):
+    """A plugin's cursor on the dead-letter lane, and its intent."""
+
+    seq: int = 0
+    ordinal: int = 0
+    through: int = 0
+    """If above `seq`: the letters being handed over end here."""
+    skip: Ranges = ()
+    """Rows that were already gone when that hand-over began."""
+
+
+class Page(_Record, frozen=True):
+    """Dead letters being moved back into their lane."""
+
+    number: int
+    positions: tuple[str, ...]
+    rows: tuple[int, ...]
+    staged: bool = False
+
+
+class Replay(_Record, frozen=True):
+    selection: Selection
+    total: int
+    done: int = 0
+    page: Page | None = None
+    error: str = ""
+
+
+class Letters(_Record, frozen=True):
+    """The state of a lane's dead letters. Rows are named by their ordinal in the dead-letter lane."""
+
+    epoch: str = ""
+    gone: Ranges = ()
+    """Replayed, purged or dropped, whether or not their messages are deleted yet."""
+    store: Handoff = Handoff()
+    """Letters behind this cursor live in the store, no longer here."""
+    observers: dict[str, Handoff] = {}
+    replays: tuple[Replay, ...] = ()
+    pages: int = 0
+    returned: int = 0
+    """The `Cursor.healed` for which a return of parked rows was last ordered."""
+
+
+class Lease(_Record, frozen=True):
+    holder: str = ""
+    """A member's id. The lease lasts as long as that member's heartbeat."""

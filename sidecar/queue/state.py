@@ -1,0 +1,128 @@
+"""The namespace's KV bucket: versioned JSON records, changed by compare-and-set."""
+
+import asyncio
+import math
+import random
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import msgspec
+import zstandard
+from msgspec import Struct
+
+from sidecar.queue.errors import Conflict, UnknownFormat
+from sidecar.queue.jetstream import JetStream, Message
+
+T = TypeVar("T")
+
+VERSION = 1
+_RESERVED_BYTES = 64 << 20
+_PACK_FROM = 8192
+
+
+class _Envelope(Struct):
+    version: int
+    value: msgspec.Raw
+
+
+class State:
+    def __init__(self, jetstream: JetStream, namespace: str, replicas: int) -> None:
+        self._jetstream = jetstream
+        self._stream = f"KV_sidecar_{namespace}"
+        self._prefix = f"$KV.sidecar_{namespace}."
+        self._replicas = replicas
+
+    async def create(self) -> None:
+        await self._jetstream.create(
+            {
+                "name": self._stream,
+                "subjects": [self._prefix + ">"],
+                "storage": "file",
+                "num_replicas": self._replicas,
+                "max_msgs_per_subject": 1,
+                # Reserved, so that lanes cannot take the room that their cursors need in order to drain.
+                "max_bytes": _RESERVED_BYTES,
+                "discard": "new",
+                "allow_direct": True,
+                "allow_msg_ttl": True,
+                "allow_rollup_hdrs": True,
+            }
+        )
+
+    async def get(self, key: str, kind: type[T]) -> tuple[T | None, int]:
+        """The value and its revision, from the leader; `(None, 0)` if there is none."""
+        found = await self._jetstream.get(self._stream, last_by_subj=self._prefix + key)
+        return (decode(found.data, kind), found.seq) if found else (None, 0)
+
+    async def put(self, key: str, value: object, revision: int | None = None, *, ttl: float = 0) -> int:
+        """Raises `Conflict` unless the key is still at `revision`, if one is given. Returns the new one."""
+        headers = {} if revision is None else {"Nats-Expected-Last-Subject-Sequence": str(revision)}
+        if ttl:
+            headers["Nats-TTL"] = f"{math.ceil(ttl)}s"
+        data = msgspec.json.encode({"version": VERSION, "value": value})
+        if len(data) > _PACK_FROM:
+            data = zstandard.compress(data)
+        return (await self._jetstream.publish([(self._prefix + key, data)], headers)).seq
+
+    async def scan(self, pattern: str, after: int = 0) -> list[Message]:
+        """The keys written since revision `after`, from any replica: they may be a moment old."""
+        found: list[Message] = []
+        while page := await self._jetstream.read(self._stream, self._prefix + pattern, after + 1, 1000):
+            found += (item._replace(subject=item.subject.removeprefix(self._prefix)) for item in page)
+            after = page[-1].seq
+            if len(page) < 1000 and sum(len(item.data) for item in page) < 1 << 20:
+                break
+        return found
+
+
+def decode(data: bytes, kind: type[T]) -> T:
+    envelope = msgspec.json.decode(
+        data if data.startswith(b"{") else zstandard.decompress(data), type=_Envelope
+    )
+    if envelope.version != VERSION:
+        raise UnknownFormat("a record in the KV bucket", envelope.version)
+    return msgspec.json.decode(envelope.value, type=kind)
+
+
+class Record(Generic[T]):
+    """One key. `value` is the newest that this process has seen, so it is for showing, not for deciding."""
+
+    def __init__(self, state: State, key: str, default: T) -> None:
+        self.value = default
+        self.revision = 0
+        self._state = state
+        self._key = key
+        self._default = default
+
+    async def read(self) -> tuple[T, int]:
+        value, revision = await self._state.get(self._key, type(self._default))
+        self.value, self.revision = self._default if value is None else value, revision
+        return self.value, revision
+
+    async def load(self) -> T:
+        return (await self.read())[0]
+
+    async def write(self, value: T, revision: int) -> int:
+        revision = await self._state.put(self._key, value, revision)
+        self.value, self.revision = value, revision
+        return revision
+
+    async def update(self, change: Callable[[T], T]) -> T:
+        """Applies `change` to the current value, again if someone else wrote meanwhile."""
+        while True:
+            old, revision = await self.read()
+            new = change(old)
+            try:
+                if new != old:
+                    await self.write(new, revision)
+            except Conflict:
+                await asyncio.sleep(random.uniform(0, 0.01))
+            else:
+                return new
+
+    def observe(self, message: Message) -> bool:
+        """Takes a value from a scan, and says whether it was news."""
+        if message.seq <= self.revision:
+            return False
+        self.value, self.revision = decode(message.data, type(self._default)), message.seq
+        return True

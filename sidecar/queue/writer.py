@@ -1,0 +1,131 @@
+"""Adds a write to a lane exactly once, finding room for it on the way."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sidecar.queue.chunk import Chunk
+from sidecar.queue.errors import Full, NatsAway, NoAnswer, Refused
+from sidecar.queue.jetstream import DUPLICATE_IN_BATCH, STORE_FULL, STREAM_FULL
+from sidecar.queue.lane import Lane, Signal
+from sidecar.queue.namespace import Namespace
+from sidecar.queue.state import decode
+from sidecar.queue.stream import Pool, Write
+from sidecar.settings.types import QueueSettings
+
+_DOUBT_SECONDS = 15
+"""How long a write that may have been stored is tried again, so that the client gets a true answer."""
+_AWAY_SECONDS = 2
+_PROOF_SECONDS = 3
+
+
+class Receipt(NamedTuple):
+    epoch: str
+    first: int
+    last: int
+    duplicate: bool = False
+    """Its key had been used, so nothing was added, and the sequences are only an upper bound."""
+
+
+class Writer:
+    def __init__(self, namespace: Namespace, lane: Lane) -> None:
+        self._namespace = namespace
+        self._lane = lane
+        self._used_keys: dict[str, float] = {}
+        self._recalled = 0
+
+    async def append(self, chunks: Sequence[Chunk], settings: QueueSettings, key: str = "") -> Receipt:
+        """Raises `Full` or `NatsAway`. After `NoAnswer`, the write may be stored all the same."""
+        stream = self._lane.rows
+        write = stream.encode(*chunks)
+        headers = {"Nats-Msg-Id": key or secrets.token_urlsafe(12)}
+        started, in_doubt, crowded = time.monotonic(), False, False
+        while True:
+            try:
+                if key and await self._was_used(key):
+                    return await self._duplicate()
+                if crowded or not stream.info or stream.held + write.size > stream.info.max_bytes:
+                    try:
+                        await self._make_room(write, settings)
+                    except Full:
+                        # The room may be taken by this very write, which only JetStream can tell.
+                        if crowded or not (stream.info and (key or in_doubt)):
+                            raise
+                epoch = stream.epoch
+                ack = await stream.append(write, headers)
+                break
+            except NatsAway as error:
+                code = error.code if isinstance(error, Refused) else 0
+                if code == DUPLICATE_IN_BATCH:
+                    return await self._duplicate()
+                if code in STORE_FULL:
+                    raise Full("NATS is out of storage: raise its JetStream storage limit") from None
+                in_doubt |= isinstance(error, NoAnswer)
+                if time.monotonic() - started > (_DOUBT_SECONDS if in_doubt else _AWAY_SECONDS):
+                    raise NoAnswer(str(error)) if in_doubt else error from None
+                if crowded or code != STREAM_FULL:
+                    await asyncio.sleep(0.1)
+                    with contextlib.suppress(NatsAway):
+                        await stream.refresh()  # it may have been made anew
+                crowded = code == STREAM_FULL
+        for chunk in chunks:
+            self._lane.fresh_rows += chunk.header.rows
+            self._lane.fresh_bytes += chunk.header.size
+        self._namespace.signal(self._lane, Signal.ROWS)
+        if ack.duplicate and not in_doubt:
+            return Receipt(epoch, ack.seq, ack.seq, duplicate=True)
+        return Receipt(epoch, ack.seq - len(write.messages) + 1, ack.seq)
+
+    async def _duplicate(self) -> Receipt:
+        info = await self._lane.rows.refresh()
+        last = info.state.last_seq if info else 0
+        self._namespace.signal(self._lane, Signal.ROWS)
+        return Receipt(self._lane.rows.epoch, last, last, duplicate=True)
+
+    async def _was_used(self, key: str) -> bool:
+        """A restarted NATS forgets the ids of purged messages, so delivery notes the keys before it purges."""
+        generation = self._namespace.connection.generation
+        if self._recalled != generation:
+            notes = await self._namespace.state.scan(f"keys.{self._lane.id}.*")
+            self._used_keys = {k: v for note in notes for k, v in decode(note.data, dict[str, float]).items()}
+            self._recalled = generation
+        return self._used_keys.get(key, 0) > time.time()
+
+    async def _make_room(self, write: Write, settings: QueueSettings) -> None:
+        """The budget's last tenth goes only to a lane that shows, now, that it is delivering."""
+        lane, budget = self._lane, self._namespace.budget(self._lane.key.tenant, Pool.QUEUE)
+        try:
+            await budget.grow(lane.rows, write.size, settings, delivering=False)
+            return
+        except Full:
+            before = await lane.cursor.load()
+            await lane.orders.load()
+            if not lane.delivering or (lane.has_backlog and not await self._delivers(before.seq)):
+                raise
+        try:
+            await budget.grow(lane.rows, write.size, settings, delivering=True)
+        except Full:
+            await self._namespace.reclaim(lane.key.tenant, Pool.QUEUE)
+            await budget.grow(lane.rows, write.size, settings, delivering=True)
+
+    async def _delivers(self, since: int) -> bool:
+        self._namespace.signal(self._lane, Signal.HURRY)
+        try:
+            async with asyncio.timeout(_PROOF_SECONDS):
+                cursor = await self._lane.until(lambda cursor: cursor.seq != since or bool(cursor.trouble))
+        except TimeoutError:
+            return False
+        if not cursor.trouble:
+            await self._lane.rows.purge(
+                cursor.epoch, cursor.seq
+            )  # the worker's own purge may be a moment away
+        return not cursor.trouble
+
+
+async def note_keys(namespace: Namespace, lane: Lane, seq: int, keys: dict[str, float]) -> None:
+    """Keeps idempotency keys, each with the time at which it lapses, past the purge of their chunks."""
+    if keys and (ttl := max(keys.values()) - time.time()) > 0:
+        await namespace.state.put(f"keys.{lane.id}.{seq}", keys, ttl=ttl)

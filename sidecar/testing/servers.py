@@ -1,0 +1,48 @@
+"""The real servers that a test session shares."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any
+
+import pytest
+
+from sidecar.embedded import EmbeddedClickHouse, EmbeddedNats
+
+Background = Callable[[Coroutine[Any, Any, Any]], Any]
+
+
+@pytest.fixture(scope="session")
+def background() -> Iterator[Background]:
+    """Runs a coroutine on a loop that outlives each test's own, so that servers can be shared."""
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    yield lambda work: asyncio.run_coroutine_threadsafe(work, loop).result()
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
+
+
+@pytest.fixture(scope="session")
+def clickhouse_url(background: Background, tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
+    """ClickHouse's HTTP interface: the embedded engine, or the server at `SIDECAR_TEST_CLICKHOUSE_URL`."""
+    if url := os.environ.get("SIDECAR_TEST_CLICKHOUSE_URL"):
+        yield url.rstrip("/")
+        return
+    server = EmbeddedClickHouse(tmp_path_factory.mktemp("clickhouse"))
+    background(server.start())
+    yield server.url
+    background(server.stop())
+
+
+@pytest.fixture(scope="session")
+def nats_server(background: Background, tmp_path_factory: pytest.TempPathFactory) -> Iterator[EmbeddedNats]:
+    """A real nats-server: the usual one, or the binary at `SIDECAR_TEST_NATS_BINARY`."""
+    server = EmbeddedNats(
+        tmp_path_factory.mktemp("nats"), binary=os.environ.get("SIDECAR_TEST_NATS_BINARY", "")
+    )
+    background(server.start())
+    yield server
+    background(server.stop())
