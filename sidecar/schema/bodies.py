@@ -38,7 +38,7 @@ def read_rows(
     is_json, encoding = identify(body, content_type, options)
     # What was only needed for reading must not divide the checkers or the batches.
     settled = replace(options, charset="", backslash="", delimiter="", text=False)
-    if is_json and encoding == "utf-8":
+    if is_json and encoding == "utf-8" and body.isascii():
         return get_format("JSONEachRow").frame(body), settled
     try:
         text = body.decode(encoding).removeprefix("\ufeff")

@@ -1,11 +1,12 @@
 """Checks JSON rows against a table's columns."""
 
+import re
 from collections.abc import Sequence
 
 from msgspec import Struct
 
 from sidecar.formats import get_format
-from sidecar.formats.base import Framed
+from sidecar.formats.base import Framed, FramingError
 from sidecar.model import Column, Pairs
 from sidecar.schema.names import Names
 from sidecar.schema.options import Options
@@ -13,6 +14,8 @@ from sidecar.schema.rules import rule_for
 from sidecar.schema.shortcut import Shortcut
 from sidecar.schema.values import Mismatch, Value, dump, load, quote, shorten
 
+_OPEN, _CLOSE = b"{}"
+_STRAY_NEWLINE = re.compile(rb"\n(?!(?<=\}\n)\{|\Z)")
 _GROUP = 32
 """Records that try the shortcut together, once the whole body has failed it."""
 
@@ -64,6 +67,7 @@ class Checker:
 
     def __init__(self, columns: Sequence[Column], options: Options, timezone: str = "UTC") -> None:
         self._ignore_unknown = options.ignore_unknown
+        self._text = options.text
         self._names = Names(column.name for column in columns)
         self._unwritable = {
             c.name: _UNWRITABLE[c.default_kind] for c in columns if c.default_kind in _UNWRITABLE
@@ -72,30 +76,37 @@ class Checker:
             c.name: rule_for(c.type, options, timezone) for c in columns if c.name not in self._unwritable
         }
         self._converters = {name: (quote(name) + ":", rule.convert) for name, rule in rules.items()}
-        self._count_good = Shortcut(rules).count
-        self._split = get_format("JSONEachRow").split
+        shortcut = Shortcut(rules)
+        self._count_good = shortcut.count
+        self._needs_framing = not shortcut.is_thorough
+        self._format = get_format("JSONEachRow")
 
     def clean(self, body: bytes) -> Framed | None:
         """The body framed, if it is UTF-8 with one object a line and every row is good as it stands."""
         rows = self._count_good(body)
-        if not rows or body[0] != 123:
+        if not rows or body[0] != _OPEN:
             return None
-        if body[-1] == 125:
+        if self._needs_framing:
+            try:
+                return self._format.frame(body)
+            except FramingError:
+                return None
+        if body[-1] == _CLOSE:
             body += b"\n"
-        # Inside a JSON value, { never follows }. So these are all the boundaries, and all the newlines.
-        if (
-            body.count(b"\n") == rows
-            and body.endswith(b"}\n")
-            and (rows == 1 or body.count(b"}\n{") == rows - 1)
-        ):
-            return Framed(body, rows)
-        return None
+        if rows == 1:
+            one_a_line = body.find(b"\n") == len(body) - 1 and body[-2] == _CLOSE
+        else:
+            # Inside a JSON value, { never follows }. So if no newline is out of place, each line is a row.
+            one_a_line = (
+                body.endswith(b"}\n") and body.count(b"\n") == rows and not _STRAY_NEWLINE.search(body)
+            )
+        return Framed(body, rows) if one_a_line else None
 
     def check(self, framed: Framed) -> Checked:
         """Sorts records into good and bad. A good one is rewritten only if ClickHouse might misread it."""
         if self._count_good(framed.data) == framed.rows:
             return Checked(framed.data, framed.rows, [])
-        records = self._split(framed.data)
+        records = self._format.split(framed.data)
         good: list[bytes] = []
         rejects: list[Reject] = []
         for start in range(0, len(records), _GROUP):
@@ -126,9 +137,14 @@ class Checker:
                 if name in done:
                     raise Mismatch(value, "one value", "the row names this column twice")
                 label, convert = self._converters[name]
-                done[name] = label + convert(value)
+                try:
+                    done[name] = label + convert(value)
+                except Mismatch:
+                    # A cell of spaces is text to a String, and empty to any other type.
+                    if not (self._text and isinstance(value, str) and value.isspace()):
+                        raise
             if row and not done:
-                raise Mismatch(row[-1][1], "a column of the table", "no key of this row names one")
+                raise Mismatch(row[-1][1], "a column of the table", "no value of this row belongs to one")
             return f"{{{','.join(done.values())}}}\n".encode()
         except Mismatch as mismatch:
             return _reject(index, record, key, mismatch)

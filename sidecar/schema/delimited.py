@@ -12,13 +12,16 @@ from typing import NamedTuple
 from sidecar.formats.base import FramingError
 from sidecar.schema.names import Names
 from sidecar.schema.options import Options
-from sidecar.schema.types import unescape
 from sidecar.schema.values import quote, shorten
+from sidecar.sql import unescape
 
 MAX_CELL = 2**30
 _SAMPLE_LINES = 1000
 _SAMPLE_ROWS = 100
 _NULL = r"\N"
+_TELLING_NUMBER = re.compile(
+    r"\t-?(?:(?P<comma>[\d.]+,(?:\d\d?|\d{4,}))|(?P<point>[1-9]\d{0,2}\.\d{3}))(?![^\t])"
+)
 
 
 class Row(NamedTuple):
@@ -50,6 +53,7 @@ class Sheet:
         # The csv module keeps this limit for the whole process, and its default is below what users bring.
         csv.field_size_limit(MAX_CELL)
         self._backslash = options.backslash
+        self._decimal = options.decimal
         lines = iter(lines)
         sample = list(islice(lines, _SAMPLE_LINES))
         delimiters = options.delimiter or ",\t;|"
@@ -84,7 +88,7 @@ class Sheet:
             return
         known = _known(self.header, names)
         for title in self.titles:
-            if _known(title, names) > known:
+            if _known(title, names) > min(known, 1):
                 raise _ragged(self.header, title)
         if not known:
             raise FramingError(
@@ -95,7 +99,10 @@ class Sheet:
     def rows(self) -> Iterator[Row]:
         """The rows below the header that are not empty. Can be read once."""
         header = self.header
-        for row in self._rows(self._lines, self.delimiter, self._spaced):
+        rows = self._rows(self._lines, self.delimiter, self._spaced)
+        if self.delimiter in "\t|" and not self._decimal:
+            rows = _with_one_decimal_mark(rows)
+        for row in rows:
             if row.line > header.line:
                 if not row.reach <= header.reach <= len(row.cells):
                     raise _ragged(row, header)
@@ -116,7 +123,12 @@ class Sheet:
         if cell == _NULL and self._backslash != "text":
             return "null"
         if self.delimiter == "\t" and self._backslash == "escape":
-            return quote(unescape(cell))
+            try:
+                return quote(unescape(cell.encode()).decode())
+            except ValueError:
+                raise FramingError(
+                    f"line {row.line} has an escape that is not text in {shorten(cell)}: double its backslash"
+                ) from None
         if self.delimiter == "\t" and not self._backslash and re.search(r"\\[\\'0bfnrt]", cell):
             raise FramingError(
                 f"line {row.line} has a backslash in {shorten(cell)}: add backslash=escape if a database "
@@ -129,9 +141,11 @@ class Sheet:
         # The sample may end inside a quoted cell, and a wrong delimiter misplaces quotes.
         with suppress(FramingError):
             rows.extend(islice(self._rows(sample, delimiter, spaced), _SAMPLE_ROWS))
+        reaches = [row.reach for row in rows]
         for place, row in enumerate(rows):
             below = rows[place + 1 :]
-            if below and row.reach < median_high(other.reach for other in below):
+            # The last rows count too, for a short table under many lines of notes.
+            if below and row.reach < max(median_high(reaches[place + 1 :]), median_high(reaches[-3:])):
                 continue
             later_names = row.cells[1 : row.reach]
             if (
@@ -173,6 +187,18 @@ class Sheet:
             ) from None
 
 
+def _with_one_decimal_mark(rows: Iterable[Row]) -> Iterator[Row]:
+    """Beside decimal commas, 2.500 may well be thousands. The check, seeing one value, cannot tell."""
+    seen: dict[str | None, str] = {}
+    for row in rows:
+        for number in _TELLING_NUMBER.finditer("\t" + "\t".join(row.cells)):
+            if number.lastgroup not in seen:
+                seen[number.lastgroup] = f"line {row.line} has {shorten(number[0].strip())}"
+        if len(seen) == 2:
+            raise FramingError(f"{' but '.join(seen.values())}: add decimal=comma or decimal=point")
+        yield row
+
+
 def _merit(layout: _Layout, names: Names | None) -> tuple[int, bool, int, int]:
     header = layout.header
     known = max(_known(row, names) for row in (*layout.titles, header)) if names else 0
@@ -192,8 +218,9 @@ def _reads_as_names(row: Row) -> bool:
 
 
 def _ragged(row: Row, header: Row) -> FramingError:
-    cells = row.reach if row.reach > header.reach else len(row.cells)
+    count = row.reach if row.reach > header.reach else len(row.cells)
+    cells = "1 cell" if count == 1 else f"{count} cells"
     return FramingError(
-        f"line {row.line} has {cells} cells but the header on line {header.line} has {header.reach}: give "
+        f"line {row.line} has {cells} but the header on line {header.line} has {header.reach}: give "
         "each row a cell for each name, and put quotes around a cell that holds the delimiter"
     )

@@ -11,7 +11,6 @@ from msgspec import Meta
 from sidecar.schema.options import Options
 from sidecar.schema.values import Mismatch, Number, Rule, Value
 
-_WHOLE = r"-?[0-9]{1,80}"
 _PLAIN = r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]{1,6})?"
 _NOT_FINITE = {"nan": "nan", "inf": "inf", "infinity": "inf", "-inf": "-inf", "-infinity": "-inf"}
 _SPACES = " \u00a0\u202f\u2009'\u2019"
@@ -33,7 +32,7 @@ class _Reader:
         }
         # 1,234 always has two readings. 1.234 has too where a point may well group thousands: in a file
         # with semicolons, and in a whole number.
-        doubtful = ".," if whole or (options.text and options.delimiter == ";") else ","
+        doubtful = ".," if whole or not _point_is_sure(options) else ","
         self._doubtful = re.compile(
             "(?!)" if options.decimal else rf"[+-]?[1-9][0-9]{{0,2}}[{doubtful}][0-9]{{3}}"
         ).fullmatch
@@ -60,27 +59,28 @@ class _Reader:
         raise Mismatch(value, self._expected)
 
 
+def _point_is_sure(options: Options) -> bool:
+    return options.decimal == "." if options.decimal else options.delimiter != ";"
+
+
 def integer(name: str, bits: int, options: Options) -> Rule:
     low, high = (0, 2**bits - 1) if name[0] == "U" else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
     expected = (
         f"a whole number from {low} to {high} ({name})" if bits <= 64 else f"a whole number that fits {name}"
     )
     read = _Reader(options, expected, whole=True)
-    is_whole = re.compile(_WHOLE).fullmatch
+    digits = f"{'-?' if low else ''}(?:{_up_to(high)})|0"
+    is_good = re.compile(digits).fullmatch
 
     def convert(value: Value) -> str:
-        number: int | Decimal
-        if isinstance(value, str) and is_whole(value):
-            number = int(value)
-        elif isinstance(value, bool | str) and (word := str(value).lower()) in _FLAGS:
-            number = _FLAGS[word]
-        else:
-            number = read(value)
+        if isinstance(value, str) and is_good(value):
+            return value
+        word = str(value).lower() if isinstance(value, bool | str) else ""
+        number = _FLAGS[word] if word in _FLAGS else read(value)
         if not low <= number <= high or number != int(number):
             raise Mismatch(value, expected)
         return str(int(number))
 
-    digits = f"0|{'-?' if low else ''}(?:{_up_to(high)})"
     # msgspec's bounds end at 64 signed bits.
     annotation = Annotated[int, Meta(ge=low, le=high)] if high < 2**63 else None
     return Rule(convert, annotation, f'{digits}|"(?:{digits})"')
@@ -115,18 +115,20 @@ def decimal(precision: int, scale: int, options: Options) -> Rule:
         raise Mismatch(value, expected, "round it, or widen the column")
 
     digits = f"-?(?:0|[1-9][0-9]{{0,{before - 1}}})" if before else "-?0"
-    digits += rf"(?:\.[0-9]{{1,{scale}}})?" if scale else ""
-    point_is_sure = options.decimal == "." or not (options.decimal or options.delimiter == ";")
-    return Rule(convert, pattern=f'{digits}|"{digits}"' if point_is_sure else digits)
+    digits += rf"(?:\.[0-9]{{1,{scale}}}|)" if scale else ""
+    return Rule(convert, pattern=f'{digits}|"{digits}"' if _point_is_sure(options) else digits)
 
 
 def floating(bits: int, options: Options) -> Rule:
     expected = f"a number that fits Float{bits}"
     read = _Reader(options, expected)
-    is_whole = re.compile(r"\s*[+-]?[0-9]+\s*").fullmatch
+    fraction = r"(?:\.[0-9]+)?" if _point_is_sure(options) else ""
+    is_good = re.compile(f"-?(?:0|[1-9][0-9]{{0,6}}){fraction}").fullmatch
     layout, exact, largest = ("<f", 2**24, 3.4e38) if bits == 32 else ("<d", 2**53, 1.79e308)
 
     def convert(value: Value) -> str:
+        if isinstance(value, str) and is_good(value):
+            return value
         if isinstance(value, str) and (word := _NOT_FINITE.get(value.strip().lower().removeprefix("+"))):
             return f'"{word}"'
         number = read(value)
@@ -137,7 +139,7 @@ def floating(bits: int, options: Options) -> Rule:
         if math.isinf(stored):
             raise Mismatch(value, expected)
         # A fraction is expected to be rounded. A whole number is more likely an id or a count.
-        if abs(near) >= exact and is_whole(str(value)) and not _survives(number, stored):
+        if abs(near) >= exact and number.as_tuple().exponent == 0 and not _survives(number, stored):
             raise Mismatch(value, expected, f"it would be stored as {stored:.0f}, so use a wider type")
         return value if isinstance(value, Number) else repr(near)
 

@@ -4,6 +4,7 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain, repeat
 from typing import IO, NamedTuple
 
 from sidecar.formats.base import FramingError
@@ -34,8 +35,8 @@ def cut(file: IO[bytes], size: int, options: Options, content_type: str = "") ->
     try:
         if is_json:
             yield from _gather(_JsonRecords(text), size, "application/x-ndjson; charset=utf-8")
-        elif first := text.readline().removeprefix("\ufeff"):
-            sheet = Sheet(_lines(first, text), options, None)
+        elif lines := _lines(text):
+            sheet = Sheet(lines, options, None)
             declared, header = f"sep={sheet.delimiter}\n", sheet.header.source
             # The titles go with the first piece, so that the server can confirm the header.
             titles = "".join(title.source for title in sheet.titles)
@@ -61,9 +62,12 @@ def _gather(
         yield Piece(head + b"".join(held), content_type, len(held))
 
 
-def _lines(first: str, text: IO[str]) -> Iterator[str]:
-    yield first
-    yield from text
+def _lines(text: IO[str]) -> Iterator[str] | None:
+    """None if they are all blank."""
+    line, blank = text.readline().removeprefix("\ufeff"), 0
+    while line.isspace():
+        line, blank = text.readline(), blank + 1
+    return chain(repeat("\n", blank), [line], text) if line else None
 
 
 class _Resumed(io.RawIOBase):

@@ -17,6 +17,7 @@ from sidecar.schema.types import labelled, take_apart, unquote
 from sidecar.schema.values import Mismatch, Number, Rule, Value, dump, load, quote, shorten
 
 _ASCII_STRING = r'"(?:[ !#-\[\]-~]|\\[^u])*"'
+_UUID = re.compile(r"(?ai)[0-9a-f]{8}(-?)(?:[0-9a-f]{4}\1){3}[0-9a-f]{12}")
 _OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _IPV4 = rf"{_OCTET}\.{_OCTET}\.{_OCTET}\.{_OCTET}"
 _GROUP = "[0-9a-fA-F]{1,4}"
@@ -103,7 +104,7 @@ def _bool(value: Value) -> str:
 def _uuid(value: Value) -> str:
     if isinstance(value, str):
         text = value.strip().removeprefix("{").removesuffix("}")
-        if re.fullmatch(r"(?i)[0-9a-f]{8}(-?)(?:[0-9a-f]{4}\1){3}[0-9a-f]{12}", text):
+        if _UUID.fullmatch(text):
             return f'"{text}"'
     raise Mismatch(value, "a UUID such as 61f0c404-5cb3-11e7-907b-a6006ad3dba0")
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from operator import attrgetter
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
@@ -32,6 +32,8 @@ class Shortcut:
                 self._searches.append((attrgetter(field), bad_value.search))
         row = msgspec.defstruct("Row", fields, rename=keys, forbid_unknown_fields=True, gc=False)
         self._decode = msgspec.json.Decoder(row).decode_lines
+        self.is_thorough = not any(_has_raw(rule.annotation) for rule in rules.values())
+        """False if a value can pass unread, and so with any encoding and depth."""
 
     def count(self, data: bytes) -> int:
         """The number of objects, if the data is good objects with only white space between them; else 0."""
@@ -40,6 +42,10 @@ class Shortcut:
         except (ValueError, RecursionError):
             return 0
         for get, find_bad_value in self._searches:
-            if find_bad_value(b"\0" + b"\0".join(map(get, rows))):
+            if find_bad_value(b"\0" + (get(rows[0]) if len(rows) == 1 else b"\0".join(map(get, rows)))):
                 return 0
         return len(rows)
+
+
+def _has_raw(annotation: Any) -> bool:
+    return annotation is msgspec.Raw or any(map(_has_raw, get_args(annotation)))

@@ -1,12 +1,13 @@
 """Dates and times: reads the usual spellings, and writes one that every ClickHouse version reads alike."""
 
 import re
+from collections.abc import Callable
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from functools import cache
 from zoneinfo import ZoneInfo
 
 from sidecar.schema.options import Options
-from sidecar.schema.values import Mismatch, Rule, Value
+from sidecar.schema.values import Mismatch, Rule, Value, quote
 
 _DAY = (
     r"(?P<year>\d{4})(?P<dash>[-/.])(?P<month>\d\d?)(?P=dash)(?P<day>\d\d?)"
@@ -20,11 +21,12 @@ _ZONE = r"(?P<zone>z|utc|gmt|(?P<sign>[+-])(?P<hours>[01]\d|2[0-3])(?::?(?P<minu
 _STAMP = rf"(?ai)(?:{_DAY})(?:(?:t|,? +){_CLOCK} ?{_ZONE}?)?"
 _EPOCH = r"(?a)(-?)(\d{1,20})(?:\.(\d{1,30}))?"
 _MONTHS = "january february march april may june july august september october november december"
+_NAME_THE_UNIT = "write it as ISO 8601 or, if it counts from 1970, give its unit with epoch=s, ms, us or ns"
 _UNIT_DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 _UNIT_BY_LENGTH = {9: "s", 10: "s", 12: "ms", 13: "ms", 15: "us", 16: "us", 18: "ns", 19: "ns"}
 
 # For the shortcuts: the days of every year, and the leap days of this century.
-_MONTH_DAY = "(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31"
+_MONTH_DAY = "(?:0[1-9]|1[0-2])-(?:[12][0-8]|0[1-9]|19)|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31"
 _LEAP_DAY = "20(?:[02468][048]|[13579][26])-02-29"
 
 
@@ -56,14 +58,14 @@ class _Reader:
             except _Unreadable as error:
                 remedy = str(error)
             except (ValueError, OverflowError):
-                remedy = "the calendar has no such day or time"
+                remedy = _NAME_THE_UNIT if text.isdigit() else "the calendar has no such day or time"
         raise Mismatch(value, self._expected, "" if value is None else remedy)
 
     def _from_epoch(self, sign: str, whole: str, fraction: str) -> tuple[datetime, str]:
         unit = self._options.epoch or ("s" if whole == "0" else _UNIT_BY_LENGTH.get(len(whole)))
         # Twelve digits that begin with a century are more likely 202612312359 than a time in 1976.
         if not unit or (not self._options.epoch and len(whole) == 12 and whole[:2] in ("19", "20")):
-            raise _Unreadable("if it counts from 1970, give its unit with epoch=s, ms, us or ns")
+            raise _Unreadable(_NAME_THE_UNIT)
         places = _UNIT_DIGITS[unit] + len(fraction)
         seconds, rest = divmod(int(sign + whole + fraction), 10**places)
         moment = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=seconds)
@@ -114,6 +116,9 @@ def day(name: str, options: Options) -> Rule:
     expected = f"a date from {low} to {high} ({name})"
     read = _Reader(options, expected)
 
+    years = f"(?:20[0-9]|19[{low[2]}-9])[0-9]"
+    pattern = f'"(?:{years}-(?:{_MONTH_DAY})|{_LEAP_DAY})"'
+
     def convert(value: Value) -> str:
         moment, fraction = read(value)
         text = moment.date().isoformat()
@@ -123,8 +128,7 @@ def day(name: str, options: Options) -> Rule:
             raise Mismatch(value, expected, "its time of day would be lost, which truncate_times=true allows")
         return f'"{text}"'
 
-    years = f"(?:20[0-9]|19[{low[2]}-9])[0-9]"
-    return Rule(convert, pattern=f'"(?:{years}-(?:{_MONTH_DAY})|{_LEAP_DAY})"')
+    return _rule(convert, pattern)
 
 
 def moment(scale: int | None, zone_name: str, options: Options) -> Rule:
@@ -156,18 +160,29 @@ def moment(scale: int | None, zone_name: str, options: Options) -> Rule:
             raise Mismatch(value, expected, f"the clocks of {zone_name} skip that time, so give its offset")
         return f'"{moment}{fraction}"'
 
-    return Rule(convert, pattern=_pattern(scale, zone, options))
+    return _rule(convert, _pattern(scale, zone, options))
+
+
+def _rule(convert: Callable[[Value], str], pattern: str) -> Rule:
+    """Spares `convert` the times that are good as they stand, in rows rewritten for another reason."""
+    is_good = re.compile(pattern).fullmatch
+
+    def unless_good(value: Value) -> str:
+        return text if isinstance(value, str) and is_good(text := quote(value)) else convert(value)
+
+    return Rule(unless_good, pattern=pattern)
 
 
 def _pattern(scale: int | None, zone: tzinfo, options: Options) -> str:
     """ISO 8601 in this century, and for DateTime also seconds since 1970."""
-    fraction = rf"(?:\.[0-9]{{1,{scale}}}0*)?" if scale else r"(?:\.0+)?"
+    # An empty alternative matches in half the time of an optional group.
+    fraction = rf"(?:\.[0-9]{{1,{scale}}}0*|)" if scale else r"(?:\.0+|)"
     if options.truncate_times:
-        fraction = r"(?:\.[0-9]{1,9})?"
+        fraction = r"(?:\.[0-9]{1,9}|)"
     skipped = _skipped_hours(zone)
     # This looks back at the month, day and hour from just after the hour.
     hour = "(?:[01][0-9]|2[0-3])" + (f"(?<!{skipped})" if skipped else "")
-    offset = "(?:Z|[+-](?:0[0-9]|1[0-4]):[0-5][0-9])?"
+    offset = "(?:Z|[+-](?:0[0-9]|1[0-4]):[0-5][0-9]|)"
     stamp = (
         f'"(?:20[0-9][0-9]-(?:{_MONTH_DAY})|{_LEAP_DAY})[ T]{hour}:[0-5][0-9]:[0-5][0-9]{fraction}{offset}"'
     )

@@ -1,52 +1,30 @@
 """Reads the names of ClickHouse's types, as DESCRIBE TABLE writes them."""
 
-import re
-from collections.abc import Iterator
-
-_QUOTED = r"""'(?:[^'\\]|\\.|'')*'|`(?:[^`\\]|\\.|``)*`|"(?:[^"\\]|\\.|"")*\""""
-_ESCAPES = {
-    "0": "\0",
-    "a": "\a",
-    "b": "\b",
-    "e": "\x1b",
-    "f": "\f",
-    "n": "\n",
-    "r": "\r",
-    "t": "\t",
-    "v": "\v",
-}
+from sidecar.sql import tokenize
 
 
 def take_apart(type_name: str) -> tuple[str, list[str]]:
     """`Map(String, Array(UInt8))` as `Map` and its two arguments."""
     name, _, rest = type_name.strip().partition("(")
-    return name, [argument for argument in _arguments(rest[:-1]) if argument]
-
-
-def _arguments(text: str) -> Iterator[str]:
+    text = rest[:-1].encode()
+    arguments = []
     depth = start = 0
-    for token in re.finditer(f"{_QUOTED}|[(),]", text, re.DOTALL):
-        depth += {"(": 1, ")": -1}.get(token[0], 0)
-        if token[0] == "," and not depth:
-            yield text[start : token.start()].strip()
-            start = token.end()
-    yield text[start:].strip()
+    for token in tokenize(text):
+        depth += {b"(": 1, b")": -1}.get(token.text, 0)
+        if token.text == b"," and not depth:
+            arguments.append(text[start : token.start])
+            start = token.end
+    return name, [argument.decode().strip() for argument in [*arguments, text[start:]] if argument]
 
 
 def labelled(argument: str) -> tuple[str | None, str]:
     """The name, if any, and the rest of a tuple's `name Type` or an enum's `'name' = 1`."""
-    match = re.fullmatch(rf"({_QUOTED}|\w+(?=\s))[\s=]*(.*)", argument, re.DOTALL)
-    return (unquote(match[1]), match[2]) if match else (None, argument)
+    text = argument.encode()
+    first = next(tokenize(text))
+    rest = text[first.end :].decode().lstrip(" =")
+    return (first.value(), rest) if rest and rest[0] != "(" else (None, argument)
 
 
-def unquote(text: str) -> str:
-    """A name or a string without its quotes and escapes."""
-    if text[0] not in "'`\"":
-        return text
-    return unescape(text[1:-1], doubled=text[0])
-
-
-def unescape(text: str, doubled: str = "") -> str:
-    """Undoes ClickHouse's backslash escapes, and the doubling of a quote."""
-    pattern = rf"\\(.)|{doubled * 2}" if doubled else r"\\(.)"
-    return re.sub(pattern, lambda m: _ESCAPES.get(m[1], m[1]) if m[1] else doubled, text, flags=re.DOTALL)
+def unquote(literal: str) -> str:
+    """The text of a string literal."""
+    return next(tokenize(literal.encode())).value()

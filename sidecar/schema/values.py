@@ -47,12 +47,10 @@ class Rule(NamedTuple):
     """A regular expression over the value's JSON, which is known to be well formed."""
 
 
-def load(text: str) -> Value:
-    """Parses JSON, or raises ValueError or RecursionError."""
-    value: Value = json.loads(
-        text, object_pairs_hook=tuple, parse_int=Number, parse_float=Number, parse_constant=Number
-    )
-    return value
+load: Callable[[str], Value] = json.JSONDecoder(
+    object_pairs_hook=tuple, parse_int=Number, parse_float=Number, parse_constant=str
+).decode
+"""Parses JSON, or raises ValueError or RecursionError."""
 
 
 def dump(value: Value) -> str:

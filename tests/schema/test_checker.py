@@ -1,0 +1,196 @@
+import random
+
+import pytest
+
+from sidecar.formats import FramingError, get_format
+from sidecar.model import Column
+from sidecar.schema import Checker, Options
+
+frame = get_format("JSONEachRow").frame
+COLUMNS = [
+    Column("user_id", "UInt64"),
+    Column("level", "UInt8"),
+    Column("at", "DateTime64(3)"),
+    Column("tags", "Map(String, Array(UInt8))"),
+    Column("total", "UInt8", "MATERIALIZED", "level + 1"),
+]
+GOOD = (
+    b'{"user_id": 18446744073709551615, "level": 3, "at": "2028-02-29T01:02:03.456Z", "tags": {"a": [1]}}\n'
+)
+
+
+def check(body, columns=COLUMNS, timezone="UTC", **options):
+    return Checker(columns, Options(**options), timezone).check(frame(body))
+
+
+def check_value(type_name, value, **options):
+    return check(f'{{"v":{value}}}'.encode(), [Column("v", type_name)], "Europe/Berlin", **options)
+
+
+@pytest.mark.parametrize(
+    ("type_name", "value", "options", "sent"),
+    [
+        ("UInt8", '" 7 "', {}, "7"),
+        ("UInt8", "7.0", {}, "7"),
+        ("UInt8", "true", {}, "1"),
+        ("Int32", '"\u22121 200"', {}, "-1200"),
+        ("Int32", '"1.200"', {"decimal": ","}, "1200"),
+        ("Int32", '"1,200"', {"decimal": "."}, "1200"),
+        ("Int256", f"{-(2**255)}", {}, f"{-(2**255)}"),
+        ("Decimal(40, 30)", f'"0,{"123" * 10}"', {}, f"0.{'123' * 10}"),
+        ("Decimal(9, 2)", '"1.234,50"', {}, "1234.5"),
+        ("Decimal(9, 2)", '"1,234.50"', {}, "1234.5"),
+        ("Decimal(9, 3)", '"1.234"', {"decimal": ","}, "1234"),
+        ("Float64", '"1.234"', {}, "1.234"),
+        ("Float64", '"0,125"', {}, "0.125"),
+        ("Float64", '"-Infinity"', {}, '"-inf"'),
+        ("Float32", "1" + "0" * 20, {}, "1" + "0" * 20),
+        ("Nullable(UInt8)", '"NULL"', {}, "null"),
+        ("Nullable(String)", '"NULL"', {}, '"NULL"'),
+        ("String", '{"a": [1.50]}', {}, r'"{\"a\":[1.50]}"'),
+        ("Date", '"31.12.2026"', {}, '"2026-12-31"'),
+        ("Date", '"03/04/2026"', {"date_order": "dmy"}, '"2026-04-03"'),
+        ("Date", '"03/04/2026"', {"date_order": "mdy"}, '"2026-03-04"'),
+        ("Date", '"Mar 4, 2026"', {}, '"2026-03-04"'),
+        ("Date", "20260304", {}, '"2026-03-04"'),
+        ("Date", '"2026-03-04 10:00"', {"truncate_times": True}, '"2026-03-04"'),
+        ("DateTime", '"3/4/2026 12:05 AM"', {"date_order": "mdy"}, '"2026-03-04 00:05:00"'),
+        ("DateTime", '"Wed, 04 Mar 2026 10:00:00 GMT"', {}, '"2026-03-04T10:00:00Z"'),
+        ("DateTime", '"20260304T100000+0100"', {}, '"2026-03-04T09:00:00Z"'),
+        ("DateTime", "1767225600000", {}, '"2026-01-01T00:00:00Z"'),
+        ("DateTime", "1000000000", {"epoch": "ms"}, '"1970-01-12T13:46:40Z"'),
+        ("DateTime64(3)", "1767225600123", {}, '"2026-01-01T00:00:00.123Z"'),
+        ("DateTime64(6)", "1767225600000001", {}, '"2026-01-01T00:00:00.000001Z"'),
+        ("DateTime64(3)", "-0.25", {"epoch": "s"}, '"1969-12-31T23:59:59.750Z"'),
+        ("Tuple(\n    `a b` UInt8,\n    c String)", '[1,"x"]', {}, '{"a b":1,"c":"x"}'),
+        ("Array(UInt8)", '"[1, 2]"', {"text": True}, "[1,2]"),
+        ("JSON", r'"{\"a\": 1.50}"', {"text": True}, '{"a":1.50}'),
+        ("Variant(String, UInt8)", "[300]", {}, "[300]"),
+    ],
+)
+def test_a_value_is_sent_as_clickhouse_reads_it(type_name, value, options, sent):
+    """Each spelling gives the value that it means."""
+    assert check_value(type_name, value, **options).data == f'{{"v":{sent}}}\n'.encode()
+
+
+@pytest.mark.parametrize(
+    ("type_name", "value", "said"),
+    [
+        ("UInt8", "300", "from 0 to 255"),
+        ("UInt64", f"{2**64}", "to 18446744073709551615"),
+        ("UInt8", "1e999999", "from 0 to 255"),
+        ("UInt8", "9" * 5000, "from 0 to 255"),
+        ("UInt8", '""', "a whole number"),
+        ("UInt8", "null", "not Nullable"),
+        ("Date", "null", "not Nullable"),
+        ("Int32", '"1.000"', "decimal=point or decimal=comma"),
+        ("Float64", '"1,234"', "decimal=point or decimal=comma"),
+        ("Float64", '"1,2,3"', "a number"),
+        ("Float32", "16777217", "stored as 16777216"),
+        ("Float32", '"16,777,217"', "stored as 16777216"),
+        ("Float32", "1e39", "fits Float32"),
+        ("Decimal(6, 2)", "1.239", "2 after it"),
+        ("Enum8('a' = 1, 'b' = -2)", '"c"', 'one of "a", "b"'),
+        ("FixedString(3)", '"éé"', "at most 3 bytes"),
+        ("UUID", '"61f0c404"', "a UUID"),
+        ("IPv4", '"010.0.0.1"', "an IPv4 address"),
+        ("IPv6", '"fe80::1%eth0"', "an IP address"),
+        ("Date", '"2026-02-30"', "no such day"),
+        ("Date", '"03/04/2026"', "date_order=dmy"),
+        ("Date", '"31/12/2026"', "date_order=dmy"),
+        ("Date", "46085", "epoch=s"),
+        ("Date", '"2026-03-04 10:00"', "truncate_times=true"),
+        ("DateTime", '"2026-03-04T10:00:00.5Z"', "truncate_times=true"),
+        ("DateTime", '"2026-03-29 02:30:00"', "Europe/Berlin skip"),
+        ("DateTime", '"2026-03-04 10:00:00 EST"', "ISO 8601"),
+        ("DateTime", "202612312359", "epoch=s"),
+        ("DateTime", '"0001-01-01T00:00:00+01:00"', "from 1970-01-01"),
+        ("Array(UInt8)", "null", "an array"),
+        ("Tuple(a UInt8)", '{"a":1,"b":2}', 'the key "b" is unknown'),
+        ("Tuple(UInt8, UInt8)", "[1]", "an array of 2 values"),
+        ("Map(Bool, UInt8)", '{"true":1}', "Bool keys"),
+    ],
+    ids=lambda text: text[:24],
+)
+def test_a_value_that_would_change_is_refused(type_name, value, said):
+    """The error names the column, the value, and what was expected or what to do."""
+    checked = check_value(type_name, value)
+    [reject] = checked.rejects
+    assert (checked.data, checked.rows, reject.column) == (b"", 0, "v")
+    assert said in reject.error
+    assert reject.value in reject.error
+    assert reject.expected in reject.error
+    assert len(reject.error) < 300
+
+
+def test_a_clean_body_is_not_copied():
+    """The very same bytes go on."""
+    framed = frame(GOOD * 100)
+    checker = Checker(COLUMNS, Options())
+    assert checker.check(framed).data is framed.data
+    assert checker.clean(framed.data).data is framed.data
+    assert checker.clean(GOOD.strip()) == (GOOD, 1, b"")
+
+
+def test_a_row_does_not_affect_its_neighbours():
+    """One row is refused and one rewritten with its digits; the others keep their bytes and order."""
+    bad = b'{"tags": {"a": [1, 256]}}\n'
+    checked = check(GOOD * 40 + bad + b'{"User ID": 18446744073709551615}\n' + GOOD * 40)
+    assert checked.data == GOOD * 40 + b'{"user_id":18446744073709551615}\n' + GOOD * 40
+    assert checked.rows == 81
+    [reject] = checked.rejects
+    assert (reject.index, reject.record) == (40, bad)
+    assert reject.error == 'column "tags"["a"][2] got 256, expected a whole number from 0 to 255 (UInt8)'
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "said"),
+    [
+        (b'{"usr_id":1}', {}, 'write "user_id" if you meant that'),
+        (b'{"level":1,"LEVEL":2}', {}, "names this column twice"),
+        (b'{"level":"1","level":2}', {}, "names this column twice"),
+        (b'{"level":1,"Total":2}', {"ignore_unknown": True}, "MATERIALIZED"),
+        (b'{"other":1}', {"ignore_unknown": True}, "no value of this row"),
+    ],
+)
+def test_keys_must_name_one_writable_column(row, options, said):
+    """No value is dropped because of its key."""
+    [reject] = check(row, **options).rejects
+    assert said in reject.error
+
+
+def test_ignoring_unknown_keys_keeps_those_in_another_case():
+    """Only what names no column is left out."""
+    assert check(b'{"Level":1,"other":2}', ignore_unknown=True).data == b'{"level":1}\n'
+
+
+def test_columns_may_have_any_name():
+    """Quotes in a name work, and names that differ only in case must be written exactly."""
+    columns = [Column('a"\\', "UInt8"), Column("id", "UInt8"), Column("ID", "UInt8")]
+    checked = check(rb'{"a\"\\":1,"ID":2} {"a\"\\":256} {"Id":1}', columns)
+    assert checked.data == b'{"a\\"\\\\":1,"ID":2}\n'
+    assert [reject.column for reject in checked.rejects] == ['a"\\', "Id"]
+
+
+@pytest.mark.parametrize("extra", [[], [Column("any", "Array(Dynamic)")]])
+def test_clean_is_as_safe_as_frame_and_check(extra):
+    """Whatever `clean` passes, framing and checking would have passed with the same bytes."""
+    rng = random.Random(6)
+    checker = Checker(COLUMNS + extra, Options())
+    deep = b'{"any":' + b"[" * 300 + b"]" * 300 + b"}\n"
+    rows = [GOOD, GOOD, b"{}\n", b"{}", b'{"tags":\n{}}', b'{"any":["a"]}\n', b'{"any":["\xff"]}\n', deep]
+    passed = 0
+    for _ in range(5000):
+        body = bytearray(b"".join(rng.choices(rows, k=rng.randint(0, 3))))
+        if rng.random() < 0.6:
+            at = rng.randint(0, len(body))
+            body[at : at + rng.randint(0, 1)] = rng.choices(b'\n\r {}",9\xff\0', k=rng.randint(0, 1))
+        if (clean := checker.clean(bytes(body))) is not None:
+            passed += 1
+            try:
+                framed = frame(bytes(body))
+            except FramingError as error:
+                pytest.fail(f"{body}: {error}")
+            assert clean == framed
+            assert checker.check(framed).data is framed.data
+    assert passed > 300
