@@ -56,7 +56,7 @@ class Child:
         return not self._exited.done()
 
     async def start(self, command: Sequence[str], env: Mapping[str, str] | None = None) -> re.Match[str]:
-        """Runs `command` in the folder until a line matches `ready`. If this raises, nothing is left running."""
+        """Runs `command` in the folder until a line matches `ready`. A failure leaves nothing running."""
         with (self._directory / "server.lock").open("ab") as lock:
             await self._acquire(lock)
             self._spawn(command, env or {}, lock)
@@ -78,7 +78,7 @@ class Child:
 
     async def stop(self) -> None:
         """Asks the server to end, and kills it if it takes too long."""
-        self.signal(signal.SIGTERM)
+        self._process.terminate()
         try:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.wait(), STOP_SECONDS)
@@ -86,16 +86,19 @@ class Child:
             await self.kill()
 
     async def kill(self) -> None:
-        self.signal(signal.SIGKILL)
+        self.abort()
         await self.wait()
 
-    def signal(self, number: int) -> None:
-        """Does nothing to a server that has ended."""
-        self._process.send_signal(number)
+    def abort(self) -> None:
+        """Kills the server and whatever it started, without waiting. Safe in `on_line`."""
+        # Until the run has ended the watcher keeps the group alive, so its id cannot be another's.
+        if self.running:
+            with suppress(ProcessLookupError, PermissionError):  # The latter is macOS's word for zombies.
+                os.killpg(self.pid, signal.SIGKILL)
 
     async def _acquire(self, lock: BinaryIO) -> None:
         """Waits, because the server of a sidecar that was just killed may still be on its way out."""
-        for _ in range(LOCK_SECONDS * 50):
+        for _ in range(1 + LOCK_SECONDS * 50):
             with suppress(BlockingIOError):
                 return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             await asyncio.sleep(0.02)

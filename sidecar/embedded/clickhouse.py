@@ -23,6 +23,9 @@ class EmbeddedClickHouse:
     `config` and `users` are the XML of a server's config.xml and users.xml; queries run as the user
     `default`, whoever logs in. `logins` maps users to passwords, and None accepts anyone. All three are
     attributes that take effect at the next `start`.
+
+    Unlike a server, it cannot change grants while it runs, its replicated tables are always read-only, and
+    a `query_id` is only echoed.
     """
 
     def __init__(
@@ -78,12 +81,15 @@ class EmbeddedClickHouse:
 
     def _write_config(self) -> None:
         config = _parse("config", self.config or "<clickhouse/>")
+        # chdb lays a database of its own over the file system, where a table's name may mean a file or a
+        # glob. Under another name it leaves `default` free to be an ordinary one.
+        ElementTree.SubElement(config, "default_database").text = "_files"
         self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         if self.users:
             users = self._directory.absolute() / "users.xml"
             users.write_bytes(ElementTree.tostring(_parse("users", self.users)))
             ElementTree.SubElement(config, "users_config").text = str(users)
-        (self._directory / "config.xml").write_bytes(ElementTree.tostring(config))
+        (self._directory / "engine.xml").write_bytes(ElementTree.tostring(config))
 
 
 def _parse(name: str, xml: str) -> ElementTree.Element:

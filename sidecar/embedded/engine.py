@@ -1,6 +1,6 @@
-"""Runs one request's query on chdb as a server would. Blocking; for the embedded ClickHouse's process only."""
+"""Runs one request's query on chdb as a server would. It blocks, and only the front imports it."""
 
-import re
+import importlib
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from sidecar.embedded.errors import EngineError
-from sidecar.embedded.statement import Statement, read_statement
+from sidecar.embedded.statement import Plain, Upload, read_statement
+from sidecar.sql import quote_name, quote_string
 
 Connection = Any
 """A chdb connection: the engine's session, with its own settings and temporary tables."""
 
 # Relative to the folder that the process runs in, whose name thus never needs quoting.
-_ADDRESS = "data?config-file=config.xml&implicit_select=0"
+_ADDRESS = "data?config-file=engine.xml&implicit_select=0"
 _UPLOADS = Path("uploads")
+_DEFAULT_DATABASE = Path("data/metadata/default.sql")
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Query:
     text: bytes
     """The statement, and after it the data of an INSERT."""
     settings: Mapping[str, str]
-    parameters: Mapping[str, str]
+    parameters: dict[str, str]
     default_format: str
     read_only: bool
 
@@ -42,17 +44,19 @@ class Engine:
     """chdb, which lives for as long as one connection to it is open."""
 
     def __init__(self) -> None:
-        from chdb import _chdb
-
-        self._chdb = _chdb
+        # The extension itself, since chdb's wrapper loads pyarrow and takes no SQL as bytes.
+        self._chdb = importlib.import_module("chdb._chdb")
+        # After a crash the engine's own handlers leave the process hanging.
+        self._chdb.set_signal_handlers_enabled(False)
         shutil.rmtree(_UPLOADS, ignore_errors=True)
         _UPLOADS.mkdir()
+        _declare_default_database()
         self._anchor = self.connect()
         self.version, self.timezone = _text(self._anchor, "SELECT version(), timezone()").split()
-        _remove_overlay(self._anchor)
 
     def connect(self) -> Connection:
-        return self._chdb.connect(_ADDRESS)
+        with _engine_errors():
+            return self._chdb.connect(_ADDRESS)
 
     def close(self) -> None:
         self._anchor.close()
@@ -63,7 +67,7 @@ class Engine:
             with closing(self.connect()) as connection:
                 _apply(connection, query.settings)
                 return _run(connection, query)
-        before = {name: _text(session, f"SELECT getSetting({_literal(name)})") for name in query.settings}
+        before = {name: _text(session, f"SELECT getSetting({quote_string(name)})") for name in query.settings}
         _apply(session, query.settings)
         try:
             return _run(session, query)
@@ -71,24 +75,22 @@ class Engine:
             _apply(session, before)
 
 
-def _remove_overlay(connection: Connection) -> None:
-    """Makes `default` an ordinary database.
-
-    At each start chdb lays it over the file system, where a table's name may mean a file or a glob. If the
-    user lacks the grants to change that, the same tables are served through the overlay.
-    """
-    if _text(connection, "CHECK GRANT CREATE DATABASE, DROP DATABASE ON default.*") == "1":
-        identity = _text(connection, "SELECT uuid FROM system.databases WHERE name = 'default'")
-        _execute(connection, "USE system")
-        _execute(connection, "DETACH DATABASE default")
-        _execute(connection, f"ATTACH DATABASE default UUID '{identity}' ENGINE = Atomic")
+def _declare_default_database() -> None:
+    """chdb connects only if `default` exists, and makes none when its own database has another name."""
+    if not _DEFAULT_DATABASE.exists():
+        _DEFAULT_DATABASE.parent.mkdir(parents=True, exist_ok=True)
+        draft = _UPLOADS / "default.sql"
+        draft.write_text(f"ATTACH DATABASE _ UUID '{uuid.uuid4()}'\nENGINE = Atomic\n")
+        draft.rename(_DEFAULT_DATABASE)
+    # Through this link, which the database makes anew, chdb would load the tables a second time.
+    _DEFAULT_DATABASE.with_suffix("").unlink(missing_ok=True)
 
 
 def _run(connection: Connection, query: Query) -> Result:
-    statement = read_statement(query.text)
-    with _uploaded(statement) as sql:
-        if statement.data is None or query.read_only:
-            _check(connection.classify_query(sql), query)
+    statement = read_statement(query.text, query.parameters)
+    with _sql_of(statement) as sql:
+        if query.read_only:
+            _refuse_changes(connection, sql)
         result = _execute(connection, sql, query.default_format, query.parameters)
     summary = {
         "read_rows": result.rows_read(),
@@ -97,15 +99,15 @@ def _run(connection: Connection, query: Query) -> Result:
         "written_bytes": result.bytes_written(),
         "elapsed_ns": int(result.elapsed() * 1e9),
     }
-    output_format = "" if statement.data is not None else statement.format or query.default_format
+    output_format = (statement.format or query.default_format) if isinstance(statement, Plain) else ""
     return Result(result.bytes(), output_format, summary)
 
 
-def _check(verdict: Mapping[str, Any], query: Query) -> None:
-    """Refuses what chdb would run and a server would not. A count of 0 is a syntax error, chdb's to report."""
-    if verdict["statement_count"] > 1:
-        raise EngineError(62, "Syntax error (Multi-statements are not allowed)", "SYNTAX_ERROR")
-    if query.read_only and verdict["statement_count"] and verdict["query_class"].name != "READ_ONLY":
+def _refuse_changes(connection: Connection, sql: bytes) -> None:
+    """Stands in for the `readonly` setting, which a session could never take back."""
+    verdict = connection.classify_query(sql)
+    is_valid = verdict["statement_count"] > 0
+    if is_valid and verdict["query_class"].name != "READ_ONLY":
         raise EngineError(
             164,
             "Cannot execute query in readonly mode. For queries over HTTP, method GET implies readonly. "
@@ -115,10 +117,10 @@ def _check(verdict: Mapping[str, Any], query: Query) -> None:
 
 
 @contextmanager
-def _uploaded(statement: Statement) -> Iterator[bytes]:
-    """Gives SQL that reads its data from a file. Inline, chdb ends it at a blank line and runs the rest."""
-    if statement.data is None:
-        yield statement.head
+def _sql_of(statement: Plain | Upload) -> Iterator[bytes]:
+    """Data goes through a file: inline, chdb ends it at a blank line and runs the rest as SQL."""
+    if isinstance(statement, Plain):
+        yield statement.sql
         return
     file = _UPLOADS / uuid.uuid4().hex
     try:
@@ -129,15 +131,9 @@ def _uploaded(statement: Statement) -> Iterator[bytes]:
 
 
 def _apply(connection: Connection, settings: Mapping[str, str]) -> None:
-    for name in settings:
-        if not re.fullmatch(r"\w+", name, re.ASCII):
-            raise EngineError(115, f"Unknown setting {name!r}", "UNKNOWN_SETTING")
     if settings:
-        _execute(connection, "SET " + ", ".join(f"`{n}` = {_literal(v)}" for n, v in settings.items()))
-
-
-def _literal(text: str) -> str:
-    return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
+        changes = (f"{quote_name(name)} = {quote_string(value)}" for name, value in settings.items())
+        _execute(connection, f"SET {', '.join(changes)}")
 
 
 def _text(connection: Connection, sql: str) -> str:
@@ -150,9 +146,19 @@ def _execute(
 ) -> Any:
     if isinstance(sql, str):
         sql = sql.encode(errors="surrogateescape")
-    try:
+    with _engine_errors():
         return connection.query(sql, output, params=dict(parameters or {}))
+
+
+@contextmanager
+def _engine_errors() -> Iterator[None]:
+    try:
+        yield
     except RuntimeError as error:
         raise EngineError.from_chdb(str(error)) from None
+    except (UnicodeEncodeError, TypeError):
+        raise EngineError(
+            36, "Formats and parameters must be UTF-8 here: write other bytes as \\xNN", "BAD_ARGUMENTS"
+        ) from None
     except UnicodeDecodeError as error:  # How chdb reports an error that quotes bytes which are not UTF-8.
         raise EngineError.from_chdb(error.object.decode(errors="surrogateescape")) from None

@@ -4,24 +4,30 @@ import asyncio
 import base64
 import json
 import os
+import re
 import signal
 import socket
+import struct
 import sys
 import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from urllib.parse import parse_qsl, quote
 
 from aiohttp import web
+from clickhouse_cityhash.cityhash import CityHash128
 
-from sidecar.embedded.engine import Connection, Engine, Query, Result
+from sidecar.embedded.engine import Engine, Query, Result
 from sidecar.embedded.errors import EngineError
+from sidecar.embedded.sessions import Sessions
+from sidecar.formats.compression import CorruptBody, UnknownEncoding, decoder
 
 MAX_BODY_BYTES = 1 << 30
 MAX_URL_BYTES = 1 << 20
 MAX_CONCURRENT_QUERIES = 100
 
+_BLOCK_BYTES = 1 << 20
+_LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
 _NOT_SETTINGS = {
     "buffer_size",
     "client_protocol_version",
@@ -49,46 +55,6 @@ _CONTENT_TYPES = {
     ("Native", "RowBinary", "Parquet", "Arrow", "ORC", "Avro"): "application/octet-stream",
 }
 _PLAIN = "text/plain; charset=UTF-8"
-
-
-class Sessions:
-    """The connections behind `session_id`. Each serves one query at a time and ends when left idle."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._idle: dict[tuple[str, str], tuple[Connection, asyncio.TimerHandle]] = {}
-        self._busy: set[tuple[str, str]] = set()
-
-    @contextmanager
-    def use(self, user: str, params: Mapping[str, str]) -> Iterator[Connection | None]:
-        if not (name := params.get("session_id")):
-            yield None
-            return
-        key, timeout = (user, name), params.get("session_timeout", "60")
-        if not (timeout.isdecimal() and len(timeout) < 5 and int(timeout) <= 3600):
-            raise EngineError(374, "session_timeout must be 0 to 3600 seconds", "INVALID_SESSION_TIMEOUT")
-        if key in self._busy:
-            raise EngineError(373, f"Session {name} is locked by a concurrent client", "SESSION_IS_LOCKED")
-        if key in self._idle:
-            connection, expiry = self._idle.pop(key)
-            expiry.cancel()
-        elif params.get("session_check") == "1":
-            raise EngineError(372, f"Session {name} not found", "SESSION_NOT_FOUND")
-        else:
-            connection = self._engine.connect()
-        self._busy.add(key)
-        try:
-            yield connection
-        finally:
-            self._busy.remove(key)
-            self._idle[key] = connection, asyncio.get_running_loop().call_later(int(timeout), self._end, key)
-            if params.get("close_session") == "1":
-                self._end(key)
-
-    def _end(self, key: tuple[str, str]) -> None:
-        connection, expiry = self._idle.pop(key)
-        expiry.cancel()
-        connection.close()
 
 
 class Front:
@@ -125,15 +91,16 @@ class Front:
             return web.Response(status=400)  # The upload was cut off, and nobody is left to tell.
         summary = {name: str(count) for name, count in result.summary.items()}
         headers["X-ClickHouse-Summary"] = json.dumps(summary, separators=(",", ":"))
-        if result.format.isidentifier():
+        if result.format.isalnum():
             headers["X-ClickHouse-Format"] = result.format
             headers["Content-Type"] = next(
                 (kind for names, kind in _CONTENT_TYPES.items() if result.format.startswith(names)), _PLAIN
             )
-        return web.Response(body=result.body, headers=headers)
+        body = b"".join(_blocks(result.body)) if params.get("compress") == "1" else result.body
+        return web.Response(body=body, headers=headers)
 
     async def _run(self, request: web.Request, params: Mapping[str, str]) -> Result:
-        _refuse_web_pages(request.headers)
+        _refuse_web_pages(request)
         user, password = _login(request.headers, params)
         if self._logins is not None and self._logins.get(user) != password:
             raise EngineError(
@@ -146,9 +113,11 @@ class Front:
             return await asyncio.to_thread(lambda: self._engine.run(_query(request, params, body), session))
 
 
-def _refuse_web_pages(headers: Mapping[str, str]) -> None:
+def _refuse_web_pages(request: web.Request) -> None:
     """Any page that the user opens can send to loopback, and SQL can read and write the user's files."""
-    if "Origin" in headers or headers.get("Sec-Fetch-Site", "none") != "none":
+    # A page whose own name was made to resolve to loopback sends neither header with a GET.
+    rebound = request.method != "POST" and not _LOOPBACK.fullmatch(request.host)
+    if rebound or "Origin" in request.headers or request.headers.get("Sec-Fetch-Site", "none") != "none":
         raise EngineError(
             497,
             "The embedded ClickHouse takes no requests from web pages. Use curl or a client",
@@ -173,10 +142,10 @@ def _login(headers: Mapping[str, str], params: Mapping[str, str]) -> tuple[str, 
 
 
 def _query(request: web.Request, params: Mapping[str, str], body: bytes) -> Query:
-    body = _decoded(body, request.headers.get("Content-Encoding", ""), params.get("decompress") == "1")
+    body = _decoded(body, request.headers.get("Content-Encoding", ""))
+    if params.get("decompress") == "1":
+        body = _decoded(body, "clickhouse")
     text = _bytes(params["query"]) + b"\n" + body if params.get("query") else body
-    if not text.strip():
-        raise EngineError(62, "Empty query", "SYNTAX_ERROR")
     settings = {
         n: v for n, v in params.items() if n and n not in _NOT_SETTINGS and not n.startswith("param_")
     }
@@ -193,18 +162,28 @@ def _query(request: web.Request, params: Mapping[str, str], body: bytes) -> Quer
     )
 
 
-def _decoded(body: bytes, encoding: str, framed: bool) -> bytes:
-    import gzip, io, zlib, lz4.frame, zstandard
+def _decoded(body: bytes, encoding: str) -> bytes:
+    decoded = bytearray()
+    try:
+        stream = decoder(encoding)
+        for piece in stream.feed(body):
+            decoded += piece
+            if len(decoded) > MAX_BODY_BYTES:
+                raise CorruptBody(f"the body inflates to over {MAX_BODY_BYTES >> 30} GiB: send it in parts")
+        stream.finish()
+    except UnknownEncoding as error:
+        raise EngineError(48, str(error), "NOT_IMPLEMENTED") from None
+    except CorruptBody as error:
+        raise EngineError(271, str(error), "CANNOT_DECOMPRESS") from None
+    return bytes(decoded)
 
-    if not body or not encoding:
-        return body
-    if encoding == "zstd":
-        return zstandard.ZstdDecompressor().stream_reader(io.BytesIO(body), read_across_frames=True).read()
-    return {
-        "gzip": gzip.decompress,
-        "deflate": zlib.decompress,
-        "lz4": lambda b: lz4.frame.open(io.BytesIO(b)).read(),
-    }[encoding](body)
+
+def _blocks(body: bytes) -> Iterator[bytes]:
+    """The framing that `compress=1` asks for, with the method NONE: on loopback, packing gains nothing."""
+    for start in range(0, len(body), _BLOCK_BYTES):
+        data = body[start : start + _BLOCK_BYTES]
+        block = struct.pack("<BII", 0x02, 9 + len(data), len(data)) + data
+        yield struct.pack("<QQ", *divmod(CityHash128(block), 1 << 64)) + block
 
 
 def _bytes(text: str) -> bytes:
@@ -236,4 +215,7 @@ async def serve(port: int, logins: Mapping[str, str] | None) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(serve(int(sys.argv[1]), json.loads(os.environ.pop("EMBEDDED_CLICKHOUSE_LOGINS"))))
+    try:
+        asyncio.run(serve(int(sys.argv[1]), json.loads(os.environ.pop("EMBEDDED_CLICKHOUSE_LOGINS"))))
+    except (EngineError, OSError) as failure:
+        sys.exit(str(failure))

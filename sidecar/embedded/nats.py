@@ -5,7 +5,6 @@ import importlib.metadata
 import re
 import secrets
 import shutil
-import signal
 import subprocess
 import time
 from contextlib import suppress
@@ -92,7 +91,7 @@ class EmbeddedNats:
             _relay(line)
             if _WEDGED.search(line):
                 # Not SIGTERM: a clean shutdown would save an index of writes that never reached the disk.
-                child.signal(signal.SIGKILL)
+                child.abort()
 
         child = Child(
             "nats-server", self._directory, r"Listening for client connections on .*:(\d+)", on_line

@@ -11,7 +11,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 _HOP_BY_HOP = ("Connection", "Keep-Alive", "Transfer-Encoding", "Expect")
-_TABLE_INSERT = re.compile(r"\s*INSERT\s+INTO\s+(?!(TABLE\s+)?FUNCTION\b)", re.IGNORECASE)
+_TABLE_INSERT = re.compile(r"\s*INSERT\s+INTO\s++(?!(TABLE\s+)?FUNCTION\b)", re.IGNORECASE)
 _MAX_LINE = 1 << 20
 
 
@@ -85,7 +85,7 @@ class Proxy:
         await self._session.close()
 
     def lose_replies(self, n: int = 1, when: Callable[[Exchange], bool] = writes_rows) -> None:
-        """Lets ClickHouse finish the next `n` requests that `when` accepts, then hangs up on their senders."""
+        """Lets ClickHouse finish the next `n` requests that `when` accepts, then hangs up unanswered."""
         self._to_lose, self._lose_when = n, when
 
     def hang(self) -> None:
