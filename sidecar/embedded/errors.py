@@ -15,7 +15,7 @@ _STATUSES = {
 
 # chdb wraps an error in its own code and name once for each layer that it passes through.
 _CODE = re.compile(r"Code: (\d+)\. DB::\w*Exception: ")
-_NAME = re.compile(r"\. \(([A-Z_\d]+)\)(?: \(version [^\n]{1,60}\))?\s*\Z")
+_NAME = re.compile(r"\. \(([A-Z_\d]+)\)(?: \(version [^()\n]*\))?\s*\Z")
 _STACK_TRACE = re.compile(r",? Stack trace \(when copying this message.*", re.DOTALL)
 _UPLOAD = re.compile(
     r": \(in file/uri [^\n]*?uploads/[0-9a-f]{32}\)|: While executing File(?=: data for INSERT|$)"

@@ -116,7 +116,7 @@ class EmbeddedNats:
                 try:
                     child = await self._launch()
                     break
-                except (UserError, OSError) as error:
+                except Exception as error:  # Whatever the cause, nothing is stored until this succeeds.
                     log.error("embedded NATS cannot be restarted yet", error=str(error), retry_in=delay)
             log.info("embedded NATS is back", pid=child.pid)
 
