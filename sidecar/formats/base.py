@@ -1,5 +1,7 @@
 """The one interface of all formats: frame, split and join."""
 
+import re
+from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -62,6 +64,11 @@ class Format:
     def join(self, header: bytes, pieces: Iterable[bytes]) -> bytes:
         """The body of an insert of these pieces."""
         return header + b"".join(pieces)
+
+
+def last_match(pattern: re.Pattern[bytes], data: bytes) -> tuple[int, re.Match[bytes]]:
+    """How often `pattern` matches, which must be at least once, and the last match. No other is kept."""
+    return deque(enumerate(pattern.finditer(data), 1), maxlen=1)[0]
 
 
 def take_header(framed: Framed, records: list[bytes], count: int, name: str) -> Framed:

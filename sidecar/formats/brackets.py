@@ -2,13 +2,14 @@
 
 import re
 from array import array
-from collections.abc import Iterator
 from itertools import accumulate
 
-from sidecar.formats.base import FramingError
+from sidecar.formats.base import FramingError, NotBufferable
 
 MAX_DEPTH = 256
 """How deep a row may nest, itself included."""
+SHORT = 2 * MAX_DEPTH
+"""No row up to this length can nest too deep."""
 
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _FLAT = rb'[^"{}\[\]]++|' + _STRING
@@ -30,34 +31,50 @@ _STEPS = bytes.maketrans(b"{[}]", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"{[}]"))
 
 
-def find_rows(body: bytes, opener: bytes) -> Iterator[tuple[int, int]]:
-    """The start and end of each row. Rows that are objects may stand in one array."""
-    position = _skip(_SPACE, body, 0)
-    in_array = opener == b"{" and body.startswith(b"[", position)
-    if in_array:
-        position = _skip(_SPACE, body, position + 1)
-    row = 1
-    while body.startswith(opener, position):
-        end = _end_of_row(body, position, row)
-        yield position, end
-        position, row = _skip(_SEPARATOR, body, end), row + 1
-    if in_array and position == len(body):
-        raise FramingError(f"the array is not closed after row {row - 1}: the body seems to be cut short")
-    if in_array and body.startswith(b"]", position):
-        if not _END.fullmatch(body, position + 1):
-            raise FramingError(
-                f"more follows the array that ends at byte {position}: send one array a request"
-            )
-    elif in_array or not _END.fullmatch(body, position):
-        kind = "object" if opener == b"{" else "array"
-        raise FramingError(
-            f"row {row} is not a JSON {kind}: at byte {position} it begins {body[position : position + 20]!r}"
-        )
+class RowScanner:
+    """Walks over the rows of a body. Rows that are objects may stand in one array."""
+
+    def __init__(self, body: bytes, opener: bytes) -> None:
+        self._body = body
+        self._opener = opener
+        self.rows = 0
+        """How many have been passed."""
+        self.position = _skip(_SPACE, body, 0)
+        """Where the next row begins."""
+        self._in_array = opener == b"{" and body.startswith(b"[", self.position)
+        if self._in_array:
+            self.position = _skip(_SPACE, body, self.position + 1)
+
+    def next_row(self) -> bytes:
+        """Passes one row. After the last, checks that the body ends well and returns nothing."""
+        start = self.position
+        if not self._body.startswith(self._opener, start):
+            self._check_end()
+            return b""
+        end = _end_of_row(self._body, start, self.rows + 1)
+        self.pass_rows(1, end)
+        return self._body[start:end]
+
+    def pass_rows(self, count: int, end: int) -> None:
+        """Moves past rows that the caller has found to stop at `end`."""
+        self.rows += count
+        self.position = _skip(_SEPARATOR, self._body, end)
+
+    def _check_end(self) -> None:
+        body, position = self._body, self.position
+        if self._in_array and position == len(body):
+            raise FramingError(f"the array is not closed after row {self.rows}: the body is cut short")
+        if self._in_array and body.startswith(b"]", position):
+            if not _END.fullmatch(body, position + 1):
+                raise FramingError(f"more follows the array that ends at byte {position}: send one a request")
+        elif self._in_array or not _END.fullmatch(body, position):
+            kind, found = "object" if self._opener == b"{" else "array", body[position : position + 20]
+            raise FramingError(f"row {self.rows + 1} is not a JSON {kind}: byte {position} begins {found!r}")
 
 
 def check_depth(text: bytes, row: int) -> None:
     """Refuses a well-bracketed row that nests too deep."""
-    if text.count(b"{") + text.count(b"[") > MAX_DEPTH:
+    if len(text) > SHORT and text.count(b"{") + text.count(b"[") > MAX_DEPTH:
         steps = _STRINGS.sub(b"", text).translate(_STEPS, _NOT_BRACKETS)
         if max(accumulate(array("b", steps))) > MAX_DEPTH:
             raise _too_deep(row)
@@ -90,6 +107,6 @@ def _skip(pattern: re.Pattern[bytes], body: bytes, position: int) -> int:
 
 
 def _too_deep(row: int) -> FramingError:
-    return FramingError(
-        f"row {row} nests deeper than {MAX_DEPTH} levels: flatten it, or send that part as a string"
+    return NotBufferable(
+        "depth", f"row {row} nests deeper than {MAX_DEPTH} levels: send that part as a string"
     )

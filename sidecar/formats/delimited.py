@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from itertools import islice
 
-from sidecar.formats.base import BOM, Format, Framed, FramingError, NotBufferable, take_header
+from sidecar.formats.base import BOM, Format, Framed, FramingError, NotBufferable, last_match, take_header
 from sidecar.sql import unescape
 
 
@@ -13,8 +13,6 @@ class Delimited(Format, ABC):
 
     merges = True
     has_records = True
-    unfinished: str
-    """What is wrong with a last row that does not end."""
 
     def __init__(self, name: str, header_rows: int, record: bytes) -> None:
         super().__init__(name)
@@ -30,11 +28,10 @@ class Delimited(Format, ABC):
         if self._is_plain(data):
             framed = Framed(data, data.count(b"\n"))
         else:
-            records = self.split(data)
-            if not self._record.fullmatch(records[-1]):
-                raise FramingError(f"row {len(records)} of the body never ends: {self.unfinished}")
-            self._check(records)
-            framed = Framed(data, len(records))
+            rows, last = last_match(self._record_or_rest, data)
+            if not self._record.fullmatch(last[0]):
+                raise self._fault(rows, last[0])
+            framed = Framed(data, rows)
         if not self.header_rows:
             return framed
         return take_header(framed, self.head(data, self.header_rows), self.header_rows, self.name)
@@ -54,21 +51,28 @@ class Delimited(Format, ABC):
     def _is_plain(self, data: bytes) -> bool:
         """True only if each newline ends a record."""
 
-    def _check(self, records: list[bytes]) -> None:
-        """Refuses records whose meaning depends on their neighbours."""
+    @abstractmethod
+    def _fault(self, row: int, rest: bytes) -> FramingError:
+        """Why `rest` does not begin with a record."""
 
 
 class CSV(Delimited):
-    unfinished = 'a quote is not closed; write a quote inside quotes as ""'
-
     def __init__(self, name: str, header_rows: int, delimiter: bytes = b",") -> None:
         # A quote opens only at the start of a field, blanks aside. Elsewhere it is an ordinary character.
         parts = {b"d": re.escape(delimiter), b"quoted": rb'(?:"[^"]*+")++'}
         field = rb'[ \t]*+(?:%(quoted)s(?!")|(?!"))[^%(d)s\n]*+' % parts
         # The first alternative strides from quote to quote, the second goes field by field.
         usual = rb'[^"\n]*+(?:(?<![^%(d)s\n])%(quoted)s[^"\n]*+)*+\n' % parts
-        super().__init__(name, header_rows, rb"%s|%s(?:%s%s)*+\n" % (usual, field, parts[b"d"], field))
+        general = rb"%s(?:%s%s)*+\n" % (field, parts[b"d"], field)
+        # ClickHouse takes LF CR for one line end, so a leading CR would belong to whichever row came before.
+        super().__init__(name, header_rows, rb"(?!\r[^\n])(?:%s|%s)" % (usual, general))
         self._field = re.compile(rb"[ \t]*+(%(quoted)s)?+([^%(d)s\n]*+)[%(d)s\n]" % parts)
+
+    def frame_as_clickhouse(self, body: bytes) -> Framed:
+        # ClickHouse trims a field only if something follows it, so the newline that we add would change it.
+        if body.endswith((b" ", b"\t", b"\r")):
+            raise NotBufferable("line_ends", "the body ends in white space: end its last line with LF")
+        return self.frame(body)
 
     def fields(self, record: bytes) -> list[bytes]:
         return [
@@ -79,17 +83,15 @@ class CSV(Delimited):
     def _is_plain(self, data: bytes) -> bool:
         return b'"' not in data and (b"\r" not in data or not (data[:1] == b"\r" or b"\n\r" in data))
 
-    def _check(self, records: list[bytes]) -> None:
-        # ClickHouse takes LF CR for one line end, so such a CR would belong to whichever row came before.
-        if min(records)[:1] <= b"\r" and any(row[:1] == b"\r" and row != b"\r\n" for row in records):
-            raise NotBufferable(
-                "line_ends", "a row begins with a carriage return: end lines with LF or CR LF"
-            )
+    def _fault(self, row: int, rest: bytes) -> FramingError:
+        if rest.startswith(b"\r"):
+            return NotBufferable("line_ends", f"row {row} begins with a CR: end lines with LF or CR LF")
+        return FramingError(
+            f'row {row} of the body has a quote that is never closed: inside quotes, write ""'
+        )
 
 
 class TSV(Delimited):
-    unfinished = "it stops inside an escape; write a backslash as \\\\"
-
     def __init__(self, name: str, header_rows: int, *, crlf: bool = False) -> None:
         # After \x ClickHouse takes two bytes, whatever they are.
         super().__init__(name, header_rows, rb"(?:[^\\\n]++|\\x..|\\[^x])*+\n")
@@ -114,3 +116,6 @@ class TSV(Delimited):
 
     def _is_plain(self, data: bytes) -> bool:
         return b"\\" not in data or not re.search(rb"\\(?:\n|x.?\n)", data)
+
+    def _fault(self, row: int, rest: bytes) -> FramingError:
+        return FramingError(f"row {row} of the body stops inside an escape: write a backslash as \\\\")

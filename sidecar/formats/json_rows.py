@@ -1,17 +1,16 @@
 """JSONEachRow and JSONCompactEachRow. Rows are checked by msgspec, but never decoded."""
 
 import re
-from collections.abc import Sequence
 from io import BytesIO
 
 from msgspec import DecodeError, Raw, Struct
 from msgspec.json import Decoder
 
 from sidecar.formats.base import BOM, Format, Framed, FramingError, take_header
-from sidecar.formats.brackets import MAX_DEPTH, check_depth, find_rows
+from sidecar.formats.brackets import SHORT, RowScanner, check_depth
 
-_SHORT = 2 * MAX_DEPTH
-"""No row up to this length can nest too deep."""
+# Rows are read a window at a time, so that memory goes by a body's bytes and not by its number of rows.
+_WINDOW = 256 * 1024
 
 
 class _AnyObject(Struct, gc=False):
@@ -21,7 +20,6 @@ class _AnyObject(Struct, gc=False):
 _OBJECT = Decoder(_AnyObject)
 _VALUE = Decoder(Raw)
 _ARRAY = Decoder(list[Raw])
-_ARRAY_START = re.compile(rb"\s*+\[")
 
 
 class JSONRows(Format):
@@ -29,7 +27,12 @@ class JSONRows(Format):
 
     merges = True
     has_records = True
-    opener: bytes
+
+    def __init__(self, name: str, opener: bytes, closer: bytes) -> None:
+        super().__init__(name)
+        self._opener = opener
+        self._between_lines = closer + b"\n" + opener
+        self._up_to_last_gap = re.compile(rb"(?s).*\%s(?=\s*+,?+\s*+\%s)" % (closer, opener))
 
     def frame(self, body: bytes) -> Framed:
         """Takes only strict JSON in UTF-8, and puts each row on one line."""
@@ -45,59 +48,76 @@ class JSONRows(Format):
         return self._frame(body, strict=False)
 
     def split(self, data: bytes) -> list[bytes]:
-        rows: Sequence[Raw | bytes]
         try:
-            rows = _VALUE.decode_lines(data)
+            return [b"%s\n" % row for row in _VALUE.decode_lines(data)]
         except DecodeError:
-            rows = [data[start:end] for start, end in find_rows(data, self.opener)]
-        return [bytes(row) + b"\n" for row in rows]
+            return [row + b"\n" for row in iter(RowScanner(data, self._opener).next_row, b"")]
 
     def _frame(self, body: bytes, *, strict: bool) -> Framed:
         if body.startswith(BOM):
             body = b"   " + body[3:]  # Blanked, not cut, so that errors count bytes as the sender does.
+        if (
+            len(body) <= _WINDOW
+            and body[:1] == self._opener
+            and (framed := self._frame_quickly(body, 0, strict))
+        ):
+            return framed
+        scanner, out = RowScanner(body, self._opener), BytesIO()
+        while True:
+            start = scanner.position
+            end = self._guess_end_of_rows(body, start)
+            if end and (framed := self._frame_quickly(body[start:end], scanner.rows, strict)):
+                out.write(framed.data)
+                scanner.pass_rows(framed.rows, end)
+                continue
+            while (offset := scanner.position) < (end or start + _WINDOW):
+                if not (row := scanner.next_row()):
+                    data = out.getvalue()
+                    return Framed(body if body == data else data, scanner.rows)
+                check_depth(row, scanner.rows)
+                out.write((_strict(row, scanner.rows, offset) if strict else row) + b"\n")
+
+    def _guess_end_of_rows(self, body: bytes, start: int) -> int:
+        """Where a row near the window's end seems to stop, or 0. A wrong guess does not decode."""
+        if not body.startswith(self._opener, start):
+            return 0
+        if (end := body.rfind(self._between_lines, start, start + _WINDOW)) >= 0:
+            return end + 1
+        gap = self._up_to_last_gap.match(body, start, start + _WINDOW)
+        return gap.end() if gap else 0
+
+    def _frame_quickly(self, text: bytes, rows_before: int, strict: bool) -> Framed | None:
+        """None unless `text` is rows of valid JSON. While each is on one line, no Python runs for a row."""
         try:
-            if framed := self._frame_lines(body, self._decode(body)):
-                return framed
+            try:
+                values = _VALUE.decode_lines(text)
+            except DecodeError:
+                values = _ARRAY.decode(b"[%s]" % text)
         except (DecodeError, RecursionError):
-            pass
-        rows = []
-        for number, (start, end) in enumerate(find_rows(body, self.opener), 1):
-            row = body[start:end]
-            if len(row) > _SHORT:
-                check_depth(row, number)
-            rows.append(_strict(row, number, start) if strict else row)
-        return Framed(b"\n".join([*rows, b""]), len(rows))
-
-    def _decode(self, body: bytes) -> list[Raw]:
-        """The values in a body that is laid out in one of the usual ways."""
-        if self.opener == b"{" and _ARRAY_START.match(body):
-            return _ARRAY.decode(body)
-        try:
-            return _VALUE.decode_lines(body)
-        except DecodeError:
-            return _ARRAY.decode(b"[%s]" % body)
-
-    def _frame_lines(self, body: bytes, values: list[Raw]) -> Framed | None:
-        """The fast path, with no Python a row. None unless each value is a row and fits on one line."""
+            return None
         data = b"\n".join([*values, b""])
         lines = BytesIO(data).readlines()
+        if len(lines) != len(values):
+            lines = [bytes(value).translate(None, b"\r\n" if strict else b"") + b"\n" for value in values]
+            data = b"".join(lines)
         # If the least and the greatest line begin with the bracket, they all do.
-        if not lines or len(lines) != len(values) or not min(lines)[:1] == max(lines)[:1] == self.opener:
+        if not min(lines)[:1] == max(lines)[:1] == self._opener:
             return None
-        if max(map(len, lines)) > _SHORT:
-            for number, line in enumerate(lines, 1):
+        if max(map(len, lines)) > SHORT:
+            for number, line in enumerate(lines, rows_before + 1):
                 check_depth(line, number)
-        return Framed(body if body == data else data, len(lines))
+        return Framed(text if text == data else data, len(lines))
 
 
 class JSONEachRow(JSONRows):
     """Objects: alone, in one array, or one after another with or without commas."""
 
-    opener = b"{"
+    def __init__(self, name: str) -> None:
+        super().__init__(name, b"{", b"}")
 
     def _frame(self, body: bytes, *, strict: bool) -> Framed:
         # One short row is the most frequent request of all.
-        if len(body) <= _SHORT and body[:1] == b"{":
+        if len(body) <= SHORT and body[:1] == b"{":
             data = body + b"\n" if body[-1:] == b"}" else body
             if data.find(b"\n") == len(data) - 1 and data[-2:] == b"}\n":
                 try:
@@ -111,18 +131,16 @@ class JSONEachRow(JSONRows):
 class JSONCompactEachRow(JSONRows):
     """Arrays, one after another, of which the first may hold names and the second types."""
 
-    opener = b"["
-
     def __init__(self, name: str, header_rows: int) -> None:
-        super().__init__(name)
+        super().__init__(name, b"[", b"]")
         self._header_rows = header_rows
 
     def _frame(self, body: bytes, *, strict: bool) -> Framed:
         framed = super()._frame(body, strict=strict)
         if not self._header_rows:
             return framed
-        spans = zip(range(self._header_rows), find_rows(framed.data, self.opener), strict=False)
-        records = [framed.data[start : end + 1] for _, (start, end) in spans]
+        scanner = RowScanner(framed.data, self._opener)
+        records = [scanner.next_row() + b"\n" for _ in range(min(self._header_rows, framed.rows))]
         return take_header(framed, records, self._header_rows, self.name)
 
 

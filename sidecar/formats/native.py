@@ -4,6 +4,7 @@ import re
 import struct
 from collections.abc import Iterator
 from functools import lru_cache
+from io import BytesIO
 from typing import NamedTuple
 
 from sidecar.formats.base import Format, Framed, FramingError, NotBufferable
@@ -50,8 +51,12 @@ class Native(Format):
     merges = True
 
     def frame(self, body: bytes) -> Framed:
-        blocks = [(block, rows) for block, rows in _blocks(body) if rows]
-        return Framed(b"".join(block for block, _ in blocks), sum(rows for _, rows in blocks))
+        out, total = BytesIO(), 0
+        for block, rows in _blocks(body):
+            if rows:
+                out.write(block)
+                total += rows
+        return Framed(out.getvalue(), total)
 
     def split(self, data: bytes) -> list[bytes]:
         return [block for block, _ in _blocks(data)]

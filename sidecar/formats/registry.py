@@ -42,7 +42,7 @@ _ASSUMED = {
     "Native": {"input_format_native_decode_types_in_binary_format": "0"},
 }
 _DELIMITERS = frozenset(",;|^~#!@&\x01\x1e\x1f")
-_HEADER_ROWS = {"": 0, "Names": 1, "NamesAndTypes": 2}
+_HEADER_ROWS = {"": 0, "WithNames": 1, "WithNamesAndTypes": 2}
 
 
 def get_format(name: str, settings: Mapping[str, str] = {}) -> Format:
@@ -62,7 +62,8 @@ def setting(settings: Mapping[str, str], name: str, default: str) -> str:
 @lru_cache(maxsize=256)
 def _build(name: str, pairs: Pairs) -> Format:
     name, settings = canonical_format(name), dict(pairs)
-    family, _, header = name.partition("With")
+    family = name.partition("With")[0]
+    header = name.removeprefix(family)
     assumed = _ALWAYS | _ASSUMED.get(family, {})
     if (
         header not in _HEADER_ROWS

@@ -51,10 +51,10 @@ _TOKEN = re.compile(
                    | \xe2\x80\x98.*?\xe2\x80\x99 | (?P<fence>\$\w*+\$).*?(?P=fence) )
        | (?P<NAME> `(?:[^`\\]++|\\.|``)*+` | "(?:[^"\\]++|\\.|"")*+" | \xe2\x80\x9c.*?\xe2\x80\x9d )
        | (?P<ERROR> (?:['"`] | [xXbB]' | \xe2\x80[\x98\x9c] | \$\w*+\$ | /\*) .* )
-       | (?P<NUMBER> (?> 0[xX]%(hex)s (?:\.(?:%(hex)s)?)? (?:[pP][+-]?%(digits)s)?
+       | (?P<NUMBER> (?> 0[xX]%(hex)s (?:\.(?:%(hex)s)?)? (?:[pP][+-]?%(digits)s?)?
                        | 0[bB][01]%(digits)s?
-                       | (?:%(digits)s (?:\.%(digits)s?)? | \.%(digits)s) (?:[eE][+-]?%(digits)s)? ) (?!\w) )
-       | (?P<WORD> \d\w*+ | [A-Za-z_][\w$]*+ | \$\w[\w$]*+ )
+                       | (?:%(digits)s (?:\.%(digits)s?)? | \.%(digits)s) (?:[eE][+-]?%(digits)s?)? ) (?!\w) )
+       | (?P<WORD> (?!(?:0[xX]%(hex)s|0[bB][01]++|%(digits)s)\.) \d\w*+ | [A-Za-z_][\w$]*+ | \$\w[\w$]*+ )
        | (?P<SYMBOL> <=> | -> | :: | \|\| | @@ | <> | [<>=!]= | \\G | \xe2\x88\x92
                    | [-+*/%%()\[\]{},;.:<>=?^|@$] )
        | .[\x80-\xbf]*+"""

@@ -1,0 +1,1 @@
+from tests.formats.engine import engine  # noqa: F401
