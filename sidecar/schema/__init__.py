@@ -1,6 +1,6 @@
 """Reads the bodies of /v1/ingest and checks their rows against a table, so that no value changes unseen."""
 
-from sidecar.schema.bodies import UnsupportedType, read_rows
+from sidecar.schema.bodies import UnsupportedType, may_be_clean, read_rows
 from sidecar.schema.checker import Checked, Checker, Reject, insert_settings
 from sidecar.schema.options import Options
 from sidecar.schema.pieces import Piece, cut
@@ -14,5 +14,6 @@ __all__ = [
     "UnsupportedType",
     "cut",
     "insert_settings",
+    "may_be_clean",
     "read_rows",
 ]

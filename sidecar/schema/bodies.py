@@ -55,6 +55,13 @@ def read_rows(
     return Framed(b"".join(records), len(records)), replace(settled, text=True, delimiter=sheet.delimiter)
 
 
+def may_be_clean(content_type: str, options: Options) -> bool:
+    """Whether a body of this type may be offered to `Checker.clean` first. Raises UnsupportedType."""
+    is_json, charset = _parse(content_type)
+    charset = options.charset or charset
+    return is_json is not False and (not charset or _codec(charset) == "utf-8")
+
+
 def identify(start: bytes, content_type: str, options: Options) -> tuple[bool, str]:
     """Whether a body that starts so is JSON rather than CSV or TSV, and its encoding."""
     is_json, charset = _parse(content_type)

@@ -139,7 +139,8 @@ def floating(bits: int, options: Options) -> Rule:
         if math.isinf(stored):
             raise Mismatch(value, expected)
         # A fraction is expected to be rounded. A whole number is more likely an id or a count.
-        if abs(near) >= exact and number.as_tuple().exponent == 0 and not _survives(number, stored):
+        is_whole = number.as_tuple().exponent == 0 and "e" not in str(value).lower()
+        if abs(near) >= exact and is_whole and not _survives(number, stored):
             raise Mismatch(value, expected, f"it would be stored as {stored:.0f}, so use a wider type")
         return value if isinstance(value, Number) else repr(near)
 

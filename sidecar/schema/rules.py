@@ -32,7 +32,13 @@ _BOOLS = dict.fromkeys(["true", "t", "yes", "y", "1"], "true") | dict.fromkeys(
 
 def rule_for(type_name: str, options: Options, timezone: str) -> Rule:
     """The rule of a type. One that is not known here leaves the verdict to ClickHouse."""
+    try:
+        return _known_rule(type_name, options, timezone) or Rule(dump, Raw)
+    except ValueError:  # Such as an enum whose names are not UTF-8.
+        return Rule(dump, Raw)
 
+
+def _known_rule(type_name: str, options: Options, timezone: str) -> Rule | None:
     def inner(argument: str) -> Rule:
         return rule_for(argument, options, timezone)
 
@@ -77,7 +83,7 @@ def rule_for(type_name: str, options: Options, timezone: str) -> Rule:
             return _from_cell(_tuple(names, [inner(part) for _, part in parts]), options)
         case "JSON", _:
             return _from_cell(Rule(dump, Raw), options)
-    return Rule(dump, Raw)
+    return None
 
 
 def _string(value: Value) -> str:

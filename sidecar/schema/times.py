@@ -20,6 +20,7 @@ _CLOCK = r"(?P<clock>\d\d?:\d\d(?::\d\d)?|\d{6})(?:[.,](?P<fraction>\d{1,30}))?(
 _ZONE = r"(?P<zone>z|utc|gmt|(?P<sign>[+-])(?P<hours>[01]\d|2[0-3])(?::?(?P<minutes>[0-5]\d))?(?: utc)?)"
 _STAMP = rf"(?ai)(?:{_DAY})(?:(?:t|,? +){_CLOCK} ?{_ZONE}?)?"
 _EPOCH = r"(?a)(-?)(\d{1,20})(?:\.(\d{1,30}))?"
+_START = datetime(1970, 1, 1, tzinfo=UTC)
 _MONTHS = "january february march april may june july august september october november december"
 _NAME_THE_UNIT = "write it as ISO 8601 or, if it counts from 1970, give its unit with epoch=s, ms, us or ns"
 _UNIT_DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
@@ -68,7 +69,7 @@ class _Reader:
             raise _Unreadable(_NAME_THE_UNIT)
         places = _UNIT_DIGITS[unit] + len(fraction)
         seconds, rest = divmod(int(sign + whole + fraction), 10**places)
-        moment = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=seconds)
+        moment = _START + timedelta(seconds=seconds)
         return moment, str(rest).zfill(places).rstrip("0")
 
     def _from_stamp(self, stamp: re.Match[str]) -> datetime:
@@ -135,7 +136,7 @@ def moment(scale: int | None, zone_name: str, options: Options) -> Rule:
     """The rule of DateTime64(scale), or of DateTime if there is no scale."""
     low, high = datetime(1900, 1, 1, tzinfo=UTC), datetime(2299, 12, 31, 23, 59, 59, tzinfo=UTC)
     if scale is None:
-        low, high = datetime.fromtimestamp(0, UTC), datetime.fromtimestamp(2**32 - 1, UTC)
+        low, high = _START, datetime.fromtimestamp(2**32 - 1, UTC)
     elif scale == 9:
         high = datetime.fromtimestamp(2**63 // 10**9 - 1, UTC)
     name, places = "DateTime" if scale is None else f"DateTime64({scale})", scale or 0
@@ -149,6 +150,9 @@ def moment(scale: int | None, zone_name: str, options: Options) -> Rule:
             remedy = "digits of its second would be lost, which truncate_times=true allows"
             raise Mismatch(value, expected, remedy)
         fraction = "." + fraction[:places].ljust(places, "0") if fraction and places else ""
+        if fraction and (moment if moment.tzinfo else moment.replace(tzinfo=zone)) < _START:
+            remedy = "ClickHouse 24.8 misreads a fraction of a second before 1970, so send whole seconds"
+            raise Mismatch(value, expected, remedy)
         if moment.tzinfo:
             if not low <= moment <= high:
                 raise Mismatch(value, expected)

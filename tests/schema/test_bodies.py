@@ -4,7 +4,7 @@ import pytest
 
 from sidecar.formats import FramingError
 from sidecar.model import Column
-from sidecar.schema import Checker, Options, UnsupportedType, read_rows
+from sidecar.schema import Checker, Options, UnsupportedType, may_be_clean, read_rows
 
 COLUMNS = [Column("id", "UInt8"), Column("full_name", "String"), Column("price", "Float64")]
 ROWS = [{"id": 1, "full_name": "Zoë; Lee, Jr", "price": 1234.5}, {"id": 2, "price": 0.25}]
@@ -81,6 +81,15 @@ def test_an_unreadable_body_names_the_cause(body, said):
     """Nothing is guessed, and no line is passed over."""
     with pytest.raises(FramingError, match=said):
         load(body)
+
+
+def test_only_json_in_utf8_may_skip_reading():
+    """The one-pass check never sees a body that its type or charset would have read differently."""
+    assert may_be_clean("", Options())
+    assert may_be_clean("application/json; charset=UTF8", Options())
+    assert not may_be_clean("text/csv", Options())
+    assert not may_be_clean("application/json; charset=latin1", Options())
+    assert not may_be_clean("application/json", Options(charset="latin1"))
 
 
 def test_notes_above_the_header_need_the_columns():
