@@ -66,7 +66,12 @@ class CSV(Delimited):
         general = rb"%s(?:%s%s)*+\n" % (field, parts[b"d"], field)
         # ClickHouse takes LF CR for one line end, so a leading CR would belong to whichever row came before.
         super().__init__(name, header_rows, rb"(?!\r[^\n])(?:%s|%s)" % (usual, general))
+        self._paired = re.compile(rb'[^"]*+(?:(?<![^%(d)s\n])%(quoted)s[^"]*+)*+' % parts)
         self._field = re.compile(rb"[ \t]*+(%(quoted)s)?+([^%(d)s\n]*+)[%(d)s\n]" % parts)
+
+    def has_stray_quote(self, data: bytes) -> bool:
+        """False only if every quote opens or closes a field, or is doubled inside one."""
+        return b'"' in data and not self._paired.fullmatch(data)
 
     def frame_as_clickhouse(self, body: bytes) -> Framed:
         # ClickHouse trims a field only if something follows it, so the newline that we add would change it.

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from sidecar.formats.base import BOM, Framed, NotBufferable
-from sidecar.formats.delimited import Delimited
+from sidecar.formats.delimited import CSV, Delimited
 from sidecar.formats.native import Unverifiable
 from sidecar.formats.registry import ALONE, get_format, setting
 
@@ -24,7 +24,7 @@ class FramedRequest(NamedTuple):
     format: str
     """The name to store in the shape."""
     settings: Mapping[str, str]
-    """The settings to store in the shape: the request's own, and at most one more."""
+    """The settings to store in the shape: the request's own, and at most two more."""
     framed: Framed
 
 
@@ -47,6 +47,9 @@ def frame_request(
         return _alone(form.name, settings, body)
     if isinstance(form, Delimited) and not form.header_rows:
         request = _settle_header(form, request, body, columns)
+    if isinstance(form, CSV) and form.has_stray_quote(body.removeprefix(BOM)):
+        # To parse a long batch in parallel, ClickHouse cuts it by counting quotes, and would miscount.
+        request = request._replace(settings={**request.settings, "input_format_parallel_parsing": "0"})
     if len(request.framed.header) > MAX_HEADER_BYTES:
         raise NotBufferable("header", f"the header is longer than {MAX_HEADER_BYTES} bytes")
     return request

@@ -14,7 +14,7 @@ from tests.fuzz.harness import samples
 COLUMNS = ["a", "b"]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def table(engine):
     return engine.table("a String, b String")
 
@@ -53,13 +53,13 @@ def deliver(engine, table, requests, *, one_by_one=False):
         (
             "CSV",
             {},
-            1,
+            2,
             [b"1,2", BOM + b'"x\n""",y"z\r\n', b"1,2\na,b\n", b' "p,\n" ,\t"q"\n', b"'x,y'", b"1,"],
         ),
         ("CSV", {}, 3, [b"b,a\n1,2\n", b"b,a\n3,4", BOM + b'"a"\n5\n', b"a,c,b\r\n6,7,8\r\n"]),
         ("CSV", {}, 2, [b"b,a\nString,String\n1,2\n", b"a,b\ntexture,interest\n"]),
         ("CSV", {"input_format_csv_detect_header": "false"}, 1, [b"a,b\n", b"a,b\n"]),
-        ("CSV", {"format_csv_delimiter": ";"}, 2, [b'1;"x\n"', b'2,"y;3\n', b"b;a\n4;5"]),
+        ("CSV", {"format_csv_delimiter": ";"}, 3, [b'1;"x\n"', b'2,"y;3\n', b"b;a\n4;5"]),
         ("CSV", {"format_csv_allow_single_quotes": "1"}, 2, [b"'x\n',1", b"'\"',2"]),
         ("CSV", {"input_format_csv_skip_first_lines": "1"}, 2, [b"title\n1,2\n", b"title\n3,4\n"]),
         ("CSVWithNames", {}, 1, [BOM + b"b,a\n1,2", b"b,a\nb,a\n", b"b,a\n" + BOM + b"3,4"]),
@@ -123,6 +123,17 @@ def test_random_bodies(engine, table, name, row, words):
     deliver(engine, table, requests)
     assert engine.drain(table) == direct
     assert sum(request.framed.rows for request in requests) == len(direct) > 10
+
+
+def test_a_stray_quote_does_not_break_a_long_batch(engine, table):
+    """Valid alone, it would make the engine cut a neighbour's row in two when it parses in parallel."""
+    settings = {"min_chunk_bytes_for_parallel_parsing": "1000", "max_threads": "2"}
+    bodies = [b'5" disk,1\n', b'a,"x\ny"\n' * 2000]
+    with pytest.raises(Refused, match="Cannot parse"):
+        engine.insert(table, "CSV", b"".join(bodies), settings)
+    engine.drain(table)
+    deliver(engine, table, [frame_request("CSV", settings, body, COLUMNS) for body in bodies])
+    assert len(engine.drain(table)) == 2001
 
 
 def test_values_of_every_kind(engine):

@@ -2,8 +2,9 @@
 
 import json
 import re
+from unittest.mock import patch
 
-from sidecar.formats import FramingError, frame_request, get_format
+from sidecar.formats import FramingError, frame_request, get_format, json_rows
 from sidecar.formats.base import BOM
 from tests.fuzz.harness import fuzz, spell
 
@@ -110,6 +111,9 @@ def check(data):
         assert form.split(framed.data + neighbour) == [*pieces, neighbour]
         assert form.split(neighbour + framed.data) == [neighbour, *pieces]
 
+    if name.startswith("JSON"):
+        with patch.object(json_rows, "_WINDOW", data[1] // 8 + 1):
+            assert (attempt(form.frame, body), attempt(form.frame_as_clickhouse, body)) == (strict, lenient)
     if name.startswith("JSON") and strict:
         assert lenient.rows == strict.rows == strict.data.count(b"\n")
     # The standard library lets half a surrogate pair pass.

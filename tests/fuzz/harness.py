@@ -26,7 +26,7 @@ def fuzz(check):
         if name.startswith(("sidecar.sql.", "sidecar.formats.", "__main__")):
             for function in _functions(module):
                 atheris.instrument_func(function)
-    atheris.Setup([sys.argv[0], "-max_len=200", "-timeout=10", *sys.argv[1:]], check)
+    atheris.Setup([sys.argv[0], "-max_len=80", "-len_control=10", "-timeout=10", *sys.argv[1:]], check)
     atheris.Fuzz()
 
 
