@@ -34,14 +34,15 @@ class Allowance:
         self._freed.set()
 
     @contextlib.asynccontextmanager
-    async def hold(self, holder: Hashable, size: int) -> AsyncIterator[int]:
-        """Waits for room and yields what was granted, which in a crowd is less than `size`."""
+    async def hold(self, holder: Hashable, size: int, *, least: int = 0) -> AsyncIterator[int]:
+        """Waits for room and yields what was granted: in a crowd less than `size`, but `least` if that can be."""
+        least = min(size, max(least, self.total // 256), self.total // 6)
         while True:
             held = self._held.get(holder, 0)
             room = share(self.total, self.used - held) - held
             # Half of the room, so that one hung insert leaves room for the holder's next.
             granted = min(size, room // 2)
-            if granted >= min(size, self.total // 256):
+            if granted >= least:
                 break
             self._freed.clear()
             await self._freed.wait()

@@ -142,7 +142,7 @@ class DeadLetter(Struct, frozen=True, kw_only=True, gc=False):
     position: str
     """Names this stay among the dead letters, and orders them. Unique, plain ASCII, of fixed width."""
     tenant: str
-    table: Table
+    table: str
     reason: str
     code: int
     error: str
@@ -162,7 +162,7 @@ class Selection(Struct, frozen=True, kw_only=True):
     """Which of a tenant's dead letters are meant: those that meet every condition given."""
 
     tenant: str
-    table: Table | None = None
+    table: str | None = None
     reason: str | None = None
     code: int | None = None
     since: float | None = None

@@ -29,6 +29,9 @@ _IN_VIEW = re.compile(rf": while pushing to view {_NAME}\.{_NAME}(?: \([0-9a-f-]
 _VIEW_TARGET = re.compile(rf" of materialized view {_NAME}\.{_NAME}(?: \([0-9a-f-]+\))?{_END}")
 _IN_INPUT = re.compile(r": While executing \w*(?:InputFormat|Native)\b")
 _IN_EXPRESSION = re.compile(r"while executing 'FUNCTION |while converting (?:source )?column ")
+_BAD_HEADER = re.compile(
+    r"(?:Code: 117\. DB::Exception: )+(?:Unknown field found in format header|Unknown column with name)"
+)
 _AT_ROW = re.compile(r"\(at row (\d{1,12})\)|is violated at row (\d{1,12})")
 
 
@@ -62,7 +65,7 @@ def _judge(status: int, code: int, message: str) -> tuple[Kind, bool]:
         return Kind.TOO_BIG, True
     if code in _TABLE:
         return Kind.TABLE, code in _TABLE_REFUSALS
-    if code in _STATEMENT:
+    if code in _STATEMENT or (code == 117 and _BAD_HEADER.match(message)):
         return Kind.STATEMENT, True
     if code in _ROW or _IN_INPUT.search(tail) or _IN_EXPRESSION.search(message):
         return Kind.ROW, True

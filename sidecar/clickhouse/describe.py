@@ -20,9 +20,13 @@ class Definition(Struct, frozen=True):
     """Changes with whatever decides if a row is accepted; not with the table's settings."""
 
 
-async def describe(client: Client, table: Table) -> Definition:
+async def describe_columns(client: Client, table: Table) -> tuple[Column, ...]:
     lines = await client.query(f"DESCRIBE TABLE {quote_table(table)}")
-    columns = tuple(Column(c["name"], c["type"], c["default_type"], c["default_expression"]) for c in lines)
+    return tuple(Column(c["name"], c["type"], c["default_type"], c["default_expression"]) for c in lines)
+
+
+async def describe(client: Client, table: Table) -> Definition:
+    columns = await describe_columns(client, table)
     found = await client.query(
         "SELECT timezone() AS zone, any(engine) AS engine, any(engine_full) AS full, "
         "any(create_table_query) AS ddl FROM system.tables "

@@ -100,7 +100,7 @@ class Budget:
             )
 
     def _smaller(self, ledger: Ledger, stream: Stream, delivering: bool, now: bool) -> int:
-        if not (info := stream.info) or not ledger.budget:
+        if not (info := stream.info) or not ledger.budget or info.max_bytes <= floor(ledger.budget):
             return 0
         held, least = info.state.bytes, floor(ledger.budget)
         size = limit(ledger, stream.id, delivering=delivering)

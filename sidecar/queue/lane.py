@@ -42,6 +42,8 @@ class Lane:
         """What this process has added since the last batch was read."""
         self.unreadable = ""
         """Why this release cannot work the lane, if it cannot."""
+        self.announced = False
+        """Another sidecar has spoken of it, so it exists even if we have not seen its streams."""
         self._moved = asyncio.Event()
         self._polled = 0.0
 

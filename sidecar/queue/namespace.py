@@ -51,7 +51,7 @@ class Namespace:
 
     def discard(self, lane: Lane) -> None:
         """Forgets a lane that was never made, so that refused names cost no memory."""
-        if not (lane.rows.info or lane.dead.info or lane.listeners):
+        if not (lane.rows.info or lane.dead.info or lane.announced):
             self.lanes.pop(lane.key, None)
             self._by_id.pop(lane.id, None)
 
@@ -103,6 +103,13 @@ class Namespace:
                 lane.unreadable = str(error)
         self._seen = (generation, after)
 
+    async def settle(self, tenant: str, pool: Pool) -> None:
+        """Reads a ledger, and strikes out the grants of streams that were deleted."""
+        budget = self.budget(tenant, pool)
+        granted = (self._by_id.get(lane_id) for lane_id in (await budget.ledger.load()).grants)
+        if missing := [lane.stream(pool) for lane in granted if lane and not lane.stream(pool).info]:
+            await budget.forget(missing)
+
     async def reclaim(self, tenant: str, pool: Pool) -> None:
         """Takes back what lanes reserve far beyond what they hold."""
         budget = self.budget(tenant, pool)
@@ -135,6 +142,7 @@ class Namespace:
     def _receive(self, data: bytes) -> None:
         for key, signal in msgspec.json.decode(data, type=list[tuple[LaneKey, str]]):
             lane = self.lane(key)
+            lane.announced = True
             if lane.listeners and signal in tuple(Signal):
                 lane.tell(Signal(signal))
             elif lane.lease.value.holder not in self.members.alive:

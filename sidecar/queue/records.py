@@ -169,6 +169,8 @@ class Letters(_Record, frozen=True):
     epoch: str = ""
     gone: Ranges = ()
     """Replayed, purged or dropped, whether or not their messages are deleted yet."""
+    untidy: Ranges = ()
+    """The sequences at which gone rows may still take up room."""
     store: Handoff = Handoff()
     """Letters behind this cursor live in the store, no longer here."""
     observers: dict[str, Handoff] = {}

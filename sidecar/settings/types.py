@@ -121,6 +121,8 @@ class ClickHouseSettings(Struct, frozen=True):
     database: Annotated[str, Meta(min_length=1)] = "default"
     timeout: Duration = Duration(60)
     ca_file: str = ""
+    name: str = ""
+    moved_from: str = ""
     logins: tuple[Login, ...] = ()
     settings: InsertSettings = {}
 

@@ -1,0 +1,184 @@
+"""A range of chunks as statements, and a statement as pieces. Pure.
+
+The same chunks must always give the same statements and tokens, in every release: intents rely on it.
+"""
+
+import bisect
+import hashlib
+import itertools
+from array import array
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from sidecar import ranges
+from sidecar.formats import get_format
+from sidecar.queue.chunk import Entry, Header, Stored, compress
+from sidecar.ranges import Ranges
+
+
+class Doubt(NamedTuple):
+    """What a dead letter must remember of an insert that may have been written."""
+
+    token: str
+    fingerprint: str
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @classmethod
+    def decode(cls, text: str) -> "Doubt | None":
+        return msgspec.json.decode(text, type=cls) if text else None
+
+
+class Statement:
+    """The chunks of a batch that share one insert."""
+
+    def __init__(self, epoch: str, header: Header) -> None:
+        self.epoch = epoch
+        self.shape = header.shape
+        self.rejected = header.rejected
+        self.doubt = Doubt.decode(header.doubt)
+        """Set if these rows were in doubt when they became a dead letter."""
+        self.parts: list[Stored] = []
+        self.rows = self.size = 0
+        self._digest = hashlib.sha256()
+
+    def add(self, part: Stored) -> None:
+        self.parts.append(part)
+        self.rows += part.chunk.header.rows
+        self.size += part.chunk.header.size
+        self._digest.update(part.chunk.frame)
+
+    def token(self, subset: Ranges | None = None) -> str:
+        """The same for the same rows, and for no others."""
+        ours = f"{self.epoch}-{self.parts[0].first}-{self.parts[-1].last}-{self._digest.hexdigest()[:16]}"
+        whole = self.doubt.token if self.doubt else self.shape.token or ours
+        return (
+            whole
+            if subset is None
+            else f"{whole}-{hashlib.sha256(msgspec.json.encode(subset)).hexdigest()[:16]}"
+        )
+
+    def frames(self) -> bytes:
+        """The whole body, without a row being decompressed."""
+        header = [compress(self.shape.header)] if self.shape.header else []
+        return b"".join(itertools.chain(header, (part.chunk.frame for part in self.parts)))
+
+
+class Batch:
+    def __init__(self, epoch: str, replayed: tuple[int, int]) -> None:
+        self.statements: list[Statement] = []
+        self.replayed = replayed
+        self.keys: dict[str, float] = {}
+        """Idempotency keys, with the times at which they came."""
+        self.chunks = self.rows = self.size = self.stored_bytes = self.last = self.mark = 0
+        self.oldest = float("inf")
+        self._epoch = epoch
+        self._open: dict[object, Statement] = {}
+        self._digest = hashlib.sha256(epoch.encode())
+
+    @property
+    def digest(self) -> str:
+        return self._digest.hexdigest()[:16]
+
+    def add(self, part: Stored) -> None:
+        header = part.chunk.header
+        self.chunks += 1
+        self.stored_bytes += part.stored_bytes
+        self.last, self.mark = part.last, part.mark
+        self._digest.update(b"%d %d " % (part.last, part.mark))
+        if header.replay:
+            if header.replay <= self.replayed:
+                return  # staged twice, across a crash
+            self.replayed = header.replay
+        self.rows += header.rows
+        self.size += header.size
+        self.oldest = min(self.oldest, header.at)
+        if header.key:
+            self.keys[header.key] = header.at
+        group = part.first if header.alone or header.rejected else header.shape
+        if group not in self._open:
+            self._open[group] = Statement(self._epoch, header)
+            self.statements.append(self._open[group])
+        self._open[group].add(part)
+
+
+class Pieces:
+    """A statement taken apart. A piece is the least that can be inserted alone: mostly a row."""
+
+    def __init__(self, statement: Statement) -> None:
+        self.statement = statement
+        self.format = get_format(statement.shape.format, dict(statement.shape.settings))
+        self._data: list[bytes] = []
+        self._offsets: list[array[int]] = []
+        self._starts = [0]
+        """The number of each part's first piece."""
+        self._counts: list[int] = []
+        for part in statement.parts:
+            header, data = part.chunk.header, part.chunk.data()
+            if header.rejected:
+                sizes = [entry.size for entry in header.entries]
+            else:
+                pieces = self.format.split(data)
+                sizes = list(map(len, pieces))
+                if not self.format.has_records:
+                    self._counts += [header.rows] if len(pieces) == 1 else map(self.format.count, pieces)
+            self._data.append(data)
+            self._offsets.append(array("Q", itertools.accumulate(sizes, initial=0)))
+            self._starts.append(self._starts[-1] + len(sizes))
+        self.all = ranges.span(0, self._starts[-1])
+
+    def data(self, which: Ranges) -> bytes:
+        cuts = (self._data[p][self._offsets[p][a] : self._offsets[p][b]] for p, a, b in self._by_part(which))
+        return b"".join(cuts)
+
+    def body(self, which: Ranges) -> bytes:
+        return self.format.join(self.statement.shape.header, [self.data(which)])
+
+    def rows(self, which: Ranges) -> int:
+        return sum(sum(self._counts[a:b]) for a, b in which) if self._counts else ranges.count(which)
+
+    def size(self, which: Ranges) -> int:
+        return sum(self._offsets[p][b] - self._offsets[p][a] for p, a, b in self._by_part(which))
+
+    def token(self, which: Ranges) -> str:
+        return self.statement.token(None if which == self.all else which)
+
+    def entries(self, which: Ranges, cause: int) -> Iterator[Entry]:
+        """These pieces as dead letters. A piece that has been one before keeps its id."""
+        for number, start, stop in self._by_part(which):
+            part, offsets = self.statement.parts[number], self._offsets[number]
+            header, base = part.chunk.header, self._starts[number]
+            one_each = len(header.entries) == len(offsets) - 1
+            for index in range(start, stop):
+                size, rows = (
+                    offsets[index + 1] - offsets[index],
+                    self._counts[base + index] if self._counts else 1,
+                )
+                if header.replay:
+                    old = header.entries[index if one_each else 0]
+                    name = old.id if one_each else f"{old.id}.{index}"
+                    yield Entry(name, size, rows, old.received_at, old.origin, cause)
+                else:
+                    name = f"{self.statement.epoch}-{part.first}-{index}"
+                    yield Entry(name, size, rows, header.at, header.origin, cause)
+
+    def awaited(self, which: Ranges) -> dict[int, Ranges]:
+        """By the first sequence of each awaited chunk: which of its rows these pieces are."""
+        found: dict[int, Ranges] = {}
+        for number, start, stop in self._by_part(which):
+            part, base = self.statement.parts[number], self._starts[number]
+            if part.chunk.header.awaited:
+                rows = (self.rows(ranges.span(base, base + start)), self.rows(ranges.span(base, base + stop)))
+                found[part.first] = (*found.get(part.first, ()), rows)
+        return found
+
+    def _by_part(self, which: Ranges) -> Iterator[tuple[int, int, int]]:
+        for start, stop in which:
+            part = bisect.bisect_right(self._starts, start) - 1
+            while start < stop:
+                end = min(stop, self._starts[part + 1])
+                yield part, start - self._starts[part], end - self._starts[part]
+                start, part = end, part + 1

@@ -1,0 +1,194 @@
+"""Turns rows of a statement into dead letters, exactly once across a crash at any step."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from sidecar import ranges
+from sidecar.delivery import search
+from sidecar.delivery.batch import Doubt, Pieces
+from sidecar.delivery.shift import Shift
+from sidecar.logs import Throttle
+from sidecar.model import Reason
+from sidecar.queue.chunk import Chunk, Header, compress
+from sidecar.queue.errors import Conflict, Full, TooLarge
+from sidecar.queue.lane import Signal
+from sidecar.queue.records import Diversion, Outcome, Search, Verdict
+from sidecar.queue.stream import Pool, Write
+from sidecar.ranges import Ranges
+from sidecar.tasks import crunch
+
+_PORTION_ROWS = 10_000
+_PORTION_BYTES = 2 << 20
+_PORTION_VERDICTS = 200
+"""With their messages, these must fit in the cursor."""
+_MAX_OUTCOMES = 200
+
+
+class Diverter:
+    """Rows leave the search in the same write of the cursor that records them as a diversion. The diversion is
+    then appended on condition that the dead-letter lane has not moved, and this worker is its only writer.
+    """
+
+    def __init__(self, shift: Shift) -> None:
+        self._shift = shift
+        self._progress = shift.progress
+        self._dead = shift.lane.dead
+        self._complaints = Throttle(10)
+
+    async def divert(
+        self,
+        pieces: Pieces,
+        verdicts: Sequence[Verdict],
+        advance: Callable[[Search, Ranges], Search] = search.without,
+    ) -> None:
+        """A letter for each piece, in portions. Raises `Full` or `TooLarge` when not even one more fits."""
+        budget = self._shift.shared.namespace.budget(
+            self._shift.tenant.name, Pool.DEAD_LETTERS
+        ).ledger.value.budget
+        most = _PORTION_ROWS
+        while verdicts:
+            rows = ranges.head(
+                ranges.union(*(verdict.rows for verdict in verdicts[:_PORTION_VERDICTS])), most
+            )
+            count = ranges.count(rows)
+            if count > 1 and pieces.size(rows) > min(_PORTION_BYTES, budget // 16):
+                most = count // 2
+                continue
+            end = rows[-1][1]
+            now = [replace(v, rows=ranges.within(v.rows, 0, end)) for v in verdicts[:_PORTION_VERDICTS]]
+            try:
+                await self._store(pieces, [verdict for verdict in now if verdict.rows], advance)
+            except (Full, TooLarge):
+                if count == 1:
+                    raise
+                most = count // 4 or 1
+                continue
+            rest = (replace(v, rows=ranges.minus(v.rows, rows)) for v in verdicts[:_PORTION_VERDICTS])
+            verdicts = [*(verdict for verdict in rest if verdict.rows), *verdicts[_PORTION_VERDICTS:]]
+
+    async def divert_whole(self, pieces: Pieces, verdict: Verdict, doubt: Doubt | None) -> None:
+        """One letter, for rows that must keep their bounds and token."""
+        await self._store(
+            pieces, [verdict], search.without, whole=True, doubt=doubt.encode() if doubt else ""
+        )
+
+    async def finish(self, pieces: Pieces, write: Write | None = None) -> None:
+        """Completes the recorded diversion."""
+        shift, budget = (
+            self._shift,
+            self._shift.shared.namespace.budget(self._shift.tenant.name, Pool.DEAD_LETTERS),
+        )
+        while diversion := self._progress.intent.diversion:
+            write = write or await self._encode(pieces, diversion)
+            info = await self._dead.refresh()
+            same_stream = info is not None and self._dead.epoch == diversion.epoch
+            if info and same_stream and info.state.last_seq > diversion.after:
+                return await self._done(pieces, diversion)
+            await budget.overdraw(self._dead, write.size, shift.tenant.settings.queue)
+            if info and same_stream and info.state.last_seq == diversion.after:
+                try:
+                    await self._dead.append(write, {"Nats-Expected-Last-Sequence": str(diversion.after)})
+                except Conflict:
+                    continue
+                return await self._done(pieces, diversion)
+            self._progress.note_intent(diversion=await self._aim(diversion))  # the stream was lost meanwhile
+            await self._progress.save()
+            write = None
+        return None
+
+    async def _store(
+        self,
+        pieces: Pieces,
+        verdicts: Sequence[Verdict],
+        advance: Callable[[Search, Ranges], Search],
+        *,
+        whole: bool = False,
+        doubt: str = "",
+    ) -> None:
+        diversion = await self._aim(Diversion(tuple(verdicts), "", 0, 0, time.time(), whole, doubt))
+        write = await self._encode(pieces, diversion)
+        # Room comes first: once recorded, a diversion must be completed even if the table heals.
+        await self._shift.home.make_room(write.size, parking=verdicts[0].cause.reason == Reason.PARKED)
+        rows = ranges.union(*(verdict.rows for verdict in verdicts))
+        self._progress.note_intent(
+            diversion=replace(diversion, epoch=diversion.epoch or self._dead.epoch),
+            search=advance(self._progress.intent.search or Search(pieces.all), rows),
+            doubt=None,
+        )
+        await self._progress.save()
+        await self.finish(pieces, write)
+
+    async def _aim(self, diversion: Diversion) -> Diversion:
+        cursor, info = self._progress.cursor, await self._dead.refresh()
+        last = info.state.last_seq if info else 0
+        ordinal = cursor.dead_rows if cursor.dead_epoch == self._dead.epoch else 0
+        if info and cursor.dead_epoch != self._dead.epoch:
+            async for stored in self._dead.read(0, last):  # only if the cursor was lost
+                ordinal = stored.chunk.header.ordinal + stored.chunk.header.rows
+        return replace(diversion, epoch=self._dead.epoch, after=last, ordinal=ordinal)
+
+    async def _encode(self, pieces: Pieces, diversion: Diversion) -> Write:
+        size = sum(pieces.size(verdict.rows) for verdict in diversion.verdicts)
+        return self._dead.encode(await crunch(size, letters_chunk, pieces, diversion))
+
+    async def _done(self, pieces: Pieces, diversion: Diversion) -> None:
+        shift, cursor, metrics = self._shift, self._progress.cursor, self._shift.shared.metrics
+        counts = [(verdict.cause, pieces.rows(verdict.rows)) for verdict in diversion.verdicts]
+        rows, cause = sum(count for _, count in counts), counts[0][0]
+        parked = cause.reason == Reason.PARKED
+        outcomes = cursor.outcomes + tuple(
+            Outcome(seq, awaited, replace(verdict.cause, error=verdict.cause.error[:300]), diversion.at)
+            for verdict in diversion.verdicts
+            for seq, awaited in pieces.awaited(verdict.rows).items()
+        )
+        if parked and diversion.doubt and cursor.parking and not cursor.parking.witness:
+            witness = letters_chunk(pieces, diversion).header.entries[0].id
+            self._progress.note(parking=replace(cursor.parking, witness=witness))
+        self._progress.note_intent(diversion=None)
+        await self._progress.save(
+            dead_epoch=diversion.epoch,
+            dead_rows=diversion.ordinal + rows,
+            dead_lettered_total=cursor.dead_lettered_total + (0 if parked else rows),
+            outcomes=outcomes[-_MAX_OUTCOMES:],
+            forgotten=max([cursor.forgotten, *(outcome.seq for outcome in outcomes[:-_MAX_OUTCOMES])]),
+        )
+        shift.lane.tell(Signal.LETTERS)
+        if parked:
+            metrics.rows_parked.labels(*shift.lane.labels).inc(rows)
+            return
+        for each, count in counts:
+            metrics.rows_dead_lettered.labels(*shift.lane.labels, each.reason).inc(count)
+        if self._complaints.allows(cause.reason):
+            # Not the message: it echoes the row, which is for those who may read dead letters.
+            shift.log.warning("rows became dead letters", rows=rows, reason=cause.reason, code=cause.code)
+
+
+def letters_chunk(pieces: Pieces, diversion: Diversion) -> Chunk:
+    statement, verdicts = pieces.statement, diversion.verdicts
+    data = b"".join(pieces.data(verdict.rows) for verdict in verdicts)
+    rows = sum(pieces.rows(verdict.rows) for verdict in verdicts)
+    shape = statement.shape
+    if diversion.whole:
+        entry = next(pieces.entries(verdicts[0].rows, 0))
+        before = statement.parts[0].chunk.header.entries
+        same_letter = verdicts[0].rows == pieces.all and len(statement.parts) == 1 and len(before) == 1
+        entries = [replace(entry, id=before[0].id if same_letter else entry.id, size=len(data), rows=rows)]
+    else:
+        entries = [
+            entry for number, verdict in enumerate(verdicts) for entry in pieces.entries(verdict.rows, number)
+        ]
+        # The client's token stood for its whole request. On a part of it, it would have the other parts dropped.
+        shape = replace(shape, token="")
+    header = Header(
+        shape=shape,
+        rows=rows,
+        size=len(data),
+        at=diversion.at,
+        doubt=diversion.doubt,
+        entries=entries,
+        causes=[verdict.cause for verdict in verdicts],
+        ordinal=diversion.ordinal,
+    )
+    return Chunk(header, compress(data))

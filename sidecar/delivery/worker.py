@@ -1,0 +1,251 @@
+"""A lane's worker: read from the cursor, record the intent, insert, commit."""
+
+import asyncio
+import contextlib
+import time
+
+from sidecar.delivery.batch import Batch
+from sidecar.delivery.diverter import Diverter
+from sidecar.delivery.recovery import Recovery
+from sidecar.delivery.sender import Sender
+from sidecar.delivery.shift import Interrupted, Shift, Stuck
+from sidecar.model import Kind, Reason
+from sidecar.queue.chunk import Cause
+from sidecar.queue.errors import Conflict, Full, NatsAway, TooLarge
+from sidecar.queue.lane import Signal
+from sidecar.queue.records import Intent, Orders
+from sidecar.queue.stream import Pool
+from sidecar.queue.writer import note_keys
+from sidecar.tasks import wait_for_event
+
+_MAX_CHUNKS = 20_000
+_OUTCOME_SECONDS = 60
+
+
+class Worker:
+    def __init__(self, shift: Shift) -> None:
+        self.resting = False
+        """It has nothing that it could deliver now."""
+        self._shift = shift
+        self._lane = shift.lane
+        self._progress = shift.progress
+        self._wake = asyncio.Event()
+        self._recovery = Recovery(shift, self._wake.set)
+        self._diverter = Diverter(shift)
+        self._orders = Orders()
+        self._nudges: int | None = None
+        self._wants_rows = True
+        self._hurry = self._draining = self._no_room = False
+
+    async def run(self) -> None:
+        """Works the lane until `retire`. Raises `UnknownFormat` if this release cannot."""
+        loaded = False
+        while not self._shift.retiring:
+            try:
+                if not loaded:
+                    await self._progress.load()
+                    loaded = self._shift.orders_changed = True
+                try:
+                    await self._turn()
+                except Stuck as stuck:
+                    self._no_room = False
+                    await self._recovery.back_off(stuck)
+                except Interrupted:
+                    await self._progress.save()
+            except (Conflict, NatsAway):
+                loaded = False
+                await asyncio.sleep(0.25)
+
+    async def _deliver(self, dump: Cause | None = None) -> None:
+        shift, progress, stream = self._shift, self._progress, self._lane.rows
+        intent = progress.cursor.intent
+        # Failing lanes have a share of their own, since their inserts are the ones that hang.
+        holder = (shift.tenant.server, progress.cursor.trouble is not None)
+        size = intent.size if intent else min(stream.held, shift.table.batch.max_bytes)
+        async with shift.shared.batches.hold(holder, size, least=size if intent else 0) as granted:
+            batch = await self._read(granted)
+            if intent and batch.digest != intent.digest:
+                return await progress.start_again(
+                    "the chunks of the open batch have changed", progress.cursor.seq
+                )
+            if not batch.chunks:
+                return await self._rest(1)  # only a part of a chunk so far
+            if not intent:
+                progress.note(
+                    intent=Intent(batch.last, batch.digest, batch.stored_bytes)
+                )  # saved before it is sent
+            for statement in batch.statements[progress.intent.done :]:
+                async with contextlib.AsyncExitStack() as memory:
+                    await Sender(shift, self._diverter, statement, memory).send(dump)
+                progress.note_intent(done=progress.intent.done + 1, search=None, doubt=None)
+        if not dump:
+            shift.end_trouble()
+        return await self._commit(batch)
+
+    async def _read(self, granted: int) -> Batch:
+        """The chunks of the intent, if there is one; else as many as the limits allow."""
+        lane, cursor, limits = self._lane, self._progress.cursor, self._shift.table.batch
+        assert lane.rows.info
+        batch = Batch(cursor.epoch, cursor.replayed)
+        through = cursor.intent.last if cursor.intent else lane.rows.info.state.last_seq
+        self._hurry = False
+        lane.fresh_rows = lane.fresh_bytes = 0
+        async with contextlib.aclosing(lane.rows.read(cursor.seq, through, max(granted, 1 << 16))) as parts:
+            async for part in parts:
+                header = part.chunk.header
+                over = (
+                    batch.rows + header.rows > limits.max_rows or batch.size + header.size > limits.max_bytes
+                )
+                if (
+                    not cursor.intent
+                    and batch.chunks
+                    and (over or batch.stored_bytes >= granted or batch.chunks >= _MAX_CHUNKS)
+                ):
+                    self._hurry = True  # more is waiting
+                    break
+                batch.add(part)
+        return batch
+
+    async def _commit(self, batch: Batch) -> None:
+        shift, cursor, now = self._shift, self._progress.cursor, time.time()
+        window = shift.tenant.settings.queue.idempotency_window
+        await note_keys(
+            shift.shared.namespace, self._lane, batch.last, {k: at + window for k, at in batch.keys.items()}
+        )
+        old = [o for o in cursor.outcomes if o.at < now - _OUTCOME_SECONDS and o.seq <= cursor.seq]
+        await self._progress.save(
+            seq=batch.last,
+            mark=batch.mark,
+            intent=None,
+            replayed=batch.replayed,
+            outcomes=tuple(outcome for outcome in cursor.outcomes if outcome not in old),
+            forgotten=max([cursor.forgotten, *(outcome.seq for outcome in old)]),
+        )
+        await self._lane.rows.purge(cursor.epoch, batch.last)
+        if batch.rows:
+            shift.shared.metrics.delivery_seconds.labels(shift.tenant.name).observe(
+                max(0, now - batch.oldest)
+            )
+
+    async def _turn(self) -> None:
+        """Does the one thing that is due, or rests until something may be."""
+        self._shift.take_settings()
+        if await self._is_paused():
+            self._wants_rows = False
+            return await self._rest(None)
+        cursor = self._progress.cursor
+        if cursor.intent and cursor.intent.digest == self._orders.skip and not self._no_room:
+            return await self._skip()
+        failing = bool(cursor.trouble or cursor.parking)
+        if failing and (left := self._recovery.seconds_left):
+            return await self._park_or_rest(left)
+        if failing:
+            await self._recovery.probe()
+        due = await self._due_in()
+        if due == 0 or (failing and due):
+            await self._recovery.check_server()
+            return await self._deliver()
+        if self._progress.cursor.trouble:
+            self._shift.end_trouble()
+            await self._progress.save()
+        return await self._rest(due)
+
+    async def _due_in(self) -> float | None:
+        """Seconds until the next batch should go; None if nothing waits."""
+        self._wants_rows = True
+        info = await self._progress.reconcile()
+        cursor, limits = self._progress.cursor, self._shift.table.batch
+        if not info or not (cursor.intent or (info.state.messages and info.state.last_seq > cursor.seq)):
+            self._hurry = False
+            return None
+        self._wants_rows = False
+        if (
+            cursor.intent
+            or self._hurry
+            or self._draining
+            or self._is_full()
+            or info.state.bytes >= limits.max_bytes
+        ):
+            return 0
+        return max(0, limits.max_wait - info.oldest_seconds)
+
+    def _is_full(self) -> bool:
+        limits = self._shift.table.batch
+        return self._lane.fresh_rows >= limits.max_rows or self._lane.fresh_bytes >= limits.max_bytes
+
+    async def _park_or_rest(self, left: float) -> None:
+        cause = await self._recovery.parking_cause()
+        self._wants_rows = False
+        due = await self._due_in() if cause and not self._no_room else None
+        if cause and due == 0:
+            return await self._dump(cause)
+        return await self._rest(min(left, due or left))
+
+    async def _skip(self) -> None:
+        trouble = self._progress.cursor.trouble
+        code, error = (trouble.code, trouble.message) if trouble else (0, "")
+        await self._progress.reconcile()
+        await self._dump(Cause(Reason.SKIPPED, code, error))
+        if not self._progress.cursor.intent:
+            self._recovery.retry_soon(even_if_costly=True)
+
+    async def _dump(self, cause: Cause) -> None:
+        try:
+            await self._deliver(cause)
+        except (Full, TooLarge) as error:
+            self._no_room = True
+            await self._progress.save()
+            self._shift.log.debug("rows stay in the lane, since the dead letters are full", error=str(error))
+
+    async def _is_paused(self) -> bool:
+        if self._shift.orders_changed:
+            self._shift.orders_changed = False
+            self._orders = await self._lane.orders.load()
+            if self._nudges is not None and self._nudges != self._orders.nudges:
+                self._recovery.retry_soon(even_if_costly=True)
+            self._nudges = self._orders.nudges
+        paused = self._orders.paused
+        if paused != self._progress.cursor.paused:
+            # A pause is no part of a failure: the clock that leads to parking starts again after it.
+            await self._progress.save(paused=paused, trouble=None)
+            self._recovery.retry_soon()
+            self._shift.log.info("delivery is paused" if paused else "delivery is no longer paused")
+            if paused:
+                budget = self._shift.shared.namespace.budget(self._shift.tenant.name, Pool.QUEUE)
+                await budget.trim(self._lane.rows, delivering=False)
+        return paused
+
+    async def _rest(self, seconds: float | None) -> None:
+        self.resting = not self._wake.is_set()
+        await wait_for_event(self._wake, seconds)
+        self.resting = False
+
+    def hear(self, signal: Signal) -> None:
+        trouble = self._progress.cursor.trouble
+        if signal is Signal.ROWS and not (self._wants_rows or (not trouble and self._is_full())):
+            return
+        if signal is Signal.LETTERS:
+            return
+        if signal is Signal.ROOM:
+            self._no_room = False
+            if trouble and trouble.kind is Kind.ROW:
+                self._recovery.retry_soon()
+        self._hurry |= signal is Signal.HURRY
+        self._shift.orders_changed |= signal is Signal.ORDERS
+        self.rouse()
+
+    def rouse(self, *, retry: bool = False) -> None:
+        if retry:
+            self._recovery.retry_soon()
+        self.resting = False
+        self._wake.set()
+
+    def drain(self) -> None:
+        """From now on no batch waits to fill, and a failing lane gets one more try."""
+        self._draining = True
+        self.rouse(retry=True)
+
+    def retire(self) -> None:
+        """Makes `run` return once no insert is under way."""
+        self._shift.retiring = True
+        self.rouse()

@@ -1,0 +1,98 @@
+"""What hooks are told. Each is frozen and built by keyword, so a new field breaks no plugin."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sidecar.model import DeadLetter, Kind
+
+
+@dataclass(frozen=True, kw_only=True)
+class InsertError:
+    tenant: str
+    table: str
+    """`db.name`, as everywhere."""
+    code: int
+    """ClickHouse's; 0 if it gave none."""
+    message: str
+    kind: Kind
+    attempt: int
+    """From 1, since the lane last delivered."""
+    rows: int
+    """0 for the empty insert that probes a table."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackoffOpen:
+    tenant: str
+    table: str
+    scope: Literal["table", "server"]
+    kind: Kind
+    code: int
+    message: str
+    open_for: float
+    """Seconds since this backoff opened. The clock survives restarts."""
+    attempts: int
+    other_tables: tuple[str, ...] = ()
+    """Those on the same server that are failing with the same code."""
+    dead_letters_enabled: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resize:
+    tenant: str
+    budget: Literal["queue", "dead_letters"]
+    old: int
+    new: int
+    held: int
+    """In bytes, like `old` and `new`."""
+    would_delete: int
+    """Exactly how many dead-lettered rows go if this is allowed. Only `drop_oldest` ever deletes."""
+    dry_run: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeadLetters:
+    tenant: str
+    table: str
+    letters: tuple[DeadLetter, ...]
+    token: str
+    """The same for each repeat of these letters, and never used for others. Letters, digits and `-`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayStatus:
+    done: int
+    total: int
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaneStatus:
+    """A lane as the whole namespace sees it, whichever sidecar works it."""
+
+    tenant: str
+    table: str
+    state: Literal["ok", "backoff", "parked", "paused"] = "ok"
+    backlog_rows: int = 0
+    backlog_bytes: int = 0
+    oldest_seconds: float = 0
+    dead_letters: int = 0
+    """Rows not yet replayed or purged, wherever they are kept."""
+    last_error: str | None = None
+    remedy: str | None = None
+    scope: Literal["table", "server"] | None = None
+    kind: Kind | None = None
+    code: int | None = None
+    failing_seconds: float = 0
+    queue_fill: float = 0
+    """What the lane holds over what it may hold. At 1, its inserts get 503."""
+    dead_letter_fill: float = 0
+    delivered_total: int = 0
+    dead_lettered_total: int = 0
+    """Parked rows are not counted. The three totals survive restarts."""
+    retries_total: int = 0
+    replay: ReplayStatus | None = None
+    server: str = ""
+    """Equal for lanes that deliver to the same ClickHouse."""
+    worker: str | None = None
+    """The name of the sidecar that holds its lease."""

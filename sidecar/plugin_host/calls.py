@@ -1,0 +1,90 @@
+"""Runs a stranger's code so that raising or hanging costs only that call."""
+
+import asyncio
+import concurrent.futures
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import structlog
+
+from sidecar.logs import Throttle
+from sidecar.metrics import Metrics
+from sidecar.model import ClickHouseError, UserError
+
+log = structlog.get_logger()
+
+_MAX_THREADS = 16
+
+
+class PluginFailed(Exception):
+    """Already logged and counted."""
+
+
+class Caller:
+    """Makes one plugin's calls."""
+
+    def __init__(self, plugin: str, metrics: Metrics, timeout: Callable[[], float]) -> None:
+        self._plugin = plugin
+        self._metrics = metrics
+        self._timeout = timeout
+        self._complaints = Throttle()
+        # Taken for as long as a thread lives, so that a hook that hangs cannot pile threads up.
+        self._threads = asyncio.Semaphore(_MAX_THREADS)
+
+    async def call(self, hook: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        seconds = self._timeout()
+        # A task of its own, so that we go on even if it ignores its cancellation.
+        task = asyncio.create_task(self._run(function, arguments))
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        try:
+            await asyncio.wait([task], timeout=seconds)
+        finally:
+            hung = task.cancel()
+        if hung:
+            raise self.failed(hook, TimeoutError(f"no answer within {seconds:g}s"))
+        if task.cancelled():
+            raise self.failed(hook, RuntimeError("it cancelled itself"))
+        if error := task.exception():
+            raise self.failed(hook, error) from error
+        return task.result()
+
+    def failed(self, hook: str, error: BaseException) -> PluginFailed:
+        self._metrics.plugin_failures.labels(self._plugin, hook).inc()
+        expected = isinstance(error, TimeoutError | ClickHouseError | UserError)
+        text = str(error) if expected and str(error) else f"{type(error).__name__}: {error}"
+        if self._complaints.allows(hook):
+            log.error(
+                "a plugin failed", plugin=self._plugin, hook=hook, error=text, exc_info=not expected and error
+            )
+        return PluginFailed(f"plugin {self._plugin} failed in {hook}: {text}")
+
+    async def _run(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        try:
+            if inspect.iscoroutinefunction(function):
+                return await function(*arguments)
+            result = await self._in_thread(function, arguments)
+            return await result if inspect.isawaitable(result) else result
+        except SystemExit:
+            raise RuntimeError("it called sys.exit") from None
+
+    async def _in_thread(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        """A daemon thread, since a pool's would keep the process from exiting."""
+        loop = asyncio.get_running_loop()
+        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        future.set_running_or_notify_cancel()
+
+        def work() -> None:
+            try:
+                future.set_result(function(*arguments))
+            except Exception as error:
+                future.set_exception(error)
+            except SystemExit:
+                future.set_exception(RuntimeError("it called sys.exit"))
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(self._threads.release)
+
+        await self._threads.acquire()
+        threading.Thread(target=work, name=f"plugin {self._plugin}", daemon=True).start()
+        return await asyncio.wrap_future(future)

@@ -1,0 +1,118 @@
+"""Which plugins are installed, which are wanted, and whether they and their settings are sound."""
+
+import difflib
+import importlib.metadata
+import importlib.util
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pluggy
+
+from sidecar.model import UserError
+from sidecar.plugin import hooks
+from sidecar.settings import Settings, convert
+
+GROUP = "sidecar.plugins"
+DEFAULTS = ("parking", "alerts", "dlq-clickhouse", "reload-guard")
+HOOKS = ("setup", "on_insert_error", "on_backoff_open", "before_resize", "on_dead_letter")
+
+
+@dataclass(frozen=True)
+class Installed:
+    name: str
+    version: str
+    load: Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A plugin that has been loaded and checked, but not set up."""
+
+    name: str
+    hooks: dict[str, pluggy.HookImpl]
+    settings: Any
+
+
+def discover(given: Mapping[str, Any]) -> dict[str, Installed]:
+    """By rising preference: the copies that our wheel carries, installed distributions, and `given` objects."""
+    found = {}
+    if importlib.util.find_spec("sidecar_bundled"):
+        version = importlib.metadata.version("ingest-sidecar")
+        for name in DEFAULTS:
+            point = importlib.metadata.EntryPoint(
+                name, f"sidecar_bundled.{name.replace('-', '_')}:Plugin", GROUP
+            )
+            found[name] = Installed(name, version, point.load)
+    for point in importlib.metadata.entry_points(group=GROUP):
+        found[point.name] = Installed(point.name, point.dist.version if point.dist else "", point.load)
+    for name, plugin in given.items():
+        found[name] = Installed(name, "", lambda plugin=plugin: plugin)  # type: ignore[misc]
+    return found
+
+
+def wanted(settings: Settings, installed: Mapping[str, Installed]) -> list[str]:
+    choice = settings.plugins
+    for name in (*choice.enabled, *choice.disabled, *map(_table_name(installed), settings.plugin_tables)):
+        if name not in installed and (name in choice.enabled or name not in DEFAULTS):
+            near = difflib.get_close_matches(name, installed, n=1)
+            remedy = (
+                f"did you mean {near[0]}?" if near else "install its package in the sidecar's environment."
+            )
+            raise UserError(
+                f"plugin {name!r} is not installed: {remedy} Installed: {', '.join(installed) or 'none'}"
+            )
+    names = dict.fromkeys((*(name for name in DEFAULTS if name in installed), *choice.enabled))
+    return [name for name in names if name not in choice.disabled]
+
+
+def _table_name(installed: Mapping[str, Installed]) -> Callable[[str], str]:
+    """The environment cannot spell `-`, so it and `_` are one in a settings table's name."""
+    spellings = {name.replace("_", "-"): name for name in installed}
+    return lambda name: spellings.get(name.replace("_", "-"), name)
+
+
+def prepare(installed: Installed, settings: Settings, files: set[Path]) -> Prepared:
+    name = installed.name
+    plugin, implementations = load(installed)
+    raw: dict[str, Any] = {}
+    for table, values in settings.plugin_tables.items():
+        if table.replace("_", "-") == name.replace("_", "-"):
+            raw |= values
+    if kind := getattr(plugin, "Settings", None):
+        return Prepared(name, implementations, convert(raw, kind, f"plugins.{name}", files))
+    if raw:
+        raise UserError(f"unknown setting plugins.{name}.{next(iter(raw))}: that plugin takes no settings")
+    return Prepared(name, implementations, None)
+
+
+def load(installed: Installed) -> tuple[Any, dict[str, pluggy.HookImpl]]:
+    """The plugin and its hooks. A class is instantiated, so that each start begins afresh."""
+    name = installed.name
+    try:
+        plugin = installed.load()
+        plugin = plugin() if inspect.isclass(plugin) else plugin
+    except Exception as error:
+        raise UserError(f"plugin {name} cannot be loaded: {error!r}. Mend it, or disable it") from error
+    manager = pluggy.PluginManager("sidecar")
+    manager.add_hookspecs(hooks)
+    try:
+        manager.register(plugin, name)
+    except pluggy.PluginValidationError as error:
+        raise UserError(f"plugin {name} has a hook with the wrong arguments: {error}") from None
+    found = {}
+    for caller in manager.get_hookcallers(plugin) or ():
+        (implementation,) = caller.get_hookimpls()[:1]
+        if caller.name in HOOKS:
+            found[caller.name] = implementation
+        elif not implementation.optionalhook:
+            near = difflib.get_close_matches(caller.name, HOOKS, n=1)
+            remedy = f"did you mean {near[0]}?" if near else f"the hooks are {', '.join(HOOKS)}"
+            raise UserError(f"plugin {name} implements {caller.name}, which is not a hook: {remedy}")
+        if implementation.wrapper or implementation.hookwrapper or len(caller.get_hookimpls()) > 1:
+            raise UserError(f"plugin {name} must implement {caller.name} once, and not as a wrapper")
+    if not found:
+        raise UserError(f"plugin {name} has no hooks: mark them with sidecar.plugin.hookimpl")
+    return plugin, found

@@ -1,0 +1,191 @@
+"""The enabled plugins as one: what the core calls."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sidecar.model import DeadLetter, Selection, UserError
+from sidecar.plugin import (
+    Allow,
+    BackoffOpen,
+    Defer,
+    InsertError,
+    Keep,
+    Park,
+    Refuse,
+    Resize,
+    ResizeVerdict,
+    Store,
+)
+from sidecar.plugin_host import discovery
+from sidecar.plugin_host.calls import PluginFailed
+from sidecar.plugin_host.discovery import Prepared
+from sidecar.plugin_host.running import Running, Services
+from sidecar.settings import Settings
+from sidecar.tasks import Tasks
+
+_STRICTNESS = (Allow, Defer, Keep, Refuse)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Plugins that settings call for, checked and ready to be switched to."""
+
+    plugins: dict[str, Prepared]
+    files: frozenset[Path]
+
+
+class GuardedStore:
+    """A plugin's store under the timeout. Each method may raise `PluginFailed`."""
+
+    def __init__(self, plugin: Running, store: Store) -> None:
+        self.plugin = plugin
+        self._store = store
+
+    async def page(self, selection: Selection, limit: int, max_bytes: int) -> Sequence[DeadLetter]:
+        return list(await self.plugin.caller.call("page", self._store.page, selection, limit, max_bytes))
+
+    async def count(self, selection: Selection) -> Mapping[str, int]:
+        return dict(await self.plugin.caller.call("count", self._store.count, selection))
+
+    async def resolve(self, tenant: str, table: str, positions: Sequence[str]) -> None:
+        await self.plugin.caller.call("resolve", self._store.resolve, tenant, table, positions)
+
+
+class Plugins:
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.running: dict[str, Running] = {}
+        self._given = given
+        self._installed = discovery.discover(given)
+        self._broken: dict[str, str] = {}
+        self._asking: set[tuple[str, str, str]] = set()
+        self._tasks = Tasks()
+
+    def plan(self, settings: Settings) -> Plan:
+        """Raises `UserError` for a missing name, a misspelt hook or bad settings. Changes nothing."""
+        self._installed = discovery.discover(self._given)
+        files: set[Path] = set()
+        names = discovery.wanted(settings, self._installed)
+        return Plan(
+            {name: discovery.prepare(self._installed[name], settings, files) for name in names},
+            frozenset(files),
+        )
+
+    def changes(self, plan: Plan) -> list[str]:
+        """The plugins that switching would start, stop or set up again."""
+        names = dict.fromkeys((*self.running, *plan.plugins))
+        same = {
+            n for n, p in self.running.items() if n in plan.plugins and plan.plugins[n].settings == p.settings
+        }
+        return [name for name in names if name not in same]
+
+    async def switch(self, plan: Plan, services: Services) -> list[Exception]:
+        """Returns what went wrong in `setup`. Such a plugin stays off; a `UserError` is the operator's to mend."""
+        faults: list[Exception] = []
+        self._broken = {}
+        # Those that go come first, so that one store can take another's place.
+        for name in sorted(self.changes(plan), key=lambda name: name in plan.plugins):
+            # It stays listed meanwhile, so that no dead letters leave NATS behind its back.
+            if old := self.running.get(name):
+                await old.stop()
+            if name not in plan.plugins:
+                del self.running[name]
+                continue
+            plugin = Running(plan.plugins[name], services)
+            try:
+                await plugin.start()
+                self._check_store(plugin)
+                self.running[name] = plugin
+            except (PluginFailed, UserError) as error:
+                await plugin.stop()
+                self.running.pop(name, None)
+                self._broken[name] = str(error)
+                faults.append(UserError(str(error)) if isinstance(error.__cause__, UserError) else error)
+        return faults
+
+    async def stop(self) -> None:
+        await self._tasks.stop()
+        await asyncio.gather(*(plugin.stop() for plugin in self.running.values()))
+        self.running = {}
+
+    def describe(self) -> list[dict[str, Any]]:
+        described = []
+        for name, installed in sorted(self._installed.items()):
+            hooks, error = self.running[name].hooks if name in self.running else {}, self._broken.get(name)
+            if name not in self.running:
+                try:
+                    hooks = discovery.load(installed)[1]
+                except UserError as problem:
+                    error = str(problem)
+            facts = {"version": installed.version, "enabled": name in self.running, "hooks": sorted(hooks)}
+            described.append({"name": name, **facts, "error": error})
+        return described
+
+    @property
+    def store(self) -> GuardedStore | None:
+        return next((GuardedStore(p, p.store) for p in self.running.values() if p.store), None)
+
+    @property
+    def observers(self) -> list[Running]:
+        """Those that take dead letters without being their home."""
+        return [plugin for plugin in self._with("on_dead_letter") if not plugin.store]
+
+    def insert_error(self, event: InsertError) -> None:
+        for plugin in self._with("on_insert_error"):
+            plugin.notify(event)
+
+    def backoff_open(self, event: BackoffOpen, heed: Callable[[str, Park | None], None]) -> None:
+        """Asks each plugin in the background, so that one that hangs delays neither a retry nor another's answer."""
+
+        async def ask(plugin: Running, key: tuple[str, str, str]) -> None:
+            try:
+                heed(plugin.name, await self._ask(plugin, "on_backoff_open", event, (Park,)))
+            except PluginFailed:
+                heed(plugin.name, None)
+            finally:
+                self._asking.discard(key)
+
+        for plugin in self._with("on_backoff_open"):
+            if (key := (plugin.name, event.tenant, event.table)) not in self._asking:
+                self._asking.add(key)
+                self._tasks.spawn(ask(plugin, key), f"{plugin.name} on_backoff_open")
+
+    async def before_resize(self, event: Resize) -> ResizeVerdict | None:
+        async def ask(plugin: Running) -> ResizeVerdict | None:
+            try:
+                verdict = await self._ask(plugin, "before_resize", event, _STRICTNESS)
+            except PluginFailed as error:
+                return Defer(str(error))
+            kind = next((kind for kind in _STRICTNESS if isinstance(verdict, kind)), None)
+            return (
+                kind(f"{plugin.name}: {verdict.reason}" if verdict.reason else plugin.name) if kind else None
+            )
+
+        verdicts = filter(None, await asyncio.gather(*map(ask, self._with("before_resize"))))
+        return max(verdicts, key=lambda verdict: _STRICTNESS.index(type(verdict)), default=None)
+
+    async def _ask(self, plugin: Running, hook: str, event: object, answers: tuple[type, ...]) -> Any:
+        answer = await plugin.call(hook, event)
+        answer = answer() if answer in answers else answer  # `return Park` means `return Park()`
+        if answer is not None and not isinstance(answer, answers):
+            expected = ", ".join(kind.__name__ for kind in answers)
+            raise plugin.caller.failed(
+                hook, UserError(f"it returned {type(answer).__name__}, not {expected} or None")
+            )
+        return answer
+
+    def _with(self, hook: str) -> list[Running]:
+        return [plugin for plugin in self.running.values() if hook in plugin.hooks]
+
+    def _check_store(self, plugin: Running) -> None:
+        if not plugin.store:
+            return
+        if "on_dead_letter" not in plugin.hooks:
+            raise UserError(
+                f"plugin {plugin.name} adds a store, so it must implement on_dead_letter to fill it"
+            )
+        for other in self.running.values():
+            if other.store and other.name != plugin.name:
+                raise UserError(f"plugins {other.name} and {plugin.name} both add a store: disable one")

@@ -1,0 +1,148 @@
+"""One plugin from `setup` to stop. This is the `Host` that it is given."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import structlog
+from prometheus_client import Counter, Gauge
+from structlog.typing import FilteringBoundLogger
+
+from sidecar.metrics import Metrics
+from sidecar.plugin import ClickHouse, InsertError, LaneStatus, Store
+from sidecar.plugin_host.calls import Caller, PluginFailed
+from sidecar.plugin_host.discovery import Prepared
+from sidecar.tasks import Tasks, cancel
+
+M = TypeVar("M", Counter, Gauge)
+
+_WAITING_EVENTS = 1000
+
+
+@dataclass(frozen=True)
+class Services:
+    """What the rest of the sidecar lends to plugins."""
+
+    namespace: str
+    metrics: Metrics
+    timeout: Callable[[], float]
+    status: Callable[[], Awaitable[Sequence[LaneStatus]]]
+    clickhouse: Callable[[str], ClickHouse]
+    leads: Callable[[str], Awaitable[bool]]
+    """Whether this sidecar is the one to run a plugin's singletons just now."""
+    recall: Callable[[str], Awaitable[Any]]
+    remember: Callable[[str, Any], Awaitable[None]]
+
+
+class Running:
+    def __init__(self, prepared: Prepared, services: Services) -> None:
+        self.name = prepared.name
+        self.hooks = prepared.hooks
+        self.settings = prepared.settings
+        self.namespace = services.namespace
+        self.log: FilteringBoundLogger = structlog.get_logger().bind(plugin=self.name)
+        self.store: Store | None = None
+        self.caller = Caller(self.name, services.metrics, services.timeout)
+        self._services = services
+        self._loop = asyncio.get_running_loop()
+        self._tasks = Tasks()
+        self._errors: asyncio.Queue[InsertError] = asyncio.Queue(_WAITING_EVENTS)
+        self._collectors: list[Counter | Gauge] = []
+        self._closers: list[Callable[[], Awaitable[None]]] = []
+        self._stopped = False
+
+    async def start(self) -> None:
+        if "setup" in self.hooks:
+            await self.call("setup", self)
+        if "on_insert_error" in self.hooks:
+            self._tasks.spawn(self._pass_errors(), f"{self.name} on_insert_error")
+
+    async def stop(self) -> None:
+        self._stopped = True
+        with contextlib.suppress(PluginFailed):
+            await self.caller.call("stop", self._tasks.stop)
+        for close in reversed(self._closers):
+            with contextlib.suppress(PluginFailed):
+                await self.caller.call("stop", close)
+        while self._collectors:
+            self._services.metrics.registry.unregister(self._collectors.pop())
+
+    async def call(self, hook: str, argument: object) -> Any:
+        implementation = self.hooks[hook]
+        return await self.caller.call(
+            hook, implementation.function, *(argument for _ in implementation.argnames)
+        )
+
+    def notify(self, event: InsertError) -> None:
+        try:
+            self._errors.put_nowait(event)
+        except asyncio.QueueFull:
+            self._services.metrics.plugin_events_dropped.labels(self.name).inc()
+
+    # The Host protocol. A plain `setup` calls it from its thread.
+
+    def counter(self, name: str, description: str, labels: Sequence[str] = ()) -> Counter:
+        return self._metric(Counter, name, description, labels)
+
+    def gauge(self, name: str, description: str, labels: Sequence[str] = ()) -> Gauge:
+        return self._metric(Gauge, name, description, labels)
+
+    async def status(self) -> Sequence[LaneStatus]:
+        return await self._services.status()
+
+    def clickhouse(self, tenant: str) -> ClickHouse:
+        return self._services.clickhouse(tenant)
+
+    def spawn(self, work: Callable[[], Awaitable[None]], *, singleton: bool = False) -> None:
+        def start() -> None:
+            if not self._stopped:
+                self._tasks.spawn(
+                    self._lead(work) if singleton else self._supervise(work), f"{self.name} task"
+                )
+
+        self._loop.call_soon_threadsafe(start)
+
+    def on_stop(self, close: Callable[[], Awaitable[None]]) -> None:
+        self._closers.append(close)
+
+    async def recall(self) -> Any:
+        return await self._services.recall(self.name)
+
+    async def remember(self, value: Any) -> None:
+        await self._services.remember(self.name, value)
+
+    def add_store(self, store: Store) -> None:
+        self.store = store
+
+    def _metric(self, kind: type[M], name: str, description: str, labels: Sequence[str]) -> M:
+        metric = kind(f"sidecar_{name}", description, labels, registry=self._services.metrics.registry)
+        self._collectors.append(metric)
+        return metric
+
+    async def _pass_errors(self) -> None:
+        while True:
+            with contextlib.suppress(PluginFailed):
+                await self.call("on_insert_error", await self._errors.get())
+
+    async def _supervise(self, work: Callable[[], Awaitable[None]]) -> None:
+        pause = 0.25
+        while True:
+            try:
+                return await work()
+            except (Exception, SystemExit) as error:
+                self.caller.failed("task", error)
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, 10)
+
+    async def _lead(self, work: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            while not await self._services.leads(self.name):  # noqa: ASYNC110
+                await asyncio.sleep(0.5)
+            task = self._tasks.spawn(self._supervise(work), f"{self.name} singleton")
+            while not task.done() and await self._services.leads(self.name):
+                await asyncio.wait([task], timeout=1)
+            if task.done():
+                return
+            await cancel(task)

@@ -1,0 +1,79 @@
+"""The settings in force and each tenant's ClickHouse client, swapped whole on a reload."""
+
+import asyncio
+import hashlib
+import hmac
+from dataclasses import dataclass
+
+from sidecar.clickhouse.client import Client
+from sidecar.model import LaneKey
+from sidecar.settings import ClickHouseSettings, Settings, TableSettings, TenantSettings
+from sidecar.tasks import Tasks
+
+
+@dataclass(frozen=True)
+class Tenant:
+    name: str
+    settings: TenantSettings
+    client: Client
+    """Shared by the tenants that have the same server and login."""
+
+    @property
+    def server(self) -> str:
+        """Equal for tenants whose rows go to the same ClickHouse."""
+        return self.settings.clickhouse.name or min(self.settings.clickhouse.urls)
+
+
+class Tenants:
+    def __init__(self, settings: Settings) -> None:
+        self.by_name: dict[str, Tenant] = {}
+        self._clients: dict[object, Client] = {}
+        self._keys: list[tuple[bytes, Tenant]] = []
+        self._closing = Tasks()
+        self.swap(settings)
+
+    def swap(self, settings: Settings) -> None:
+        """Requests and inserts under way finish with what they had."""
+        old, clients = self._clients, {}
+        for tenant in settings.tenants.values():
+            if (login := _login(tenant.clickhouse)) not in clients:
+                clients[login] = old.get(login) or Client(tenant.clickhouse)
+        self.settings, self._clients = settings, clients
+        self.by_name = {
+            name: Tenant(name, t, clients[_login(t.clickhouse)]) for name, t in settings.tenants.items()
+        }
+        self._keys = [(_digest(key.value), t) for t in self.by_name.values() for key in t.settings.keys]
+        for login in old.keys() - clients.keys():
+            self._closing.spawn(_close_later(old[login]), "close a ClickHouse client")
+
+    def by_key(self, key: str) -> Tenant | None:
+        """Takes the same time whichever key matches, and however much of one."""
+        given, found = _digest(key), None
+        for known, tenant in self._keys:
+            if hmac.compare_digest(known, given):
+                found = tenant
+        return found
+
+    def table(self, key: LaneKey) -> TableSettings:
+        return self.settings.table(key.tenant, key.table)
+
+    async def close(self) -> None:
+        await asyncio.sleep(0)  # lets a closer that was just spawned reach its `finally`
+        await self._closing.stop()
+        for client in self._clients.values():
+            await client.close()
+
+
+def _login(settings: ClickHouseSettings) -> object:
+    return settings.urls, settings.user, settings.password, settings.timeout, settings.ca_file
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+
+
+async def _close_later(client: Client) -> None:
+    try:
+        await asyncio.sleep(client.settings.timeout)
+    finally:
+        await client.close()
