@@ -33,6 +33,7 @@ class Known:
     looked: float = float("-inf")
     """When the last finished look began."""
     looked_fully: float = float("-inf")
+    first_asked: float = field(default_factory=time.monotonic)
     looking: asyncio.Task[None] | None = None
     checkers: dict[Options, Checker] = field(default_factory=dict)
 
@@ -74,6 +75,11 @@ class Catalog:
                 while (known.looked_fully if fully else known.looked) < asked:
                     await asyncio.shield(self._begin(key, known, fully))
         return known
+
+    async def settle(self, key: LaneKey, patience: float) -> None:
+        """Waits for the look that is under way, if there is one."""
+        if patience > 0 and (looking := self.peek(key).looking):
+            await asyncio.wait([looking], timeout=patience)
 
     async def stop(self) -> None:
         await self._tasks.stop()

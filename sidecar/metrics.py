@@ -53,6 +53,15 @@ class Metrics:
         self.lane_state = gauge("lane_state", "1 for the state that a lane is in", *_LANE, "state")
         self.backoff_seconds = gauge("backoff_seconds", "How long a lane has been failing", *_LANE, "scope")
         self.lane_fill = gauge("lane_fill_ratio", "What a lane holds over what it may hold", *_LANE, "budget")
+        self.lane_gauges = (
+            self.backlog_rows,
+            self.backlog_bytes,
+            self.oldest_seconds,
+            self.dead_letters,
+            self.lane_state,
+            self.backoff_seconds,
+            self.lane_fill,
+        )
         self.budget_bytes = gauge("budget_bytes", "A tenant's budget in force", "tenant", "budget")
         self.budget_used_bytes = gauge("budget_used_bytes", "What a tenant's lanes hold", "tenant", "budget")
         self.nats_up = gauge("nats_up", "1 while JetStream takes writes")

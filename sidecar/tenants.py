@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import hmac
 from dataclasses import dataclass
+from pathlib import Path
 
 from sidecar.clickhouse.client import Client
 from sidecar.model import LaneKey
@@ -35,13 +36,12 @@ class Tenants:
     def swap(self, settings: Settings) -> None:
         """Requests and inserts under way finish with what they had."""
         old, clients = self._clients, {}
-        for tenant in settings.tenants.values():
-            if (login := _login(tenant.clickhouse)) not in clients:
+        logins = {name: _login(tenant.clickhouse) for name, tenant in settings.tenants.items()}
+        for name, tenant in settings.tenants.items():
+            if (login := logins[name]) not in clients:
                 clients[login] = old.get(login) or Client(tenant.clickhouse)
         self.settings, self._clients = settings, clients
-        self.by_name = {
-            name: Tenant(name, t, clients[_login(t.clickhouse)]) for name, t in settings.tenants.items()
-        }
+        self.by_name = {name: Tenant(name, t, clients[logins[name]]) for name, t in settings.tenants.items()}
         self._keys = [(_digest(key.value), t) for t in self.by_name.values() for key in t.settings.keys]
         for login in old.keys() - clients.keys():
             self._closing.spawn(_close_later(old[login]), "close a ClickHouse client")
@@ -65,7 +65,8 @@ class Tenants:
 
 
 def _login(settings: ClickHouseSettings) -> object:
-    return settings.urls, settings.user, settings.password, settings.timeout, settings.ca_file
+    authority = Path(settings.ca_file).read_bytes() if settings.ca_file else b""
+    return settings.urls, settings.user, settings.password, settings.timeout, authority
 
 
 def _digest(key: str) -> bytes:

@@ -30,7 +30,7 @@ class Client:
 
     def __init__(self, settings: ClickHouseSettings) -> None:
         self.settings = settings
-        self.tls = _tls(settings.ca_file)
+        self.tls = tls_context(settings.ca_file)
         self.url = settings.urls[0]
         """The replica in use. It changes when that one fails, and then stays."""
         self._login = {"Authorization": aiohttp.encode_basic_auth(settings.user, settings.password.value)}
@@ -167,7 +167,7 @@ def _parameters(settings: Mapping[str, Any]) -> dict[str, str]:
     return {name: str(int(value) if isinstance(value, bool) else value) for name, value in settings.items()}
 
 
-def _tls(ca_file: str) -> ssl.SSLContext | bool:
+def tls_context(ca_file: str) -> ssl.SSLContext | bool:
     try:
         return ssl.create_default_context(cafile=ca_file) if ca_file else True
     except OSError as error:

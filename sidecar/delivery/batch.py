@@ -14,7 +14,8 @@ import msgspec
 
 from sidecar import ranges
 from sidecar.formats import get_format
-from sidecar.queue.chunk import Entry, Header, Stored, compress
+from sidecar.formats.compression import compress
+from sidecar.queue.chunk import Entry, Header, Stored
 from sidecar.ranges import Ranges
 
 
@@ -49,6 +50,7 @@ class Statement:
         self.parts.append(part)
         self.rows += part.chunk.header.rows
         self.size += part.chunk.header.size
+        self._digest.update(b"%d " % part.number)
         self._digest.update(part.chunk.frame)
 
     def token(self, subset: Ranges | None = None) -> str:
@@ -98,7 +100,7 @@ class Batch:
         self.oldest = min(self.oldest, header.at)
         if header.key:
             self.keys[header.key] = header.at
-        group = part.first if header.alone or header.rejected else header.shape
+        group = (part.first, part.number) if header.alone or header.rejected else header.shape
         if group not in self._open:
             self._open[group] = Statement(self._epoch, header)
             self.statements.append(self._open[group])
@@ -162,7 +164,7 @@ class Pieces:
                     name = old.id if one_each else f"{old.id}.{index}"
                     yield Entry(name, size, rows, old.received_at, old.origin, cause)
                 else:
-                    name = f"{self.statement.epoch}-{part.first}-{index}"
+                    name = f"{self.statement.epoch}-{part.first}-{part.number}-{index}"
                     yield Entry(name, size, rows, header.at, header.origin, cause)
 
     def awaited(self, which: Ranges) -> dict[int, Ranges]:

@@ -51,10 +51,11 @@ class Crew:
         self._tasks = Tasks()
         self._mine: dict[Lane, bool] = {}
         self._members: list[Member] = []
-        self._draining = False
+        self._started = self._draining = False
 
     async def start(self) -> None:
         await self._beat()
+        self._started = True
         self._tasks.spawn(self._keep_beating(), "heartbeat")
         self._tasks.spawn(self._keep_assigning(), "assign lanes")
         self._tasks.spawn(self._keep_sweeping(), "sweep lanes")
@@ -67,16 +68,21 @@ class Crew:
         self._describe_me()
         self._namespace.unworked.set()
 
+    def hurry(self) -> None:
+        """From now on no batch waits to fill."""
+        self._draining = True
+        for job in self._jobs.values():
+            if job.worker:
+                job.worker.drain()
+
     async def stop(self, seconds: float) -> None:
         """Delivers what it can in this time, unless other sidecars will. The rest stays stored."""
         deadline = time.monotonic() + seconds
         me, alive = self._namespace.members.me, self._namespace.members.alive.values()
         covered = {tenant for member in alive if member.id != me.id for tenant in member.tenants}
-        self._draining = True
+        if not self._started:
+            return
         self._assign()
-        for lane, job in self._jobs.items():
-            if job.worker and lane.key.tenant not in covered:
-                job.worker.drain()
 
         def busy() -> bool:
             ours = ((lane, job) for lane, job in self._jobs.items() if lane.key.tenant not in covered)
@@ -214,9 +220,12 @@ class Crew:
                 continue
             if lane.has_backlog:
                 lane.tell(Signal.ROWS)
-            if lane.dead.held:
+            letters = lane.letters.value
+            if lane.dead.held or letters.replays or letters.returned != lane.cursor.value.healed:
                 lane.tell(Signal.LETTERS)
             for stream in (lane.rows, lane.dead):
+                if tenant_now := shared.tenants.by_name.get(lane.key.tenant):
+                    await stream.keep_up(tenant_now.settings.queue.idempotency_window)
                 budget = namespace.budget(lane.key.tenant, stream.pool)
                 if budget.needs_trim(stream, delivering=lane.delivering):
                     await budget.trim(stream, delivering=lane.delivering)

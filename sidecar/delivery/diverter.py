@@ -1,5 +1,6 @@
 """Turns rows of a statement into dead letters, exactly once across a crash at any step."""
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 
@@ -9,9 +10,11 @@ from sidecar import ranges
 from sidecar.delivery import search
 from sidecar.delivery.batch import Doubt, Pieces
 from sidecar.delivery.shift import Shift
+from sidecar.formats.compression import compress
 from sidecar.logs import Throttle
 from sidecar.model import Reason
-from sidecar.queue.chunk import Chunk, Header, compress
+from sidecar.queue.budget import Budget
+from sidecar.queue.chunk import Chunk, Header
 from sidecar.queue.errors import Conflict, Full, TooLarge
 from sidecar.queue.lane import Signal
 from sidecar.queue.records import Diversion, Outcome, Search, Verdict
@@ -44,9 +47,7 @@ class Diverter:
         advance: Callable[[Search, Ranges], Search] = search.without,
     ) -> None:
         """A letter for each piece, in portions. Raises `Full` or `TooLarge` when not even one more fits."""
-        budget = self._shift.shared.namespace.budget(
-            self._shift.tenant.name, Pool.DEAD_LETTERS
-        ).ledger.value.budget
+        budget = self._budget.ledger.value.budget
         most = _PORTION_ROWS
         while verdicts:
             rows = ranges.head(
@@ -76,27 +77,37 @@ class Diverter:
 
     async def finish(self, pieces: Pieces, write: Write | None = None) -> None:
         """Completes the recorded diversion."""
-        shift, budget = (
-            self._shift,
-            self._shift.shared.namespace.budget(self._shift.tenant.name, Pool.DEAD_LETTERS),
-        )
+        settings = self._shift.tenant.settings.queue
         while diversion := self._progress.intent.diversion:
             write = write or await self._encode(pieces, diversion)
             info = await self._dead.refresh()
-            same_stream = info is not None and self._dead.epoch == diversion.epoch
-            if info and same_stream and info.state.last_seq > diversion.after:
-                return await self._done(pieces, diversion)
-            await budget.overdraw(self._dead, write.size, shift.tenant.settings.queue)
-            if info and same_stream and info.state.last_seq == diversion.after:
-                try:
-                    await self._dead.append(write, {"Nats-Expected-Last-Sequence": str(diversion.after)})
-                except Conflict:
-                    continue
-                return await self._done(pieces, diversion)
-            self._progress.note_intent(diversion=await self._aim(diversion))  # the stream was lost meanwhile
-            await self._progress.save()
-            write = None
-        return None
+            last = info.state.last_seq if info and self._dead.epoch == diversion.epoch else -1
+            if last > diversion.after and await self._is_stored(diversion, last):
+                break
+            await self._budget.overdraw(self._dead, write.size, settings)
+            if last >= diversion.after:
+                with contextlib.suppress(Conflict):
+                    await self._dead.append(write, after=last)
+                    break
+            else:  # the stream was lost meanwhile
+                self._progress.note_intent(diversion=await self._aim(diversion))
+                await self._progress.save()
+                write = None
+        assert diversion
+        await self._done(pieces, diversion)
+
+    async def _is_stored(self, diversion: Diversion, last: int) -> bool:
+        """The lane has moved: by this diversion, which may have left again since, or by a torn write of it."""
+        async with contextlib.aclosing(self._dead.read(diversion.after, last)) as chunks:
+            if await anext(chunks, None):
+                return True
+        letters, ordinal = await self._shift.lane.letters.load(), diversion.ordinal
+        left = letters.store.ordinal > ordinal or ranges.within(letters.gone, ordinal, ordinal + 1)
+        return letters.epoch == diversion.epoch and bool(left)
+
+    @property
+    def _budget(self) -> Budget:
+        return self._shift.shared.namespace.budget(self._shift.tenant.name, Pool.DEAD_LETTERS)
 
     async def _store(
         self,

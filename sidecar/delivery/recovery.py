@@ -10,11 +10,12 @@ from sidecar.delivery import backoff
 from sidecar.delivery.batch import Doubt
 from sidecar.delivery.shift import Shift, Stuck
 from sidecar.formats import Framed, get_format
+from sidecar.formats.compression import compress
 from sidecar.logs import Throttle
 from sidecar.model import DeadLetter, Failure, Kind, Reason
 from sidecar.plugin import BackoffOpen, Park
 from sidecar.plugin_host.calls import PluginFailed
-from sidecar.queue.chunk import Cause, compress
+from sidecar.queue.chunk import Cause
 from sidecar.queue.lane import Signal
 from sidecar.queue.records import Parking, Trouble
 from sidecar.queue.stream import Pool

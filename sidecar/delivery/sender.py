@@ -18,8 +18,9 @@ from sidecar.delivery.diverter import Diverter
 from sidecar.delivery.dry_run import find_unparsable
 from sidecar.delivery.shift import Shift, Stuck
 from sidecar.formats import Framed
+from sidecar.formats.compression import compress
 from sidecar.model import Failure, Kind, Reason
-from sidecar.queue.chunk import Cause, compress
+from sidecar.queue.chunk import Cause
 from sidecar.queue.errors import Full, TooLarge
 from sidecar.queue.records import Search, Verdict
 from sidecar.ranges import Ranges

@@ -93,14 +93,13 @@ class Worker:
         async with contextlib.aclosing(lane.rows.read(cursor.seq, through, max(granted, 1 << 16))) as parts:
             async for part in parts:
                 header = part.chunk.header
-                over = (
-                    batch.rows + header.rows > limits.max_rows or batch.size + header.size > limits.max_bytes
+                full = (
+                    batch.rows + header.rows > limits.max_rows
+                    or batch.size + header.size > limits.max_bytes
+                    or batch.stored_bytes >= granted
+                    or batch.chunks >= _MAX_CHUNKS
                 )
-                if (
-                    not cursor.intent
-                    and batch.chunks
-                    and (over or batch.stored_bytes >= granted or batch.chunks >= _MAX_CHUNKS)
-                ):
+                if full and batch.chunks and not cursor.intent and part.number == 0:  # never within a write
                     self._hurry = True  # more is waiting
                     break
                 batch.add(part)

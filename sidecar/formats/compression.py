@@ -54,6 +54,16 @@ class Decoder:
         """Raises CorruptBody if the body stopped in the middle of a frame. An empty body is whole."""
 
 
+def compress(data: bytes) -> bytes:
+    """One zstd frame, at the level that costs least."""
+    return zstd.compress(data, 1)
+
+
+def decompress(frames: bytes) -> bytes:
+    """For frames that we made ourselves: their size is not bounded here."""
+    return zstd.decompress(frames)
+
+
 def decoder(encoding: str) -> Decoder:
     """A new decoder for a Content-Encoding, or for "clickhouse", the framing of `decompress=1`."""
     match name := encoding.strip().lower():

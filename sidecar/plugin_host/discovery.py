@@ -32,6 +32,7 @@ class Prepared:
     """A plugin that has been loaded and checked, but not set up."""
 
     name: str
+    instance: Any
     hooks: dict[str, pluggy.HookImpl]
     settings: Any
 
@@ -82,10 +83,10 @@ def prepare(installed: Installed, settings: Settings, files: set[Path]) -> Prepa
         if table.replace("_", "-") == name.replace("_", "-"):
             raw |= values
     if kind := getattr(plugin, "Settings", None):
-        return Prepared(name, implementations, convert(raw, kind, f"plugins.{name}", files))
+        return Prepared(name, plugin, implementations, convert(raw, kind, f"plugins.{name}", files))
     if raw:
         raise UserError(f"unknown setting plugins.{name}.{next(iter(raw))}: that plugin takes no settings")
-    return Prepared(name, implementations, None)
+    return Prepared(name, plugin, implementations, None)
 
 
 def load(installed: Installed) -> tuple[Any, dict[str, pluggy.HookImpl]]:

@@ -1,11 +1,13 @@
 """The enabled plugins as one: what the core calls."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import contextlib
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from sidecar.metrics import Metrics
 from sidecar.model import DeadLetter, Selection, UserError
 from sidecar.plugin import (
     Allow,
@@ -22,7 +24,8 @@ from sidecar.plugin import (
 from sidecar.plugin_host import discovery
 from sidecar.plugin_host.calls import PluginFailed
 from sidecar.plugin_host.discovery import Prepared
-from sidecar.plugin_host.running import Running, Services
+from sidecar.plugin_host.running import Running
+from sidecar.plugin_host.services import Services
 from sidecar.settings import Settings
 from sidecar.tasks import Tasks
 
@@ -92,18 +95,48 @@ class Plugins:
                 await old.stop()
             if name not in plan.plugins:
                 del self.running[name]
-                continue
-            plugin = Running(plan.plugins[name], services)
-            try:
-                await plugin.start()
-                self._check_store(plugin)
-                self.running[name] = plugin
-            except (PluginFailed, UserError) as error:
-                await plugin.stop()
-                self.running.pop(name, None)
-                self._broken[name] = str(error)
-                faults.append(UserError(str(error)) if isinstance(error.__cause__, UserError) else error)
+            elif fault := await self._start(plan.plugins[name], services):
+                faults.append(fault)
         return faults
+
+    @contextlib.asynccontextmanager
+    async def trial(self, settings: Settings, services: Services) -> AsyncIterator["Plugins"]:
+        """The plugins as they would be under `settings`, to be asked about a reload that may not happen.
+
+        Those that would change are set up a second time, beside the running ones, without their tasks. One
+        that is a module cannot be, so it answers as it is. Raises `UserError` if a `setup` does.
+        """
+        trial, plan = Plugins(self._given), self.plan(settings)
+        changed = self.changes(plan)
+        for name, prepared in plan.plugins.items():
+            if name in self.running and (
+                name not in changed or self.running[name].instance is prepared.instance
+            ):
+                trial.running[name] = self.running[name]
+        kept = set(trial.running)
+        sandbox = replace(services, metrics=Metrics(), runs_tasks=False)
+        try:
+            for name in plan.plugins.keys() - kept:
+                if isinstance(fault := await trial._start(plan.plugins[name], sandbox), UserError):
+                    raise fault
+            yield trial
+        finally:
+            await asyncio.gather(
+                *(plugin.stop() for name, plugin in trial.running.items() if name not in kept)
+            )
+
+    async def _start(self, prepared: Prepared, services: Services) -> Exception | None:
+        plugin = Running(prepared, services)
+        try:
+            await plugin.start()
+            self._check_store(plugin)
+        except (PluginFailed, UserError) as error:
+            await plugin.stop()
+            self.running.pop(plugin.name, None)
+            self._broken[plugin.name] = str(error)
+            return UserError(str(error)) if isinstance(error.__cause__, UserError) else error
+        self.running[plugin.name] = plugin
+        return None
 
     async def stop(self) -> None:
         await self._tasks.stop()

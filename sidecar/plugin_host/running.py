@@ -3,17 +3,16 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import structlog
 from prometheus_client import Counter, Gauge
 from structlog.typing import FilteringBoundLogger
 
-from sidecar.metrics import Metrics
 from sidecar.plugin import ClickHouse, InsertError, LaneStatus, Store
 from sidecar.plugin_host.calls import Caller, PluginFailed
 from sidecar.plugin_host.discovery import Prepared
+from sidecar.plugin_host.services import Services
 from sidecar.tasks import Tasks, cancel
 
 M = TypeVar("M", Counter, Gauge)
@@ -21,27 +20,13 @@ M = TypeVar("M", Counter, Gauge)
 _WAITING_EVENTS = 1000
 
 
-@dataclass(frozen=True)
-class Services:
-    """What the rest of the sidecar lends to plugins."""
-
-    namespace: str
-    metrics: Metrics
-    timeout: Callable[[], float]
-    status: Callable[[], Awaitable[Sequence[LaneStatus]]]
-    clickhouse: Callable[[str], ClickHouse]
-    leads: Callable[[str], Awaitable[bool]]
-    """Whether this sidecar is the one to run a plugin's singletons just now."""
-    recall: Callable[[str], Awaitable[Any]]
-    remember: Callable[[str, Any], Awaitable[None]]
-
-
 class Running:
     def __init__(self, prepared: Prepared, services: Services) -> None:
         self.name = prepared.name
+        self.instance = prepared.instance
         self.hooks = prepared.hooks
         self.settings = prepared.settings
-        self.namespace = services.namespace
+        self.namespace = services.namespace.name
         self.log: FilteringBoundLogger = structlog.get_logger().bind(plugin=self.name)
         self.store: Store | None = None
         self.caller = Caller(self.name, services.metrics, services.timeout)
@@ -51,7 +36,7 @@ class Running:
         self._errors: asyncio.Queue[InsertError] = asyncio.Queue(_WAITING_EVENTS)
         self._collectors: list[Counter | Gauge] = []
         self._closers: list[Callable[[], Awaitable[None]]] = []
-        self._stopped = False
+        self._stopped = self._has_singletons = False
 
     async def start(self) -> None:
         if "setup" in self.hooks:
@@ -63,6 +48,8 @@ class Running:
         self._stopped = True
         with contextlib.suppress(PluginFailed):
             await self.caller.call("stop", self._tasks.stop)
+        if self._has_singletons:
+            await self._services.resign(self.name)
         for close in reversed(self._closers):
             with contextlib.suppress(PluginFailed):
                 await self.caller.call("stop", close)
@@ -97,7 +84,7 @@ class Running:
 
     def spawn(self, work: Callable[[], Awaitable[None]], *, singleton: bool = False) -> None:
         def start() -> None:
-            if not self._stopped:
+            if self._services.runs_tasks and not self._stopped:
                 self._tasks.spawn(
                     self._lead(work) if singleton else self._supervise(work), f"{self.name} task"
                 )
@@ -137,12 +124,14 @@ class Running:
             pause = min(pause * 2, 10)
 
     async def _lead(self, work: Callable[[], Awaitable[None]]) -> None:
+        self._has_singletons = True
         while True:
-            while not await self._services.leads(self.name):  # noqa: ASYNC110
+            while not await self._services.leads(self.name, leading=False):  # noqa: ASYNC110
                 await asyncio.sleep(0.5)
             task = self._tasks.spawn(self._supervise(work), f"{self.name} singleton")
-            while not task.done() and await self._services.leads(self.name):
+            while not task.done() and await self._services.leads(self.name, leading=True):
                 await asyncio.wait([task], timeout=1)
             if task.done():
                 return
             await cancel(task)
+            await self._services.resign(self.name)

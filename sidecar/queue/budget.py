@@ -32,10 +32,18 @@ def floor(budget: int) -> int:
     return max(512, min(64 << 10, budget // 256))
 
 
-def limit(ledger: Ledger, lane: str, *, delivering: bool) -> int:
-    """The most that a lane may reserve. A tenth of the budget is kept for lanes that are delivering."""
-    others = sum(ledger.grants.values()) - ledger.grants.get(lane, 0)
+def limit(ledger: Ledger, lane: str, *, delivering: bool, granted: int | None = None) -> int:
+    """A lane's share. A tenth of the budget is kept for lanes that are delivering.
+
+    `granted` is the sum of the grants, for a caller that asks about every lane.
+    """
+    others = (sum(ledger.grants.values()) if granted is None else granted) - ledger.grants.get(lane, 0)
     return share(ledger.budget if delivering else ledger.budget * 9 // 10, others)
+
+
+def allowed(ledger: Ledger, lane: str, *, delivering: bool, granted: int | None = None) -> int:
+    """The most that a lane may reserve: its share, but never less than the floor."""
+    return max(floor(ledger.budget), limit(ledger, lane, delivering=delivering, granted=granted))
 
 
 class Budget:
@@ -57,8 +65,7 @@ class Budget:
             def grant(ledger: Ledger) -> Ledger:
                 if stream.id not in ledger.grants and self._pool is Pool.QUEUE:
                     _check_table_count(ledger, settings)
-                allowed = max(floor(ledger.budget), limit(ledger, stream.id, delivering=delivering))
-                if need > allowed:
+                if need > allowed(ledger, stream.id, delivering=delivering):
                     raise self._refusal(ledger, stream, size)
                 # Doubling keeps resizes rare. The reserve is lent only as far as it is needed.
                 generous = min(2 * need, ceiling, limit(ledger, stream.id, delivering=False))

@@ -1,19 +1,22 @@
 """A chunk, and how it is laid out in messages. This is a stored format: see docs/storage.md."""
 
 import struct
+import zlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
-import zstandard
 from msgspec import Struct
 
+from sidecar.formats.compression import compress, decompress
 from sidecar.model import Shape
 from sidecar.queue.errors import UnknownFormat
 
 VERSION = 1
 
 _PART = struct.Struct(">BHH")  # version, index, count
-_HEAD = struct.Struct(">I?")  # the header's length, and whether it is compressed
+_HEAD = struct.Struct(">?II")  # whether the header is compressed, its length, the frame's length
+_OVERHEAD = 130  # the least that JetStream adds to one of our messages
 _PACK_FROM = 1024
 
 
@@ -65,34 +68,36 @@ class Chunk(NamedTuple):
     """The rows, as one zstd frame."""
 
     def data(self) -> bytes:
-        return zstandard.decompress(self.frame)
+        return decompress(self.frame)
 
 
 class Stored(NamedTuple):
-    """A chunk as read back, with the sequences of its first and last message."""
+    """A chunk as read back. The chunks of one write share its messages, and so all but `number`."""
 
     first: int
     last: int
+    number: int
+    """Its place in the write, from 0."""
     chunk: Chunk
     mark: int
     """A checksum of the last message, by which a reused sequence is noticed."""
     stored_bytes: int
+    """About what the write counts against its stream's limit; given for its first chunk only."""
 
 
 _encoder = msgspec.msgpack.Encoder()
 _decoder = msgspec.msgpack.Decoder(Header)
 
 
-def compress(data: bytes) -> bytes:
-    return zstandard.compress(data, 1)
-
-
-def encode(chunk: Chunk, limit: int) -> list[bytes]:
-    """The chunk as messages of at most `limit` bytes. They are cut anywhere, so any format and row size fits."""
-    header = _encoder.encode(chunk.header)
-    if packed := len(header) > _PACK_FROM:
-        header = compress(header)
-    whole = memoryview(b"".join((_HEAD.pack(len(header), packed), header, chunk.frame)))
+def encode(chunks: Sequence[Chunk], limit: int) -> list[bytes]:
+    """One write as messages of at most `limit` bytes. It is cut anywhere, so any format and row size fits."""
+    fields: list[bytes] = []
+    for chunk in chunks:
+        header = _encoder.encode(chunk.header)
+        if packed := len(header) > _PACK_FROM:
+            header = compress(header)
+        fields += (_HEAD.pack(packed, len(header), len(chunk.frame)), header, chunk.frame)
+    whole = memoryview(b"".join(fields))
     starts = range(0, len(whole), limit - _PART.size)
     return [_PART.pack(VERSION, i, len(starts)) + whole[at : at + starts.step] for i, at in enumerate(starts)]
 
@@ -100,30 +105,36 @@ def encode(chunk: Chunk, limit: int) -> list[bytes]:
 class Assembler:
     """Puts messages together again, in the order in which they were stored.
 
-    Parts without their fellows are passed over: they are the remains of a write that was never
-    acknowledged, or of dead letters that were being deleted.
+    Parts without their fellows are passed over. They are the remains of a write that was never acknowledged
+    (a full disk can tear even an atomic batch), or of dead letters that were being deleted.
     """
 
     def __init__(self) -> None:
         self._parts: list[memoryview] = []
         self._last = 0
 
-    def add(self, seq: int, message: bytes) -> tuple[int, Chunk] | None:
-        """The first sequence and the chunk, if this message completes one."""
+    def add(self, seq: int, message: bytes) -> list[Stored]:
+        """The chunks of the write that this message completes, if it does."""
         if len(message) < _PART.size or message[0] != VERSION:
             raise UnknownFormat(f"message {seq} of this lane", message[0] if message else None)
         _, index, count = _PART.unpack_from(message)
         if index != len(self._parts) or seq != self._last + 1:
             self._parts = []
         if index != len(self._parts):
-            return None
+            return []
         self._parts.append(memoryview(message)[_PART.size :])
         self._last = seq
         if index + 1 < count:
-            return None
-        whole = self._parts[0] if count == 1 else memoryview(b"".join(self._parts))
+            return []
+        rest = self._parts[0] if count == 1 else memoryview(b"".join(self._parts))
         self._parts = []
-        length, packed = _HEAD.unpack_from(whole)
-        header = whole[_HEAD.size : _HEAD.size + length]
-        decoded = _decoder.decode(zstandard.decompress(header) if packed else header)
-        return seq - index, Chunk(decoded, bytes(whole[_HEAD.size + length :]))
+        found: list[Stored] = []
+        mark, size = zlib.crc32(message), len(rest) + count * _OVERHEAD
+        while rest:
+            packed, header_size, frame_size = _HEAD.unpack_from(rest)
+            middle = _HEAD.size + header_size
+            header, frame = bytes(rest[_HEAD.size : middle]), bytes(rest[middle : middle + frame_size])
+            chunk = Chunk(_decoder.decode(decompress(header) if packed else header), frame)
+            found.append(Stored(seq - index, seq, len(found), chunk, mark, 0 if found else size))
+            rest = rest[middle + frame_size :]
+        return found

@@ -105,6 +105,12 @@ class Connection:
         self._problem = ""
         self.generation += 1
 
+    def use_login(self, settings: NatsSettings) -> None:
+        """Takes effect at the next reconnection, which NATS forces when it drops the old login."""
+        self._settings = settings
+        options = self._options()
+        self._client.options.update({name: options[name] for name in ("user", "password", "token")})
+
     async def close(self) -> None:
         self._closing = True
         with contextlib.suppress(Exception):

@@ -163,17 +163,21 @@ class JetStream:
             if m.headers
         ]
 
-    async def publish(self, messages: Sequence[tuple[str, bytes]], headers: dict[str, str]) -> Ack:
-        """Stores all of `messages` or none. `headers` go with the first; the ack is of the last."""
+    async def publish(
+        self, messages: Sequence[tuple[str, bytes]], *, first: dict[str, str], last: dict[str, str]
+    ) -> Ack:
+        """Stores `messages` as one atomic batch, with these headers on the first and the last. The ack is the last's."""
         if len(messages) == 1:
-            return _decode((await self.connection.request(*messages[0], headers))[0].data, Ack)
+            return _decode((await self.connection.request(*messages[0], first | last or None))[0].data, Ack)
         batch = secrets.token_hex(8)
         for number, (subject, data) in enumerate(messages, 1):
-            marks = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(number)}
+            headers = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(number)}
+            if number == 1:
+                headers |= first
             if number == len(messages):
-                marks["Nats-Batch-Commit"] = "1"
+                headers |= last | {"Nats-Batch-Commit": "1"}
             # Each is answered before the next is sent, which keeps a large write out of the client's buffer.
-            (reply,) = await self.connection.request(subject, data, marks | headers if number == 1 else marks)
+            (reply,) = await self.connection.request(subject, data, headers)
             if reply.data:
                 _decode(reply.data, _Reply)
         return _decode(reply.data, Ack)

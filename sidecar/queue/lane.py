@@ -42,6 +42,8 @@ class Lane:
         """What this process has added since the last batch was read."""
         self.unreadable = ""
         """Why this release cannot work the lane, if it cannot."""
+        self.writers = 0
+        """Requests that are storing rows in it just now."""
         self.announced = False
         """Another sidecar has spoken of it, so it exists even if we have not seen its streams."""
         self._moved = asyncio.Event()

@@ -16,7 +16,7 @@ from sidecar.queue.lane import Lane, Signal
 from sidecar.queue.members import Member, Members
 from sidecar.queue.state import Record, State
 from sidecar.queue.stream import Pool, identify
-from sidecar.settings import NatsSettings
+from sidecar.settings.types import NatsSettings, QueueSettings
 
 _SIGNAL_SECONDS = 0.02
 
@@ -49,20 +49,36 @@ class Namespace:
             self.lanes[key] = self._by_id[lane.id] = lane
         return lane
 
-    def discard(self, lane: Lane) -> None:
+    def discard(self, lane: Lane) -> bool:
         """Forgets a lane that was never made, so that refused names cost no memory."""
-        if not (lane.rows.info or lane.dead.info or lane.announced):
-            self.lanes.pop(lane.key, None)
-            self._by_id.pop(lane.id, None)
+        unused = not (lane.rows.info or lane.dead.info or lane.announced or lane.writers or lane.listeners)
+        if unused and self.lanes.get(lane.key) is lane:
+            del self.lanes[lane.key], self._by_id[lane.id]
+        return unused
 
     def existing(self, tenant: str | None = None) -> list[Lane]:
         lanes = (lane for key, lane in self.lanes.items() if tenant in (None, key.tenant))
         return [lane for lane in lanes if lane.rows.info or lane.dead.info]
 
+    def held(self, tenant: str, pool: Pool) -> int:
+        return sum(lane.stream(pool).held for lane in self.existing(tenant))
+
     def budget(self, tenant: str, pool: Pool) -> Budget:
         if (tenant, pool) not in self._budgets:
             self._budgets[tenant, pool] = Budget(self.state, tenant, pool, self._free_disk)
         return self._budgets[tenant, pool]
+
+    async def ensure(self, key: LaneKey, settings: QueueSettings) -> Lane:
+        """The lane, made now if it has taken no rows yet."""
+        lane = self.lane(key)
+        lane.writers += 1
+        try:
+            if not await lane.rows.refresh():
+                await self.budget(key.tenant, Pool.QUEUE).grow(lane.rows, 0, settings, delivering=True)
+        finally:
+            lane.writers -= 1
+            self.discard(lane)
+        return lane
 
     async def survey(self) -> None:
         """Brings what we know of every lane up to date."""

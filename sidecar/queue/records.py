@@ -43,7 +43,7 @@ class Verdict(_Record, frozen=True):
 
 
 class Diversion(_Record, frozen=True):
-    """Dead letters on their way. They are stored if, and only if, their lane has moved past `after`."""
+    """Dead letters on their way. They will follow sequence `after` of the dead-letter lane, from `ordinal` on."""
 
     verdicts: tuple[Verdict, ...]
     epoch: str

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import msgspec
-import zstandard
 from msgspec import Struct
 
-from sidecar.queue.errors import Conflict, UnknownFormat
+from sidecar.formats.compression import compress, decompress
+from sidecar.queue.errors import Conflict, TooLarge, UnknownFormat
 from sidecar.queue.jetstream import JetStream, Message
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class State:
         self._replicas = replicas
 
     async def create(self) -> None:
-        await self._jetstream.create(
+        info = await self._jetstream.create(
             {
                 "name": self._stream,
                 "subjects": [self._prefix + ">"],
@@ -49,6 +49,9 @@ class State:
             }
         )
 
+        if info.config["num_replicas"] < self._replicas:
+            await self._jetstream.update(info.config | {"num_replicas": self._replicas})
+
     async def get(self, key: str, kind: type[T]) -> tuple[T | None, int]:
         """The value and its revision, from the leader; `(None, 0)` if there is none."""
         found = await self._jetstream.get(self._stream, last_by_subj=self._prefix + key)
@@ -61,8 +64,10 @@ class State:
             headers["Nats-TTL"] = f"{math.ceil(ttl)}s"
         data = msgspec.json.encode({"version": VERSION, "value": value})
         if len(data) > _PACK_FROM:
-            data = zstandard.compress(data)
-        return (await self._jetstream.publish([(self._prefix + key, data)], headers)).seq
+            data = compress(data)
+        if len(data) > self._jetstream.connection.max_payload - 512:  # NATS would close the connection for it
+            raise TooLarge(f"the record {key} has {len(data)} bytes, which is over NATS's max_payload")
+        return (await self._jetstream.publish([(self._prefix + key, data)], first=headers, last={})).seq
 
     async def scan(self, pattern: str, after: int = 0) -> list[Message]:
         """The keys written since revision `after`, from any replica: they may be a moment old."""
@@ -76,9 +81,7 @@ class State:
 
 
 def decode(data: bytes, kind: type[T]) -> T:
-    envelope = msgspec.json.decode(
-        data if data.startswith(b"{") else zstandard.decompress(data), type=_Envelope
-    )
+    envelope = msgspec.json.decode(data if data.startswith(b"{") else decompress(data), type=_Envelope)
     if envelope.version != VERSION:
         raise UnknownFormat("a record in the KV bucket", envelope.version)
     return msgspec.json.decode(envelope.value, type=kind)

@@ -32,9 +32,10 @@ class Pool(StrEnum):
 
 
 class Write(NamedTuple):
-    """Chunks as messages, each with the rows that its subject will name."""
+    """Chunks as messages, to be stored all or none."""
 
-    messages: list[tuple[int, bytes]]
+    messages: list[bytes]
+    rows: int
     size: int
     """A little more than it will count against a stream's limit."""
 
@@ -103,24 +104,35 @@ class Stream:
         ):
             self.learn(await self._jetstream.update(info.config | changes))
 
+    async def keep_up(self, idempotency_window: float) -> None:
+        """Brings a stream that was made under other settings up to these. Replicas are only ever added."""
+        if self.info:
+            config = self.info.config
+            replicas = max(config["num_replicas"], self._replicas)
+            wanted = {"duplicate_window": int(idempotency_window * 1e9), "num_replicas": replicas}
+            if config | wanted != config:
+                await self.configure(**wanted)
+
     def encode(self, *contents: Chunk) -> Write:
         limit = min(self._jetstream.connection.max_payload, _MESSAGE_BYTES) - _HEADER_ROOM
-        messages = [
-            (0 if index else chunk.header.rows, part)
-            for chunk in contents
-            for index, part in enumerate(chunks.encode(chunk, limit))
-        ]
+        messages = chunks.encode(contents, limit)
         if len(messages) > _MAX_MESSAGES:
             raise TooLarge(
                 "it needs more than 1,000 NATS messages: send less at once, or raise NATS's max_payload"
             )
-        return Write(messages, sum(len(part) + len(self._base) + 220 for _, part in messages))
+        size = sum(len(part) + len(self._base) + 220 for part in messages)
+        return Write(messages, sum(chunk.header.rows for chunk in contents), size)
 
-    async def append(self, write: Write, headers: dict[str, str]) -> Ack:
+    async def append(self, write: Write, *, write_id: str = "", after: int | None = None) -> Ack:
+        """A `write_id` that was stored before is not stored again. `after` must be the stream's last sequence."""
         # The row count in the subject lets JetStream count a backlog that nobody has to read.
+        *parts, last = write.messages
         base = f"{self._base}.{self.epoch}."
+        messages = [(f"{base}0", part) for part in parts] + [(f"{base}{write.rows}", last)]
         ack = await self._jetstream.publish(
-            [(f"{base}{rows}", part) for rows, part in write.messages], headers
+            messages,
+            first={} if after is None else {"Nats-Expected-Last-Sequence": str(after)},
+            last={"Nats-Msg-Id": write_id} if write_id else {},  # so that a torn write has not used it up
         )
         self.held += write.size
         return ack
@@ -135,7 +147,6 @@ class Stream:
     ) -> AsyncGenerator[Stored, None]:
         """Every whole chunk held in this range, in order. It ends early only if the leader has no more."""
         assembler, subject = chunks.Assembler(), f"{self._base}.{self.epoch}.*"
-        size = 0
         while after < through:
             page = await self._jetstream.read(
                 self.name, subject, after + 1, min(through - after, 2000), page_bytes
@@ -148,10 +159,8 @@ class Stream:
             for after, _, data in page:  # noqa: B020
                 if after > through:
                     return
-                size += len(data) + len(subject) + 60
-                if whole := assembler.add(after, data):
-                    yield Stored(whole[0], after, whole[1], zlib.crc32(data), size)
-                    size = 0
+                for stored in assembler.add(after, data):
+                    yield stored
 
     async def mark(self, seq: int) -> int | None:
         found = await self._jetstream.get(self.name, seq=seq)

@@ -41,7 +41,7 @@ class Writer:
         """Raises `Full` or `NatsAway`. After `NoAnswer`, the write may be stored all the same."""
         stream = self._lane.rows
         write = stream.encode(*chunks)
-        headers = {"Nats-Msg-Id": key or secrets.token_urlsafe(12)}
+        write_id = key or secrets.token_urlsafe(12)
         started, in_doubt, crowded = time.monotonic(), False, False
         while True:
             try:
@@ -55,7 +55,7 @@ class Writer:
                         if crowded or not (stream.info and (key or in_doubt)):
                             raise
                 epoch = stream.epoch
-                ack = await stream.append(write, headers)
+                ack = await stream.append(write, write_id=write_id)
                 break
             except NatsAway as error:
                 code = error.code if isinstance(error, Refused) else 0

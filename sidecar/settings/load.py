@@ -44,7 +44,9 @@ class Source:
             if key not in known:
                 raise unknown_key("", key, known)
             _section(value, key)
-        sections = {name: convert(raw.get(name, {}), kind, name, files) for name, kind in _SECTIONS.items()}
+        sections: Raw = {
+            name: convert(raw.get(name, {}), kind, name, files) for name, kind in _SECTIONS.items()
+        }
         plugins = raw.get("plugins", {})
         own = {key: value for key, value in plugins.items() if not isinstance(value, dict)}
         # The top level first, so that its mistakes are reported there and not under a tenant.
@@ -59,7 +61,7 @@ class Source:
             files=frozenset(files),
             **sections,
         )
-        _check_tenants(settings)
+        check_tenants(settings)
         return settings
 
     def _read(self, files: set[Path]) -> Raw:
@@ -111,6 +113,8 @@ def _tenant(top: Raw, own: Any, path: str, files: set[Path]) -> TenantSettings:
     raw = merge({key: top.get(key, {}) for key in _INHERITED}, _section(own, path))
     raw_tables = _section(raw.pop("tables"), f"{path}.tables")
     tenant = convert(raw, TenantSettings, path, files)
+    if tenant.clickhouse.ca_file:
+        read_file(Path(tenant.clickhouse.ca_file), f"{path}.clickhouse.ca_file".lstrip("."), files)
     letters = tenant.dead_letters
     inherited = {
         "batch": top.get("batch", {}),
@@ -134,7 +138,7 @@ def _table(name: str, tenant: TenantSettings, where: str) -> Table:
         raise SettingsError(f"{where}: {error}") from None
 
 
-def _check_tenants(settings: Settings) -> None:
+def check_tenants(settings: Settings) -> None:
     owners: dict[str, str] = {}
     for name, tenant in settings.tenants.items():
         if not types.NAME.fullmatch(name):

@@ -88,6 +88,7 @@ class ServerSettings(Struct, frozen=True):
     max_body: Size = Size(64 * MiB)
     intake_memory: Size = Size(128 * MiB)
     delivery_memory: Size = Size(96 * MiB)
+    max_connections: Positive = 4096
     body_timeout: Duration = Duration(60)
     wait_timeout: Duration = Duration(30)
     drain_timeout: Duration = Duration(20)

@@ -3,12 +3,14 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any
 
 import pytest
+import pytest_asyncio
 
 from sidecar.embedded import EmbeddedClickHouse, EmbeddedNats
+from sidecar.testing.proxy import Proxy
 
 Background = Callable[[Coroutine[Any, Any, Any]], Any]
 
@@ -46,3 +48,12 @@ def nats_server(background: Background, tmp_path_factory: pytest.TempPathFactory
     background(server.start())
     yield server
     background(server.stop())
+
+
+@pytest_asyncio.fixture
+async def proxy(clickhouse_url: str) -> AsyncIterator[Proxy]:
+    """Stands before ClickHouse, for a lost reply or an outage: `start_sidecar(clickhouse={"url": proxy.url})`."""
+    between = Proxy(clickhouse_url)
+    await between.start()
+    yield between
+    await between.stop()

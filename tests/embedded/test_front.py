@@ -10,10 +10,10 @@ import aiohttp
 import clickhouse_connect
 import lz4.frame
 import pytest
-import zstandard
 from yarl import URL
 
 from sidecar.embedded import EmbeddedClickHouse
+from sidecar.formats.compression import compress
 from tests.embedded.support import ask, sql, until
 
 
@@ -86,7 +86,7 @@ async def test_data_is_never_sql(url, table):
     [
         ("gzip", lambda a, b: gzip.compress(a) + gzip.compress(b)),
         ("deflate", lambda a, b: zlib.compress(a + b)),
-        ("zstd", lambda a, b: zstandard.compress(a) + zstandard.compress(b)),
+        ("zstd", lambda a, b: compress(a) + compress(b)),
         ("lz4", lambda a, b: lz4.frame.compress(a) + lz4.frame.compress(b)),
     ],
 )

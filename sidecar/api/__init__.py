@@ -1,0 +1,1 @@
+"""The HTTP routes: ingest, ClickHouse's protocol, ops; and who is calling."""

@@ -1,0 +1,154 @@
+"""`POST /v1/ingest`: rows as JSON, CSV or TSV, checked against their table."""
+
+import bisect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from aiohttp import web
+from msgspec.structs import replace
+
+from sidecar.api import access
+from sidecar.api.bodies import Body
+from sidecar.api.context import Context
+from sidecar.api.refusals import Refusal, json_refusal, json_reply, refusal_for
+from sidecar.intake.intake import fingerprint
+from sidecar.intake.screen import Screen, Screened
+from sidecar.model import LaneKey, Reason, Table
+from sidecar.queue.chunk import Cause
+from sidecar.schema import Options, Reject
+from sidecar.settings import Settings
+from sidecar.tasks import crunch
+from sidecar.tenants import Tenant
+
+MAX_ERRORS = 100
+_MAX_TARGETS = 4096
+_FLAGS = {"true": True, "1": True, "false": False, "0": False}
+_PARAMETERS = {"table", "wait", *Options.__struct_fields__} - {"text"}
+
+
+class _Target(NamedTuple):
+    """All that a URL decides, worked out once."""
+
+    key: LaneKey
+    options: Options
+    wait: bool
+    dead_letters: bool
+
+
+class Ingest:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._screen = Screen(context.catalog, context.tenants, context.intake)
+        self._targets: dict[tuple[str, str], _Target] = {}
+        self._settings: Settings | None = None
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.post("/v1/ingest", self.handle), web.post("/v1/ingest/{table:.+}", self.handle)]
+
+    async def handle(self, request: web.Request) -> web.Response:
+        context, name = self._context, ""
+        context.in_hand += 1
+        try:
+            access.refuse_pages(request, context.tenants.settings.server.listen)
+            tenant = access.identify(request, context.tenants)
+            name = tenant.name
+            return await self._ingest(request, tenant)
+        except Exception as error:
+            refusal = refusal_for(error)
+            context.metrics.refused.labels(name, refusal.status).inc()
+            return json_refusal(refusal)
+        finally:
+            context.in_hand -= 1
+
+    async def _ingest(self, request: web.Request, tenant: Tenant) -> web.Response:
+        context, headers, server = self._context, request.headers, self._context.tenants.settings.server
+        key, options, wait, dead_letters = self._target(request, tenant)
+        context.require_intake()
+        idempotency = headers.get("Idempotency-Key", "")
+        if not idempotency:  # a retry must hear that it was stored, even by a lane that is full
+            context.intake.admit(key, request.content_length or 0)
+        with Body(request, tenant.name, context.memory, server) as upload:
+            body = await upload.read()
+            screened = await self._screen.check(key, body, headers.get("Content-Type", ""), options)
+            good, invalid = screened.good, screened.invalid
+            if not good.rows or (invalid and not dead_letters):
+                raise _nothing_to_store(screened)
+            if idempotency:
+                idempotency = await crunch(len(body), fingerprint, idempotency, body)
+            stored = await context.intake.store(
+                key, screened.shape, good, idempotency=idempotency, invalid=invalid, awaited=wait
+            )
+        rows, rejects = good.rows, invalid.rejects if invalid else ()
+        extra = {"Idempotent-Replayed": "true"} if stored.receipt.duplicate else None
+        if not (wait or rejects or extra):
+            reply = b'{"accepted":%d,"dead_lettered":0,"errors":[]}' % rows
+            return web.Response(body=reply, content_type="application/json")
+        result: dict[str, Any] = {"accepted": rows, "dead_lettered": len(rejects), "errors": _errors(rejects)}
+        if not wait:
+            return json_reply(result, headers=extra)
+        skips = [reject.index - count for count, reject in enumerate(rejects)]
+        del body, screened, good, invalid, rejects  # no longer counted against the allowance
+        diverted = await context.intake.outcome(key, stored, rows, server.wait_timeout)
+        if diverted is None or any(cause.reason == Reason.PARKED for cause in diverted.values()):
+            return json_reply(result | {"delivered": False}, 202, extra)
+        return json_reply(_with_diverted(result, diverted, skips), headers=extra)
+
+    def _target(self, request: web.Request, tenant: Tenant) -> _Target:
+        settings = self._context.tenants.settings
+        if settings is not self._settings or len(self._targets) > _MAX_TARGETS:
+            self._settings, self._targets = settings, {}
+        if target := self._targets.get(known_as := (tenant.name, request.raw_path)):
+            return target
+        query = request.query
+        if unknown := query.keys() - _PARAMETERS:
+            raise Refusal(
+                400, f"unknown parameter {min(unknown)[:60]!r}: use {', '.join(sorted(_PARAMETERS))}"
+            )
+        names = {*query.getall("table", ()), *request.match_info.values()}
+        if len(names) != 1:
+            raise Refusal(400, "name one table, as in /v1/ingest?table=events or /v1/ingest/db.events")
+        if (wait := _FLAGS.get(query.get("wait", "false").lower())) is None:
+            raise Refusal(400, "wait must be true or false")
+        key = access.lane_key(settings, tenant, Table.parse(names.pop(), tenant.settings.clickhouse.database))
+        table, options = settings.table(tenant.name, key.table), Options.from_query(query)
+        if table.ignore_unknown and "ignore_unknown" not in query:
+            options = replace(options, ignore_unknown=True)
+        target = _Target(key, options, wait, table.dead_letters.enabled)
+        if len(request.raw_path) < 2048:
+            self._targets[known_as] = target
+        return target
+
+
+def _errors(rejects: Sequence[Reject]) -> list[dict[str, Any]]:
+    return [
+        {"row": r.index + 1, "error": r.error, "column": r.column, "value": r.value, "expected": r.expected}
+        for r in rejects[:MAX_ERRORS]
+    ]
+
+
+def _nothing_to_store(screened: Screened) -> Refusal:
+    if not screened.invalid:
+        return Refusal(
+            400, "the body holds no rows: send a JSON object, an array, NDJSON, or CSV with a header"
+        )
+    rejects = screened.invalid.rejects
+    what = (
+        "some rows are invalid, and dead letters are off for this table"
+        if screened.good.rows
+        else "no row is valid"
+    )
+    first = f"Row {rejects[0].index + 1}: {rejects[0].error}"
+    return Refusal(400, f"{what}, so nothing was stored. {first}", errors=_errors(rejects))
+
+
+def _with_diverted(result: dict[str, Any], diverted: dict[int, Cause], skips: list[int]) -> dict[str, Any]:
+    """Adds the rows that ClickHouse refused. `skips` has, for each invalid row, how many good ones preceded it."""
+    late = [
+        {"row": row + bisect.bisect_right(skips, row) + 1, "error": diverted[row].error}
+        for row in sorted(diverted)[:MAX_ERRORS]
+    ]
+    return {
+        "accepted": result["accepted"] - len(diverted),
+        "dead_lettered": result["dead_lettered"] + len(diverted),
+        "errors": sorted(result["errors"] + late, key=lambda error: error["row"])[:MAX_ERRORS],
+    }

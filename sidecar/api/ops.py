@@ -1,0 +1,144 @@
+"""The ops port: probes, metrics, and the routes behind the operator's commands."""
+
+import math
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+from prometheus_client.exposition import choose_encoder
+
+from sidecar.api import access
+from sidecar.api.context import Context
+from sidecar.api.refusals import Refusal, json_refusal, json_reply, refusal_for
+from sidecar.model import LaneKey, Table
+from sidecar.settings import DEFAULT_TENANT
+from sidecar.tenants import Tenant
+
+_LONGEST_DRAIN_SECONDS = 600
+
+
+def guard(context: Context) -> Middleware:
+    """Stands before every route of the port, so that a new one cannot be left open by mistake."""
+
+    @web.middleware
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            private = request.path.startswith("/v1/")
+            access.guard_ops(request, context.tenants.settings, needs_token=private)
+            if private:
+                context.require_open()
+            return await handler(request)
+        except web.HTTPException as error:
+            return json_refusal(
+                Refusal(error.status, f"{error.reason}: {request.method} {request.path[:200]}")
+            )
+        except Exception as error:
+            return json_refusal(refusal_for(error))
+
+    return middleware
+
+
+def parameters(request: web.Request, *known: str) -> None:
+    """A misspelt filter must not widen a purge, nor a misspelt `dry_run` make it real."""
+    if unknown := request.query.keys() - set(known):
+        raise Refusal(400, f"unknown parameter {min(unknown)[:60]!r}: use {', '.join(known) or 'none'}")
+
+
+def flag(request: web.Request, name: str) -> bool:
+    if (text := request.query.get(name, "false").lower()) not in ("true", "1", "false", "0"):
+        raise Refusal(400, f"{name} must be true or false")
+    return text in ("true", "1")
+
+
+def number(request: web.Request, name: str, default: float, most: float) -> float:
+    try:
+        value = float(request.query.get(name, default))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value <= most:
+        raise Refusal(400, f"{name} must be a number from 0 to {most:g}")
+    return value
+
+
+def tenant_of(request: web.Request, context: Context) -> Tenant:
+    name = request.query.get("tenant", DEFAULT_TENANT)
+    if not (tenant := context.tenants.by_name.get(name)):
+        raise Refusal(
+            404, f"there is no tenant {name[:60]!r}: there are {', '.join(context.tenants.by_name)}"
+        )
+    return tenant
+
+
+class Ops:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/livez", self.livez),
+            web.get("/readyz", self.readyz),
+            web.get("/metrics", self.metrics),
+            web.get("/v1/ops/status", self.status),
+            web.get("/v1/ops/plugins", self.plugins),
+            web.post("/v1/ops/reload", self.reload),
+            web.post("/v1/ops/pause", self.pause),
+            web.post("/v1/ops/resume", self.resume),
+            web.post("/v1/ops/skip", self.skip),
+            web.post("/v1/ops/drain", self.drain),
+        ]
+
+    async def livez(self, request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readyz(self, request: web.Request) -> web.Response:
+        if self._context.ready:
+            return web.Response(text="ok\n")
+        return web.Response(status=503, text="stopping\n" if self._context.stopping else "NATS is away\n")
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        context = self._context
+        if context.opened:
+            await context.status.export(nats_up=context.namespace.connection.up and context.crew.healthy)
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        return web.Response(body=encode(context.metrics.registry), headers={"Content-Type": content_type})
+
+    async def status(self, request: web.Request) -> web.Response:
+        return json_reply({"tables": await self._context.status.lanes()})
+
+    async def plugins(self, request: web.Request) -> web.Response:
+        return json_reply({"plugins": self._context.plugins.describe()})
+
+    async def reload(self, request: web.Request) -> web.Response:
+        parameters(request, "dry_run")
+        report = await self._context.reloader.reload(dry_run=flag(request, "dry_run"))
+        return json_reply(
+            {"adopted": report.adopted, "findings": report.findings}, 200 if report.valid else 422
+        )
+
+    async def pause(self, request: web.Request) -> web.Response:
+        return await self._order(request, self._context.orders.pause)
+
+    async def resume(self, request: web.Request) -> web.Response:
+        return await self._order(request, self._context.orders.resume)
+
+    async def skip(self, request: web.Request) -> web.Response:
+        return await self._order(request, self._context.orders.skip)
+
+    async def drain(self, request: web.Request) -> web.Response:
+        parameters(request, "timeout")
+        waiting = await self._context.orders.drain(number(request, "timeout", 30, _LONGEST_DRAIN_SECONDS))
+        names = {lane.labels for lane in waiting}
+        lanes = [lane for lane in await self._context.status.lanes() if (lane.tenant, lane.table) in names]
+        return json_reply({"drained": not waiting, "tables": lanes}, 202 if waiting else 200)
+
+    async def _order(self, request: web.Request, give: Callable[[LaneKey], Awaitable[bool]]) -> web.Response:
+        """202 means that the order is stored, but that no worker has confirmed it yet."""
+        parameters(request, "tenant", "table")
+        tenant = tenant_of(request, self._context)
+        if "table" not in request.query:
+            raise Refusal(400, "name the table, as in ?table=db.events")
+        table = Table.parse(request.query["table"], tenant.settings.clickhouse.database)
+        confirmed = await give(LaneKey(tenant.name, table))
+        return json_reply(
+            {"tenant": tenant.name, "table": str(table), "confirmed": confirmed}, 200 if confirmed else 202
+        )

@@ -1,0 +1,67 @@
+"""Why a request is turned down, as a status and a sentence. Each entrance words it in its own form."""
+
+from typing import Any
+
+import msgspec
+import structlog
+from aiohttp import web
+
+from sidecar.control.orders import NoSuchLane
+from sidecar.formats.compression import UnknownEncoding
+from sidecar.intake.screen import UnknownTable
+from sidecar.model import UserError
+from sidecar.queue.errors import Conflict, Full, NatsAway, NoAnswer, TooLarge, TooManyTables
+from sidecar.schema import UnsupportedType
+
+log = structlog.get_logger()
+
+_STATUSES: dict[type[Exception], int] = {
+    UnknownTable: 404,
+    NoSuchLane: 404,
+    TooManyTables: 403,
+    TooLarge: 413,
+    UnknownEncoding: 415,
+    UnsupportedType: 415,
+    UserError: 400,
+}
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, **details: Any) -> None:
+        super().__init__(message)
+        self.status = status
+        self.details = details
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {503: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(self.status, {})
+
+
+def refusal_for(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, Full):
+        return Refusal(503, f"the buffer is full: {error}. Nothing was stored; try again")
+    if isinstance(error, NoAnswer):
+        return Refusal(
+            503, f"{error}, so this may or may not have been stored. Try again with the same Idempotency-Key"
+        )
+    if isinstance(error, NatsAway | Conflict):
+        return Refusal(503, f"{error}. Nothing was stored; try again")
+    for kind, status in _STATUSES.items():
+        if isinstance(error, kind):
+            return Refusal(status, str(error))
+    log.error("a request failed", exc_info=error)
+    return Refusal(500, "the sidecar failed; its log has the details")
+
+
+def json_reply(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
+    return web.Response(
+        body=msgspec.json.encode(value), status=status, headers=headers, content_type="application/json"
+    )
+
+
+def json_refusal(refusal: Refusal) -> web.Response:
+    # A header or a name that is not UTF-8 reaches us with surrogates, which JSON cannot hold.
+    message = str(refusal).encode(errors="backslashreplace").decode()
+    return json_reply({"error": message, **refusal.details}, refusal.status, refusal.headers)

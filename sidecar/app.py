@@ -1,0 +1,215 @@
+"""Wires the parts together, and starts and stops them in order."""
+
+import asyncio
+import contextlib
+import functools
+import secrets
+import shutil
+import socket
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import structlog
+from msgspec.structs import replace
+
+from sidecar.allowance import Allowance
+from sidecar.api.context import Context
+from sidecar.api.server import Port, ingest_app, ops_app
+from sidecar.catalog import Catalog
+from sidecar.control.orders import Orders
+from sidecar.control.reload import Reloader
+from sidecar.control.status import Status
+from sidecar.deadletters.keeper import Keeper
+from sidecar.deadletters.office import Office
+from sidecar.delivery.crew import Crew
+from sidecar.delivery.shift import Shared
+from sidecar.embedded import EmbeddedNats, lock_data_dir
+from sidecar.intake.intake import Intake
+from sidecar.logs import Throttle
+from sidecar.metrics import Metrics
+from sidecar.model import UserError
+from sidecar.plugin_host.plugins import Plan, Plugins
+from sidecar.plugin_host.services import Services
+from sidecar.queue.errors import NatsAway
+from sidecar.queue.members import Member
+from sidecar.queue.namespace import Namespace
+from sidecar.settings import Settings, Source
+from sidecar.tasks import Tasks
+from sidecar.tenants import Tenants
+from sidecar.units import Secret
+
+log = structlog.get_logger()
+
+_FIRST_CONTACT_SECONDS = 2
+"""How long a start waits for external NATS before it goes on without."""
+
+
+class Sidecar:
+    """`async with Sidecar(source) as sidecar:` runs one in the current loop."""
+
+    context: Context
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        plugins: Mapping[str, Any] | None = None,
+        on_settings: Callable[[Settings], None] = lambda settings: None,
+    ) -> None:
+        """`plugins` are taken as installed under these names. `on_settings` hears of each reload that is adopted."""
+        self.url = self.ops_url = ""
+        self.nats: EmbeddedNats | None = None
+        self._source = source
+        self._plugins = Plugins(plugins or {})
+        self._on_settings = on_settings
+        self._tasks = Tasks()
+        self._opening = False
+        self._exit = contextlib.AsyncExitStack()
+
+    async def __aenter__(self) -> "Sidecar":
+        try:
+            await self._start()
+        except BaseException:
+            await self._exit.aclose()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._exit.aclose()
+
+    async def failed(self) -> None:
+        """Raises if the sidecar cannot go on, as when NATS turns out to be too old. It never returns."""
+        await asyncio.shield(self._connecting)
+
+    async def _start(self) -> None:
+        settings = self._source.load()
+        plan = self._plugins.plan(settings)
+        namespace = await self._namespace(settings)
+        self._exit.push_async_callback(namespace.connection.close)
+        self.context = context = self._wire(settings, namespace)
+        for close in (context.tenants.close, context.catalog.stop, context.status.stop, self._plugins.stop):
+            self._exit.push_async_callback(close)
+
+        server, ingest = settings.server, Port(ingest_app(context), context)
+        ops = Port(ops_app(context), context)
+        for close in (self._tasks.stop, ops.close, context.intake.stop, ingest.close):
+            self._exit.push_async_callback(close)
+        await ops.open(server.ops_listen, "server.ops_listen")
+        self._exit.push_async_callback(self._drain, ingest)
+
+        self._connecting = asyncio.create_task(self._connect(plan))
+        self._exit.push_async_callback(self._stop_connecting)
+        # Once NATS has answered, the rest is waited for, so that a fault in it stops the start.
+        give_up = time.monotonic() + _FIRST_CONTACT_SECONDS
+        while not context.opened and (self.nats or self._opening or time.monotonic() < give_up):
+            if (await asyncio.wait([self._connecting], timeout=0.01))[0]:
+                self._connecting.result()
+        if server.role != "deliver":
+            await ingest.open(server.listen, "server.listen")
+        self.url, self.ops_url = ingest.url, ops.url
+        log.info(
+            "started", listen=self.url or None, ops=self.ops_url, role=server.role, plugins=list(plan.plugins)
+        )
+
+    async def _namespace(self, settings: Settings) -> Namespace:
+        name, nats = settings.server.name or socket.gethostname(), settings.nats
+        if nats.urls:
+            return Namespace(nats, Member(secrets.token_hex(8), name))
+        directory = Path(settings.server.data_dir).absolute()
+        self._exit.enter_context(lock_data_dir(directory))
+        self.nats = server = EmbeddedNats(directory / "nats", binary=nats.binary)
+        await server.start()
+        self._exit.push_async_callback(server.stop)
+        login = {
+            "user": server.user,
+            "password": Secret(server.password),
+            "token": Secret(),
+            "creds_file": "",
+        }
+        own = replace(nats, url=server.url, namespace="embedded", ca_file="", cert_file="", **login)
+        # The folder's lock makes us the only member, so the leases of our last life are ours at once.
+        return Namespace(own, Member("embedded", name), lambda: shutil.disk_usage(directory).free)
+
+    def _wire(self, settings: Settings, namespace: Namespace) -> Context:
+        metrics, tenants, plugins, server = Metrics(), Tenants(settings), self._plugins, settings.server
+        catalog, office = Catalog(namespace, tenants), Office(namespace, plugins)
+        memory = Allowance(server.intake_memory)
+        batches, unpacked = Allowance(server.delivery_memory), Allowance(server.delivery_memory)
+        shared = Shared(namespace, tenants, catalog, plugins, metrics, batches, unpacked)
+        crew = Crew(shared, functools.partial(Keeper, shared, office), delivers=server.role != "ingest")
+        status = Status(namespace, tenants, office, metrics)
+
+        def adopted(new: Settings) -> None:
+            memory.total = new.server.intake_memory
+            batches.total = unpacked.total = new.server.delivery_memory
+            if new.nats.urls:
+                namespace.connection.use_login(new.nats)
+            crew.settings_changed()
+            self._on_settings(new)
+
+        services = Services(namespace, tenants, metrics, status.lanes)
+        return Context(
+            tenants=tenants,
+            namespace=namespace,
+            catalog=catalog,
+            intake=Intake(namespace, tenants, metrics),
+            crew=crew,
+            office=office,
+            status=status,
+            orders=Orders(namespace, tenants),
+            reloader=Reloader(self._source, namespace, tenants, plugins, services, adopted),
+            plugins=plugins,
+            metrics=metrics,
+            memory=memory,
+        )
+
+    async def _connect(self, plan: Plan) -> None:
+        """Opens the namespace once NATS answers, and connects again whenever the client gives up."""
+        context, connection = self.context, self.context.namespace.connection
+        complaints = Throttle()
+        while True:
+            try:
+                if connection.closed or not connection.generation:
+                    await connection.connect()
+                if not context.opened:
+                    await self._open(plan)
+            except (NatsAway, UserError) as error:
+                if isinstance(error, UserError) and not context.opened:
+                    raise
+                self._opening = False
+                if complaints.allows():
+                    log.warning("waiting for NATS; inserts get 503 meanwhile", error=str(error))
+            await asyncio.sleep(0.5)
+
+    async def _open(self, plan: Plan) -> None:
+        context, namespace = self.context, self.context.namespace
+        await namespace.state.create()
+        self._opening = True
+        await namespace.members.look()
+        await namespace.survey()
+        await context.reloader.start(plan)
+        await context.crew.start()
+        self._tasks.spawn(namespace.carry_signals(), "carry signals")
+        self._tasks.spawn(context.reloader.watch(), "watch the settings")
+        self._tasks.spawn(context.reloader.keep_asking(), "retry deferred budgets")
+        context.opened = True
+
+    async def _stop_connecting(self) -> None:
+        self._connecting.cancel()
+        await asyncio.gather(self._connecting, return_exceptions=True)
+
+    async def _drain(self, ingest: Port) -> None:
+        """Stops intake, lets the requests in hand finish, and delivers what it can in the time that is left."""
+        context, seconds = self.context, self.context.tenants.settings.server.drain_timeout
+        deadline = time.monotonic() + seconds
+        context.stopping = True
+        ingest.stop_listening()
+        context.crew.hurry()  # some of those requests are waiting for delivery
+        while context.in_hand and time.monotonic() < deadline - seconds / 2:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        await context.crew.stop(deadline - time.monotonic())
+        if context.opened:
+            left = [str(lane.key.table) for lane in context.namespace.existing() if lane.has_backlog]
+            log.info("stopped", tables_with_rows_stored=left[:20])

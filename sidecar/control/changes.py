@@ -1,0 +1,58 @@
+"""How two snapshots of the settings differ, and which differences need a restart. Pure."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from sidecar.settings import Settings
+
+_AT_START = {
+    "server": ("listen", "ops_listen", "data_dir", "name", "role"),
+    "nats": ("url", "namespace", "replicas", "creds_file", "ca_file", "cert_file", "key_file", "binary"),
+}
+
+
+def keep_fixed(old: Settings, new: Settings) -> tuple[Settings, list[str]]:
+    """`new`, but with the running value of each setting that is read only at start; and the names of those."""
+    names = []
+    for title, keys in _AT_START.items():
+        before, after = getattr(old, title), getattr(new, title)
+        changed = [key for key in keys if getattr(before, key) != getattr(after, key)]
+        names += [f"{title}.{key}" for key in changed]
+        if changed:  # another NATS comes with another login, which must not be tried on this one
+            section = (
+                before if title == "nats" else replace(after, **{key: getattr(before, key) for key in keys})
+            )
+            new = replace(new, **{title: section})
+    return new, names
+
+
+def differences(old: Settings, new: Settings) -> list[str]:
+    """Names only, since a value may be a secret. Budgets and plugins have their own reports."""
+    found = []
+    for path in _walk(old, new, ()):
+        is_budget = path[0] == "tenants" and path[2:] in (
+            ("queue", "max_bytes"),
+            ("dead_letters", "max_bytes"),
+        )
+        if path[0] not in ("files", "plugin_tables") and not is_budget:
+            inherited = path[:2] == ("tenants", "default") and path[2:3] in (
+                ("clickhouse",),
+                ("queue",),
+                ("dead_letters",),
+                ("tables",),
+            )
+            found.append(".".join(path[2:] if inherited else path))
+    return found
+
+
+def _walk(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    if isinstance(old, Struct) and isinstance(new, Struct):
+        old, new = asdict(old), asdict(new)
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _walk(old.get(key), new.get(key), (*path, key))
+    elif old != new:
+        yield path

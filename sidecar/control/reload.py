@@ -1,0 +1,224 @@
+"""Moves a running sidecar to new settings, or leaves it as it is, and says which."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import structlog
+
+from sidecar.clickhouse.client import tls_context
+from sidecar.control import changes, destinations
+from sidecar.control.resize import Decision, Resizer
+from sidecar.model import UserError
+from sidecar.plugin import Allow, Defer, Refuse
+from sidecar.plugin_host.plugins import Plan, Plugins
+from sidecar.plugin_host.services import Services
+from sidecar.queue.errors import NatsAway
+from sidecar.queue.namespace import Namespace
+from sidecar.settings import Settings, Source
+from sidecar.settings.load import check_tenants
+from sidecar.tenants import Tenants
+from sidecar.units import Size
+
+log = structlog.get_logger()
+
+_WATCH_SECONDS = 0.5
+_ASK_AGAIN_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Finding:
+    severity: Literal["info", "warning", "error"]
+    message: str
+
+
+@dataclass(frozen=True)
+class Report:
+    adopted: bool
+    findings: list[Finding]
+    valid: bool = True
+    """Whether the settings were, or in a dry run would be, adopted."""
+    retry: bool = False
+
+
+class Reloader:
+    def __init__(
+        self,
+        source: Source,
+        namespace: Namespace,
+        tenants: Tenants,
+        plugins: Plugins,
+        services: Services,
+        adopted: Callable[[Settings], None],
+    ) -> None:
+        self._source = source
+        self._namespace = namespace
+        self._tenants = tenants
+        self._plugins = plugins
+        self._services = services
+        self._adopted = adopted
+        self._resizer = Resizer(namespace, services.metrics)
+        self._lock = asyncio.Lock()
+        self._plugin_files: frozenset[Path] = frozenset()
+        self._read = self._contents()
+
+    async def start(self, plan: Plan) -> None:
+        """The same steps as a reload, but a refusal only keeps the old budget."""
+        settings = self._tenants.settings
+        await destinations.check(self._namespace, settings)
+        await destinations.remember(self._namespace, settings)
+        for fault in await self._plugins.switch(plan, self._services):
+            if isinstance(fault, UserError):
+                raise fault
+        self._plugin_files = plan.files
+        self._read = self._contents() | self._read
+        for decision in await self._resizer.decide(settings, self._plugins):
+            self._log(await self._resize(decision))
+
+    async def reload(self, *, dry_run: bool = False) -> Report:
+        async with self._lock:
+            if not dry_run:
+                self._read = self._contents()
+            try:
+                report = await self._reload(dry_run)
+            except (UserError, NatsAway) as error:
+                finding = Finding("error", f"{error}. Nothing was changed")
+                report = Report(False, [finding], valid=False, retry=isinstance(error, NatsAway))
+        if not dry_run:
+            self._services.metrics.reloads.labels("adopted" if report.adopted else "rejected").inc()
+            self._log(report.findings)
+        return report
+
+    async def watch(self) -> None:
+        """Reloads when a file's contents change, however that came about: an edit, a rename, a swapped link."""
+        before = self._read
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            now = self._contents()
+            # The same twice running, so that a file is not read while it is half written.
+            if now == before and now != self._read and (await self.reload()).retry:
+                self._read = {}
+                await asyncio.sleep(_ASK_AGAIN_SECONDS)
+            before = now
+
+    async def keep_asking(self) -> None:
+        """Proposes each deferred budget again, until it is allowed or other settings replace it."""
+        took = 0.0
+        while True:
+            await asyncio.sleep(max(_ASK_AGAIN_SECONDS, 20 * took))  # judging may read many dead letters
+            async with self._lock:
+                started = time.monotonic()
+                with contextlib.suppress(NatsAway, UserError):
+                    for decision in await self._resizer.decide(
+                        self._tenants.settings, self._plugins, only_deferred=True
+                    ):
+                        if not isinstance(decision.verdict, Defer):
+                            self._log(await self._resize(decision))
+                took = min(time.monotonic() - started, 3)
+
+    async def _reload(self, dry_run: bool) -> Report:
+        old = self._tenants.settings
+        new, fixed = changes.keep_fixed(old, self._source.load())
+        check_tenants(new)  # against the address that we really listen on
+        for tenant in new.tenants.values():
+            tls_context(tenant.clickhouse.ca_file)
+        plan = self._plugins.plan(new)
+        await self._namespace.survey()
+        await destinations.check(self._namespace, new)
+        async with self._plugins.trial(new, self._services) as plugins:
+            decisions = await self._resizer.decide(new, plugins, dry_run=dry_run)
+        if refused := [decision for decision in decisions if isinstance(decision.verdict, Refuse)]:
+            raise UserError("; ".join(f"refused: {d.subject} ({d.verdict.reason})" for d in refused))
+
+        did = "would adopt" if dry_run else "adopted"
+        findings = [Finding("warning", f"{name} needs a restart: the running value stays") for name in fixed]
+        if names := changes.differences(old, new):
+            findings.append(Finding("info", f"{did}: {', '.join(names)}"))
+        for name in old.tenants.keys() - new.tenants.keys():
+            if any(lane.has_backlog for lane in self._namespace.existing(name)):
+                findings.append(
+                    Finding(
+                        "warning", f"tenant {name} has rows waiting: they are kept until it is added again"
+                    )
+                )
+        changed = self._plugins.changes(plan)
+        if dry_run:
+            findings += (finding for decision in decisions for finding in _tell(decision, None))
+        else:
+            findings += await self._adopt(new, plan, decisions)
+        for name in changed:
+            if dry_run or (name in self._plugins.running) == (name in plan.plugins):
+                state = "on, with its new settings" if name in plan.plugins else "off"
+                findings.append(Finding("info", f"{did}: plugin {name} is {state}"))
+        return Report(not dry_run, findings or [Finding("info", "nothing has changed")])
+
+    async def _adopt(self, new: Settings, plan: Plan, decisions: list[Decision]) -> list[Finding]:
+        await destinations.remember(self._namespace, new)
+        for decision in decisions:
+            if not decision.event.old:  # a new tenant needs its budget before its first request
+                await self._resizer.apply(decision, self._plugins)
+        self._tenants.swap(new)
+        self._plugin_files = plan.files
+        self._read = self._contents() | {
+            path: data for path, data in self._read.items() if path in new.files | plan.files
+        }
+        findings = [
+            Finding("error", f"{fault}: it is off")
+            for fault in await self._plugins.switch(plan, self._services)
+        ]
+        self._adopted(new)
+        for decision in decisions:
+            try:
+                findings += await self._resize(decision)
+            except (NatsAway, UserError) as error:
+                findings.append(
+                    Finding("error", f"may not be applied: {decision.subject}. Reload again ({error})")
+                )
+        return findings
+
+    async def _resize(self, decision: Decision) -> list[Finding]:
+        return _tell(decision, await self._resizer.apply(decision, self._plugins))
+
+    def _contents(self) -> dict[Path, bytes | None]:
+        contents: dict[Path, bytes | None] = dict.fromkeys(self._tenants.settings.files | self._plugin_files)
+        for path in contents:
+            with contextlib.suppress(OSError):
+                contents[path] = path.read_bytes()
+        return contents
+
+    def _log(self, findings: list[Finding]) -> None:
+        for finding in findings:
+            getattr(log, finding.severity)("settings", finding=finding.message)
+
+
+def _tell(decision: Decision, deleted: int | None) -> list[Finding]:
+    """`deleted` is None in a dry run."""
+    event, verdict, dry_run = decision.event, decision.verdict, deleted is None
+    if event.old in (0, event.new):
+        return []
+    if not isinstance(verdict, Allow):
+        did = (
+            ("deferred", "would defer")
+            if isinstance(verdict, Defer)
+            else ("kept the old", "would keep the old")
+        )
+        return [Finding("warning", f"{did[dry_run]}: {decision.subject} ({verdict.reason or 'by a plugin'})")]
+    message = f"{'would adopt' if dry_run else 'adopted'}: {decision.subject}"
+    if rows := event.would_delete if dry_run else deleted:
+        return [
+            Finding(
+                "warning", f"{message}, which {'would delete' if dry_run else 'deleted'} {rows} dead letters"
+            )
+        ]
+    if event.held > event.new:
+        waits = (
+            "inserts get 503 until delivery has made room"
+            if event.budget == "queue"
+            else "no more fit for now"
+        )
+        return [Finding("warning", f"{message}. The {Size(event.held)} held are kept, and {waits}")]
+    return [Finding("info", message)]

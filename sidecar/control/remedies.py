@@ -1,0 +1,29 @@
+"""What to do about a failing lane. Pure."""
+
+from sidecar.clickhouse.classify import GRANT_CODES, LOGIN_CODES, MISSING_CODES
+from sidecar.model import Kind, Table
+from sidecar.queue.records import Trouble
+from sidecar.sql import quote_table
+
+_BY_CODE = {
+    242: "the replica has lost Keeper, or its metadata: see system.replicas",
+    252: "merges are behind: see system.merges, and raise batch.max_wait so that fewer parts arrive",
+    774: "ALTER TABLE {table} MODIFY SETTING table_readonly = 0",
+    **dict.fromkeys(GRANT_CODES, "GRANT INSERT ON {table} to the user that the sidecar logs in as"),
+    **dict.fromkeys(MISSING_CODES, "create {table} again; its rows are kept until then"),
+    **dict.fromkeys(LOGIN_CODES, "correct clickhouse.user and clickhouse.password, and reload"),
+}
+_BY_KIND = {
+    Kind.SERVER: "see that ClickHouse is up and can be reached; rows are kept until it is",
+    Kind.TABLE: "mend the table, or set the batch aside with `sidecar skip`",
+    Kind.VIEW: "mend or detach the materialized view, or set the batch aside with `sidecar skip`",
+    Kind.TOO_BIG: "give the insert more memory, or set the batch aside with `sidecar skip`",
+    Kind.ROW: "make room with `sidecar dlq replay` or `purge`, raise dead_letters.max_bytes, or turn them on",
+    Kind.STATEMENT: "restore the column or correct the setting; else these rows soon become dead letters",
+}
+
+
+def remedy(trouble: Trouble, table: Table) -> str:
+    own_fault = trouble.kind in (Kind.SERVER, Kind.TABLE) and " of materialized view " not in trouble.message
+    text = _BY_CODE.get(trouble.code) if own_fault else None
+    return (text or _BY_KIND[trouble.kind]).replace("{table}", quote_table(table))

@@ -1,0 +1,117 @@
+"""Changes of a budget: what each would do, whether the plugins let it, and applying it."""
+
+import contextlib
+from dataclasses import dataclass
+
+import structlog
+from msgspec.structs import replace
+
+from sidecar.deadletters import dropping
+from sidecar.deadletters.held import Held
+from sidecar.metrics import Metrics
+from sidecar.plugin import Allow, Defer, Resize, ResizeVerdict
+from sidecar.plugin_host.plugins import Plugins
+from sidecar.queue.budget import floor
+from sidecar.queue.errors import UnknownFormat
+from sidecar.queue.lane import Signal
+from sidecar.queue.namespace import Namespace
+from sidecar.queue.stream import Pool
+from sidecar.settings import Settings
+from sidecar.units import Size
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Decision:
+    event: Resize
+    verdict: ResizeVerdict
+    drops: tuple[dropping.Drop, ...] = ()
+
+    @property
+    def subject(self) -> str:
+        event = self.event
+        return (
+            f"{event.budget}.max_bytes of tenant {event.tenant}, from {Size(event.old)} to {Size(event.new)}"
+        )
+
+
+def judge(event: Resize, verdict: ResizeVerdict | None) -> ResizeVerdict:
+    """With no plugin answering, a change that would delete is deferred."""
+    if verdict:
+        return verdict
+    return Defer(f"it would delete {event.would_delete} dead letters") if event.would_delete else Allow()
+
+
+class Resizer:
+    """The budgets in force are the namespace's. A sidecar proposes its own at start and reload, and else follows."""
+
+    def __init__(self, namespace: Namespace, metrics: Metrics) -> None:
+        self._namespace = namespace
+        self._metrics = metrics
+
+    async def decide(
+        self, settings: Settings, plugins: Plugins, *, dry_run: bool = False, only_deferred: bool = False
+    ) -> list[Decision]:
+        """Asks the plugins about each budget that differs from `settings`. It changes nothing."""
+        decisions = []
+        for name, tenant in settings.tenants.items():
+            for pool, new in (
+                (Pool.QUEUE, tenant.queue.max_bytes),
+                (Pool.DEAD_LETTERS, tenant.dead_letters.max_bytes),
+            ):
+                record = self._namespace.budget(name, pool).ledger
+                if only_deferred and record.value.wanted != new:
+                    continue
+                ledger = await record.load()
+                if (only_deferred and ledger.wanted != new) or (ledger.budget == new and not ledger.wanted):
+                    continue
+                await self._namespace.survey()
+                shrinks = pool is Pool.DEAD_LETTERS and new < ledger.budget
+                drops = await self._drops(settings, name, new) if shrinks else ()
+                event = Resize(
+                    tenant=name,
+                    budget="queue" if pool is Pool.QUEUE else "dead_letters",
+                    old=ledger.budget,
+                    new=int(new),
+                    held=self._namespace.held(name, pool),
+                    would_delete=sum(drop.rows for drop in drops),
+                    dry_run=dry_run,
+                )
+                is_change = ledger.budget not in (0, new)
+                decisions.append(
+                    Decision(
+                        event, judge(event, await plugins.before_resize(event) if is_change else None), drops
+                    )
+                )
+        return decisions
+
+    async def apply(self, decision: Decision, plugins: Plugins) -> int:
+        """Returns how many dead-lettered rows it deleted."""
+        event, pool = decision.event, Pool(decision.event.budget)
+        budget = self._namespace.budget(event.tenant, pool)
+        if not isinstance(decision.verdict, Allow):
+            wanted = event.new if isinstance(decision.verdict, Defer) else 0
+            await budget.ledger.update(lambda ledger: replace(ledger, wanted=wanted))
+            return 0
+        await budget.ledger.update(lambda ledger: replace(ledger, budget=event.new, wanted=0))
+        observers = [plugin.name for plugin in plugins.observers]
+        deleted = sum([await dropping.carry_out(drop, self._metrics, observers) for drop in decision.drops])
+        for lane in self._namespace.existing(event.tenant):
+            stream = lane.stream(pool)
+            if event.new < event.old and stream.info and stream.info.max_bytes > floor(event.new):
+                with contextlib.suppress(UnknownFormat):
+                    await budget.trim(stream, delivering=lane.delivering, now=True)
+            if stream.held and pool is Pool.DEAD_LETTERS:
+                self._namespace.signal(lane, Signal.ROOM)
+        return deleted
+
+    async def _drops(self, settings: Settings, tenant: str, budget: int) -> tuple[dropping.Drop, ...]:
+        lanes = [lane for lane in self._namespace.existing(tenant) if lane.dead.held and not lane.unreadable]
+        policy = {lane.id: settings.table(tenant, lane.key.table).dead_letters.when_full for lane in lanes}
+        droppable = {lane_id for lane_id, when_full in policy.items() if when_full == "drop_oldest"}
+        level = max(
+            floor(budget), dropping.level({lane.id: lane.dead.held for lane in lanes}, droppable, budget)
+        )
+        over = [lane for lane in lanes if lane.id in droppable and lane.dead.held > level]
+        return tuple([await dropping.choose(Held(lane), lane.dead.held - level) for lane in over])

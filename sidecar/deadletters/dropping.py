@@ -1,0 +1,121 @@
+"""`drop_oldest`: the only way in which a dead letter goes unasked. It never takes parked rows."""
+
+import itertools
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import structlog
+from msgspec.structs import replace
+
+from sidecar import ranges
+from sidecar.allowance import share
+from sidecar.deadletters.held import Held, with_gone
+from sidecar.deadletters.positions import letters_in, rows_of
+from sidecar.metrics import Metrics
+from sidecar.model import Reason
+from sidecar.queue.records import Handoff, Letters
+from sidecar.ranges import Ranges
+
+log = structlog.get_logger()
+
+_IDS_A_LINE = 100
+
+
+@dataclass
+class Drop:
+    """The oldest chunks of one lane, chosen but not yet dropped."""
+
+    held: Held
+    epoch: str
+    chunks: dict[int, Ranges] = field(default_factory=dict)
+    """By first sequence: the rows that would go."""
+    freed: int = 0
+
+    @property
+    def rows(self) -> int:
+        return sum(map(ranges.count, self.chunks.values()))
+
+
+def level(sizes: Mapping[str, int], droppable: Collection[str], budget: int) -> int:
+    """The most that each droppable lane may keep, if all are to be within their share of `budget`."""
+
+    def fits(cap: int) -> bool:
+        after = [min(size, cap) if lane in droppable else size for lane, size in sizes.items()]
+        largest = max((min(sizes[lane], cap) for lane in droppable), default=0)
+        return largest <= share(budget * 9 // 10, sum(after) - largest)
+
+    low, high = 0, max(sizes.values(), default=0)
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle - 1)
+    return low
+
+
+async def choose(held: Held, size: int) -> Drop:
+    """Enough of the oldest to free `size` bytes, or all that may be dropped."""
+    state = await held.state()
+    drop = Drop(held, state.epoch)
+    async with held.chunks(0) as chunks:
+        async for stored in chunks:
+            if drop.freed >= size:
+                break
+            # What has gone or moved to the store frees its room at no cost.
+            rows = ranges.minus(rows_of(stored), state.gone) if stored.first > state.store.seq else ()
+            if not rows or stored.chunk.header.causes[0].reason != Reason.PARKED:
+                drop.freed += stored.stored_bytes
+                if rows:
+                    drop.chunks[stored.first] = rows
+    return drop
+
+
+async def carry_out(drop: Drop, metrics: Metrics, observers: Collection[str]) -> int:
+    """Returns the rows that went: fewer than were chosen if some have left by another way since."""
+    held, key = drop.held, drop.held.lane.key
+    going: dict[int, Ranges] = {}
+
+    def mark(state: Letters) -> Letters:
+        going.clear()
+        if state.epoch == drop.epoch:
+            here = {
+                seq: ranges.minus(rows, state.gone)
+                for seq, rows in drop.chunks.items()
+                if seq > state.store.seq
+            }
+            going.update({seq: rows for seq, rows in here.items() if rows})
+        state = with_gone(state, itertools.chain(*going.values()), going)
+
+        # A plugin that is failing must not keep the room: its hand-over starts again, without these.
+        def reopened(cursor: Handoff) -> Handoff:
+            touched = any(cursor.seq < seq <= cursor.through for seq in going)
+            return Handoff(cursor.seq, cursor.ordinal) if touched else cursor
+
+        return replace(
+            state, store=reopened(state.store), observers={n: reopened(c) for n, c in state.observers.items()}
+        )
+
+    if not drop.chunks:
+        return 0
+    # Read first: once they are marked, anyone may delete them.
+    ids: dict[int, list[str]] = {}
+    async with held.chunks(min(drop.chunks) - 1) as chunks:
+        async for stored in chunks:
+            if stored.first in drop.chunks:
+                skip = ranges.minus(rows_of(stored), drop.chunks[stored.first])
+                ids[stored.first] = [letter.id for letter in letters_in(key, drop.epoch, stored, skip)]
+            if stored.first >= max(drop.chunks):
+                break
+    await held.change(mark)
+    rows = sum(map(ranges.count, going.values()))
+    metrics.rows_dropped.labels(*held.lane.labels).inc(rows)
+    names = [name for seq in going for name in ids.get(seq, ())]
+    for start in range(0, len(names), _IDS_A_LINE):
+        some = names[start : start + _IDS_A_LINE]
+        log.warning(
+            "drop_oldest deleted dead letters",
+            tenant=key.tenant,
+            table=str(key.table),
+            letters=len(some),
+            ids=some,
+        )
+    await held.tidy(observers)
+    return rows

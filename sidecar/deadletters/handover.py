@@ -1,0 +1,100 @@
+"""Hands a lane's dead letters to one plugin, by the same cursor and intent as delivery."""
+
+import hashlib
+
+from msgspec.structs import replace
+
+from sidecar import ranges
+from sidecar.deadletters.held import Held
+from sidecar.deadletters.positions import Position, letters_in, rows_of
+from sidecar.model import DeadLetter
+from sidecar.plugin import DeadLetters
+from sidecar.plugin_host.plugins import GuardedStore
+from sidecar.plugin_host.running import Running
+from sidecar.queue.records import Handoff, Letters
+from sidecar.ranges import Ranges
+
+_MAX_LETTERS = 20_000
+_MAX_BYTES = 4 << 20
+
+
+class Handover:
+    def __init__(self, held: Held, plugin: Running) -> None:
+        self._held = held
+        self._plugin = plugin
+        self._store = GuardedStore(plugin, plugin.store) if plugin.store else None
+
+    async def step(self) -> bool:
+        """Hands over the next letters, and says whether there were any. Raises `PluginFailed`."""
+        state = await self._held.state()
+        if (cursor := self._cursor(state)).through <= cursor.seq:
+            state = await self._begin(state)
+            if (cursor := self._cursor(state)).through <= cursor.seq:
+                return False
+        key, ordinal = self._held.lane.key, cursor.ordinal
+        letters: list[DeadLetter] = []
+        async with self._held.chunks(cursor.seq, cursor.through) as chunks:
+            async for stored in chunks:
+                letters += letters_in(key, state.epoch, stored, cursor.skip)
+                ordinal = rows_of(stored)[0][1]
+        if letters:
+            digest = hashlib.sha256("".join(letter.position for letter in letters).encode()).hexdigest()[:16]
+            token = f"{state.epoch}-{cursor.seq + 1:012x}-{digest}"
+            event = DeadLetters(tenant=key.tenant, table=str(key.table), letters=tuple(letters), token=token)
+            await self._plugin.call("on_dead_letter", event)
+        await self._commit(state.epoch, cursor, ordinal, letters)
+        return True
+
+    async def _begin(self, state: Letters) -> Letters:
+        """Records which letters go next, so that a repeat brings the same."""
+        old, count, size = self._cursor(state), 0, 0
+        through = 0
+        rows: Ranges = ()
+        async with self._held.chunks(old.seq) as chunks:
+            async for stored in chunks:
+                count, size = count + len(stored.chunk.header.entries), size + stored.chunk.header.size
+                if through and (count > _MAX_LETTERS or size > _MAX_BYTES):
+                    break
+                through, rows = stored.last, ranges.union(rows, rows_of(stored))
+        if not through:
+            return state
+
+        def begin(now: Letters) -> Letters:
+            if now.epoch != state.epoch or self._cursor(now) != old:
+                return now
+            return self._with(
+                now, replace(old, through=through, skip=ranges.within(now.gone, rows[0][0], rows[-1][1]))
+            )
+
+        return await self._held.change(begin)
+
+    async def _commit(self, epoch: str, cursor: Handoff, ordinal: int, letters: list[DeadLetter]) -> None:
+        """Letters that went while the store was being given them are taken out of it before its cursor moves."""
+        resolved: set[str] = set()
+        owed: list[str] = []
+
+        def commit(now: Letters) -> Letters:
+            owed.clear()
+            if now.epoch != epoch or self._cursor(now) != cursor:
+                return now
+            if self._store and (
+                went := ranges.minus(ranges.within(now.gone, cursor.ordinal, ordinal), cursor.skip)
+            ):
+                gone = set(ranges.each(went))
+                positions = (letter.position for letter in letters if letter.position not in resolved)
+                owed.extend(position for position in positions if Position.parse(position).ordinal in gone)
+            return now if owed else self._with(now, Handoff(cursor.through, ordinal))
+
+        await self._held.change(commit)
+        while owed and self._store:
+            await self._store.resolve(*self._held.lane.labels, tuple(owed))
+            resolved.update(owed)
+            await self._held.change(commit)
+
+    def _cursor(self, state: Letters) -> Handoff:
+        return state.store if self._store else state.observers.get(self._plugin.name, Handoff())
+
+    def _with(self, state: Letters, cursor: Handoff) -> Letters:
+        if self._store:
+            return replace(state, store=cursor)
+        return replace(state, observers=state.observers | {self._plugin.name: cursor})

@@ -1,0 +1,193 @@
+"""Looks after one lane's dead letters while this sidecar holds its lease."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable
+
+import structlog
+from msgspec.structs import replace
+
+from sidecar import ranges
+from sidecar.deadletters import dropping
+from sidecar.deadletters.handover import Handover
+from sidecar.deadletters.held import Held
+from sidecar.deadletters.office import Office
+from sidecar.deadletters.replay import Replayer, parked_by
+from sidecar.delivery import backoff
+from sidecar.delivery.shift import Shared
+from sidecar.model import DeadLetter, UserError
+from sidecar.plugin_host.calls import PluginFailed
+from sidecar.queue import budget as budgets
+from sidecar.queue.errors import Conflict, Full, NatsAway, UnknownFormat
+from sidecar.queue.lane import Lane, Signal
+from sidecar.queue.records import Handoff, Letters
+from sidecar.queue.stream import Pool
+from sidecar.tasks import Tasks, wait_for_event
+
+log = structlog.get_logger()
+
+_REPLAY = "<replay>"
+_TIDY = "<tidy>"
+_STORE_PATIENCE_SECONDS = 2
+
+
+class Keeper:
+    """Each plugin's hand-over is a chore of its own, as is replaying, so that none waits for another."""
+
+    def __init__(self, shared: Shared, office: Office, lane: Lane) -> None:
+        self._shared = shared
+        self._office = office
+        self._lane = lane
+        self._held = Held(lane)
+        self._wake = asyncio.Event()
+        self._tasks = Tasks()
+        self._chores: dict[str, asyncio.Task[None]] = {}
+        self._again: set[str] = set()
+        self._failing: set[str] = set()
+
+    def hear(self, signal: Signal) -> None:
+        if signal is Signal.LETTERS:
+            self._wake.set()
+
+    async def run(self) -> None:
+        lane, plugins = self._lane, self._shared.plugins
+        replayer = Replayer(self._shared, self._office, self._held)
+        try:
+            while True:
+                letters = lane.letters.value
+                if letters.replays or letters.returned != lane.cursor.value.healed:
+                    self._start(_REPLAY, replayer.step, replayer.note_error)
+                if lane.dead.held:
+                    for name, plugin in plugins.running.items():
+                        if "on_dead_letter" in plugin.hooks:
+                            self._start(name, functools.partial(self._hand_over, name))
+                    self._start(_TIDY, self._tidy)
+                await wait_for_event(self._wake, None)
+                with contextlib.suppress(NatsAway, UnknownFormat):
+                    await self._held.state()
+        finally:
+            await self._tasks.stop()
+
+    async def make_room(self, size: int, *, parking: bool) -> None:
+        lane, namespace = self._lane, self._shared.namespace
+        if lane.dead.info and lane.dead.held + size <= lane.dead.info.max_bytes:
+            return
+        budget = namespace.budget(lane.key.tenant, Pool.DEAD_LETTERS)
+
+        async def grow() -> None:
+            # The budget's last tenth is for tables with few dead letters, so that a flood stops no other's.
+            modest = not parking and lane.dead.held + size <= budget.ledger.value.budget // 50
+            settings = self._shared.tenants.by_name[lane.key.tenant].settings.queue
+            await budget.grow(lane.dead, size, settings, delivering=modest)
+
+        with contextlib.suppress(Full):
+            return await grow()
+        await self._wait_for_store()
+        await self._stop_waiting_for_observers()
+        await namespace.reclaim(lane.key.tenant, Pool.DEAD_LETTERS)
+        try:
+            return await grow()
+        except Full:
+            if parking or self._shared.tenants.table(lane.key).dead_letters.when_full != "drop_oldest":
+                raise
+            excess = lane.dead.held + size - budgets.allowed(budget.ledger.value, lane.id, delivering=False)
+            if (drop := await dropping.choose(self._held, excess)).freed < excess:
+                raise
+        await dropping.carry_out(drop, self._shared.metrics, self._office.observers)
+        return await grow()
+
+    async def find_parked(self, letter_id: str) -> DeadLetter | None:
+        selection = replace(parked_by(self._lane, await self._held.state()), ids=frozenset([letter_id]))
+        found = await self._office.page(self._lane, selection, 1, 1)
+        if found.warning and not found.letters:
+            raise PluginFailed(found.warning)
+        return found.letters[0] if found.letters else None
+
+    async def forget(self, letter: DeadLetter) -> None:
+        await self._office.resolve(self._lane, [letter.position], [letter.rows])
+
+    async def _hand_over(self, name: str) -> bool:
+        plugin = self._shared.plugins.running.get(name)
+        if (
+            not plugin
+            or "on_dead_letter" not in plugin.hooks
+            or not await Handover(self._held, plugin).step()
+        ):
+            return False
+        await self._tidy()
+        return True
+
+    async def _tidy(self) -> bool:
+        if await self._held.tidy(self._office.observers):
+            self._lane.tell(Signal.ROOM)
+        return False
+
+    async def _wait_for_store(self) -> None:
+        """A store that is only a moment behind is about to make the room."""
+        store = self._shared.plugins.store
+        if (
+            store
+            and store.plugin.name not in self._failing
+            and (chore := self._chores.get(store.plugin.name))
+        ):
+            await asyncio.wait([chore], timeout=_STORE_PATIENCE_SECONDS)
+
+    async def _stop_waiting_for_observers(self) -> None:
+        """Letters that the store has wait for other plugins only while there is room."""
+        names, missed = self._office.observers, dict[str, int]()
+        await self._held.state()
+        async with self._held.chunks(0) as chunks:
+            oldest = await anext(chunks, None)
+
+        def pass_over(state: Letters) -> Letters:
+            missed.clear()
+            for name in names:
+                if oldest and (cursor := state.observers.get(name, Handoff())).seq < state.store.seq:
+                    unseen = ranges.span(
+                        max(cursor.ordinal, oldest.chunk.header.ordinal), state.store.ordinal
+                    )
+                    missed[name] = ranges.count(ranges.minus(unseen, state.gone))
+            moved = dict.fromkeys(missed, Handoff(state.store.seq, state.store.ordinal))
+            return replace(state, observers=state.observers | moved)
+
+        if oldest:
+            await self._held.change(pass_over)
+            await self._held.tidy(names)
+        for name, rows in missed.items():
+            self._shared.metrics.plugin_letters_missed.labels(name).inc(rows)
+            log.warning(
+                "dead letters left NATS before a plugin had them",
+                plugin=name,
+                table=self._lane.labels[1],
+                rows=rows,
+            )
+
+    def _start(
+        self,
+        name: str,
+        step: Callable[[], Awaitable[bool]],
+        report: Callable[[Exception], Awaitable[None]] | None = None,
+    ) -> None:
+        """Runs `step` until it finds nothing to do, backing off while it fails."""
+
+        async def chore() -> None:
+            attempts = 0
+            while name in self._again:
+                self._again.discard(name)
+                try:
+                    while await step():
+                        attempts = 0
+                        self._failing.discard(name)
+                except (PluginFailed, NatsAway, Conflict, Full, UserError) as error:
+                    attempts += 1
+                    self._again.add(name)
+                    self._failing.add(name)
+                    if report and not isinstance(error, NatsAway | Conflict):
+                        with contextlib.suppress(NatsAway):
+                            await report(error)
+                    await asyncio.sleep(backoff.delay(self._shared.tenants.settings.backoff, attempts))
+
+        self._again.add(name)
+        if name not in self._chores or self._chores[name].done():
+            self._chores[name] = self._tasks.spawn(chore(), f"{name} of {self._lane.key.table}")

@@ -1,0 +1,241 @@
+"""Dead letters wherever they are kept: NATS and the store as one."""
+
+import re
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from sidecar import ranges
+from sidecar.deadletters.held import Held
+from sidecar.deadletters.positions import Position
+from sidecar.model import DeadLetter, LaneKey, Selection, Table, UserError
+from sidecar.plugin_host.calls import PluginFailed
+from sidecar.plugin_host.plugins import Plugins
+from sidecar.queue.lane import Lane, Signal
+from sidecar.queue.namespace import Namespace
+from sidecar.queue.records import Letters, Replay
+from sidecar.settings.types import QueueSettings
+
+PAGE_LETTERS = 20_000
+PAGE_BYTES = 4 << 20
+_MAX_REPLAYS = 20
+
+
+class Found(NamedTuple):
+    letters: list[DeadLetter]
+    warning: str = ""
+    """Set if the store did not answer, so that these are only the letters in NATS."""
+
+
+class Counts(NamedTuple):
+    tables: dict[str, int]
+    warning: str = ""
+    stored: Mapping[str, int] = {}
+    """The part of `tables` that is in the store."""
+
+
+class Office:
+    def __init__(self, namespace: Namespace, plugins: Plugins) -> None:
+        self._namespace = namespace
+        self._plugins = plugins
+
+    async def count(self, selection: Selection) -> Counts:
+        """Rows by table. A letter on its way from NATS to the store counts once."""
+        await self._namespace.survey()
+        lanes = [lane for lane in self._namespace.existing(selection.tenant) if lane.dead.held]
+        here: Counter[str] = Counter()
+        states: dict[str, Letters] = {}
+        for lane in lanes:
+            if selection.table in (None, table := str(lane.key.table)):
+                held = Held(lane)
+                states[table] = state = await held.state()
+                if selection == Selection(tenant=selection.tenant, table=selection.table):
+                    here[table] = held.count(state)
+                else:
+                    async for letter in held.scan(selection, state):
+                        here[table] += letter.rows
+        try:
+            stored = await self._count_stored(selection, states)
+        except PluginFailed as error:
+            return Counts(dict(sorted((+here).items())), _incomplete(error))
+        return Counts(dict(sorted((here + stored).items())), stored=stored)
+
+    async def page(self, lane: Lane, selection: Selection, limit: int, max_bytes: int) -> Found:
+        """One table's first letters, by position."""
+        held, store, warning = Held(lane), self._plugins.store, ""
+        selection = replace(selection, table=str(lane.key.table))
+        found: list[DeadLetter] = []
+        while len(found) < limit and max_bytes > 0:
+            # NATS first: letters move from there to the store, so none can slip between the two reads.
+            state = await held.state()
+            here, there = await held.page(selection, state, limit - len(found), max_bytes), []
+            if store and not warning and (state.store.seq or not _only_own(selection, state)):
+                try:
+                    there = list(await store.page(selection, limit - len(found), max_bytes))
+                except PluginFailed as error:
+                    warning = _incomplete(error)
+            if not here and not there:
+                break
+            end = min(letters[-1].position for letters in (here, there) if letters)
+            both = {
+                letter.position: letter
+                for letter in (*_settled(there, state), *here)
+                if letter.position <= end
+            }
+            for position in sorted(both):
+                if len(found) < limit and max_bytes > 0:
+                    found.append(both[position])
+                    max_bytes -= len(both[position].payload)
+            if end <= selection.after:
+                break  # a store that ignores `after` must not keep us here
+            selection = replace(selection, after=end)
+        return Found(found, warning)
+
+    async def browse(
+        self, selection: Selection, start: str, limit: int, max_bytes: int
+    ) -> tuple[Found, str | None]:
+        """A page across tables, and where the next one starts."""
+        if start and not re.fullmatch(r"[0-9a-f]{12}(-[0-9a-f]{12}){2}:.+", start, re.DOTALL):
+            raise UserError("`next` must be given back as it came in the page before")
+        after, _, first = start.partition(":")
+        tables, warning = await self._tables(selection)
+        found: list[DeadLetter] = []
+        for table in tables:
+            if table >= first and len(found) <= limit and max_bytes > 0:
+                within = replace(selection, after=after if table == first else "")
+                letters, trouble = await self._page_of(table, within, limit + 1 - len(found), max_bytes)
+                found, warning = found + letters, warning or trouble
+                max_bytes -= sum(len(letter.payload) for letter in letters)
+        more, found = len(found) > limit or max_bytes <= 0, found[:limit]
+        return Found(found, warning), f"{found[-1].position}:{found[-1].table}" if more else None
+
+    async def resolve(self, lane: Lane, positions: Sequence[str], rows: Sequence[int]) -> None:
+        """Removes these letters from wherever they are. It is safe to repeat."""
+        held = Held(lane)
+        elsewhere = (
+            await held.mark_gone(positions, rows)
+            if lane.dead.info or await lane.dead.refresh()
+            else positions
+        )
+        if elsewhere:
+            if not (store := self._plugins.store):
+                raise PluginFailed("these dead letters are in a store whose plugin is now off: enable it")
+            await store.resolve(*lane.labels, elsewhere)
+        if len(elsewhere) < len(positions) and await held.tidy(self.observers):
+            self._namespace.signal(lane, Signal.ROOM)
+
+    async def purge(self, selection: Selection) -> Counts:
+        selection = _until_now(selection)
+        tables, warning = await self._tables(selection)
+        purged: Counter[str] = Counter()
+        for table in tables:
+            lane, within = self._namespace.lane(_key(selection, table)), selection
+            try:
+                while (found := await self.page(lane, within, PAGE_LETTERS, PAGE_BYTES)).letters:
+                    rows = [letter.rows for letter in found.letters]
+                    await self.resolve(lane, [letter.position for letter in found.letters], rows)
+                    purged[table] += sum(rows)
+                    within, warning = (
+                        replace(within, after=found.letters[-1].position),
+                        warning or found.warning,
+                    )
+                warning = warning or found.warning
+            except PluginFailed as error:
+                warning = _incomplete(error)
+            finally:
+                self._namespace.discard(lane)
+        return Counts(dict(purged), warning)
+
+    async def replay(self, selection: Selection, settings: QueueSettings) -> Counts:
+        """Records the order. Whoever works each lane carries it out, through any crash."""
+        selection = _until_now(selection)  # or a row that is still bad would go round for ever
+        counts = await self.count(selection)
+        for table, total in counts.tables.items():
+            lane = await self._namespace.ensure(_key(selection, table), settings)
+            job = Replay(replace(selection, table=table), total)
+
+            def add(state: Letters, job: Replay = job) -> Letters:
+                if len(state.replays) >= _MAX_REPLAYS:
+                    raise UserError(
+                        f"{job.selection.table} has {_MAX_REPLAYS} replays waiting: see `sidecar status`"
+                    )
+                return replace(state, replays=(*state.replays, job))
+
+            await Held(lane).change(add)
+            self._namespace.signal(lane, Signal.LETTERS)
+        return counts
+
+    @property
+    def has_store(self) -> bool:
+        return self._plugins.store is not None
+
+    @property
+    def observers(self) -> list[str]:
+        return [plugin.name for plugin in self._plugins.observers]
+
+    async def _count_stored(self, selection: Selection, states: dict[str, Letters]) -> Counter[str]:
+        if not (store := self._plugins.store):
+            return Counter()
+        counts = Counter(await store.count(selection))
+        for table, state in states.items():
+            # Leave out what NATS was counted for: the store may have some of that by now.
+            within = replace(selection, table=table)
+            before = replace(
+                within, before=min(within.before, str(Position.end(state.epoch, state.store.seq)))
+            )
+            after = replace(within, after=max(within.after, str(Position.end(state.epoch))))
+            if counts[table]:
+                counts[table] = sum((await store.count(before)).values()) + sum(
+                    (await store.count(after)).values()
+                )
+        return counts
+
+    async def _tables(self, selection: Selection) -> tuple[list[str], str]:
+        if selection.table:
+            return [selection.table], ""
+        counts = await self.count(Selection(tenant=selection.tenant))
+        return list(counts.tables), counts.warning
+
+    async def _page_of(self, table: str, selection: Selection, limit: int, max_bytes: int) -> Found:
+        lane = self._namespace.lane(_key(selection, table))
+        try:
+            return await self.page(lane, selection, limit, max_bytes)
+        finally:
+            self._namespace.discard(lane)
+
+
+def _key(selection: Selection, table: str) -> LaneKey:
+    return LaneKey(selection.tenant, Table.parse(table, ""))
+
+
+def _until_now(selection: Selection) -> Selection:
+    return replace(selection, until=min(time.time(), selection.until or float("inf")))
+
+
+def _only_own(selection: Selection, state: Letters) -> bool:
+    return selection.after >= str(Position(state.epoch)) and selection.before <= str(
+        Position.end(state.epoch)
+    )
+
+
+def _settled(letters: Sequence[DeadLetter], state: Letters) -> list[DeadLetter]:
+    """Without those that a hand-over in doubt left in the store, and that have since gone from NATS."""
+    edge, end = str(Position.end(state.epoch, state.store.seq)), str(Position.end(state.epoch))
+    gone = ranges.within(state.gone, state.store.ordinal, 16**12)
+
+    def has_gone(position: str) -> bool:
+        ordinal = Position.parse(position).ordinal
+        return bool(ranges.within(gone, ordinal, ordinal + 1))
+
+    return [
+        letter
+        for letter in letters
+        if not (gone and edge < letter.position < end and has_gone(letter.position))
+    ]
+
+
+def _incomplete(error: PluginFailed) -> str:
+    return f"only the dead letters in NATS are included, since the store did not answer: {error}"

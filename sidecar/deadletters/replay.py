@@ -1,0 +1,188 @@
+"""Moves dead letters back into their lane, a page at a time, once each across a crash at any step.
+
+A page is recorded, then staged in the lane, then removed from the dead letters. Staging it twice does no
+harm: its chunks are numbered, and delivery skips a number that it has seen.
+"""
+
+import time
+from collections.abc import Sequence
+
+import structlog
+from msgspec.structs import replace
+
+from sidecar.deadletters.held import Held
+from sidecar.deadletters.office import PAGE_BYTES, PAGE_LETTERS, Office
+from sidecar.deadletters.positions import Position
+from sidecar.delivery.shift import Shared
+from sidecar.formats import get_format
+from sidecar.formats.compression import compress
+from sidecar.model import DeadLetter, Reason, Selection
+from sidecar.plugin_host.calls import PluginFailed
+from sidecar.queue.chunk import Chunk, Entry, Header
+from sidecar.queue.errors import Conflict, TooLarge
+from sidecar.queue.lane import Lane, Signal
+from sidecar.queue.records import Letters, Page, Replay
+from sidecar.queue.stream import Pool
+from sidecar.queue.writer import Writer
+from sidecar.tasks import crunch
+
+log = structlog.get_logger()
+
+
+class Replayer:
+    def __init__(self, shared: Shared, office: Office, held: Held) -> None:
+        self._shared = shared
+        self._office = office
+        self._held = held
+        self._lane = held.lane
+        self._writer = Writer(shared.namespace, held.lane)
+
+    async def step(self) -> bool:
+        """Moves one page, and says whether there was anything to do."""
+        state = await self._order_return(await self._held.state())
+        if not state.replays:
+            return False
+        job = state.replays[0]
+        if not (job.page and job.page.staged):
+            # A page at a time, into a lane that is moving: a replay must not crowd out new rows.
+            await self._lane.until(lambda cursor: not (cursor.trouble or cursor.parking or cursor.paused))
+        try:
+            await self._move(job, state)
+        except TooLarge as error:
+            log.error("a replay was given up; its letters stay", table=job.selection.table, error=str(error))
+            await self._held.change(lambda now: replace(now, replays=now.replays[1:]))
+        return True
+
+    async def note_error(self, error: Exception) -> None:
+        """Shows it in status, and lets other replays go first where that is safe."""
+
+        def note(state: Letters) -> Letters:
+            if not state.replays:
+                return state
+            job, rest = replace(state.replays[0], error=str(error)[:500]), state.replays[1:]
+            return replace(state, replays=(job, *rest) if job.page else (*rest, job))
+
+        await self._held.change(note)
+
+    async def _move(self, job: Replay, state: Letters) -> None:
+        lane, page, staged_through = self._lane, job.page, 0
+        warning = ""
+        if not (page and page.staged):
+            letters, warning = await self._fetch(job)
+            if not letters:
+                if warning:
+                    raise PluginFailed(warning)
+                await self._advance(job, None)
+                return
+            number = page.number if page else max(state.pages, lane.cursor.value.replayed[0]) + 1
+            page = Page(
+                number, tuple(letter.position for letter in letters), tuple(letter.rows for letter in letters)
+            )
+            job = await self._advance(job, replace(job, page=page))
+            chunks = await crunch(
+                sum(len(letter.payload) for letter in letters), replay_chunks, letters, number
+            )
+            settings = self._shared.tenants.by_name[lane.key.tenant].settings.queue
+            staged_through = (await self._writer.append(chunks, settings)).last
+            self._shared.namespace.signal(lane, Signal.HURRY)
+            self._shared.metrics.rows_replayed.labels(*lane.labels).inc(sum(page.rows))
+            job = await self._advance(job, replace(job, page=replace(page, staged=True)))
+        await self._office.resolve(lane, page.positions, page.rows)
+        epoch = lane.rows.epoch
+        await lane.until(lambda cursor: cursor.seq >= staged_through or cursor.epoch not in ("", epoch))
+        # Without the store's answer, letters before this page may have been passed over.
+        after = page.positions[-1] if staged_through and not warning else job.selection.after
+        done = replace(job, selection=replace(job.selection, after=after), done=job.done + sum(page.rows))
+        await self._advance(job, replace(done, page=None, error=""))
+
+    async def _fetch(self, job: Replay) -> tuple[list[DeadLetter], str]:
+        if not job.page:
+            budget = self._shared.namespace.budget(self._lane.key.tenant, Pool.QUEUE).ledger.value.budget
+            size = min(PAGE_BYTES, max(1, budget // 16))
+            return await self._office.page(self._lane, job.selection, min(PAGE_LETTERS, 1 + size // 64), size)
+        # Recorded, and perhaps staged, before a crash: these letters and no others.
+        wanted = set(job.page.positions)
+        found: list[DeadLetter] = []
+        first, last = Position.parse(job.page.positions[0]), job.page.positions[-1]
+        within = replace(job.selection, after=_just_before(first), before=f"{last}~")
+        while wanted:
+            letters, warning = await self._office.page(self._lane, within, PAGE_LETTERS, PAGE_BYTES)
+            found += (letter for letter in letters if letter.position in wanted)
+            wanted -= {letter.position for letter in letters}
+            if wanted and warning:
+                raise PluginFailed(warning)
+            if not letters:
+                break
+            within = replace(within, after=letters[-1].position)
+        return found, ""
+
+    async def _advance(self, old: Replay, new: Replay | None) -> Replay:
+        """Replaces the first job; with None, ends it, or only its page if that turned out empty."""
+        if new is None and old.page:
+            new = replace(old, page=None)
+
+        def advance(state: Letters) -> Letters:
+            if state.replays[:1] != (old,):
+                raise Conflict("another sidecar has moved this replay")
+            pages = max(state.pages, new.page.number) if new and new.page else state.pages
+            return replace(state, replays=((new,) if new else ()) + state.replays[1:], pages=pages)
+
+        await self._held.change(advance)
+        if new is None:
+            log.info(
+                "a replay has finished", tenant=old.selection.tenant, table=old.selection.table, rows=old.done
+            )
+        return new or old
+
+    async def _order_return(self, state: Letters) -> Letters:
+        healed = self._lane.cursor.value.healed
+        if healed == state.returned:
+            return state
+        selection = parked_by(self._lane, state)
+        total = (await self._office.count(selection)).tables.get(self._lane.labels[1], 0)
+
+        def order(now: Letters) -> Letters:
+            if not now.epoch or any(job.selection.before == selection.before for job in now.replays):
+                return replace(now, returned=healed)
+            return replace(now, replays=(*now.replays, Replay(selection, total)), returned=healed)
+
+        return await self._held.change(order)
+
+
+def parked_by(lane: Lane, state: Letters) -> Selection:
+    """What this lane parked. A store may also hold the parked rows of other namespaces, which return their own."""
+    tenant, table = lane.labels
+    after, before = str(Position(state.epoch)), str(Position.end(state.epoch))
+    return Selection(tenant=tenant, table=table, reason=Reason.PARKED.value, after=after, before=before)
+
+
+def _just_before(position: Position) -> str:
+    return str(
+        position._replace(ordinal=position.ordinal - 1) if position.ordinal else Position(position.epoch)
+    )
+
+
+def replay_chunks(letters: Sequence[DeadLetter], number: int) -> list[Chunk]:
+    """A chunk a shape; and one of its own for a letter that has a token to keep or a format that cannot merge."""
+    groups: dict[object, list[DeadLetter]] = {}
+    merges = {
+        shape: get_format(shape.format, dict(shape.settings)).merges for shape in {x.shape for x in letters}
+    }
+    for letter in letters:
+        alone = letter.doubt or letter.shape.token or not merges[letter.shape]
+        groups.setdefault(letter.position if alone else letter.shape, []).append(letter)
+    chunks = []
+    for index, (group, members) in enumerate(groups.items()):
+        data = b"".join(letter.payload for letter in members)
+        header = Header(
+            shape=members[0].shape,
+            rows=sum(letter.rows for letter in members),
+            size=len(data),
+            at=time.time(),
+            alone=isinstance(group, str),
+            replay=(number, index),
+            doubt=members[0].doubt,
+            entries=[Entry(x.id, len(x.payload), x.rows, x.received_at, x.sidecar) for x in members],
+        )
+        chunks.append(Chunk(header, compress(data)))
+    return chunks

@@ -1,0 +1,133 @@
+"""The way into one lane. Requests that arrive while a publish is in flight share the next chunk."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sidecar.formats import Framed
+from sidecar.formats.compression import compress
+from sidecar.metrics import Metrics
+from sidecar.model import Shape
+from sidecar.queue.chunk import Chunk, Header
+from sidecar.queue.errors import Full, NatsAway, TooLarge
+from sidecar.queue.lane import Lane
+from sidecar.queue.namespace import Namespace
+from sidecar.queue.stream import Pool
+from sidecar.queue.writer import Receipt, Writer
+from sidecar.tasks import Tasks, crunch
+from sidecar.tenants import Tenants
+
+_GROUP_BYTES = 2 << 20
+_WRITES_AT_ONCE = 16
+"""Well under the 50 atomic batches that a stream lets be in flight."""
+_FULL_SECONDS = 0.5
+
+
+class Stored(NamedTuple):
+    """Where a request's rows are."""
+
+    receipt: Receipt
+    offset: int
+    """How many rows of its chunk come before them."""
+
+
+class _Group:
+    __slots__ = ("awaited", "bodies", "done", "rows", "size")
+
+    def __init__(self) -> None:
+        self.bodies: list[bytes] = []
+        self.rows = self.size = 0
+        self.awaited = False
+        self.done: asyncio.Future[Receipt] = asyncio.get_running_loop().create_future()
+
+
+class Inlet:
+    def __init__(
+        self, namespace: Namespace, tenants: Tenants, metrics: Metrics, tasks: Tasks, lane: Lane
+    ) -> None:
+        self.lane = lane
+        self._origin = namespace.members.me.name
+        self._tenants = tenants
+        self._metrics = metrics
+        self._tasks = tasks
+        self._writer = Writer(namespace, lane)
+        self._ledger = namespace.budget(lane.key.tenant, Pool.QUEUE).ledger
+        self._waiting: dict[Shape, deque[_Group]] = {}
+        self._slots = asyncio.Semaphore(_WRITES_AT_ONCE)
+        self._full: tuple[float, int, str] | None = None
+
+    def admit(self, size: int) -> None:
+        """Refuses at once, for a moment, what is no smaller than something that just did not fit."""
+        if self._full:
+            until, smallest, message = self._full
+            if time.monotonic() > until:
+                self._full = None
+            elif size >= smallest:
+                raise Full(message)
+
+    async def join(self, shape: Shape, framed: Framed, awaited: bool) -> Stored:
+        if (groups := self._waiting.get(shape)) is None:
+            groups = self._waiting[shape] = deque()
+            self._tasks.spawn(self._flush(shape, groups), "group commit")
+        size = len(framed.data)
+        if not groups or groups[-1].size + size > min(_GROUP_BYTES, self._ledger.value.budget // 32):
+            groups.append(_Group())
+        group = groups[-1]
+        offset = group.rows
+        group.bodies.append(framed.data)
+        group.rows += framed.rows
+        group.size += size
+        group.awaited |= awaited
+        return Stored(await group.done, offset)
+
+    async def write(self, parts: Sequence[tuple[Header, bytes]], smallest: int, key: str = "") -> Receipt:
+        """One write of these chunks, all or none."""
+        tenant = self._tenants.by_name.get(self.lane.key.tenant)
+        if not tenant:
+            raise NatsAway("its tenant was removed by a reload")
+        async with self._slots:
+            chunks = [Chunk(header, await crunch(len(data), compress, data)) for header, data in parts]
+            started = time.monotonic()
+            try:
+                receipt = await self._writer.append(chunks, tenant.settings.queue, key)
+            except Full as error:
+                self._full = (time.monotonic() + _FULL_SECONDS, smallest, str(error))
+                raise
+        self._metrics.store_seconds.labels(tenant.name).observe(time.monotonic() - started)
+        if not receipt.duplicate:
+            self._metrics.rows_accepted.labels(*self.lane.labels).inc(sum(header.rows for header, _ in parts))
+        return receipt
+
+    def header(self, shape: Shape, rows: int, size: int, *, awaited: bool = False) -> Header:
+        return Header(shape=shape, rows=rows, size=size, at=time.time(), origin=self._origin, awaited=awaited)
+
+    async def _flush(self, shape: Shape, groups: deque[_Group]) -> None:
+        try:
+            while groups:
+                group = groups.popleft()
+                header = self.header(shape, group.rows, group.size, awaited=group.awaited)
+                try:
+                    receipt = await self.write(
+                        [(header, b"".join(group.bodies))], min(map(len, group.bodies))
+                    )
+                except Exception as error:
+                    shared = isinstance(error, TooLarge) and len(group.bodies) > 1
+                    # If NATS is away, those that waited behind it have been waiting as long.
+                    behind = (
+                        [groups.popleft() for _ in range(len(groups))] if isinstance(error, NatsAway) else []
+                    )
+                    _fail(group, Full(str(error)) if shared else error)
+                    for other in behind:
+                        _fail(other, NatsAway(str(error)))
+                else:
+                    if not group.done.done():
+                        group.done.set_result(receipt)
+        finally:
+            del self._waiting[shape]
+
+
+def _fail(group: _Group, error: Exception) -> None:
+    if not group.done.done():
+        group.done.set_exception(error)

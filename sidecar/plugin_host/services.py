@@ -1,0 +1,71 @@
+"""What the rest of the sidecar lends to plugins."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sidecar.metrics import Metrics
+from sidecar.model import UserError
+from sidecar.plugin import ClickHouse, LaneStatus
+from sidecar.queue.errors import NatsAway
+from sidecar.queue.members import choose
+from sidecar.queue.namespace import Namespace
+from sidecar.queue.records import Lease
+from sidecar.queue.state import Record
+from sidecar.tenants import Tenant, Tenants
+
+
+@dataclass(frozen=True)
+class Services:
+    namespace: Namespace
+    tenants: Tenants
+    metrics: Metrics
+    status: Callable[[], Awaitable[Sequence[LaneStatus]]]
+    runs_tasks: bool = True
+
+    def timeout(self) -> float:
+        return self.tenants.settings.plugins.hook_timeout
+
+    def clickhouse(self, tenant: str) -> ClickHouse:
+        if tenant not in self.tenants.by_name:
+            raise UserError(f"there is no tenant {tenant}")
+        return _Lent(self.tenants.by_name[tenant])
+
+    async def leads(self, plugin: str, *, leading: bool) -> bool:
+        """Whether this sidecar should run a plugin's singletons now. Without NATS, things stay as they are."""
+        members = self.namespace.members
+        chosen = choose((member for member in members.alive.values() if plugin in member.plugins), plugin)
+        try:
+            return bool(chosen and chosen.id == members.me.id and await members.acquire(self._lease(plugin)))
+        except NatsAway:
+            return leading
+
+    async def resign(self, plugin: str) -> None:
+        with contextlib.suppress(NatsAway):
+            await self.namespace.members.release(self._lease(plugin))
+
+    async def recall(self, plugin: str) -> Any:
+        return (await self.namespace.state.get(f"plugin.{plugin.encode().hex()}.state", object))[0]
+
+    async def remember(self, plugin: str, value: Any) -> None:
+        await self.namespace.state.put(f"plugin.{plugin.encode().hex()}.state", value)
+
+    def _lease(self, plugin: str) -> Record[Lease]:
+        return Record(self.namespace.state, f"plugin.{plugin.encode().hex()}.lease", Lease())
+
+
+class _Lent:
+    """A tenant's client without its settings, which hold the password."""
+
+    def __init__(self, tenant: Tenant) -> None:
+        self.database = tenant.settings.clickhouse.database
+        self._client = tenant.client
+
+    async def query(self, sql: str, settings: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
+        return await self._client.query(sql, settings)
+
+    async def insert(
+        self, statement: str, body: bytes, settings: Mapping[str, Any], encoding: str = ""
+    ) -> None:
+        await self._client.insert(statement, body, settings, encoding)

@@ -1,0 +1,89 @@
+"""A database of the test's own, in the real engine, whose tables can be broken for real."""
+
+from typing import Any, Literal
+
+from sidecar.clickhouse.client import Client
+from sidecar.model import Table
+from sidecar.settings import ClickHouseSettings
+from sidecar.sql import quote_name, quote_string, quote_table
+
+Fault = Literal["read_only", "too_many_parts", "missing", "view"]
+
+
+class Database:
+    def __init__(self, url: str, name: str) -> None:
+        self.url = url
+        self.name = name
+        self._client = Client(ClickHouseSettings(url))
+        self._faults: dict[str, Fault] = {}
+
+    async def open(self) -> None:
+        await self._client.query(f"CREATE DATABASE IF NOT EXISTS {quote_name(self.name)}")
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def query(self, sql: str, **settings: Any) -> list[dict[str, Any]]:
+        """Runs any statement in this database. 64-bit integers come back as integers."""
+        defaults = {"database": self.name, "output_format_json_quote_64bit_integers": 0}
+        return await self._client.query(sql, defaults | settings)
+
+    async def create(
+        self,
+        table: str,
+        columns: str = "n UInt64",
+        *,
+        clauses: str = "ORDER BY tuple()",
+        deduplicates: bool = True,
+    ) -> str:
+        """Makes a MergeTree table, and returns its name as `db.name`."""
+        window = 1000 if deduplicates else 0
+        await self.query(
+            f"CREATE TABLE {self.quoted(table)} ({columns}) ENGINE = MergeTree {clauses} "
+            f"SETTINGS non_replicated_deduplication_window = {window}"
+        )
+        return str(Table(self.name, table))
+
+    async def count(self, table: str) -> int:
+        return int((await self.query(f"SELECT count() AS rows FROM {self.quoted(table)}"))[0]["rows"])
+
+    async def column(self, table: str, expression: str = "n") -> list[Any]:
+        """Its values, sorted, so that a lost or repeated row shows in a comparison with a list."""
+        rows = await self.query(
+            f"SELECT groupArray(v) AS found FROM (SELECT {expression} AS v FROM {self.quoted(table)} ORDER BY v)"
+        )
+        return list(rows[0]["found"])
+
+    async def parts_written(self, table: str) -> int:
+        """How many parts its inserts have made, merged since or not."""
+        where = f"database = {quote_string(self.name)} AND table = {quote_string(table)}"
+        return int(
+            (await self.query(f"SELECT max(max_block_number) AS n FROM system.parts WHERE {where}"))[0]["n"]
+        )
+
+    async def break_table(self, table: str, fault: Fault = "read_only") -> None:
+        """Makes inserts fail, with code 774, 252 or 60, or in a materialized view, until `heal`."""
+        name, view = self.quoted(table), self.quoted(f"{table}_broken_view")
+        self._faults[table] = fault
+        await self.query(
+            {
+                "read_only": f"ALTER TABLE {name} MODIFY SETTING table_readonly = 1",
+                "too_many_parts": f"ALTER TABLE {name} MODIFY SETTING parts_to_throw_insert = 0",
+                "missing": f"RENAME TABLE {name} TO {self.quoted(f'{table}_away')}",
+                "view": f"CREATE MATERIALIZED VIEW {view} ENGINE = Null AS SELECT throwIf(count() > 0) AS x FROM {name}",
+            }[fault]
+        )
+
+    async def heal(self, table: str) -> None:
+        name = self.quoted(table)
+        await self.query(
+            {
+                "read_only": f"ALTER TABLE {name} MODIFY SETTING table_readonly = 0",
+                "too_many_parts": f"ALTER TABLE {name} MODIFY SETTING parts_to_throw_insert = 3000",
+                "missing": f"RENAME TABLE {self.quoted(f'{table}_away')} TO {name}",
+                "view": f"DROP VIEW {self.quoted(f'{table}_broken_view')}",
+            }[self._faults.pop(table)]
+        )
+
+    def quoted(self, table: str) -> str:
+        return quote_table(Table(self.name, table))
