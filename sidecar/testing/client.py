@@ -60,7 +60,7 @@ class SidecarClient:
         return await self.request(method, f"{self.ops_url}/v1/ops/{route}", params=_query(params))
 
     async def status(self, table: str, tenant: str = "default") -> dict[str, Any]:
-        """The table's line of /v1/ops/status, by its name with or without the database; empty if it has none."""
+        """The table's line of /v1/ops/status, named with or without its database; empty if it has none."""
         lanes = (await self.ops("GET", "status")).json.get("tables", ())
         mine = (lane for lane in lanes if lane["tenant"] == tenant)
         return next((lane for lane in mine if table in (lane["table"], lane["table"].partition(".")[2])), {})

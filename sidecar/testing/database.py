@@ -49,10 +49,8 @@ class Database:
 
     async def column(self, table: str, expression: str = "n") -> list[Any]:
         """Its values, sorted, so that a lost or repeated row shows in a comparison with a list."""
-        rows = await self.query(
-            f"SELECT groupArray(v) AS found FROM (SELECT {expression} AS v FROM {self.quoted(table)} ORDER BY v)"
-        )
-        return list(rows[0]["found"])
+        values = f"SELECT {expression} AS v FROM {self.quoted(table)} ORDER BY v"
+        return list((await self.query(f"SELECT groupArray(v) AS found FROM ({values})"))[0]["found"])
 
     async def parts_written(self, table: str) -> int:
         """How many parts its inserts have made, merged since or not."""
@@ -70,7 +68,8 @@ class Database:
                 "read_only": f"ALTER TABLE {name} MODIFY SETTING table_readonly = 1",
                 "too_many_parts": f"ALTER TABLE {name} MODIFY SETTING parts_to_throw_insert = 0",
                 "missing": f"RENAME TABLE {name} TO {self.quoted(f'{table}_away')}",
-                "view": f"CREATE MATERIALIZED VIEW {view} ENGINE = Null AS SELECT throwIf(count() > 0) AS x FROM {name}",
+                "view": f"CREATE MATERIALIZED VIEW {view} ENGINE = Null "
+                f"AS SELECT throwIf(count() > 0) AS x FROM {name}",
             }[fault]
         )
 

@@ -52,7 +52,7 @@ def nats_server(background: Background, tmp_path_factory: pytest.TempPathFactory
 
 @pytest_asyncio.fixture
 async def proxy(clickhouse_url: str) -> AsyncIterator[Proxy]:
-    """Stands before ClickHouse, for a lost reply or an outage: `start_sidecar(clickhouse={"url": proxy.url})`."""
+    """For a lost reply or an outage of ClickHouse: `start_sidecar(clickhouse={"url": proxy.url})`."""
     between = Proxy(clickhouse_url)
     await between.start()
     yield between

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: run test lint format chaos bench lock
+
+run: $(VENV)/.run  ## A sidecar with its own NATS and ClickHouse, to try things
+	$(BIN)/sidecar dev
+
+test: $(VENV)/.develop  ## The whole suite; ARGS=tests/queue runs a part
+	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.develop
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(VENV)/.develop
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+
+chaos: $(VENV)/.develop  ## Random faults under load, then an exact count
+	$(BIN)/python -m tests.chaos --faults 200 $(ARGS)
+
+bench: $(VENV)/.develop  ## Needs wrk; ARGS=--help lists its options
+	$(BIN)/python -m tests.bench $(ARGS)
+
+lock:  ## Pins the newest versions again; needs uv
+	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --upgrade \
+		--all-extras --group develop pyproject.toml --output-file requirements-dev.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+
+# The plugins are installed editable, since the copies that the root package carries are not.
+$(VENV)/.run: pyproject.toml requirements-dev.txt | $(BIN)/python
+	$(INSTALL) -c requirements-dev.txt -e '.[dev]' $(addprefix -e ,$(filter-out plugins/dlq-s3,$(PLUGINS)))
+	@touch $@
+
+$(VENV)/.develop: pyproject.toml requirements-dev.txt $(addsuffix /pyproject.toml,$(PLUGINS)) | $(BIN)/python
+	$(INSTALL) -r requirements-dev.txt -e . $(addprefix -e ,$(PLUGINS))
+	@touch $@ $(VENV)/.run
