@@ -1,0 +1,50 @@
+"""Two small servers: `bare PORT` only reads each body; `sink PORT ENGINE_URL` counts rows and discards them."""
+
+import re
+import sys
+
+import aiohttp
+import uvloop
+from aiohttp import web
+
+from sidecar.formats.compression import decoder
+
+
+def bare():
+    async def read(request):
+        await request.read()
+        return web.Response()
+
+    return [web.post("/{path:.*}", read)]
+
+
+def sink(engine_url):
+    rows, replies = 0, {}
+
+    async def count(request):
+        return web.Response(text=str(rows))
+
+    async def post(request):
+        nonlocal rows
+        if "query" in request.query:
+            decoding = decoder(request.headers.get("Content-Encoding", ""))
+            async for data in request.content.iter_any():
+                rows += sum(piece.count(b"\n") for piece in decoding.feed(data))
+            return web.Response()
+        # Questions about tables get the real engine's answer, for any number of tables like `events`.
+        question = re.sub(rb"events_\d+", b"events", await request.read())
+        if question not in replies:
+            async with aiohttp.request("POST", engine_url, params=request.query, data=question) as reply:
+                reply.raise_for_status()
+                replies[question] = await reply.read()
+        return web.Response(body=replies[question])
+
+    return [web.get("/rows", count), web.post("/", post)]
+
+
+if __name__ == "__main__":
+    kind, port, *arguments = sys.argv[1:]
+    app = web.Application(client_max_size=1 << 30)
+    app.add_routes({"bare": bare, "sink": sink}[kind](*arguments))
+    options = {"access_log": None, "auto_decompress": False, "print": None}
+    web.run_app(app, host="127.0.0.1", port=int(port), loop=uvloop.new_event_loop(), **options)

@@ -1,0 +1,146 @@
+"""One round of each work. Each measures its baseline in the same round, and yields `Result`s."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from typing import NamedTuple
+
+import psutil
+
+from sidecar.formats.compression import compress
+from sidecar.testing import eventually
+from tests.bench import rows
+from tests.bench.rig import BULK, INGEST, PROTOCOL, SINGLE, drain
+
+
+class Result(NamedTuple):
+    work: str
+    ours: float
+    baseline: float
+    target: float | None
+    unit: str = "rows/s"
+    at_most: bool = False
+
+
+async def _into_sink(rig, options, load, title, targets):
+    bare = await rig.rate(rig.bare_url, load)
+    for (name, entrance), target in zip((("/", PROTOCOL), ("/v1/ingest", INGEST)), targets, strict=True):
+        async with rig.sidecar(rig.sink_url) as sidecar:
+            yield Result(
+                f"{title}, sink, {name}", await rig.through(sidecar, entrance, load, rig.sunk), bare, target
+            )
+    if options.peer:
+        peer = await rig.rate(options.peer + PROTOCOL.format("events"), load, rig.sunk)
+        yield Result(f"{title}, sink, the peer", peer, bare, None)
+
+
+def single(rig, options):
+    return _into_sink(rig, options, SINGLE, "1 row a request", (0.7, 0.7))
+
+
+def bulk(rig, options):
+    return _into_sink(rig, options, BULK, "1,000 rows a request", (0.17, 0.10))
+
+
+async def engine(rig, options):
+    for load, title, target in ((SINGLE, "1 row a request", 25), (BULK, "1,000 rows a request", 1)):
+        await rig.new_table("events")
+        direct = await rig.rate(
+            rig.engine.url
+            + PROTOCOL.format("events")
+            + "&async_insert=0&insert_deduplicate=0&deduplicate_insert=disable",
+            load,
+            rig.inserted,
+        )
+        await rig.new_table("events")
+        async with rig.sidecar(rig.engine.url) as sidecar:
+            yield Result(
+                f"{title}, engine", await rig.through(sidecar, PROTOCOL, load, rig.inserted), direct, target
+            )
+
+
+async def backlog(rig, options):
+    bodies = rows.bodies(64, 1000)
+    await rig.new_table("events")
+    async with rig.sidecar(rig.engine.url) as sidecar:
+        await sidecar.ops("POST", "pause", table="events")
+        sent = 0
+        while sent * len(bodies[0]) / 1000 < options.backlog * 1e9:
+            sent += (await rig.wrk(sidecar.url + PROTOCOL.format("events"), BULK, 2))[0]
+        started = time.monotonic()
+        await sidecar.ops("POST", "resume", table="events")
+        await drain(sidecar)
+        ours = await rig.inserted() / (time.monotonic() - started)
+    await rig.new_table("events")
+    each = (32 << 20) // len(bodies[0])
+    batch = b"".join(map(compress, itertools.islice(itertools.cycle(bodies), each)))
+    started = time.monotonic()
+    for number in range(max(1, round(sent / (each * 1000)))):
+        url = (
+            f"{rig.engine.url}{PROTOCOL.format('events')}&async_insert=0&insert_deduplication_token={number}"
+        )
+        reply = await rig.http.request("POST", url, data=batch, headers={"Content-Encoding": "zstd"})
+        assert reply.status == 200, reply.body
+    direct = await rig.inserted() / (time.monotonic() - started)
+    await rig.new_table("events")
+    yield Result(f"Draining a {options.backlog:g} GB backlog, engine", ours, direct, 0.9)
+
+
+async def broken(rig, options):
+    """The broken tables' writers keep trying once a second, as `Retry-After` asks."""
+    names, (body,) = [f"broken_{number}" for number in range(10)], rows.bodies(1, 1000)
+    rates = []
+    for stuck in ([], names):
+        await rig.new_table("events")
+        async with rig.sidecar(rig.engine.url, queue={"max_bytes": "256MiB"}) as sidecar:
+
+            async def keep_trying(stuck=stuck, sidecar=sidecar):
+                while True:
+                    await asyncio.gather(asyncio.sleep(1), *(sidecar.post(name, body) for name in stuck))
+
+            async def flush(sidecar=sidecar):
+                await sidecar.ops("POST", "drain", timeout=0.01)  # hurries each lane, and waits for none
+                await eventually(lambda: sidecar.field("events", "backlog_rows"), 0)
+
+            for name in stuck:
+                await rig.new_table(name)
+                await rig.engine.break_table(name)
+                while (await sidecar.post(name, body)).status == 200:
+                    pass
+            trying = asyncio.create_task(keep_trying())
+            rates.append(await rig.through(sidecar, INGEST, SINGLE, rig.inserted, flush))
+            trying.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await trying
+    yield Result("A healthy table beside 10 broken and full ones", rates[1], rates[0], 0.95)
+
+
+async def tables(rig, options):
+    """From nothing: each table gets ten requests of ten rows, and then the sidecar is left idle."""
+    bodies, found = rows.bodies(10, 10), []
+    for count in (100, 1000):
+        async with rig.sidecar(rig.sink_url) as sidecar:
+            work = ((f"events_{number}", body) for body in bodies for number in range(count))
+
+            async def write(work=work, sidecar=sidecar):
+                for table, body in work:
+                    await sidecar.ingest(table, body)
+
+            before, started = await rig.sunk(), time.monotonic()
+            await asyncio.gather(*(write() for _ in range(64)))
+            await drain(sidecar)
+            seconds = time.monotonic() - started
+            assert await rig.sunk() - before == count * 100
+            await asyncio.sleep(2)
+            process, idle = psutil.Process(sidecar.pid), 30 if count == 1000 else 0
+            used = sum(process.cpu_times()[:2])
+            await asyncio.sleep(idle)
+            found.append((seconds, sidecar.peak_rss / 1e6, sum(process.cpu_times()[:2]) - used, idle))
+    few, many = found
+    yield Result("1,000 tables against 100: time", many[0], few[0], 10, "s", at_most=True)
+    yield Result("1,000 tables against 100: memory", many[1], few[1], 10, "MB", at_most=True)
+    yield Result("1,000 tables, idle: CPU time against wall time", many[2], many[3], 0.02, "s", at_most=True)
+
+
+WORKS = {work.__name__: work for work in (single, bulk, engine, backlog, broken, tables)}
