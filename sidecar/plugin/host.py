@@ -16,6 +16,10 @@ class ClickHouse(Protocol):
     @property
     def database(self) -> str: ...
 
+    @property
+    def replicas(self) -> int:
+        """How many URLs it fails over among."""
+
     async def query(self, sql: str, settings: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
         """Runs any statement and returns its rows as JSON values."""
 

@@ -60,6 +60,7 @@ class _Lent:
 
     def __init__(self, tenant: Tenant) -> None:
         self.database = tenant.settings.clickhouse.database
+        self.replicas = len(tenant.settings.clickhouse.urls)
         self._client = tenant.client
 
     async def query(self, sql: str, settings: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
