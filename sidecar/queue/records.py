@@ -43,7 +43,7 @@ class Verdict(_Record, frozen=True):
 
 
 class Diversion(_Record, frozen=True):
-    """Dead letters on their way. They will follow sequence `after` of the dead-letter lane, from `ordinal` on."""
+    """Dead letters on their way. They will follow sequence `after` of their lane, from `ordinal` on."""
 
     verdicts: tuple[Verdict, ...]
     epoch: str
@@ -79,6 +79,8 @@ class Trouble(_Record, frozen=True):
     attempts: int
     not_before: float = 0
     """Holds across restarts, for a retry that would repeat rows."""
+    needs_room: bool = False
+    """The table works, and the lane waits for room among its dead letters."""
 
 
 class Parking(_Record, frozen=True):
