@@ -36,14 +36,13 @@ from sidecar.queue.errors import NatsAway
 from sidecar.queue.members import Member
 from sidecar.queue.namespace import Namespace
 from sidecar.settings import Settings, Source
-from sidecar.tasks import Tasks
+from sidecar.tasks import Tasks, cancel
 from sidecar.tenants import Tenants
 from sidecar.units import Secret
 
 log = structlog.get_logger()
 
-_FIRST_CONTACT_SECONDS = 2
-"""How long a start waits for external NATS before it goes on without."""
+_RETRY_SECONDS = 0.5
 
 
 class Sidecar:
@@ -65,7 +64,7 @@ class Sidecar:
         self._plugins = Plugins(plugins or {})
         self._on_settings = on_settings
         self._tasks = Tasks()
-        self._opening = False
+        self._complaints = Throttle()
         self._exit = contextlib.AsyncExitStack()
 
     async def __aenter__(self) -> "Sidecar":
@@ -96,19 +95,16 @@ class Sidecar:
         ops = Port(ops_app(context), context)
         for close in (self._tasks.stop, ops.close, context.intake.stop, ingest.close):
             self._exit.push_async_callback(close)
+        # The ports come first: probes are answered while NATS is away, and one in use changes nothing stored.
         await ops.open(server.ops_listen, "server.ops_listen")
-        self._exit.push_async_callback(self._drain, ingest)
-
-        self._connecting = asyncio.create_task(self._connect(plan))
-        self._exit.push_async_callback(self._stop_connecting)
-        # Once NATS has answered, the rest is waited for, so that a fault in it stops the start.
-        give_up = time.monotonic() + _FIRST_CONTACT_SECONDS
-        while not context.opened and (self.nats or self._opening or time.monotonic() < give_up):
-            if (await asyncio.wait([self._connecting], timeout=0.01))[0]:
-                self._connecting.result()
         if server.role != "deliver":
             await ingest.open(server.listen, "server.listen")
         self.url, self.ops_url = ingest.url, ops.url
+        self._exit.push_async_callback(self._drain, ingest)
+
+        await self._connect(plan)
+        self._connecting = asyncio.create_task(self._stay_connected(plan))
+        self._exit.push_async_callback(cancel, self._connecting)
         log.info(
             "started", listen=self.url or None, ops=self.ops_url, role=server.role, plugins=list(plan.plugins)
         )
@@ -117,6 +113,11 @@ class Sidecar:
         name, nats = settings.server.name or socket.gethostname(), settings.nats
         if nats.urls:
             return Namespace(nats, Member(secrets.token_hex(8), name))
+        if settings.server.role == "ingest":
+            raise UserError(
+                "with the role ingest on embedded NATS, nobody could deliver the rows: "
+                "set nats.url and nats.namespace, or leave the role out"
+            )
         directory = Path(settings.server.data_dir).absolute()
         self._exit.enter_context(lock_data_dir(directory))
         self.nats = server = EmbeddedNats(directory / "nats", binary=nats.binary)
@@ -165,29 +166,29 @@ class Sidecar:
             memory=memory,
         )
 
-    async def _connect(self, plan: Plan) -> None:
-        """Opens the namespace once NATS answers, and connects again whenever the client gives up."""
-        context, connection = self.context, self.context.namespace.connection
-        complaints = Throttle()
+    async def _stay_connected(self, plan: Plan) -> None:
         while True:
-            try:
-                if connection.closed or not connection.generation:
-                    await connection.connect()
-                if not context.opened:
-                    await self._open(plan)
-            except (NatsAway, UserError) as error:
-                if isinstance(error, UserError) and not context.opened:
-                    raise
-                self._opening = False
-                if complaints.allows():
-                    log.warning("waiting for NATS; inserts get 503 meanwhile", error=str(error))
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(_RETRY_SECONDS)
+            await self._connect(plan)
+
+    async def _connect(self, plan: Plan) -> None:
+        """One try at whatever is not done yet. Until the first success, a fault in the settings is fatal."""
+        context, connection = self.context, self.context.namespace.connection
+        try:
+            if connection.closed or not connection.generation:
+                await connection.connect()
+            if not context.opened:
+                await self._open(plan)
+        except (NatsAway, UserError) as error:
+            if isinstance(error, UserError) and not context.opened:
+                raise
+            if self._complaints.allows():
+                log.warning("waiting for NATS; inserts get 503 meanwhile", error=str(error))
 
     async def _open(self, plan: Plan) -> None:
         context, namespace = self.context, self.context.namespace
         await namespace.state.create()
-        self._opening = True
-        await namespace.members.look()
+        await namespace.members.beat()  # to be seen by a sidecar that starts now with another ClickHouse
         await namespace.survey()
         await context.reloader.start(plan)
         await context.crew.start()
@@ -195,10 +196,6 @@ class Sidecar:
         self._tasks.spawn(context.reloader.watch(), "watch the settings")
         self._tasks.spawn(context.reloader.keep_asking(), "retry deferred budgets")
         context.opened = True
-
-    async def _stop_connecting(self) -> None:
-        self._connecting.cancel()
-        await asyncio.gather(self._connecting, return_exceptions=True)
 
     async def _drain(self, ingest: Port) -> None:
         """Stops intake, lets the requests in hand finish, and delivers what it can in the time that is left."""

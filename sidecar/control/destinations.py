@@ -1,8 +1,11 @@
 """A namespace remembers which ClickHouse each tenant's rows are for."""
 
+import contextlib
+
 from msgspec import Struct
 
 from sidecar.model import UserError
+from sidecar.queue.errors import Conflict
 from sidecar.queue.namespace import Namespace
 from sidecar.queue.stream import Pool
 from sidecar.settings import ClickHouseSettings, Settings
@@ -23,24 +26,41 @@ def is_same(known: Destination, settings: ClickHouseSettings) -> bool:
 
 async def check(namespace: Namespace, settings: Settings) -> None:
     """Refuses another ClickHouse for a tenant whose rows are held, or whom other sidecars are serving."""
-    others = [member for member in namespace.members.alive.values() if member.id != namespace.members.me.id]
     for name, tenant in settings.tenants.items():
-        known, _ = await namespace.state.get(f"tenant.{name}", Destination)
-        if not known or is_same(known, tenant.clickhouse):
-            continue
-        if any(namespace.held(name, pool) for pool in Pool) or any(
-            name in member.tenants for member in others
-        ):
-            was = known.name or known.urls[0]
-            raise UserError(
-                f"the rows of tenant {name} in namespace {namespace.name} are for ClickHouse {was}, not for "
-                f'{", ".join(tenant.clickhouse.urls)}. If it has moved there, set clickhouse.moved_from = "{was}". '
-                "If this is another ClickHouse, give this sidecar a nats.namespace or server.data_dir of its own"
-            )
+        await _checked(namespace, name, tenant.clickhouse)
 
 
 async def remember(namespace: Namespace, settings: Settings) -> None:
+    """Checks and records in one step, so that of two sidecars that disagree, one is refused."""
     for name, tenant in settings.tenants.items():
-        destination = Destination(tenant.clickhouse.name, tenant.clickhouse.urls)
-        if (await namespace.state.get(f"tenant.{name}", Destination))[0] != destination:
-            await namespace.state.put(f"tenant.{name}", destination)
+        wanted = Destination(tenant.clickhouse.name, tenant.clickhouse.urls)
+        while True:
+            known, revision = await _checked(namespace, name, tenant.clickhouse)
+            with contextlib.suppress(Conflict):
+                if known != wanted:
+                    await namespace.state.put(f"tenant.{name}", wanted, revision)
+                break
+
+
+async def _checked(
+    namespace: Namespace, tenant: str, clickhouse: ClickHouseSettings
+) -> tuple[Destination | None, int]:
+    known, revision = await namespace.state.get(f"tenant.{tenant}", Destination)
+    if known and not is_same(known, clickhouse) and await _is_in_use(namespace, tenant):
+        was = known.name or known.urls[0]
+        raise UserError(
+            f"the rows of tenant {tenant} in namespace {namespace.name} are for ClickHouse {was}, not for "
+            f"{clickhouse.name or ', '.join(clickhouse.urls)}. If it has moved there, set "
+            f'clickhouse.moved_from = "{was}". If this is another ClickHouse, give this sidecar a '
+            "nats.namespace or server.data_dir of its own"
+        )
+    return known, revision
+
+
+async def _is_in_use(namespace: Namespace, tenant: str) -> bool:
+    members = namespace.members
+    await members.look()
+    others = (member for member in members.alive.values() if member.id != members.me.id)
+    # One that delivers for nobody is starting, or only takes rows in: for any tenant, as far as we know.
+    served = any(tenant in member.tenants or not member.tenants for member in others)
+    return served or any(namespace.held(tenant, pool) for pool in Pool)

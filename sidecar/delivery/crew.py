@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,11 +12,13 @@ from msgspec.structs import replace
 
 from sidecar.delivery.shift import Home, Shared, Shift
 from sidecar.delivery.worker import Worker
+from sidecar.logs import Throttle
 from sidecar.queue.errors import NatsAway, UnknownFormat
 from sidecar.queue.lane import Lane, Signal
 from sidecar.queue.members import Member, worker_for
 from sidecar.queue.stream import Pool
 from sidecar.tasks import Tasks, cancel, wait_for_event
+from sidecar.tenants import Tenant
 
 log = structlog.get_logger()
 
@@ -38,6 +40,11 @@ class _Job:
     worker: Worker | None = None
     wanted: bool = True
 
+    def dismiss(self) -> None:
+        self.wanted = False
+        if self.worker:
+            self.worker.retire()
+
 
 class Crew:
     def __init__(self, shared: Shared, keeper_for: Callable[[Lane], Keeper], *, delivers: bool) -> None:
@@ -51,11 +58,13 @@ class Crew:
         self._tasks = Tasks()
         self._mine: dict[Lane, bool] = {}
         self._members: list[Member] = []
-        self._started = self._draining = False
+        self._given_up_at: dict[Lane, int] = {}
+        """For a lane that this release could not read: where its cursor stood."""
+        self._draining = False
+        self._complaints = Throttle()
 
     async def start(self) -> None:
         await self._beat()
-        self._started = True
         self._tasks.spawn(self._keep_beating(), "heartbeat")
         self._tasks.spawn(self._keep_assigning(), "assign lanes")
         self._tasks.spawn(self._keep_sweeping(), "sweep lanes")
@@ -78,24 +87,14 @@ class Crew:
     async def stop(self, seconds: float) -> None:
         """Delivers what it can in this time, unless other sidecars will. The rest stays stored."""
         deadline = time.monotonic() + seconds
-        me, alive = self._namespace.members.me, self._namespace.members.alive.values()
-        covered = {tenant for member in alive if member.id != me.id for tenant in member.tenants}
-        if not self._started:
-            return
-        self._assign()
-
-        def busy() -> bool:
-            ours = ((lane, job) for lane, job in self._jobs.items() if lane.key.tenant not in covered)
-            return self.healthy and any(
-                not j.worker.resting if j.worker else lane.has_backlog for lane, j in ours
-            )
-
+        if self.healthy:
+            self._assign()
         # The last fifth is for inserts under way: cutting one off leaves its batch in doubt.
-        while busy() and time.monotonic() < deadline - seconds / 5:  # noqa: ASYNC110
+        while self.healthy and self._has_work_left() and time.monotonic() < deadline - seconds / 5:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         self._delivers = False
         for job in self._jobs.values():
-            self._dismiss(job)
+            job.dismiss()
         if self.healthy and (tasks := [job.task for job in self._jobs.values() if job.task]):
             await asyncio.wait(tasks, timeout=max(0, deadline - time.monotonic()))
         await self._tasks.stop()
@@ -103,14 +102,24 @@ class Crew:
             async with asyncio.timeout(1):
                 await self._namespace.members.leave()
 
+    def _has_work_left(self) -> bool:
+        """Whether a lane that no other sidecar can work has rows that could be delivered now."""
+        members = self._namespace.members
+        others = [member for member in members.alive.values() if member.id != members.me.id]
+        return any(
+            not job.worker.resting if job.worker else lane.has_backlog
+            for lane, job in self._jobs.items()
+            if not any(_can_work(member, lane) for member in others)
+        )
+
     async def _keep_beating(self) -> None:
         while True:
             await asyncio.sleep(_BEAT_SECONDS if self.healthy else 0.2)
-            try:
-                await self._beat()
-            except NatsAway:
-                self.healthy = False
-                with contextlib.suppress(NatsAway):
+            with self._until_next_round():
+                try:
+                    await self._beat()
+                except NatsAway:
+                    self.healthy = False
                     await self._namespace.state.create()  # in case it was deleted
             self._namespace.unworked.set()
 
@@ -148,40 +157,28 @@ class Crew:
             if (mine := self._mine.get(lane)) is None:
                 chosen = worker_for(alive, lane.key.tenant, lane.id)
                 mine = self._mine[lane] = chosen is not None and chosen.id == members.me.id
-            job = self._jobs.get(lane)
-            if job and job.worker and (not mine or lane.lease.value.holder != members.me.id):
-                self._dismiss(job)
-            elif job and not mine:
-                job.wanted = False
-            elif mine and not job and not lane.unreadable and self._delivers:
-                job = self._jobs[lane] = _Job()
+            wanted = mine and self._delivers and not lane.unreadable
+            held = lane.lease.value.holder == members.me.id
+            if job := self._jobs.get(lane):
+                if not mine or (job.worker and not held):
+                    job.dismiss()
+            elif wanted or (held and self._delivers and not mine):  # a release that failed is tried again
+                job = self._jobs[lane] = _Job(wanted=wanted)
                 job.task = self._tasks.spawn(self._work(lane, job), f"lane {lane.key.table}")
 
-    def _dismiss(self, job: _Job) -> None:
-        job.wanted = False
-        if job.worker:
-            job.worker.retire()
-
     async def _work(self, lane: Lane, job: _Job) -> None:
+        """Takes the lease, works until dismissed, and gives the lease back. `_assign` starts it again."""
         members = self._namespace.members
         try:
-            while job.wanted and not await members.acquire(lane.lease):  # noqa: ASYNC110
-                await asyncio.sleep(0.25)
-            try:
+            with self._until_next_round(lane):
+                while job.wanted and not await members.acquire(lane.lease):  # noqa: ASYNC110
+                    await asyncio.sleep(0.25)
                 if job.wanted and lane.key.tenant in self._shared.tenants.by_name:
                     await self._run_shift(lane, job)
-            except UnknownFormat as error:
-                lane.unreadable = str(error)
-                log.error(
-                    "cannot work a lane", tenant=lane.key.tenant, table=str(lane.key.table), error=str(error)
-                )
-            except Exception:
-                log.exception("a lane's worker failed, and starts again", table=str(lane.key.table))
-                await asyncio.sleep(1)
             if self._delivers:  # on the way out, one last heartbeat frees them all
-                await members.release(lane.lease)
-        except NatsAway:
-            await asyncio.sleep(0.25)
+                with self._until_next_round(lane):
+                    await members.release(lane.lease)
+                await asyncio.sleep(0.25)  # so that a lasting fault does not spin
         finally:
             del self._jobs[lane]
 
@@ -191,41 +188,70 @@ class Crew:
         if self._draining:
             worker.drain()
         lane.listeners = [worker.hear, keeper.hear]
-        keeping = self._tasks.spawn(keeper.run(), f"dead letters of {lane.key.table}")
+        keeping = asyncio.create_task(keeper.run(), name=f"dead letters of {lane.key.table}")
+        keeping.add_done_callback(lambda _: worker.retire())
         try:
             await worker.run()
         finally:
             lane.listeners = []
             await cancel(keeping)
+        if not keeping.cancelled():
+            keeping.result()
 
     async def _keep_sweeping(self) -> None:
+        """Makes up for lost signals, and gives back room that lanes no longer need."""
         while True:
             await asyncio.sleep(_SURVEY_SECONDS)
-            with contextlib.suppress(NatsAway, UnknownFormat):
-                await self._sweep()
+            with self._until_next_round():
+                await self._namespace.survey()
+            for tenant in list(self._shared.tenants.by_name.values()):
+                with self._until_next_round():
+                    await self._sweep_tenant(tenant)
+            for lane in list(self._namespace.lanes.values()):
+                with self._until_next_round(lane):
+                    await self._sweep_lane(lane)
 
-    async def _sweep(self) -> None:
-        """Makes up for lost signals, and gives back room that lanes no longer need."""
-        namespace, shared = self._namespace, self._shared
-        await namespace.survey()
-        for tenant in list(shared.tenants.by_name.values()):
-            if shared.gate(tenant.client).login_refused:  # with its lanes given up, nobody else would look
-                self._tasks.spawn(
-                    shared.gate(tenant.client).check(tenant.client, shared.tenants.settings.backoff), "login"
-                )
-            for pool in Pool:
-                await namespace.settle(tenant.name, pool)
-        for lane, job in list(self._jobs.items()):
-            if not job.worker:
-                continue
-            if lane.has_backlog:
-                lane.tell(Signal.ROWS)
-            letters = lane.letters.value
-            if lane.dead.held or letters.replays or letters.returned != lane.cursor.value.healed:
-                lane.tell(Signal.LETTERS)
-            for stream in (lane.rows, lane.dead):
-                if tenant_now := shared.tenants.by_name.get(lane.key.tenant):
-                    await stream.keep_up(tenant_now.settings.queue.idempotency_window)
-                budget = namespace.budget(lane.key.tenant, stream.pool)
-                if budget.needs_trim(stream, delivering=lane.delivering):
-                    await budget.trim(stream, delivering=lane.delivering)
+    async def _sweep_tenant(self, tenant: Tenant) -> None:
+        gate, backoff = self._shared.gate(tenant.client), self._shared.tenants.settings.backoff
+        if gate.login_refused:  # with its lanes given up, nobody else would look
+            self._tasks.spawn(gate.check(tenant.client, backoff), "try the login again")
+        for pool in Pool:
+            await self._namespace.settle(tenant.name, pool)
+
+    async def _sweep_lane(self, lane: Lane) -> None:
+        cursor, letters = lane.cursor.value, lane.letters.value
+        if self._given_up_at.get(lane, cursor.seq) != cursor.seq and not lane.has_backlog:
+            lane.unreadable = ""  # a newer release has delivered what stood in the way
+            del self._given_up_at[lane]
+        if not lane.listeners or not (tenant := self._shared.tenants.by_name.get(lane.key.tenant)):
+            return
+        if lane.has_backlog:
+            lane.tell(Signal.ROWS)
+        if lane.dead.held or letters.replays or letters.returned != cursor.healed:
+            lane.tell(Signal.LETTERS)
+        for stream in (lane.rows, lane.dead):
+            await stream.keep_up(tenant.settings.queue.idempotency_window)
+            budget = self._namespace.budget(tenant.name, stream.pool)
+            if budget.needs_trim(stream, delivering=lane.delivering):
+                await budget.trim(stream, delivering=lane.delivering)
+
+    @contextlib.contextmanager
+    def _until_next_round(self, lane: Lane | None = None) -> Iterator[None]:
+        """Whatever goes wrong in here costs one round of one loop, and no other lane anything."""
+        where = {"tenant": lane.key.tenant, "table": str(lane.key.table)} if lane else {}
+        try:
+            yield
+        except NatsAway:
+            pass  # the connection has said so
+        except UnknownFormat as error:
+            if lane:
+                lane.unreadable, self._given_up_at[lane] = str(error), lane.cursor.value.seq
+            if self._complaints.allows((lane, UnknownFormat)):
+                log.error("cannot read what is stored", error=str(error), **where)
+        except Exception:
+            if self._complaints.allows(lane):
+                log.exception("delivery met a fault, and goes on", **where)
+
+
+def _can_work(member: Member, lane: Lane) -> bool:
+    return lane.key.tenant in member.tenants and not {lane.key.tenant, lane.id} & {*member.unable}

@@ -172,6 +172,10 @@ class SidecarProcess(SidecarClient):
         return self.process.pid
 
     @property
+    def descendants(self):
+        return [child.pid for child in psutil.Process(self.pid).children(recursive=True)]
+
+    @property
     def nats_pid(self):
         """Of its embedded NATS; None while there is none."""
         for child in psutil.Process(self.pid).children():
