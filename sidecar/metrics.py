@@ -1,14 +1,24 @@
 """Every metric, in one list. Labels are bounded: tables by `queue.max_tables`, the rest by fixed words."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 
 _LANE = ("tenant", "table")
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 900)
 
 
+class _Registry(CollectorRegistry):
+    def collect(self) -> Iterator[Metric]:
+        """Without the `_created` twin of each counter. The library's own switch for that is process-wide."""
+        for family in super().collect():
+            family.samples = [sample for sample in family.samples if sample.name != f"{family.name}_created"]
+            yield family
+
+
 class Metrics:
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
+        self.registry = registry = _Registry()
         ProcessCollector(registry=registry)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -45,6 +55,8 @@ class Metrics:
             "plugin_letters_missed", "Dead-lettered rows that left NATS before a plugin had them", "plugin"
         )
         self.reloads = counter("reloads", "Reloads of the settings", "outcome")
+        for outcome in ("adopted", "rejected"):
+            self.reloads.labels(outcome)
 
         self.backlog_rows = gauge("backlog_rows", "Rows waiting in a lane", *_LANE)
         self.backlog_bytes = gauge("backlog_bytes", "Bytes waiting in a lane, compressed", *_LANE)
@@ -53,6 +65,8 @@ class Metrics:
         self.lane_state = gauge("lane_state", "1 for the state that a lane is in", *_LANE, "state")
         self.backoff_seconds = gauge("backoff_seconds", "How long a lane has been failing", *_LANE, "scope")
         self.lane_fill = gauge("lane_fill_ratio", "What a lane holds over what it may hold", *_LANE, "budget")
+        self.budget_bytes = gauge("budget_bytes", "A tenant's budget in force", "tenant", "budget")
+        self.budget_used_bytes = gauge("budget_used_bytes", "What a tenant's lanes hold", "tenant", "budget")
         self.lane_gauges = (
             self.backlog_rows,
             self.backlog_bytes,
@@ -61,10 +75,12 @@ class Metrics:
             self.lane_state,
             self.backoff_seconds,
             self.lane_fill,
+            self.budget_bytes,
+            self.budget_used_bytes,
         )
-        self.budget_bytes = gauge("budget_bytes", "A tenant's budget in force", "tenant", "budget")
-        self.budget_used_bytes = gauge("budget_used_bytes", "What a tenant's lanes hold", "tenant", "budget")
+        """Cleared and set again at each scrape, so that a lane or tenant that is gone leaves no figure behind."""
         self.nats_up = gauge("nats_up", "1 while JetStream takes writes")
+        self.settings_rejected = gauge("settings_rejected", "1 from a rejected reload until one is adopted")
 
         self.store_seconds = histogram("store_seconds", "Time to store a chunk in JetStream")
         self.insert_seconds = histogram("insert_seconds", "Time that ClickHouse took for an insert")
