@@ -1,0 +1,9 @@
+{{/* A StatefulSet's name may have 52 characters, since a hash is added to it in a label. */}}
+{{- define "gateway.name" -}}
+{{ contains "gateway" .Release.Name | ternary .Release.Name (printf "%s-gateway" .Release.Name) | trunc 52 | trimSuffix "-" }}
+{{- end }}
+
+{{- define "gateway.labels" -}}
+app.kubernetes.io/name: ingest-sidecar
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}

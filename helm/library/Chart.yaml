@@ -1,0 +1,7 @@
+apiVersion: v2
+name: sidecar
+description: Adds ingest-sidecar to your own workload, as a native sidecar container
+type: library
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.29.0-0"

@@ -1,0 +1,44 @@
+{{/* Where rows wait: nats, claimTemplate, existingClaim or emptyDir. It fails unless the user has chosen. */}}
+{{- define "sidecar.storage" -}}
+{{- $storage := .Values.sidecar.storage -}}
+{{- if dig "nats" "url" "" .Values.sidecar.settings -}}
+  nats
+{{- else if and $storage.claimTemplate.size $storage.existingClaim -}}
+  {{- fail "sidecar.storage: set claimTemplate.size or existingClaim, not both" -}}
+{{- else if $storage.claimTemplate.size -}}
+  claimTemplate
+{{- else if $storage.existingClaim -}}
+  existingClaim
+{{- else if $storage.acceptDataLoss -}}
+  emptyDir
+{{- else -}}
+  {{- fail "rows that wait in a pod would be lost with it. Set sidecar.settings.nats.url, sidecar.storage.claimTemplate.size or sidecar.storage.existingClaim; or set sidecar.storage.acceptDataLoss to true" -}}
+{{- end -}}
+{{- end }}
+
+{{/* Mistakes that the schema cannot explain, and that would otherwise show only as a crashing pod. */}}
+{{- define "sidecar.check" -}}
+{{- $settings := .Values.sidecar.settings -}}
+{{- $server := $settings.server -}}
+{{- $external := eq (include "sidecar.storage" .) "nats" -}}
+{{- if and $external (not $settings.nats.namespace) -}}
+  {{- fail "sidecar.settings.nats.namespace is required with url: sidecars that share it share their lanes" -}}
+{{- end -}}
+{{- if and (not $external) (ne ($server.role | default "all") "all") -}}
+  {{- fail "sidecar.settings.server.role runs one half alone, so the halves need sidecar.settings.nats.url to meet" -}}
+{{- end -}}
+{{- range list "data_dir" "name" "ops_token_file" -}}
+  {{- if hasKey $server . -}}
+    {{- fail (printf "sidecar.settings.server.%s is the chart's to choose: remove it" .) -}}
+  {{- end -}}
+{{- end -}}
+{{- $exposed := and (include "sidecar.ingestPort" .) (regexMatch "^(0\\.0\\.0\\.0|\\[::\\]):" $server.listen) -}}
+{{- range $name, $tenant := merge (dict "default" dict) (deepCopy ($settings.tenants | default dict)) -}}
+  {{- if not (or (dig "clickhouse" "url" "" $tenant) (dig "clickhouse" "url" "" $settings)) -}}
+    {{- fail "sidecar.settings.clickhouse.url is required" -}}
+  {{- end -}}
+  {{- if and $exposed (not (or $tenant.keys $tenant.keys_file $tenant.allow_anonymous)) -}}
+    {{- fail (printf "any pod could write as tenant %s. Under sidecar.settings.tenants.%s, set keys: {secretKeyRef: {name: NAME, key: KEY}}, or allow_anonymous: true if that is meant" $name $name) -}}
+  {{- end -}}
+{{- end -}}
+{{- end }}
