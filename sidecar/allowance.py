@@ -35,7 +35,7 @@ class Allowance:
 
     @contextlib.asynccontextmanager
     async def hold(self, holder: Hashable, size: int, *, least: int = 0) -> AsyncIterator[int]:
-        """Waits for room and yields what was granted: in a crowd less than `size`, but `least` if that can be."""
+        """Waits for room and yields the grant: in a crowd less than `size`, but `least` if that can be."""
         least = min(size, max(least, self.total // 256), self.total // 6)
         while True:
             held = self._held.get(holder, 0)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from sidecar.clickhouse.describe import Definition, describe, describe_columns
 from sidecar.model import ClickHouseError, Failure, Kind, LaneKey
-from sidecar.queue.errors import NatsAway, UnknownFormat
+from sidecar.queue.errors import NatsAway, TooLarge, UnknownFormat
 from sidecar.queue.namespace import Namespace
 from sidecar.queue.stream import lane_id
 from sidecar.schema import Checker, Options
@@ -28,6 +28,8 @@ class Known:
 
     definition: Definition | None = None
     """The last that was seen, even if the table has gone since."""
+    saved: Definition | None = None
+    """The one that NATS holds."""
     failure: Failure | None = None
     """Why the last look failed, if it did."""
     looked: float = float("-inf")
@@ -94,6 +96,7 @@ class Catalog:
         if not known.definition:
             with contextlib.suppress(NatsAway, UnknownFormat):
                 known.definition, _ = await self._namespace.state.get(name, Definition)
+                known.saved = known.definition
         await asyncio.sleep(max(0.0, known.looked + _SPACING_SECONDS - time.monotonic()))
         began, old = time.monotonic(), known.definition
         try:
@@ -106,8 +109,10 @@ class Catalog:
             known.failure = error.failure
         if known.definition != old:
             known.checkers = {}
-            with contextlib.suppress(NatsAway):
+        if known.definition != known.saved:
+            with contextlib.suppress(NatsAway, TooLarge):
                 await self._namespace.state.put(name, known.definition)
+                known.saved = known.definition
         known.looked = began
         if fully:
             known.looked_fully = began

@@ -1,7 +1,6 @@
 """Who is calling, and what they may touch."""
 
 import hmac
-from urllib.parse import urlsplit
 
 from aiohttp import web
 
@@ -51,7 +50,7 @@ def refuse_pages(request: web.BaseRequest, listen: Address) -> None:
 def guard_ops(request: web.BaseRequest, settings: Settings, *, needs_token: bool = True) -> None:
     """Lets through programs, and our own status page; with the token, where one is needed."""
     server, headers = settings.server, request.headers
-    foreign = "Origin" in headers and urlsplit(headers["Origin"]).netloc != request.host
+    foreign = "Origin" in headers and headers["Origin"].partition("://")[2] != request.host
     if needs_token and (foreign or headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin")):
         raise Refusal(403, "requests from other sites' pages are not served")
     if server.ops_token and needs_token:

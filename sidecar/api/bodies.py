@@ -17,10 +17,12 @@ from sidecar.settings.types import ServerSettings
 
 _REQUEST_BYTES = 8 << 10
 """What a request costs beside its body."""
+_WORST_SWELLING = 8
+"""No encoder makes a body longer by more than one part in this many."""
 
 
 class Body:
-    """Holds its bytes against the allowance until the `with` block ends. Bytes count as they come, not as promised."""
+    """Counts its bytes against the allowance, as they come, until the `with` block ends."""
 
     __slots__ = ("_charged", "_holder", "_memory", "_request", "_settings")
 
@@ -55,13 +57,17 @@ class Body:
         if not encoding and (request.content.is_eof() or (request.content_length or 0) > limit):
             raise self._too_big()
         self.charge(_REQUEST_BYTES)
-        decoding, body = decoder(encoding or ""), io.BytesIO()
+        decoding, body, sent = decoder(encoding or ""), io.BytesIO(), 0
         async with self.deadline():
             while data := await self.next_piece():
+                # What was sent counts too: a decoder keeps a block of megabytes until its last byte comes.
+                if (sent := sent + len(data)) > limit + limit // _WORST_SWELLING + 1024:
+                    raise self._too_big()
+                self._charge_up_to(min(sent, limit))
                 for count, piece in enumerate(decoding.feed(data), 1):
                     if body.tell() + len(piece) > limit:
                         raise self._too_big()
-                    self.charge(len(piece))
+                    self._charge_up_to(body.tell() + len(piece))
                     body.write(piece)
                     if count % 8 == 0:
                         await asyncio.sleep(0)  # a few bytes can inflate for a long time
@@ -85,6 +91,10 @@ class Body:
                 yield
         except TimeoutError:
             raise Refusal(408, f"the body had not arrived after server.body_timeout ({limit})") from None
+
+    def _charge_up_to(self, size: int) -> None:
+        if (more := _REQUEST_BYTES + size - self._charged) > 0:
+            self.charge(more)
 
     def _too_big(self) -> Refusal:
         return Refusal(

@@ -142,7 +142,7 @@ def _nothing_to_store(screened: Screened) -> Refusal:
 
 
 def _with_diverted(result: dict[str, Any], diverted: dict[int, Cause], skips: list[int]) -> dict[str, Any]:
-    """Adds the rows that ClickHouse refused. `skips` has, for each invalid row, how many good ones preceded it."""
+    """Adds the rows that ClickHouse refused. `skips` counts the good rows before each invalid one."""
     late = [
         {"row": row + bisect.bisect_right(skips, row) + 1, "error": diverted[row].error}
         for row in sorted(diverted)[:MAX_ERRORS]

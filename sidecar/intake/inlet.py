@@ -34,13 +34,23 @@ class Stored(NamedTuple):
 
 
 class _Group:
-    __slots__ = ("awaited", "bodies", "done", "rows", "size")
+    __slots__ = ("awaited", "bodies", "rows", "size", "waiters")
 
     def __init__(self) -> None:
         self.bodies: list[bytes] = []
         self.rows = self.size = 0
         self.awaited = False
-        self.done: asyncio.Future[Receipt] = asyncio.get_running_loop().create_future()
+        self.waiters: list[asyncio.Future[Receipt]] = []
+        """One a request, so that a request that is cancelled takes no other with it."""
+
+    def answer(self, result: Receipt | Exception) -> None:
+        for waiter in self.waiters:
+            if waiter.done():
+                continue
+            if isinstance(result, Exception):
+                waiter.set_exception(result)
+            else:
+                waiter.set_result(result)
 
 
 class Inlet:
@@ -80,7 +90,8 @@ class Inlet:
         group.rows += framed.rows
         group.size += size
         group.awaited |= awaited
-        return Stored(await group.done, offset)
+        group.waiters.append(waiter := asyncio.get_running_loop().create_future())
+        return Stored(await waiter, offset)
 
     async def write(self, parts: Sequence[tuple[Header, bytes]], smallest: int, key: str = "") -> Receipt:
         """One write of these chunks, all or none."""
@@ -118,16 +129,10 @@ class Inlet:
                     behind = (
                         [groups.popleft() for _ in range(len(groups))] if isinstance(error, NatsAway) else []
                     )
-                    _fail(group, Full(str(error)) if shared else error)
+                    group.answer(Full(str(error)) if shared else error)
                     for other in behind:
-                        _fail(other, NatsAway(str(error)))
+                        other.answer(NatsAway(str(error)))
                 else:
-                    if not group.done.done():
-                        group.done.set_result(receipt)
+                    group.answer(receipt)
         finally:
             del self._waiting[shape]
-
-
-def _fail(group: _Group, error: Exception) -> None:
-    if not group.done.done():
-        group.done.set_exception(error)

@@ -73,12 +73,12 @@ class Intake:
         finally:
             inlet.lane.writers -= 1
             if not inlet.lane.rows.info and self._namespace.discard(inlet.lane):
-                del self._inlets[key]
+                self._inlets.pop(key, None)
 
     async def outcome(
         self, key: LaneKey, stored: Stored, rows: int, seconds: float
     ) -> dict[int, Cause] | None:
-        """Waits for delivery. Gives the rows, from 0, that became dead letters; None if that is not known in time."""
+        """Waits for delivery. Gives the rows, from 0, that became dead letters; None if time ran out."""
         receipt, start = stored
         try:
             async with asyncio.timeout(seconds):
@@ -88,7 +88,7 @@ class Intake:
                 )
         except (TimeoutError, NatsAway):
             return None
-        if cursor.forgotten >= receipt.first or (receipt.duplicate and cursor.parking):
+        if 0 < receipt.first <= cursor.forgotten or (receipt.duplicate and cursor.parking):
             return None
         mine = (outcome for outcome in cursor.outcomes if outcome.seq == receipt.first)
         return {

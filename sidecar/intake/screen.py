@@ -1,13 +1,16 @@
 """Checks the bodies of /v1/ingest against what is known of their tables."""
 
+import asyncio
 import contextlib
 import difflib
 import functools
 import time
+from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sidecar.catalog import Catalog, Known
-from sidecar.clickhouse.classify import MISSING_CODES
+from sidecar.clickhouse.classify import GRANT_CODES, MISSING_CODES
 from sidecar.clickhouse.describe import table_names
 from sidecar.formats import Framed
 from sidecar.intake.intake import Intake, Invalid
@@ -20,6 +23,8 @@ from sidecar.tenants import Tenants
 _PATIENCE_SECONDS = 2
 """How long a request waits for ClickHouse to describe its table."""
 _NAMES_SECONDS = 2
+_HEAVY_AT_ONCE = 2
+"""Large bodies checked row by row. Each takes many times its size, and a thread that other tables need."""
 
 
 class UnknownTable(UserError):
@@ -32,12 +37,23 @@ class Screened(NamedTuple):
     invalid: Invalid | None = None
 
 
+@dataclass
+class _Listing:
+    """The tables of the database in which a tenant last misspelt a name."""
+
+    database: str = ""
+    names: list[str] = field(default_factory=list)
+    until: float = 0
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
 class Screen:
     def __init__(self, catalog: Catalog, tenants: Tenants, intake: Intake) -> None:
         self._catalog = catalog
         self._tenants = tenants
         self._intake = intake
-        self._names: dict[tuple[str, str], tuple[float, list[str]]] = {}
+        self._listings: defaultdict[str, _Listing] = defaultdict(_Listing)
+        self._heavy = asyncio.Semaphore(_HEAVY_AT_ONCE)
 
     async def check(self, key: LaneKey, body: bytes, content_type: str, options: Options) -> Screened:
         """If the table has never been seen, all rows pass, marked to be checked before delivery."""
@@ -54,7 +70,7 @@ class Screen:
                 return Screened(_shape(options, checked=True), clean)
         definition = known.definition
         try:
-            screened = await crunch(16 * len(body), _check, known, body, content_type, options)
+            screened = await self._check(known, body, content_type, options)
             if not screened.invalid:
                 return screened
         except UserError:
@@ -63,7 +79,11 @@ class Screen:
         else:
             if await self._is_unchanged(key, known, definition):
                 return screened
-        return await crunch(16 * len(body), _check, known, body, content_type, options)
+        return await self._check(known, body, content_type, options)
+
+    async def _check(self, known: Known, body: bytes, content_type: str, options: Options) -> Screened:
+        async with self._heavy if len(body) >= THREAD_BYTES else contextlib.nullcontext():
+            return await crunch(16 * len(body), _check, known, body, content_type, options)
 
     async def _is_unchanged(self, key: LaneKey, known: Known, definition: object) -> bool:
         """Looks again before anything is rejected, so that an ALTER works at once."""
@@ -78,29 +98,38 @@ class Screen:
             await self._catalog.look(key, patience=_PATIENCE_SECONDS)
         # A table that has taken rows and is now missing is a table failure, not a typo.
         if _is_missing(known) and not self._intake.has_taken_rows(key):
-            raise UnknownTable(f"there is no table {key.table}{await self._nearest(key)}")
+            unseen = known.failure and known.failure.code in GRANT_CODES
+            which = " on which clickhouse.user has a grant" if unseen else ""
+            raise UnknownTable(f"there is no table {key.table}{which}: {await self._nearest(key)}")
 
     async def _nearest(self, key: LaneKey) -> str:
-        place = (key.tenant, key.table.database)
-        if time.monotonic() > self._names.get(place, (0, []))[0]:
-            self._names = {place: (time.monotonic() + _NAMES_SECONDS, [])}
-            with contextlib.suppress(ClickHouseError, KeyError):
-                names = await table_names(self._tenants.by_name[key.tenant].client, key.table.database)
-                tables = (Table(key.table.database, name) for name in names)
-                self._names[place][1].extend(
-                    t.name for t in tables if self._tenants.settings.may_write(key.tenant, t)
-                )
-        spellings = {name.lower(): name for name in self._names.get(place, (0, []))[1]}
+        database = key.table.database
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                names = await self._table_names(key.tenant, database)
+        except (TimeoutError, ClickHouseError):
+            names = []
+        spellings = {name.lower(): name for name in names}
         near = difflib.get_close_matches(key.table.name.lower(), spellings, n=1)
-        return (
-            f": did you mean {Table(key.table.database, spellings[near[0]])}?"
-            if near
-            else ": create it first"
-        )
+        return f"did you mean {Table(database, spellings[near[0]])}?" if near else "create it first"
+
+    async def _table_names(self, tenant: str, database: str) -> list[str]:
+        """Those that the tenant may write to. A stream of typos costs one query in a while."""
+        listing = self._listings[tenant]
+        async with listing.lock:
+            owner = self._tenants.by_name.get(tenant)
+            if owner and (listing.database != database or time.monotonic() > listing.until):
+                listing.names = await table_names(owner.client, database)
+                listing.database, listing.until = database, time.monotonic() + _NAMES_SECONDS
+        if tenant not in (settings := self._tenants.settings).tenants:
+            return []
+        return [name for name in listing.names if settings.may_write(tenant, Table(database, name))]
 
 
 def _is_missing(known: Known) -> bool:
-    return known.failure is not None and known.failure.code in MISSING_CODES
+    """A login with grants on some tables only is told of a misspelt name that it lacks a grant."""
+    code = known.failure.code if known.failure else 0
+    return code in MISSING_CODES or (code in GRANT_CODES and not known.definition)
 
 
 def _check(known: Known, body: bytes, content_type: str, options: Options) -> Screened:

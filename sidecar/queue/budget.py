@@ -1,7 +1,6 @@
 """A tenant's byte budget, shared out among its streams through one compare-and-set ledger."""
 
-import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -51,11 +50,10 @@ class Budget:
         self.ledger = Record(state, f"ledger.{tenant}.{pool}", Ledger())
         self._pool = pool
         self._free_disk = free_disk
-        self._lock = asyncio.Lock()
 
     async def grow(self, stream: Stream, size: int, settings: QueueSettings, *, delivering: bool) -> None:
         """Makes room for `size` more bytes in `stream`, creating it if need be, or raises `Full`."""
-        async with self._lock:
+        async with stream.resizing:
             info = await stream.refresh()
             need = stream.held + size
             if info and need <= info.max_bytes:
@@ -74,8 +72,8 @@ class Budget:
             await self._reserve(stream, (await self.ledger.update(grant)).grants[stream.id], settings)
 
     async def overdraw(self, stream: Stream, size: int, settings: QueueSettings) -> None:
-        """Makes room whatever the budget, for a write that was granted and recorded before the room shrank."""
-        async with self._lock:
+        """Makes room whatever the budget, for a write that was recorded before the room shrank."""
+        async with stream.resizing:
             info = await stream.refresh()
             if not info or stream.held + size > info.max_bytes:
                 await self.ledger.update(lambda ledger: _with(ledger, stream.id, stream.held + size))
@@ -83,7 +81,7 @@ class Budget:
 
     async def trim(self, stream: Stream, *, delivering: bool, now: bool = False) -> None:
         """Gives back what the stream should no longer reserve. Lowering its limit deletes nothing."""
-        async with self._lock:
+        async with stream.resizing:
             ledger = await self.ledger.load()
             if await stream.refresh():
                 if size := self._smaller(ledger, stream, delivering, now):
@@ -96,15 +94,11 @@ class Budget:
         smaller = self._smaller(ledger, stream, delivering, now=False)
         return bool(stream.info) and (bool(smaller) or ledger.grants.get(stream.id) != _counted(stream))
 
-    async def forget(self, streams: Iterable[Stream]) -> None:
-        """Takes back the grants of streams that were deleted."""
-        async with self._lock:
-            gone = {stream.id for stream in streams if not await stream.refresh()}
-            await self.ledger.update(
-                lambda ledger: replace(
-                    ledger, grants={k: v for k, v in ledger.grants.items() if k not in gone}
-                )
-            )
+    async def forget(self, lanes: Collection[str]) -> None:
+        """Takes back the grants of lanes that have no stream."""
+        await self.ledger.update(
+            lambda ledger: replace(ledger, grants={k: v for k, v in ledger.grants.items() if k not in lanes})
+        )
 
     def _smaller(self, ledger: Ledger, stream: Stream, delivering: bool, now: bool) -> int:
         if not (info := stream.info) or not ledger.budget or info.max_bytes <= floor(ledger.budget):
@@ -141,6 +135,10 @@ class Budget:
         except Refused as error:
             if error.code not in STORE_FULL:
                 raise
+            if stream.info:
+                await self.ledger.update(lambda ledger: _with(ledger, stream.id, _counted(stream)))
+            else:
+                await self.forget([stream.id])
             raise Full(f"NATS has no room for {Size(size)} more: raise its JetStream storage limit") from None
 
 

@@ -29,7 +29,7 @@ _NOT_DELETED = (10043, 10057)
 _WRONG_LAST_SEQUENCE = (10071, 10164)
 
 READ_BYTES = 2 << 20
-"""One read's replies. With the cap on reads at once, it stays far from the 64 MB at which NATS drops a client."""
+"""One read's replies. All reads at once stay far from the 64 MB at which NATS drops a client."""
 _READS_AT_ONCE = 8
 
 
@@ -125,7 +125,7 @@ class JetStream:
                 return found
 
     async def purge(self, stream: str, subject: str, through: int) -> None:
-        """Removes messages up to `through`. The subject keeps a late purge off a stream that was made anew."""
+        """Removes messages up to `through`. The subject keeps a late purge off a stream made anew."""
         if through > 0:  # a bound of 0, and of 1 on older servers, means everything
             await self._api(f"STREAM.PURGE.{stream}", {"filter": subject, "seq": through + 1}, _Reply)
 
@@ -166,7 +166,7 @@ class JetStream:
     async def publish(
         self, messages: Sequence[tuple[str, bytes]], *, first: dict[str, str], last: dict[str, str]
     ) -> Ack:
-        """Stores `messages` as one atomic batch, with these headers on the first and the last. The ack is the last's."""
+        """Stores all or none, with these headers on the first and the last. The ack is the last's."""
         if len(messages) == 1:
             return _decode((await self.connection.request(*messages[0], first | last or None))[0].data, Ack)
         batch = secrets.token_hex(8)

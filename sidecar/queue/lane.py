@@ -77,7 +77,7 @@ class Lane:
         self._moved = asyncio.Event()
 
     async def until(self, reached: Callable[[Cursor], bool]) -> Cursor:
-        """Waits for the cursor to meet a condition, wherever the lane is worked. The caller sets the time limit."""
+        """Waits, with no time limit, for the cursor to meet a condition, wherever the lane is worked."""
         while not reached(self.cursor.value):
             try:
                 async with asyncio.timeout(_POLL_SECONDS):

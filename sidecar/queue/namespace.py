@@ -7,10 +7,11 @@ from typing import Any
 
 import msgspec
 
+from sidecar.logs import Throttle
 from sidecar.model import LaneKey
 from sidecar.queue.budget import Budget, floor
 from sidecar.queue.connection import Connection
-from sidecar.queue.errors import NatsAway, UnknownFormat
+from sidecar.queue.errors import NatsAway, NoResponder, Refused, UnknownFormat
 from sidecar.queue.jetstream import JetStream
 from sidecar.queue.lane import Lane, Signal
 from sidecar.queue.members import Member, Members
@@ -33,10 +34,12 @@ class Namespace:
         self.lanes: dict[LaneKey, Lane] = {}
         self.unworked = asyncio.Event()
         """Set when a lane that nobody here works has news, so that its lease can be looked at."""
+        self.complaints = Throttle()
         self._replicas = settings.replicas
         self._free_disk = free_disk
         self._by_id: dict[str, Lane] = {}
         self._budgets: dict[tuple[str, Pool], Budget] = {}
+        self._streamless: dict[tuple[str, Pool], set[str]] = {}
         self._seen = (0, 0)
         self._outbox: set[tuple[LaneKey, Signal]] = set()
         self._has_mail = asyncio.Event()
@@ -120,11 +123,16 @@ class Namespace:
         self._seen = (generation, after)
 
     async def settle(self, tenant: str, pool: Pool) -> None:
-        """Reads a ledger, and strikes out the grants of streams that were deleted."""
+        """Reads a ledger, and strikes out the grants of streams that were deleted or never came to be.
+
+        Call it after a survey. A grant must be without its stream twice, since it precedes a new one.
+        """
         budget = self.budget(tenant, pool)
-        granted = (self._by_id.get(lane_id) for lane_id in (await budget.ledger.load()).grants)
-        if missing := [lane.stream(pool) for lane in granted if lane and not lane.stream(pool).info]:
-            await budget.forget(missing)
+        streams = {lane.id for lane in self.existing(tenant) if lane.stream(pool).info}
+        idle = (await budget.ledger.load()).grants.keys() - streams
+        before, self._streamless[tenant, pool] = self._streamless.get((tenant, pool), set()), idle
+        if idle & before:
+            await budget.forget(idle & before)
 
     async def reclaim(self, tenant: str, pool: Pool) -> None:
         """Takes back what lanes reserve far beyond what they hold."""
@@ -132,7 +140,7 @@ class Namespace:
         ledger = await budget.ledger.load()
         for lane in self.existing(tenant):
             if ledger.grants.get(lane.id, 0) > floor(ledger.budget):
-                with contextlib.suppress(UnknownFormat):
+                with contextlib.suppress(UnknownFormat, NoResponder, Refused):
                     await budget.trim(lane.stream(pool), delivering=lane.delivering, now=True)
 
     def signal(self, lane: Lane, signal: Signal) -> None:

@@ -52,6 +52,11 @@ class State:
         if info.config["num_replicas"] < self._replicas:
             await self._jetstream.update(info.config | {"num_replicas": self._replicas})
 
+    async def is_crowded(self) -> bool:
+        """Whether half of the bucket is taken."""
+        info = await self._jetstream.info(self._stream)
+        return info is not None and info.state.bytes > info.max_bytes // 2
+
     async def get(self, key: str, kind: type[T]) -> tuple[T | None, int]:
         """The value and its revision, from the leader; `(None, 0)` if there is none."""
         found = await self._jetstream.get(self._stream, last_by_subj=self._prefix + key)
@@ -96,6 +101,7 @@ class Record(Generic[T]):
         self._state = state
         self._key = key
         self._default = default
+        self._updating = asyncio.Lock()
 
     async def read(self) -> tuple[T, int]:
         value, revision = await self._state.get(self._key, type(self._default))
@@ -112,16 +118,17 @@ class Record(Generic[T]):
 
     async def update(self, change: Callable[[T], T]) -> T:
         """Applies `change` to the current value, again if someone else wrote meanwhile."""
-        while True:
-            old, revision = await self.read()
-            new = change(old)
-            try:
-                if new != old:
-                    await self.write(new, revision)
-            except Conflict:
-                await asyncio.sleep(random.uniform(0, 0.01))
-            else:
-                return new
+        async with self._updating:  # our own updates take turns, rather than undo each other's tries
+            while True:
+                old, revision = await self.read()
+                new = change(old)
+                try:
+                    if new != old:
+                        await self.write(new, revision)
+                except Conflict:
+                    await asyncio.sleep(random.uniform(0, 0.01))
+                else:
+                    return new
 
     def observe(self, message: Message) -> bool:
         """Takes a value from a scan, and says whether it was news."""

@@ -1,5 +1,6 @@
 """One JetStream stream of chunks: a table's waiting rows, or its dead letters."""
 
+import asyncio
 import hashlib
 import re
 import secrets
@@ -51,7 +52,7 @@ def identify(info: StreamInfo) -> tuple[LaneKey, Pool]:
 
 
 class Stream:
-    """Nothing here deletes but `purge` and `delete`: a full stream refuses, and a lowered limit only refuses more."""
+    """Only `purge` and `delete` delete: a full stream refuses, and a lowered limit only refuses more."""
 
     def __init__(self, jetstream: JetStream, namespace: str, replicas: int, key: LaneKey, pool: Pool) -> None:
         self.key = key
@@ -65,6 +66,8 @@ class Stream:
         """Random for each incarnation of the stream, and part of its subject."""
         self.held = 0
         """Its bytes as last seen, and what we have added since."""
+        self.resizing = asyncio.Lock()
+        """Held from a grant until the stream has it. One a stream, so that a slow one delays no other."""
         self._jetstream = jetstream
         self._base = f"sidecar.{namespace}.{pool}.{self.id}"
         self._replicas = replicas
@@ -124,7 +127,7 @@ class Stream:
         return Write(messages, sum(chunk.header.rows for chunk in contents), size)
 
     async def append(self, write: Write, *, write_id: str = "", after: int | None = None) -> Ack:
-        """A `write_id` that was stored before is not stored again. `after` must be the stream's last sequence."""
+        """A `write_id` is stored only once. `after`, if given, must be the stream's last sequence."""
         # The row count in the subject lets JetStream count a backlog that nobody has to read.
         *parts, last = write.messages
         base = f"{self._base}.{self.epoch}."
@@ -156,7 +159,7 @@ class Stream:
                 if not following:
                     return
                 page = [following]
-            for after, _, data in page:  # noqa: B020
+            for after, _, data in page:
                 if after > through:
                     return
                 for stored in assembler.add(after, data):

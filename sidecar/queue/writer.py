@@ -7,27 +7,34 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import structlog
+
 from sidecar.queue.chunk import Chunk
 from sidecar.queue.errors import Full, NatsAway, NoAnswer, Refused
 from sidecar.queue.jetstream import DUPLICATE_IN_BATCH, STORE_FULL, STREAM_FULL
 from sidecar.queue.lane import Lane, Signal
 from sidecar.queue.namespace import Namespace
+from sidecar.queue.records import Cursor
 from sidecar.queue.state import decode
 from sidecar.queue.stream import Pool, Write
 from sidecar.settings.types import QueueSettings
+
+log = structlog.get_logger()
 
 _DOUBT_SECONDS = 15
 """How long a write that may have been stored is tried again, so that the client gets a true answer."""
 _AWAY_SECONDS = 2
 _PROOF_SECONDS = 3
+_KEYS_A_NOTE = 2000
 
 
 class Receipt(NamedTuple):
     epoch: str
     first: int
+    """0 if the write was stored before, at a place that JetStream does not tell. `last` is then a bound."""
     last: int
     duplicate: bool = False
-    """Its key had been used, so nothing was added, and the sequences are only an upper bound."""
+    """Its key had been used, so nothing was added."""
 
 
 class Writer:
@@ -36,6 +43,7 @@ class Writer:
         self._lane = lane
         self._used_keys: dict[str, float] = {}
         self._recalled = 0
+        self._stalled_at: tuple[str, int] | None = None
 
     async def append(self, chunks: Sequence[Chunk], settings: QueueSettings, key: str = "") -> Receipt:
         """Raises `Full` or `NatsAway`. After `NoAnswer`, the write may be stored all the same."""
@@ -46,7 +54,7 @@ class Writer:
         while True:
             try:
                 if key and await self._was_used(key):
-                    return await self._duplicate()
+                    return await self._stored_before(duplicate=True)
                 if crowded or not stream.info or stream.held + write.size > stream.info.max_bytes:
                     try:
                         await self._make_room(write, settings)
@@ -60,7 +68,7 @@ class Writer:
             except NatsAway as error:
                 code = error.code if isinstance(error, Refused) else 0
                 if code == DUPLICATE_IN_BATCH:
-                    return await self._duplicate()
+                    return await self._stored_before(duplicate=not in_doubt)
                 if code in STORE_FULL:
                     raise Full("NATS is out of storage: raise its JetStream storage limit") from None
                 in_doubt |= isinstance(error, NoAnswer)
@@ -75,18 +83,16 @@ class Writer:
             self._lane.fresh_rows += chunk.header.rows
             self._lane.fresh_bytes += chunk.header.size
         self._namespace.signal(self._lane, Signal.ROWS)
-        if ack.duplicate and not in_doubt:
-            return Receipt(epoch, ack.seq, ack.seq, duplicate=True)
-        return Receipt(epoch, ack.seq - len(write.messages) + 1, ack.seq)
+        return Receipt(epoch, ack.seq - len(write.messages) + 1, ack.seq, ack.duplicate and not in_doubt)
 
-    async def _duplicate(self) -> Receipt:
+    async def _stored_before(self, *, duplicate: bool) -> Receipt:
         info = await self._lane.rows.refresh()
         last = info.state.last_seq if info else 0
         self._namespace.signal(self._lane, Signal.ROWS)
-        return Receipt(self._lane.rows.epoch, last, last, duplicate=True)
+        return Receipt(self._lane.rows.epoch, 0, last, duplicate)
 
     async def _was_used(self, key: str) -> bool:
-        """A restarted NATS forgets the ids of purged messages, so delivery notes the keys before it purges."""
+        """A restarted NATS forgets the ids of purged messages, so delivery notes their keys first."""
         generation = self._namespace.connection.generation
         if self._recalled != generation:
             notes = await self._namespace.state.scan(f"keys.{self._lane.id}.*")
@@ -103,7 +109,7 @@ class Writer:
         except Full:
             before = await lane.cursor.load()
             await lane.orders.load()
-            if not lane.delivering or (lane.has_backlog and not await self._delivers(before.seq)):
+            if not lane.delivering or (lane.has_backlog and not await self._delivers(before)):
                 raise
         try:
             await budget.grow(lane.rows, write.size, settings, delivering=True)
@@ -111,21 +117,35 @@ class Writer:
             await self._namespace.reclaim(lane.key.tenant, Pool.QUEUE)
             await budget.grow(lane.rows, write.size, settings, delivering=True)
 
-    async def _delivers(self, since: int) -> bool:
+    async def _delivers(self, before: Cursor) -> bool:
         self._namespace.signal(self._lane, Signal.HURRY)
+        # Requests that each waited for a hung insert would hold the memory that other tables need.
+        if self._stalled_at == (before.epoch, before.seq):
+            return False
         try:
             async with asyncio.timeout(_PROOF_SECONDS):
-                cursor = await self._lane.until(lambda cursor: cursor.seq != since or bool(cursor.trouble))
+                cursor = await self._lane.until(lambda now: now.seq != before.seq or bool(now.trouble))
         except TimeoutError:
+            cursor = self._lane.cursor.value
+            self._stalled_at = (cursor.epoch, cursor.seq)
             return False
-        if not cursor.trouble:
-            await self._lane.rows.purge(
-                cursor.epoch, cursor.seq
-            )  # the worker's own purge may be a moment away
+        if not cursor.trouble:  # the worker's own purge may be a moment away
+            await self._lane.rows.purge(cursor.epoch, cursor.seq)
         return not cursor.trouble
 
 
 async def note_keys(namespace: Namespace, lane: Lane, seq: int, keys: dict[str, float]) -> None:
     """Keeps idempotency keys, each with the time at which it lapses, past the purge of their chunks."""
-    if keys and (ttl := max(keys.values()) - time.time()) > 0:
-        await namespace.state.put(f"keys.{lane.id}.{seq}", keys, ttl=ttl)
+    if not keys or (ttl := max(keys.values()) - time.time()) <= 0:
+        return
+    if await namespace.state.is_crowded():  # the rest of the bucket is for the cursors of every lane
+        if namespace.complaints.allows("keys"):
+            log.warning(
+                "too many idempotency keys to note: these will not outlast a restart of NATS",
+                remedy="shorten queue.idempotency_window",
+            )
+        return
+    items = list(keys.items())
+    for start in range(0, len(items), _KEYS_A_NOTE):
+        note = dict(items[start : start + _KEYS_A_NOTE])
+        await namespace.state.put(f"keys.{lane.id}.{seq}-{start}", note, ttl=ttl)

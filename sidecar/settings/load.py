@@ -38,7 +38,8 @@ class Source:
 
     def load(self) -> Settings:
         files: set[Path] = set()
-        raw = merge(merge(self._read(files), _from_environment(self.environment)), self.overrides)
+        written = self._read(files)
+        raw = merge(merge(written, _respell(_from_environment(self.environment), written)), self.overrides)
         known = [*_SECTIONS, *_INHERITED, "tenants", "plugins"]
         for key, value in raw.items():
             if key not in known:
@@ -98,6 +99,17 @@ def _from_environment(environment: Mapping[str, str]) -> Raw:
     return raw
 
 
+def _respell(variables: Raw, written: Raw) -> Raw:
+    """A variable's name has neither case nor hyphens, so ACME_EU also means the file's `acme-eu`."""
+    spellings = {key.lower().replace("-", "_"): key for key in written}
+    respelt = {}
+    for key, value in variables.items():
+        name = key if key in written else spellings.get(key, key)
+        nested = isinstance(value, dict) and isinstance(written.get(name), dict)
+        respelt[name] = _respell(value, written[name]) if nested else value
+    return respelt
+
+
 def _add(base: Raw, more: Raw) -> Raw:
     nested = {key for key in more if isinstance(more[key], dict) and isinstance(base.get(key), dict)}
     return base | more | {key: _add(base[key], more[key]) for key in nested}
@@ -110,7 +122,11 @@ def _section(value: Any, path: str) -> Raw:
 
 
 def _tenant(top: Raw, own: Any, path: str, files: set[Path]) -> TenantSettings:
-    raw = merge({key: top.get(key, {}) for key in _INHERITED}, _section(own, path))
+    raw = {key: top.get(key, {}) for key in _INHERITED}
+    server = _section(_section(own, path).get("clickhouse", {}), f"{path}.clickhouse")
+    if server.get("url") not in (None, raw["clickhouse"].get("url")):  # these two describe the top level's
+        raw["clickhouse"] = {k: v for k, v in raw["clickhouse"].items() if k not in ("name", "moved_from")}
+    raw = merge(raw, own)
     raw_tables = _section(raw.pop("tables"), f"{path}.tables")
     tenant = convert(raw, TenantSettings, path, files)
     if tenant.clickhouse.ca_file:

@@ -131,13 +131,13 @@ class ClickHouseSettings(Struct, frozen=True):
         _at_least(self, timeout=Duration(0.1))
         _check_insert_settings(self.settings)
         for url in self.urls:
-            parts = urlsplit(url)
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-                raise ValueError('url must be ClickHouse\'s HTTP interface, such as "http://localhost:8123"')
-            if "@" in parts.netloc or parts.query:
+            if "@" in url or "?" in url:  # first, since the parser's own errors quote what they cannot read
                 raise ValueError(
                     "url must hold no login or parameters: use user, password, database and settings"
                 )
+            parts = urlsplit(url)
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError('url must be ClickHouse\'s HTTP interface, such as "http://localhost:8123"')
 
     @property
     def urls(self) -> tuple[str, ...]:
@@ -245,8 +245,8 @@ class TenantSettings(Struct, frozen=True):
     databases: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
-        if not all(self.keys):
-            raise ValueError("keys must not be empty strings")
+        if any(key.value.split() != [key.value] for key in self.keys):
+            raise ValueError("keys must not be empty or hold white space: no client could send such a key")
 
 
 class PluginSettings(Struct, frozen=True):
@@ -278,7 +278,7 @@ class Settings(Struct, frozen=True):
         )
 
     def may_write(self, tenant: str, table: Table) -> bool:
-        """A tenant has its own database and those it lists. Left unlisted, `default` has all but the others'."""
+        """A tenant has its database and those it lists. Listing none, `default` has all but others'."""
         owner = self.tenants[tenant]
         home = owner.clickhouse.database
         if owner.allow_tables is not None:
