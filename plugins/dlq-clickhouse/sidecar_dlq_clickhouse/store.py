@@ -1,0 +1,162 @@
+"""The table as the dead letters' home."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sidecar.plugin import ClickHouseError, DeadLetter, Host, Selection, UserError, quote_table
+
+from . import codes, rows
+from .conditions import between, matching, naming
+from .upkeep import Upkeep, is_detached
+
+# Whatever the login's profile says: an acknowledged write is whole, and on most replicas; a read is whole,
+# and fails on a replica that lacks such a write. Tables that are not replicated ignore the quorum.
+_WRITE = {
+    "async_insert": 0,
+    "insert_deduplicate": 1,
+    "insert_quorum": "auto",
+    "insert_quorum_parallel": 0,
+    "input_format_allow_errors_num": 0,
+    "input_format_allow_errors_ratio": 0,
+    "date_time_input_format": "basic",
+}
+_READ = {
+    "select_sequential_consistency": 1,
+    "use_query_cache": 0,
+    "apply_deleted_mask": 1,
+    "read_overflow_mode": "throw",
+    "result_overflow_mode": "throw",
+    "timeout_overflow_mode": "throw",
+    "group_by_overflow_mode": "throw",
+}
+_DELETE = {"lightweight_deletes_sync": 2}
+
+_TTL_RETRY_SECONDS = 30
+
+
+class TableStore:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._upkeep = Upkeep(host)
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._noting = asyncio.Lock()
+
+    async def add(self, tenant: str, table: str, letters: Sequence[DeadLetter]) -> None:
+        """Returns once ClickHouse has acknowledged one copy of each.
+
+        Letters that the table has are left out, so that nothing depends on its deduplication log. The token
+        is for an earlier attempt that is still running.
+        """
+        clickhouse = self._host.clickhouse(tenant)
+        existing = await self._upkeep.prepare(tenant, clickhouse)
+        await self._note_filled(tenant)
+        name, positions = self._name(tenant), [letter.position for letter in letters]
+        where = (
+            f"{matching(Selection(tenant=tenant, table=table))} AND {between(min(positions), max(positions))}"
+        )
+        try:
+            # ClickHouse refuses a quorum insert while another is under way.
+            async with self._turns[tenant] if existing.is_replicated else contextlib.nullcontext():
+                found = await clickhouse.query(f"SELECT position FROM {name} WHERE {where}", _READ)
+                held = {row["position"] for row in found}
+                bodies = rows.encode((x for x in letters if x.position not in held), self._host.namespace)
+                while body := await asyncio.to_thread(lambda: next(bodies, None)):
+                    settings = _WRITE | {"insert_deduplication_token": body.token}
+                    statement = f"INSERT INTO {name} {rows.INSERT_CLAUSES}"
+                    await clickhouse.insert(statement, body.gzipped, settings, "gzip")
+        except ClickHouseError as error:
+            self._heed(tenant, error)
+            raise
+
+    async def page(self, selection: Selection, limit: int, max_bytes: int) -> Sequence[DeadLetter]:
+        source = f"{self._name(selection.tenant)} WHERE {matching(selection)}"
+        # The page's end is found first, so that no more payloads than fit are ever sorted or sent.
+        sizes = f"SELECT position, length(payload) AS size FROM {source} ORDER BY position LIMIT {limit}"
+        totals = f"SELECT position, sum(size) OVER (ORDER BY position) AS total FROM ({sizes})"
+        ends = f"SELECT min(position) AS first, maxIf(position, total <= {max_bytes}) AS last FROM ({totals})"
+        while True:
+            found = await self._read(selection.tenant, ends)
+            if not found or not (first := found[0]["first"]):
+                return []
+            stretch = between(first, found[0]["last"] or first)
+            groups = await self._read(selection.tenant, rows.select(f"{source} AND {stretch}"))
+            if groups:  # or they were resolved in between
+                return rows.decode(groups)[:limit]
+
+    async def count(self, selection: Selection) -> Mapping[str, int]:
+        letters = (
+            "SELECT DISTINCT tenant, target_table, position, rows "
+            f"FROM {self._name(selection.tenant)} WHERE {matching(selection)}"
+        )
+        found = await self._read(
+            selection.tenant,
+            f"SELECT target_table, sum(toUInt64(rows)) AS total FROM ({letters}) GROUP BY target_table",
+        )
+        return {row["target_table"]: int(row["total"]) for row in found}
+
+    async def resolve(self, tenant: str, table: str, positions: Sequence[str]) -> None:
+        for named in naming(positions):
+            source = (
+                f"{self._name(tenant)} WHERE {matching(Selection(tenant=tenant, table=table))} AND {named}"
+            )
+            # Each DELETE is a mutation, which retries should not pile up.
+            if await self._read(tenant, f"SELECT 1 FROM {source} LIMIT 1"):
+                try:
+                    await self._host.clickhouse(tenant).query(f"DELETE FROM {source}", _DELETE)
+                except ClickHouseError as error:
+                    self._heed(tenant, error)
+                    raise
+
+    async def apply_ttl(self) -> None:
+        """Brings the setting to the tables that have been filled, without waiting for their next letter."""
+        waiting = set(await self._filled())
+        while True:
+            for tenant in sorted(waiting):
+                # A server that is away is delivery's to report, and a tenant that is gone needs nothing.
+                with contextlib.suppress(ClickHouseError):
+                    with contextlib.suppress(UserError):
+                        await self._upkeep.apply_ttl(tenant, self._host.clickhouse(tenant))
+                    waiting.remove(tenant)
+            if not waiting:
+                return
+            await asyncio.sleep(_TTL_RETRY_SECONDS)
+
+    async def _read(self, tenant: str, sql: str) -> list[dict[str, Any]]:
+        """No rows where there can be no letters. Where there may be some out of reach, it raises."""
+        clickhouse = self._host.clickhouse(tenant)
+        try:
+            return await clickhouse.query(sql, _READ)
+        except ClickHouseError as error:
+            code = error.failure.code
+            if code not in (
+                codes.NO_SUCH_TABLE,
+                codes.NO_SUCH_DATABASE,
+                codes.ACCESS_DENIED,
+                codes.NO_SUCH_COLUMN,
+            ):
+                raise
+            if (await self._filled()).get(tenant) == self._name(tenant) and (
+                code in (codes.ACCESS_DENIED, codes.NO_SUCH_COLUMN)
+                or await is_detached(clickhouse, self._upkeep.table(clickhouse))
+            ):
+                raise
+            return []
+
+    async def _filled(self) -> dict[str, str]:
+        """By tenant, the table that this namespace has put letters in."""
+        return dict(await self._host.recall() or {})
+
+    async def _note_filled(self, tenant: str) -> None:
+        async with self._noting:
+            if (filled := await self._filled()).get(tenant) != self._name(tenant):
+                await self._host.remember(filled | {tenant: self._name(tenant)})
+
+    def _heed(self, tenant: str, error: ClickHouseError) -> None:
+        if error.failure.code == codes.ACCESS_DENIED:
+            self._upkeep.distrust(tenant)
+
+    def _name(self, tenant: str) -> str:
+        return quote_table(self._upkeep.table(self._host.clickhouse(tenant)))

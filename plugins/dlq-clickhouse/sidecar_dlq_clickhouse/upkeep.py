@@ -1,0 +1,141 @@
+"""Makes the table, and lets letters into it only if they can come out again."""
+
+import asyncio
+from collections import defaultdict
+from typing import NoReturn
+
+import msgspec
+
+from sidecar.plugin import ClickHouse, ClickHouseError, Host, Table, UserError, quote_string, quote_table
+
+from . import codes, rows, schema, topology
+from .schema import Existing
+from .settings import Settings
+
+
+class Upkeep:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._settings: Settings = host.settings
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._approved: dict[str, tuple[str, str]] = {}
+        self._said: set[tuple[str, str]] = set()
+
+    def table(self, clickhouse: ClickHouse) -> Table:
+        return Table.parse(self._settings.table, clickhouse.database)
+
+    async def prepare(self, tenant: str, clickhouse: ClickHouse) -> Existing:
+        """Returns once the table exists and this login can fill, read and empty it.
+
+        Otherwise it logs the remedy, once, and raises `UserError`.
+        """
+        table = self.table(clickhouse)
+        async with self._locks[tenant]:
+            [login] = await clickhouse.query("SELECT currentUser() AS user")
+            user, existing = login["user"], await _look_up(clickhouse, table)
+            if not existing:
+                existing = await self._create(tenant, clickhouse, user)
+            if self._approved.get(tenant) != (user, existing.uuid):
+                await self._check(tenant, clickhouse, user, existing)
+                await self.apply_ttl(tenant, clickhouse)
+                self._approved[tenant] = user, existing.uuid
+        return existing
+
+    def distrust(self, tenant: str) -> None:
+        """Has the next `prepare` check everything again."""
+        self._approved.pop(tenant, None)
+
+    async def apply_ttl(self, tenant: str, clickhouse: ClickHouse) -> None:
+        table = self.table(clickhouse)
+        existing = await _look_up(clickhouse, table)
+        if existing and (alter := schema.mend_ttl(table, existing, self._settings.ttl)):
+            try:
+                await clickhouse.query(alter, {"alter_sync": 0})
+            except ClickHouseError as error:
+                if error.failure.code != codes.ACCESS_DENIED:
+                    raise
+                self._say(tenant, f"{table} keeps its old TTL, since this login may not change it", alter)
+
+    async def _create(self, tenant: str, clickhouse: ClickHouse, user: str) -> Existing:
+        table = self.table(clickhouse)
+        placement, sign = await topology.place(clickhouse, table, self._settings.cluster)
+        ddl = schema.create(table, placement, self._settings.ttl)
+        if sign:
+            problem = (
+                f"{table} would be on one server of a cluster ({sign}): "
+                "set plugins.dlq-clickhouse.cluster, or create it on every server"
+            )
+            self._refuse(tenant, problem, ddl)
+        try:
+            await clickhouse.query(ddl)
+        except ClickHouseError as error:
+            if error.failure.code == codes.ACCESS_DENIED:
+                problem = f"{user} may not create {table}: create it, and grant its use"
+                self._refuse(tenant, problem, f"{ddl}; {schema.grant(table, user)}")
+            self._say(tenant, f"{table} could not be created", ddl)
+            raise
+        if not (existing := await _look_up(clickhouse, table)):
+            raise UserError(f"{table} is detached, or has not reached this server yet")
+        self._host.log.info("created the dead-letter table", tenant=tenant, table=str(table))
+        return existing
+
+    async def _check(self, tenant: str, clickhouse: ClickHouse, user: str, existing: Existing) -> None:
+        table = self.table(clickhouse)
+        name = quote_table(table)
+        if existing.format not in (None, schema.FORMAT):
+            self._refuse(tenant, f"{table} has format {existing.format}: upgrade this plugin")
+        if not existing.keeps_every_letter:
+            problem = (
+                f"{table} is a {existing.engine} that could lose or keep the wrong letters: "
+                "use a MergeTree, or a ReplacingMergeTree with position in its ORDER BY"
+            )
+            self._refuse(tenant, problem)
+        if clickhouse.replicas > 1 and not existing.is_replicated:
+            self._refuse(tenant, f"clickhouse.url names several servers, so {table} must be replicated")
+        try:
+            columns = {row["name"]: row["type"] for row in await clickhouse.query(f"DESCRIBE TABLE {name}")}
+            if alter := schema.mend_columns(table, columns):
+                self._refuse(tenant, f"{table} lacks columns that a dead letter needs: alter it", alter)
+            # Each changes nothing. Without the last, parked rows could go in and never finish returning.
+            await clickhouse.query(f"SELECT {', '.join(schema.COLUMNS)} FROM {name} LIMIT 0")
+            await clickhouse.insert(f"INSERT INTO {name} {rows.INSERT_CLAUSES}", b"", {"async_insert": 0})
+            await clickhouse.query(f"DELETE FROM {name} WHERE 0", {"lightweight_deletes_sync": 0})
+        except ClickHouseError as error:
+            if error.failure.code != codes.ACCESS_DENIED:
+                raise
+            problem = f"{user} may not read, fill and delete from {table}: grant that"
+            self._refuse(tenant, problem, schema.grant(table, user))
+        if existing.may_expire_parked:
+            self._say(
+                tenant, f"the TTL of {table} may delete parked rows: add WHERE reason != 'parked' to it"
+            )
+
+    def _refuse(self, tenant: str, problem: str, sql: str = "") -> NoReturn:
+        self._say(tenant, problem, sql)
+        raise UserError(f"dead letters stay in NATS, because {problem}")
+
+    def _say(self, tenant: str, problem: str, sql: str = "") -> None:
+        if (tenant, problem) not in self._said:
+            self._said.add((tenant, problem))
+            remedy = {"sql": sql} if sql else {}
+            self._host.log.warning(
+                "the dead-letter table needs attention", tenant=tenant, problem=problem, **remedy
+            )
+
+
+async def is_detached(clickhouse: ClickHouse, table: Table) -> bool:
+    where = f"database = {quote_string(table.database)} AND table = {quote_string(table.name)}"
+    try:
+        return bool(await clickhouse.query(f"SELECT 1 FROM system.detached_tables WHERE {where}"))
+    except ClickHouseError as error:
+        if error.failure.code not in (codes.ACCESS_DENIED, codes.NO_SUCH_TABLE):
+            raise
+        return False
+
+
+async def _look_up(clickhouse: ClickHouse, table: Table) -> Existing | None:
+    """None also for a table on which this login has no grant at all."""
+    where = f"database = {quote_string(table.database)} AND name = {quote_string(table.name)}"
+    fields = ", ".join(Existing.__struct_fields__)
+    found = await clickhouse.query(f"SELECT {fields} FROM system.tables WHERE {where}")
+    return msgspec.convert(found[0], Existing) if found else None
