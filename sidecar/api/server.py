@@ -10,6 +10,7 @@ from sidecar.api.context import Context
 from sidecar.api.dlq import Dlq
 from sidecar.api.ingest import Ingest
 from sidecar.api.ops import Ops, guard
+from sidecar.api.protocol import Entrance
 from sidecar.model import UserError
 from sidecar.settings import Address
 
@@ -20,6 +21,7 @@ _IDLE_SECONDS = 120
 def ingest_app(context: Context) -> web.Application:
     app = web.Application()
     app.add_routes(Ingest(context).routes())
+    Entrance(context).attach(app)
     return app
 
 

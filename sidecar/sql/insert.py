@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sidecar.model import Pairs
 from sidecar.sql.cursor import MAX_STATEMENT_BYTES, Cursor, OutOfText
@@ -47,6 +48,9 @@ class Unbufferable(Struct, frozen=True):
     format: str = ""
     data_offset: int | None = None
     """Where the data in `format` begins, if the statement takes any."""
+    database: str | None = None
+    table: str = ""
+    """Empty if the statement names none, or could not be read that far."""
 
 
 class Insert(Struct, frozen=True):
@@ -92,7 +96,14 @@ def _insert(cursor: Cursor) -> Insert | Unbufferable:
     database, table = None, cursor.name()
     if cursor.take(b"."):
         database, table = table, cursor.name()
+    try:
+        parsed = _into_table(cursor, database, table)
+    except ValueError:
+        parsed = Unbufferable(Reason.UNPARSABLE)
+    return parsed if isinstance(parsed, Insert) else replace(parsed, database=database, table=table)
 
+
+def _into_table(cursor: Cursor, database: str | None, table: str) -> Insert | Unbufferable:
     columns: list[tuple[str, str | None]] = []
     if cursor.take(b"("):
         if cursor.at(b"SELECT", b"WITH", b"("):

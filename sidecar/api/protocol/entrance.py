@@ -1,0 +1,171 @@
+"""Every path of the ingest port outside /v1/."""
+
+import time
+
+from aiohttp import web
+
+from sidecar.api import access
+from sidecar.api.context import Context
+from sidecar.api.protocol import replies, statements
+from sidecar.api.protocol.calls import Call, Calls
+from sidecar.api.protocol.homes import Homes
+from sidecar.api.protocol.memory import Memory
+from sidecar.api.protocol.parameters import cut
+from sidecar.api.protocol.plan import PassThrough
+from sidecar.api.protocol.planner import Planner
+from sidecar.api.protocol.relay import Relay
+from sidecar.api.protocol.sessions import Sessions
+from sidecar.api.protocol.trials import PATIENCE_SECONDS, Trials
+from sidecar.api.protocol.upload import Upload
+from sidecar.api.refusals import Refusal
+from sidecar.clickhouse.passthrough import Passthrough, Unreachable
+from sidecar.intake.intake import fingerprint
+from sidecar.model import LaneKey
+from sidecar.queue.errors import TooLarge, TooManyTables
+from sidecar.tasks import THREAD_BYTES, Tasks, crunch
+
+
+class Entrance:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._tasks = tasks = Tasks()
+        self._passthrough = passthrough = Passthrough()
+        memory = Memory(context.namespace.state)
+        self._calls = Calls(context.tenants)
+        self._sessions = Sessions(context.namespace.state)
+        self._planner = Planner(
+            context.tenants, self._calls, self._sessions, Homes(passthrough, memory, tasks)
+        )
+        self._trials = Trials(context, tasks)
+        self._relay = Relay(passthrough, memory)
+        self._ids = replies.QueryIds()
+
+    def attach(self, app: web.Application) -> None:
+        app.add_routes([web.route("*", path, self.handle) for path in ("/", "/{path:(?!v1/).+}")])
+        app.on_cleanup.append(self._close)
+
+    async def handle(self, request: web.Request) -> web.StreamResponse:
+        context, upload, tenant = self._context, None, ""
+        target, query_id = cut(request.raw_path.replace("?", "?&", 1), "&query_id=")
+        target, session = cut(target, "&session_id=")
+        context.in_hand += 1
+        try:
+            access.refuse_pages(request, context.tenants.settings.server.listen)
+            call = self._calls.of(request, target)
+            tenant = call.caller.tenant.name
+            upload = Upload(request, tenant, context.memory)
+            if session and not self._sessions.loaded and context.opened:
+                await self._sessions.load()
+            try:
+                reply: web.StreamResponse = await self._buffer(request, call, session, upload)
+            except PassThrough as passing:
+                reason, fault = passing.reason, passing.fault
+            else:
+                reason = ""
+            if reason:  # out here, so that the traceback no longer holds the body
+                reply = await self._pass(request, call, session, upload, reason, fault)
+        except Exception as error:
+            reply = replies.failed(error)
+            context.metrics.refused.labels(tenant, reply.status).inc()
+        finally:
+            context.in_hand -= 1
+            if upload:
+                upload.release()
+        if not reply.prepared:
+            reply.headers["X-ClickHouse-Query-Id"] = self._ids.of(request, query_id)
+        return reply
+
+    async def _buffer(self, request: web.Request, call: Call, session: str, upload: Upload) -> web.Response:
+        context, headers = self._context, request.headers
+        if request.method != "POST":  # for ClickHouse, any other method only reads
+            is_ping = request.path == "/ping" or request.raw_path == "/"
+            raise PassThrough("ping" if is_ping and request.method in ("GET", "HEAD") else "query")
+        if not call.caller.known:
+            call.caller.require_credential()
+        server, body = context.tenants.settings.server, None
+        if not (
+            call.in_blocks or "Content-Encoding" in headers or "multipart/" in headers.get("Content-Type", "")
+        ):
+            body = upload.at_once(server.max_body)
+        if body is None:
+            plan, body = await self._planner.read(request, call, session, upload)
+        elif (known := call.plan_for(body)) and not (session and self._sessions.is_altered(session)):
+            plan = known
+        else:
+            plan = await self._planner.plan(request, call, session, body)
+
+        context.require_intake()
+        key, size = plan.key, len(body)
+        columns = await self._columns(key) if plan.needs_columns else None
+        shape, merges, framed = (
+            plan.frame(body, columns)
+            if size < THREAD_BYTES
+            else await crunch(size, plan.frame, body, columns)
+        )
+        if (key, shape) not in self._trials.passed:
+            await self._trials.require(call.caller.tenant, key, shape)
+        if not framed.rows:
+            if merges:
+                return replies.buffered(0, 0)
+            raise PassThrough("empty")
+        if idempotency := headers.get("Idempotency-Key", ""):
+            idempotency = await crunch(size, fingerprint, f"{idempotency}\0{shape!r}", framed.data)
+        else:  # a retry must hear that it was stored, even by a lane that is full
+            context.intake.admit(key, size)
+        wait = plan.wait or headers.get("X-Sidecar-Wait") in ("1", "true")
+        try:
+            stored = await context.intake.store(
+                key, shape, framed, merges=merges, idempotency=idempotency, awaited=wait
+            )
+        except (TooLarge, TooManyTables) as error:
+            raise PassThrough("too_big" if isinstance(error, TooLarge) else "too_many_tables") from None
+        rows, size = framed.rows, len(framed.data)
+        if wait:
+            del body, framed
+            upload.release()
+            diverted = await context.intake.outcome(key, stored, rows, server.wait_timeout)
+            reply = replies.awaited(rows, size, diverted)
+        else:
+            reply = replies.buffered(rows, size)
+        if stored.receipt.duplicate:
+            reply.headers["Idempotent-Replayed"] = "true"
+        return reply
+
+    async def _columns(self, key: LaneKey) -> list[str] | None:
+        """Those that an insert without a column list fills."""
+        catalog = self._context.catalog
+        if not (known := catalog.peek(key)).definition:
+            await catalog.settle(key, known.first_asked + PATIENCE_SECONDS - time.monotonic())
+        if not known.definition:
+            return None
+        return [column.name for column in known.definition.columns if column.default_kind in ("", "DEFAULT")]
+
+    async def _pass(
+        self, request: web.Request, call: Call, session: str, upload: Upload, reason: str, fault: str
+    ) -> web.StreamResponse:
+        context, caller = self._context, call.caller
+        if reason != "ping":
+            caller.require_credential()
+        context.metrics.passed_through.labels(caller.tenant.name, reason).inc()
+        if reason == "ping" and context.ready and (caller.known or caller.anonymous):
+            return await self._relay.ping(request, call, upload)
+        if reason in ("query", "form"):
+            whole = await upload.complete_if_short(context.tenants.settings.server)
+            words = statements.outline(call.lead + upload.text)
+            if session and statements.changes_session(words):
+                await self._sessions.note(session, moved=statements.changes_database(words))
+            plain = whole and request.path == "/" and not self._sessions.is_altered(session)
+            if plain and caller.known and statements.is_handshake(words):
+                return await self._relay.handshake(request, call, upload)
+        try:
+            return await self._relay.forward(request, call, upload)
+        except Unreachable:
+            if fault:
+                raise Refusal(400, fault) from None
+            raise Unreachable(
+                f"ClickHouse cannot be reached, and this request cannot be buffered ({reason}): try again"
+            ) from None
+
+    async def _close(self, app: web.Application) -> None:
+        await self._tasks.stop()
+        await self._passthrough.close()

@@ -1,0 +1,49 @@
+"""How the bodies that follow one INSERT statement are buffered, or why a request is not."""
+
+from collections.abc import Collection
+
+from sidecar.api.protocol.parameters import Wishes
+from sidecar.formats import Framed, FramingError, NotBufferable, frame_request, get_format
+from sidecar.model import LaneKey, Shape
+from sidecar.sql import Insert
+
+
+class PassThrough(Exception):
+    """The request is for ClickHouse itself."""
+
+    def __init__(self, reason: str, fault: str = "") -> None:
+        self.reason = reason
+        """One of a few fixed words, fit for a metric's label."""
+        self.fault = fault
+        """What is wrong with the request, for when ClickHouse is not there to say."""
+
+
+class Plan:
+    def __init__(self, key: LaneKey, insert: Insert, lead: bytes, wishes: Wishes) -> None:
+        """`lead` is the text that comes before the body."""
+        self.key = key
+        self.wait = wishes.wait
+        self.skip = max(0, insert.data_offset - len(lead))
+        """How much of the body is the statement."""
+        self.needs_columns = insert.format in ("CSV", "TSV") and not insert.columns
+        self._insert = insert
+        self._in_url = lead[insert.data_offset :]
+        self._wishes = wishes
+        self._last: tuple[object, Shape, bool] | None = None
+
+    def frame(self, body: bytes, columns: Collection[str] | None) -> tuple[Shape, bool, Framed]:
+        """The rows' shape, whether that merges, and the rows. `columns` are the table's, if it needs them."""
+        insert, wishes = self._insert, self._wishes
+        try:
+            name, settings, framed = frame_request(
+                insert.format, wishes.settings, self._in_url + body[self.skip :], insert.names or columns
+            )
+        except NotBufferable as error:
+            raise PassThrough(error.reason) from None
+        except FramingError as error:
+            raise PassThrough("malformed", str(error)) from None
+        found, last = (name, settings, framed.header), self._last
+        if not last or last[0] != found:
+            shape = Shape(name, insert.columns, framed.header, tuple(sorted(settings.items())), wishes.token)
+            last = self._last = found, shape, get_format(name, settings).merges
+        return last[1], last[2], framed

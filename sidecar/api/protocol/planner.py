@@ -1,0 +1,122 @@
+"""Decides whether a request is an insert that can be buffered, and whether it is allowed at all."""
+
+import structlog
+from aiohttp import web
+
+from sidecar.api import access
+from sidecar.api.protocol.calls import Call, Calls
+from sidecar.api.protocol.homes import Homes
+from sidecar.api.protocol.parameters import read_wishes, reading_settings
+from sidecar.api.protocol.plan import PassThrough, Plan
+from sidecar.api.protocol.sessions import Sessions
+from sidecar.api.protocol.upload import Upload
+from sidecar.api.refusals import Refusal
+from sidecar.logs import Throttle
+from sidecar.model import MAX_NAME_BYTES, LaneKey, Table
+from sidecar.sql import Incomplete, Insert, NotInsert, Parsed, Reason, Unbufferable, parse_insert
+from sidecar.tenants import Tenants
+
+log = structlog.get_logger()
+
+
+class Planner:
+    def __init__(self, tenants: Tenants, calls: Calls, sessions: Sessions, homes: Homes) -> None:
+        self._tenants = tenants
+        self._calls = calls
+        self._sessions = sessions
+        self._homes = homes
+        self._warnings = Throttle()
+
+    async def read(
+        self, request: web.BaseRequest, call: Call, session: str, upload: Upload
+    ) -> tuple[Plan, bytes]:
+        """The plan and the whole body, or `PassThrough` as soon as that is clear."""
+        headers, server = request.headers, self._tenants.settings.server
+        if headers.get("Content-Type", "").startswith("multipart/form-data"):
+            # The body holds parameters and external tables, and is no part of the statement.
+            if call.lead and not isinstance(parse_insert(call.lead, complete=False), NotInsert):
+                self._refuse_if_confined(call, "a multipart form")
+            raise PassThrough("form")
+        body, whole, plan = b"", False, None
+        parsed: Parsed = Incomplete()
+        try:
+            upload.expect(headers.get("Content-Encoding", ""), "clickhouse" if call.in_blocks else "")
+            while isinstance(parsed, Incomplete) and not plan:
+                body, whole = await upload.read(server, 2 * len(body) + 1)
+                if self._sessions.is_altered(session) or not (plan := call.plan_for(body)):
+                    parsed = parse_insert(call.lead + body, call.arguments, complete=whole)
+        except PassThrough:
+            parsed = parse_insert(call.lead + upload.text, call.arguments, complete=False)
+            if isinstance(parsed, Incomplete):
+                self._refuse_if_confined(call, "a statement that cannot be read")
+            elif not isinstance(parsed, NotInsert):
+                await self._lane(call, session, parsed)
+            raise
+        plan = plan or await self.plan(request, call, session, body, parsed)
+        return plan, body if whole else (await upload.read(server))[0]
+
+    async def plan(
+        self, request: web.BaseRequest, call: Call, session: str, body: bytes, parsed: Parsed | None = None
+    ) -> Plan:
+        """`parsed` is what the statement is; without it, `body` is whole."""
+        parsed = parsed or parse_insert(call.lead + body, call.arguments)
+        if not isinstance(parsed, Insert | Unbufferable):
+            raise PassThrough("query")
+        key, tenant = await self._lane(call, session, parsed), call.caller.tenant
+        if isinstance(parsed, Unbufferable):
+            raise PassThrough(parsed.reason.value)
+        if request.path not in ("/", "/query"):
+            raise PassThrough("path")
+        if self._sessions.is_altered(session):
+            raise PassThrough("session")
+        wishes = read_wishes(call.params | dict(parsed.settings))
+        if not (key and wishes and call.is_text):
+            raise PassThrough("settings")
+        if not (table := self._tenants.table(key)).buffer:
+            raise PassThrough("unbuffered")
+        configured = reading_settings(tenant.settings.clickhouse.settings | table.settings)
+        plan = Plan(key, parsed, call.lead, wishes._replace(settings=configured | wishes.settings))
+        self._calls.keep(call, body, parsed, plan)
+        return plan
+
+    async def _lane(self, call: Call, session: str, insert: Insert | Unbufferable) -> LaneKey | None:
+        """Refuses a table that the tenant may not write to. None if it is not certain which is meant."""
+        caller = call.caller
+        if not caller.known:
+            # The user is left out: people type passwords there.
+            if self._warnings.allows(caller.tenant.name):
+                log.warning(
+                    "an insert was passed through unbuffered, as its login is no tenant's: "
+                    "add it to clickhouse.logins",
+                    tenant=caller.tenant.name,
+                )
+            raise PassThrough("login")
+        reason = insert.reason if isinstance(insert, Unbufferable) else None
+        if reason is Reason.FUNCTION:
+            return None
+        database = insert.database or call.database
+        moved = (not database and self._sessions.has_moved(session)) or (
+            not insert.database and reason is Reason.SETTINGS
+        )
+        names = (database + insert.table).encode(errors="replace")
+        if (
+            moved
+            or call.repeats
+            or not 0 < len(names) <= MAX_NAME_BYTES
+            or not insert.table
+            or b"\0" in names
+        ):
+            self._refuse_if_confined(call, "an insert whose table is not certain")
+            return None
+        table = Table(database or await self._homes.of(caller), insert.table)
+        return access.lane_key(self._tenants.settings, caller.tenant, table)
+
+    def _refuse_if_confined(self, call: Call, what: str) -> None:
+        tenant = call.caller.tenant
+        limited = tenant.settings.allow_tables is not None or tenant.settings.databases is not None
+        if call.caller.known and (limited or len(self._tenants.by_name) > 1):
+            raise Refusal(
+                403,
+                f"tenant {tenant.name} may write only to some tables, so {what} is not passed on: "
+                "put the statement in the URL, and name tables as database.table",
+            )

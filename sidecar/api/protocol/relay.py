@@ -1,0 +1,142 @@
+"""Passes a request to ClickHouse and its reply back, or stands in for a ClickHouse that is away."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager
+
+from aiohttp import web
+
+from sidecar.api.protocol import replies
+from sidecar.api.protocol.calls import Call
+from sidecar.api.protocol.memory import MAX_REPLY_BYTES, Memory
+from sidecar.api.protocol.parameters import INCIDENTAL
+from sidecar.api.protocol.trials import PATIENCE_SECONDS
+from sidecar.api.protocol.upload import Upload
+from sidecar.clickhouse.passthrough import NoReply, Passthrough, Reply
+
+_AWAY = (502, 503, 504)
+_HUNG_SECONDS = 5
+"""After a server has kept one handshake waiting, the next ones are not put to it for this long."""
+_WATCH_SECONDS = 1
+_DECIDING_HEADERS = ("Accept-Encoding", "X-ClickHouse-Format")
+_KEPT_HEADERS = (
+    "Content-Type",
+    "Content-Encoding",
+    "X-ClickHouse-Format",
+    "X-ClickHouse-Timezone",
+    "X-ClickHouse-Server-Display-Name",
+)
+
+
+class Relay:
+    """Each method raises `NoReply` if there is nothing to tell the client."""
+
+    def __init__(self, passthrough: Passthrough, memory: Memory) -> None:
+        self._passthrough = passthrough
+        self._memory = memory
+        self._hung_until: dict[str, float] = {}
+
+    async def forward(self, request: web.BaseRequest, call: Call, upload: Upload) -> web.StreamResponse:
+        with _while_client_stays(request):
+            async with self._send(request, call, upload) as reply:
+                return await _stream(request, reply, b"")
+
+    async def ping(self, request: web.BaseRequest, call: Call, upload: Upload) -> web.StreamResponse:
+        """For when inserts can be buffered, which makes the answer "Ok." whatever ClickHouse says."""
+        return await self._forward_or(replies.pong(), None, request, call, upload)
+
+    async def handshake(self, request: web.BaseRequest, call: Call, upload: Upload) -> web.StreamResponse:
+        caller = call.caller
+        question = (
+            (caller.tenant.name, caller.tenant.server, caller.login.user, call.database),
+            sorted(item for item in call.params.items() if item[0] not in INCIDENTAL),
+            [request.headers.get(name) for name in _DECIDING_HEADERS],
+            upload.text,
+        )
+        stand_in = None
+        if old := await self._memory.recall(question):
+            stand_in = web.Response(body=old.body, headers=old.headers | {"X-Sidecar-Remembered": "1"})
+        return await self._forward_or(stand_in, question, request, call, upload)
+
+    async def _forward_or(
+        self,
+        stand_in: web.Response | None,
+        question: object,
+        request: web.BaseRequest,
+        call: Call,
+        upload: Upload,
+    ) -> web.StreamResponse:
+        server = call.caller.tenant.server
+        if stand_in is not None and time.monotonic() < self._hung_until.get(server, 0):
+            return stand_in
+        try:
+            with _while_client_stays(request):
+                async with (
+                    asyncio.timeout(None if stand_in is None else PATIENCE_SECONDS) as patience,
+                    self._send(request, call, upload) as reply,
+                ):
+                    body = await reply.start(MAX_REPLY_BYTES)
+                    patience.reschedule(None)
+                    code = reply.headers.get("X-ClickHouse-Exception-Code")
+                    if stand_in is not None and (reply.status in _AWAY or code == "202"):
+                        return stand_in
+                    if question and reply.status == 200 and not code and 0 < len(body) <= MAX_REPLY_BYTES:
+                        headers = {
+                            name: reply.headers[name] for name in _KEPT_HEADERS if name in reply.headers
+                        }
+                        await self._memory.keep(question, body, headers)
+                    return await _stream(request, reply, body)
+        except (NoReply, TimeoutError) as error:
+            if stand_in is None:
+                raise
+            if isinstance(error, TimeoutError):
+                self._hung_until[server] = time.monotonic() + _HUNG_SECONDS
+            return stand_in
+
+    def _send(
+        self, request: web.BaseRequest, call: Call, upload: Upload
+    ) -> AbstractAsyncContextManager[Reply]:
+        body = upload.as_sent() if request.body_exists else None
+        return self._passthrough.send(
+            call.caller.tenant.client, request.method, request.rel_url.raw_path_qs, request.headers, body
+        )
+
+
+async def _stream(request: web.BaseRequest, reply: Reply, start: bytes) -> web.StreamResponse:
+    response = web.StreamResponse(status=reply.status, headers=reply.headers)
+    try:
+        await response.prepare(request)
+        piece = start or await reply.next_piece()
+        while piece:
+            await response.write(piece)
+            piece = await reply.next_piece()
+        await response.write_eof()
+    except (NoReply, ConnectionError):
+        # Without its last chunk, so that the client cannot take a part for the whole.
+        if request.transport:
+            request.transport.close()
+    return response
+
+
+@contextlib.contextmanager
+def _while_client_stays(request: web.BaseRequest) -> Iterator[None]:
+    """Cancels the handler once its client has hung up, so that ClickHouse sees that too."""
+    loop, handler = asyncio.get_running_loop(), asyncio.current_task()
+    assert handler
+    timer: asyncio.TimerHandle
+
+    def look() -> None:
+        nonlocal timer
+        # The connection is marked for closing as soon as the client's end of it is.
+        if not request.transport or request.protocol._close:
+            handler.cancel()
+        else:
+            timer = loop.call_later(_WATCH_SECONDS, look)
+
+    timer = loop.call_later(_WATCH_SECONDS, look)
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -1,0 +1,93 @@
+"""The replies that are ours, in ClickHouse's form."""
+
+import itertools
+import uuid
+from urllib.parse import quote, unquote_to_bytes
+
+from aiohttp import web
+
+from sidecar.api.refusals import refusal_for
+from sidecar.clickhouse.passthrough import NoReply, Unreachable
+from sidecar.model import Reason
+from sidecar.queue.chunk import Cause
+from sidecar.queue.errors import NoAnswer
+
+_TEXT = "text/plain; charset=UTF-8"
+_SUMMARY = '{"read_rows":"%d","read_bytes":"%d","written_rows":"%d","written_bytes":"%d"}'
+_ERRORS = {
+    400: (36, "BAD_ARGUMENTS"),
+    401: (516, "AUTHENTICATION_FAILED"),
+    403: (497, "ACCESS_DENIED"),
+    503: (202, "TOO_MANY_SIMULTANEOUS_QUERIES"),  # the code after which clients try again
+}
+
+
+class QueryIds:
+    """Ids that look like ClickHouse's, at a tenth of the cost of a UUID each."""
+
+    def __init__(self) -> None:
+        self._prefix = str(uuid.uuid4())[:24]
+        self._count = itertools.count()
+
+    def of(self, request: web.BaseRequest, in_url: str) -> str:
+        """The client's own, if it gave one. `in_url` is still encoded."""
+        given = in_url or request.headers.get("X-ClickHouse-Query-Id")
+        if not given:
+            return f"{self._prefix}{next(self._count):012x}"
+        if given.isascii() and given.isprintable() and "%" not in given and "+" not in given:
+            return given
+        raw = given.encode(errors="surrogateescape")
+        return quote(unquote_to_bytes(raw.replace(b"+", b" ")) if in_url else raw, " !#$%&'()*+,/:;<=>?@[]")
+
+
+def buffered(rows: int, size: int) -> web.Response:
+    summary = _SUMMARY % (rows, size, rows, size)
+    return web.Response(
+        headers={"Content-Type": _TEXT, "X-ClickHouse-Summary": summary, "X-Sidecar-Buffered": "1"}
+    )
+
+
+def awaited(rows: int, size: int, diverted: dict[int, Cause] | None) -> web.Response:
+    """An error only if no row landed or ever will: a client that hears one may send them all again."""
+    if diverted is None or any(cause.reason == Reason.PARKED for cause in diverted.values()):
+        reply = buffered(0, 0)
+        reply.headers["X-Sidecar-Delivered"] = "0"
+        return reply
+    if diverted and len(diverted) >= rows:
+        cause = diverted[min(diverted)]
+        own = cause.error if cause.code and cause.error.startswith("Code: ") else ""
+        reply = _error(400, cause.code or 117, own or _worded(117, cause.error, "INCORRECT_DATA"))
+    else:
+        reply = buffered(rows - len(diverted), size)
+    reply.headers.update(
+        {"X-Sidecar-Buffered": "1", "X-Sidecar-Delivered": "1", "X-Sidecar-Dead-Lettered": str(len(diverted))}
+    )
+    return reply
+
+
+def pong() -> web.Response:
+    return web.Response(body=b"Ok.\n", headers={"Content-Type": _TEXT, "X-Sidecar-Remembered": "1"})
+
+
+def failed(error: Exception) -> web.Response:
+    if isinstance(error, NoReply):
+        return _error(
+            503 if isinstance(error, Unreachable) else 502, 210, _worded(210, error, "NETWORK_ERROR")
+        )
+    refusal = refusal_for(error)
+    code, name = _ERRORS.get(refusal.status, (1002, "UNKNOWN_EXCEPTION"))
+    if isinstance(error, NoAnswer):
+        code, name = 319, "UNKNOWN_STATUS_OF_INSERT"
+    # ClickHouse too answers a refused login with 403.
+    return _error(403 if refusal.status == 401 else refusal.status, code, _worded(code, refusal, name))
+
+
+def _worded(code: int, problem: object, name: str) -> str:
+    return f"Code: {code}. DB::Exception: ingest-sidecar: {problem}. ({name})"
+
+
+def _error(status: int, code: int, text: str) -> web.Response:
+    headers = {"Content-Type": _TEXT, "X-ClickHouse-Exception-Code": str(code)}
+    if status == 503:
+        headers["Retry-After"] = "1"
+    return web.Response(status=status, body=f"{text}\n".encode(errors="backslashreplace"), headers=headers)

@@ -1,0 +1,43 @@
+"""The few kinds of statement, beside INSERT, that the sidecar must know when it sees them. Pure."""
+
+import re
+from itertools import islice
+
+from sidecar.sql import MAX_STATEMENT_BYTES, TokenKind, tokenize
+
+_MAX_TOKENS = 48
+_NAME = r"(?:[\w$]+|\{ \w+ : IDENTIFIER \})"
+_FACT = r"(?:\d|(?:VERSION|REVISION|(?:SERVER)?TIMEZONE|DISPLAYNAME|CURRENTDATABASE|CURRENTUSER) \( \))"
+_SETTING = r"(?:NAME|VALUE|READONLY|\d)"
+_HANDSHAKE = re.compile(
+    rf"(?:SELECT (?:{_FACT}(?: AS \w+)? (?:, )?)+"
+    rf"|SELECT (?:{_SETTING}(?: AS \w+)? (?:, )?)+FROM SYSTEM \. SETTINGS (?:LIMIT \d+ )?"
+    rf"|DESC(?:RIBE)? (?:TABLE )?{_NAME} (?:\. {_NAME} )?"
+    r")(?:FORMAT \w+ )?(?:; )?"
+)
+_CHANGES_SESSION = re.compile(
+    r"(?:SET|USE|BEGIN|START TRANSACTION|EXECUTE AS|(?:CREATE (?:OR )?)?(?:REPLACE )?TEMPORARY) "
+)
+_CHANGES_DATABASE = re.compile(r"USE |SET (?:.* )?DATABASE ")
+
+
+def outline(text: bytes) -> str:
+    """The first tokens in upper case, each followed by a space; `_` for a quoted name, `'` for a string."""
+    stand_ins = {TokenKind.NAME: b"_", TokenKind.STRING: b"'", TokenKind.ERROR: b"?"}
+    tokens = list(islice(tokenize(text, MAX_STATEMENT_BYTES), _MAX_TOKENS))
+    more = len(tokens) == _MAX_TOKENS or len(text) > MAX_STATEMENT_BYTES
+    words = b"".join(stand_ins.get(token.kind, token.text.upper()) + b" " for token in tokens)
+    return words.decode(errors="replace") + ("…" if more else "")
+
+
+def is_handshake(words: str) -> bool:
+    """Whether it asks only about the server or a table's columns, as clients do before they insert."""
+    return bool(_HANDSHAKE.fullmatch(words))
+
+
+def changes_session(words: str) -> bool:
+    return bool(_CHANGES_SESSION.match(words))
+
+
+def changes_database(words: str) -> bool:
+    return bool(_CHANGES_DATABASE.match(words))

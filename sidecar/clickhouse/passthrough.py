@@ -1,0 +1,104 @@
+"""Carries a client's own request to ClickHouse. It adds no login of ours, and decodes nothing."""
+
+import contextlib
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
+
+import aiohttp
+from multidict import CIMultiDict
+from yarl import URL
+
+from sidecar.clickhouse.client import Client
+
+_CONNECT_SECONDS = 5
+_HOP_BY_HOP = frozenset(
+    {"connection", "expect", "host", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
+    | {"proxy-authorization", "proxy-connection"}
+)
+
+
+class NoReply(Exception):
+    """ClickHouse gave no reply, or only part of one. The request may have been carried out."""
+
+
+class Unreachable(NoReply):
+    """Nothing was sent."""
+
+
+class Reply:
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self.status = response.status
+        self.headers = end_to_end(response.headers)
+        self._content = response.content
+
+    async def next_piece(self) -> bytes:
+        """Empty at the end. A reply that was cut off gives all that came, and then raises `NoReply`."""
+        try:
+            return await self._content.readany()
+        except aiohttp.ClientError:
+            # ClickHouse writes a late error just before it hangs up, and aiohttp would discard it unread.
+            if rest := self._content._read_nowait(-1):
+                return rest
+            raise NoReply("ClickHouse's reply was cut off") from None
+
+    async def start(self, size: int) -> bytes:
+        """The whole body if it has at most `size` bytes; else a longer start of it."""
+        body = bytearray()
+        while len(body) <= size and (piece := await self.next_piece()):
+            body += piece
+        return bytes(body)
+
+
+class Passthrough:
+    def __init__(self) -> None:
+        self._session = aiohttp.ClientSession(
+            # Under the 3 s after which older servers close an idle connection.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+            auto_decompress=False,
+            max_field_size=1 << 16,
+            max_headers=32_000,  # a long query sends a header for each report of its progress
+        )
+
+    @contextlib.asynccontextmanager
+    async def send(
+        self,
+        client: Client,
+        method: str,
+        target: str,
+        headers: Mapping[str, str],
+        body: AsyncIterable[bytes] | None = None,
+    ) -> AsyncIterator[Reply]:
+        """Sends at most once, to the first of `client`'s replicas that takes a connection.
+
+        `target` is the path and query, still encoded. If `body` raises, ClickHouse sees the upload cut off.
+        """
+        for left in reversed(range(len(client.settings.urls))):
+            url = client.url
+            try:
+                response = await self._session.request(
+                    method,
+                    URL(url + target, encoded=True),
+                    headers=end_to_end(headers),
+                    data=body,
+                    ssl=client.tls,
+                    allow_redirects=False,
+                )
+                break
+            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+                client.leave(url)
+                if not left:
+                    raise Unreachable("ClickHouse cannot be reached") from None
+            except aiohttp.ClientError as error:  # its text may hold the URL, and so a password
+                raise NoReply(f"ClickHouse did not reply ({type(error).__name__})") from None
+        async with response:
+            yield Reply(response)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+def end_to_end(headers: Mapping[str, str]) -> CIMultiDict[str]:
+    """Without the headers that concern only one connection."""
+    return CIMultiDict([(name, value) for name, value in headers.items() if name.lower() not in _HOP_BY_HOP])
