@@ -6,26 +6,26 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from sidecar.settings import Settings
+from sidecar.settings import DEFAULT_TENANT, Settings
 
 _AT_START = {
     "server": ("listen", "ops_listen", "data_dir", "name", "role"),
     "nats": ("url", "namespace", "replicas", "creds_file", "ca_file", "cert_file", "key_file", "binary"),
 }
+_BUDGETS = (("queue", "max_bytes"), ("dead_letters", "max_bytes"))
+_WRITTEN_AT_TOP = ("clickhouse", "queue", "dead_letters", "tables")
 
 
 def keep_fixed(old: Settings, new: Settings) -> tuple[Settings, list[str]]:
-    """`new`, but with the running value of each setting that is read only at start; and the names of those."""
+    """`new`, but with the running value of each setting that is read only at start; and their names."""
     names = []
     for title, keys in _AT_START.items():
         before, after = getattr(old, title), getattr(new, title)
         changed = [key for key in keys if getattr(before, key) != getattr(after, key)]
+        if changed and title == "nats":  # another NATS has another login, which must not be tried on this one
+            changed = [key for (key,) in _walk(before, after, ())]
         names += [f"{title}.{key}" for key in changed]
-        if changed:  # another NATS comes with another login, which must not be tried on this one
-            section = (
-                before if title == "nats" else replace(after, **{key: getattr(before, key) for key in keys})
-            )
-            new = replace(new, **{title: section})
+        new = replace(new, **{title: replace(after, **{key: getattr(before, key) for key in changed})})
     return new, names
 
 
@@ -33,18 +33,10 @@ def differences(old: Settings, new: Settings) -> list[str]:
     """Names only, since a value may be a secret. Budgets and plugins have their own reports."""
     found = []
     for path in _walk(old, new, ()):
-        is_budget = path[0] == "tenants" and path[2:] in (
-            ("queue", "max_bytes"),
-            ("dead_letters", "max_bytes"),
-        )
-        if path[0] not in ("files", "plugin_tables") and not is_budget:
-            inherited = path[:2] == ("tenants", "default") and path[2:3] in (
-                ("clickhouse",),
-                ("queue",),
-                ("dead_letters",),
-                ("tables",),
-            )
-            found.append(".".join(path[2:] if inherited else path))
+        if path[0] in ("files", "plugin_tables") or (path[0] == "tenants" and path[2:] in _BUDGETS):
+            continue
+        at_top = path[:2] == ("tenants", DEFAULT_TENANT) and path[2] in _WRITTEN_AT_TOP
+        found.append(".".join(path[2:] if at_top else path))
     return found
 
 

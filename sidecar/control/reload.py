@@ -94,15 +94,19 @@ class Reloader:
         return report
 
     async def watch(self) -> None:
-        """Reloads when a file's contents change, however that came about: an edit, a rename, a swapped link."""
-        before = self._read
+        """Reloads when a file's contents change, whether by an edit, a rename or a swapped link."""
+        before, unreadable = self._read, False
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             now = self._contents()
             # The same twice running, so that a file is not read while it is half written.
-            if now == before and now != self._read and (await self.reload()).retry:
-                self._read = {}
-                await asyncio.sleep(_ASK_AGAIN_SECONDS)
+            if now == before and (now != self._read or (unreadable and self._is_readable())):
+                report = await self.reload()
+                # The new settings may name a secret's file that is yet to come, and so is not watched.
+                unreadable = not report.valid and not self._is_readable()
+                if report.retry:
+                    self._read = {}
+                    await asyncio.sleep(_ASK_AGAIN_SECONDS)
             before = now
 
     async def keep_asking(self) -> None:
@@ -131,6 +135,7 @@ class Reloader:
         await destinations.check(self._namespace, new)
         async with self._plugins.trial(new, self._services) as plugins:
             decisions = await self._resizer.decide(new, plugins, dry_run=dry_run)
+            would_run = set(plugins.running)
         if refused := [decision for decision in decisions if isinstance(decision.verdict, Refuse)]:
             raise UserError("; ".join(f"refused: {d.subject} ({d.verdict.reason})" for d in refused))
 
@@ -151,9 +156,10 @@ class Reloader:
         else:
             findings += await self._adopt(new, plan, decisions)
         for name in changed:
-            if dry_run or (name in self._plugins.running) == (name in plan.plugins):
-                state = "on, with its new settings" if name in plan.plugins else "off"
-                findings.append(Finding("info", f"{did}: plugin {name} is {state}"))
+            if name not in plan.plugins:
+                findings.append(Finding("info", f"{did}: plugin {name} is off"))
+            elif name in (would_run if dry_run else self._plugins.running):
+                findings.append(Finding("info", f"{did}: plugin {name} is on, with its new settings"))
         return Report(not dry_run, findings or [Finding("info", "nothing has changed")])
 
     async def _adopt(self, new: Settings, plan: Plan, decisions: list[Decision]) -> list[Finding]:
@@ -183,6 +189,13 @@ class Reloader:
     async def _resize(self, decision: Decision) -> list[Finding]:
         return _tell(decision, await self._resizer.apply(decision, self._plugins))
 
+    def _is_readable(self) -> bool:
+        try:
+            self._plugins.plan(self._source.load())
+        except UserError:
+            return False
+        return True
+
     def _contents(self) -> dict[Path, bytes | None]:
         contents: dict[Path, bytes | None] = dict.fromkeys(self._tenants.settings.files | self._plugin_files)
         for path in contents:
@@ -201,19 +214,14 @@ def _tell(decision: Decision, deleted: int | None) -> list[Finding]:
     if event.old in (0, event.new):
         return []
     if not isinstance(verdict, Allow):
-        did = (
-            ("deferred", "would defer")
-            if isinstance(verdict, Defer)
-            else ("kept the old", "would keep the old")
+        did, would = (
+            ("deferred", "would defer") if isinstance(verdict, Defer) else ("ignored", "would ignore")
         )
-        return [Finding("warning", f"{did[dry_run]}: {decision.subject} ({verdict.reason or 'by a plugin'})")]
+        return [Finding("warning", f"{would if dry_run else did}: {decision.subject} ({verdict.reason})")]
     message = f"{'would adopt' if dry_run else 'adopted'}: {decision.subject}"
     if rows := event.would_delete if dry_run else deleted:
-        return [
-            Finding(
-                "warning", f"{message}, which {'would delete' if dry_run else 'deleted'} {rows} dead letters"
-            )
-        ]
+        deletes = "would delete" if dry_run else "deleted"
+        return [Finding("warning", f"{message}, which {deletes} {rows} dead letters")]
     if event.held > event.new:
         waits = (
             "inserts get 503 until delivery has made room"

@@ -1,11 +1,13 @@
 """Changes of a budget: what each would do, whether the plugins let it, and applying it."""
 
 import contextlib
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import structlog
 from msgspec.structs import replace
 
+from sidecar import ranges
 from sidecar.deadletters import dropping
 from sidecar.deadletters.held import Held
 from sidecar.metrics import Metrics
@@ -44,7 +46,7 @@ def judge(event: Resize, verdict: ResizeVerdict | None) -> ResizeVerdict:
 
 
 class Resizer:
-    """The budgets in force are the namespace's. A sidecar proposes its own at start and reload, and else follows."""
+    """The budgets in force are the namespace's. A sidecar proposes its own only at start and reload."""
 
     def __init__(self, namespace: Namespace, metrics: Metrics) -> None:
         self._namespace = namespace
@@ -55,35 +57,24 @@ class Resizer:
     ) -> list[Decision]:
         """Asks the plugins about each budget that differs from `settings`. It changes nothing."""
         decisions = []
-        for name, tenant in settings.tenants.items():
-            for pool, new in (
-                (Pool.QUEUE, tenant.queue.max_bytes),
-                (Pool.DEAD_LETTERS, tenant.dead_letters.max_bytes),
-            ):
-                record = self._namespace.budget(name, pool).ledger
-                if only_deferred and record.value.wanted != new:
-                    continue
-                ledger = await record.load()
-                if (only_deferred and ledger.wanted != new) or (ledger.budget == new and not ledger.wanted):
-                    continue
-                await self._namespace.survey()
-                shrinks = pool is Pool.DEAD_LETTERS and new < ledger.budget
-                drops = await self._drops(settings, name, new) if shrinks else ()
-                event = Resize(
-                    tenant=name,
-                    budget="queue" if pool is Pool.QUEUE else "dead_letters",
-                    old=ledger.budget,
-                    new=int(new),
-                    held=self._namespace.held(name, pool),
-                    would_delete=sum(drop.rows for drop in drops),
-                    dry_run=dry_run,
-                )
-                is_change = ledger.budget not in (0, new)
-                decisions.append(
-                    Decision(
-                        event, judge(event, await plugins.before_resize(event) if is_change else None), drops
-                    )
-                )
+        changes = [change async for change in self._changes(settings, only_deferred)]
+        if changes:
+            await self._namespace.survey()
+        for tenant, pool, old, new in changes:
+            shrinks = pool is Pool.DEAD_LETTERS and new < old
+            drops = await self._drops(settings, tenant, new) if shrinks else ()
+            event = Resize(
+                tenant=tenant,
+                budget="queue" if pool is Pool.QUEUE else "dead_letters",
+                old=old,
+                new=new,
+                held=self._namespace.held(tenant, pool),
+                would_delete=sum(drop.rows for drop in drops),
+                dry_run=dry_run,
+            )
+            # Neither a tenant's first budget nor the end of a deferral is a change to ask about.
+            verdict = None if old in (0, new) else await plugins.before_resize(event)
+            decisions.append(Decision(event, judge(event, verdict), drops))
         return decisions
 
     async def apply(self, decision: Decision, plugins: Plugins) -> int:
@@ -106,6 +97,20 @@ class Resizer:
                 self._namespace.signal(lane, Signal.ROOM)
         return deleted
 
+    async def _changes(
+        self, settings: Settings, only_deferred: bool
+    ) -> AsyncIterator[tuple[str, Pool, int, int]]:
+        """Tenant, pool, the budget in force and the one in `settings`."""
+        for name, tenant in settings.tenants.items():
+            budgets = {Pool.QUEUE: tenant.queue.max_bytes, Pool.DEAD_LETTERS: tenant.dead_letters.max_bytes}
+            for pool, new in budgets.items():
+                record = self._namespace.budget(name, pool).ledger
+                if only_deferred and record.value.wanted != new:
+                    continue
+                ledger = await record.load()
+                if ledger.wanted == new if only_deferred else ledger.budget != new or ledger.wanted:
+                    yield name, pool, ledger.budget, int(new)
+
     async def _drops(self, settings: Settings, tenant: str, budget: int) -> tuple[dropping.Drop, ...]:
         lanes = [lane for lane in self._namespace.existing(tenant) if lane.dead.held and not lane.unreadable]
         policy = {lane.id: settings.table(tenant, lane.key.table).dead_letters.when_full for lane in lanes}
@@ -114,4 +119,27 @@ class Resizer:
             floor(budget), dropping.level({lane.id: lane.dead.held for lane in lanes}, droppable, budget)
         )
         over = [lane for lane in lanes if lane.id in droppable and lane.dead.held > level]
-        return tuple([await dropping.choose(Held(lane), lane.dead.held - level) for lane in over])
+        return tuple([await _oldest(Held(lane), lane.dead.held - level) for lane in over])
+
+
+async def _oldest(held: Held, size: int) -> dropping.Drop:
+    """The letters in the oldest `size` bytes.
+
+    Room comes back by whole chunks, but one chunk can hold every letter of a table. So the chunk that
+    straddles the limit keeps its newest letters, and its bytes, until the lane needs the room.
+    """
+    drop = await dropping.choose(held, size)
+    if not drop.chunks or drop.freed <= size:
+        return drop
+    last = max(drop.chunks)
+    async with held.chunks(last - 1) as chunks:
+        stored = await anext(chunks, None)
+    if stored and stored.first == last:
+        header = stored.chunk.header
+        spare, end = header.size * (drop.freed - size) // stored.stored_bytes, header.ordinal + header.rows
+        for entry in reversed(header.entries):
+            if (spare := spare - entry.size) < 0:
+                break
+            end -= entry.rows
+        drop.chunks[last] = ranges.within(drop.chunks[last], 0, end)
+    return drop

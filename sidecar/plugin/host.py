@@ -26,7 +26,7 @@ class ClickHouse(Protocol):
     async def insert(
         self, statement: str, body: bytes, settings: Mapping[str, Any], encoding: str = ""
     ) -> None:
-        """Posts `body` untouched, under `INSERT INTO … FORMAT …`. Returns once ClickHouse has acknowledged it."""
+        """Posts `body` untouched, under `INSERT INTO … FORMAT …`. Returns once it is acknowledged."""
 
 
 class Store(Protocol):
@@ -72,7 +72,7 @@ class Host(Protocol):
         """Ask each time: a reload can change the login."""
 
     def spawn(self, work: Callable[[], Awaitable[None]], *, singleton: bool = False) -> None:
-        """Runs `work` until it returns, starting it again if it raises. A singleton runs in one sidecar only."""
+        """Runs `work` until it returns, and again if it raises. A singleton runs in one sidecar only."""
 
     def on_stop(self, close: Callable[[], Awaitable[None]]) -> None:
         """Runs `close` after the plugin's tasks have ended."""

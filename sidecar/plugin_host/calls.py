@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import inspect
 import threading
 from collections.abc import Callable
@@ -66,8 +67,8 @@ class Caller:
                 return await function(*arguments)
             result = await self._in_thread(function, arguments)
             return await result if inspect.isawaitable(result) else result
-        except SystemExit:
-            raise RuntimeError("it called sys.exit") from None
+        except (SystemExit, KeyboardInterrupt) as error:
+            raise RuntimeError(f"it raised {error!r}") from None
 
     async def _in_thread(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         """A daemon thread, since a pool's would keep the process from exiting."""
@@ -78,11 +79,11 @@ class Caller:
         def work() -> None:
             try:
                 future.set_result(function(*arguments))
-            except Exception as error:
-                future.set_exception(error)
-            except SystemExit:
-                future.set_exception(RuntimeError("it called sys.exit"))
-            if not loop.is_closed():
+            except BaseException as error:
+                # A future cannot carry StopIteration, and the loop would obey a SystemExit.
+                plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
+                future.set_exception(error if plain else RuntimeError(f"it raised {error!r}"))
+            with contextlib.suppress(RuntimeError):  # the loop may have closed meanwhile
                 loop.call_soon_threadsafe(self._threads.release)
 
         await self._threads.acquire()

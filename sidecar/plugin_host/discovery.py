@@ -38,7 +38,7 @@ class Prepared:
 
 
 def discover(given: Mapping[str, Any]) -> dict[str, Installed]:
-    """By rising preference: the copies that our wheel carries, installed distributions, and `given` objects."""
+    """By rising preference: the copies that our wheel carries, installed distributions, and `given`."""
     found = {}
     if importlib.util.find_spec("sidecar_bundled"):
         version = importlib.metadata.version("ingest-sidecar")
@@ -56,7 +56,9 @@ def discover(given: Mapping[str, Any]) -> dict[str, Installed]:
 
 def wanted(settings: Settings, installed: Mapping[str, Installed]) -> list[str]:
     choice = settings.plugins
-    for name in (*choice.enabled, *choice.disabled, *map(_table_name(installed), settings.plugin_tables)):
+    spellings = {_dashed(name): name for name in installed}
+    configured = (spellings.get(_dashed(table), table) for table in settings.plugin_tables)
+    for name in (*choice.enabled, *choice.disabled, *configured):
         if name not in installed and (name in choice.enabled or name not in DEFAULTS):
             near = difflib.get_close_matches(name, installed, n=1)
             remedy = (
@@ -69,10 +71,9 @@ def wanted(settings: Settings, installed: Mapping[str, Installed]) -> list[str]:
     return [name for name in names if name not in choice.disabled]
 
 
-def _table_name(installed: Mapping[str, Installed]) -> Callable[[str], str]:
+def _dashed(name: str) -> str:
     """The environment cannot spell `-`, so it and `_` are one in a settings table's name."""
-    spellings = {name.replace("_", "-"): name for name in installed}
-    return lambda name: spellings.get(name.replace("_", "-"), name)
+    return name.replace("_", "-")
 
 
 def prepare(installed: Installed, settings: Settings, files: set[Path]) -> Prepared:
@@ -80,10 +81,18 @@ def prepare(installed: Installed, settings: Settings, files: set[Path]) -> Prepa
     plugin, implementations = load(installed)
     raw: dict[str, Any] = {}
     for table, values in settings.plugin_tables.items():
-        if table.replace("_", "-") == name.replace("_", "-"):
+        if _dashed(table) == _dashed(name):
             raw |= values
     if kind := getattr(plugin, "Settings", None):
-        return Prepared(name, plugin, implementations, convert(raw, kind, f"plugins.{name}", files))
+        try:
+            return Prepared(name, plugin, implementations, convert(raw, kind, f"plugins.{name}", files))
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(
+                f"plugin {name} cannot read its settings: {error!r}. "
+                "Its Settings must be a msgspec Struct or a dataclass, whose checks raise ValueError"
+            ) from error
     if raw:
         raise UserError(f"unknown setting plugins.{name}.{next(iter(raw))}: that plugin takes no settings")
     return Prepared(name, plugin, implementations, None)
@@ -95,7 +104,7 @@ def load(installed: Installed) -> tuple[Any, dict[str, pluggy.HookImpl]]:
     try:
         plugin = installed.load()
         plugin = plugin() if inspect.isclass(plugin) else plugin
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"plugin {name} cannot be loaded: {error!r}. Mend it, or disable it") from error
     manager = pluggy.PluginManager("sidecar")
     manager.add_hookspecs(hooks)
@@ -105,14 +114,14 @@ def load(installed: Installed) -> tuple[Any, dict[str, pluggy.HookImpl]]:
         raise UserError(f"plugin {name} has a hook with the wrong arguments: {error}") from None
     found = {}
     for caller in manager.get_hookcallers(plugin) or ():
-        (implementation,) = caller.get_hookimpls()[:1]
+        implementation, *repeats = caller.get_hookimpls()
         if caller.name in HOOKS:
             found[caller.name] = implementation
         elif not implementation.optionalhook:
             near = difflib.get_close_matches(caller.name, HOOKS, n=1)
             remedy = f"did you mean {near[0]}?" if near else f"the hooks are {', '.join(HOOKS)}"
             raise UserError(f"plugin {name} implements {caller.name}, which is not a hook: {remedy}")
-        if implementation.wrapper or implementation.hookwrapper or len(caller.get_hookimpls()) > 1:
+        if implementation.wrapper or implementation.hookwrapper or repeats:
             raise UserError(f"plugin {name} must implement {caller.name} once, and not as a wrapper")
     if not found:
         raise UserError(f"plugin {name} has no hooks: mark them with sidecar.plugin.hookimpl")

@@ -85,7 +85,7 @@ class Plugins:
         return [name for name in names if name not in same]
 
     async def switch(self, plan: Plan, services: Services) -> list[Exception]:
-        """Returns what went wrong in `setup`. Such a plugin stays off; a `UserError` is the operator's to mend."""
+        """Returns what went wrong in `setup`, whose plugin stays off. A `UserError` is the operator's."""
         faults: list[Exception] = []
         self._broken = {}
         # Those that go come first, so that one store can take another's place.
@@ -104,7 +104,8 @@ class Plugins:
         """The plugins as they would be under `settings`, to be asked about a reload that may not happen.
 
         Those that would change are set up a second time, beside the running ones, without their tasks. One
-        that is a module cannot be, so it answers as it is. Raises `UserError` if a `setup` does.
+        that is a module cannot be, so it answers as it is. Raises `UserError` if a `setup` fails, unless
+        that plugin is broken already: it must not stand in the way of every reload.
         """
         trial, plan = Plugins(self._given), self.plan(settings)
         changed = self.changes(plan)
@@ -114,11 +115,12 @@ class Plugins:
             ):
                 trial.running[name] = self.running[name]
         kept = set(trial.running)
-        sandbox = replace(services, metrics=Metrics(), runs_tasks=False)
+        sandbox = replace(services, metrics=Metrics(), trial=True)
         try:
-            for name in plan.plugins.keys() - kept:
-                if isinstance(fault := await trial._start(plan.plugins[name], sandbox), UserError):
-                    raise fault
+            for name, prepared in plan.plugins.items():
+                fault = name not in kept and await trial._start(prepared, sandbox)
+                if fault and (isinstance(fault, UserError) or name not in self._broken):
+                    raise UserError(str(fault))
             yield trial
         finally:
             await asyncio.gather(
@@ -170,7 +172,7 @@ class Plugins:
             plugin.notify(event)
 
     def backoff_open(self, event: BackoffOpen, heed: Callable[[str, Park | None], None]) -> None:
-        """Asks each plugin in the background, so that one that hangs delays neither a retry nor another's answer."""
+        """Asks in the background, so that a plugin that hangs delays neither a retry nor another."""
 
         async def ask(plugin: Running, key: tuple[str, str, str]) -> None:
             try:

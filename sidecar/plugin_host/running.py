@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import structlog
 from prometheus_client import Counter, Gauge
 from structlog.typing import FilteringBoundLogger
 
+from sidecar.model import UserError
 from sidecar.plugin import ClickHouse, InsertError, LaneStatus, Store
 from sidecar.plugin_host.calls import Caller, PluginFailed
 from sidecar.plugin_host.discovery import Prepared
@@ -50,9 +52,9 @@ class Running:
             await self.caller.call("stop", self._tasks.stop)
         if self._has_singletons:
             await self._services.resign(self.name)
-        for close in reversed(self._closers):
+        while self._closers:
             with contextlib.suppress(PluginFailed):
-                await self.caller.call("stop", close)
+                await self.caller.call("stop", self._closers.pop())
         while self._collectors:
             self._services.metrics.registry.unregister(self._collectors.pop())
 
@@ -83,8 +85,12 @@ class Running:
         return self._services.clickhouse(tenant)
 
     def spawn(self, work: Callable[[], Awaitable[None]], *, singleton: bool = False) -> None:
+        if inspect.iscoroutine(work):
+            work.close()
+            raise UserError("spawn takes an async function, so that it can run it again: remove the ()")
+
         def start() -> None:
-            if self._services.runs_tasks and not self._stopped:
+            if not self._services.trial and not self._stopped:
                 self._tasks.spawn(
                     self._lead(work) if singleton else self._supervise(work), f"{self.name} task"
                 )
@@ -98,7 +104,8 @@ class Running:
         return await self._services.recall(self.name)
 
     async def remember(self, value: Any) -> None:
-        await self._services.remember(self.name, value)
+        if not self._services.trial:
+            await self._services.remember(self.name, value)
 
     def add_store(self, store: Store) -> None:
         self.store = store
@@ -120,6 +127,10 @@ class Running:
                 return await work()
             except (Exception, SystemExit) as error:
                 self.caller.failed("task", error)
+            except asyncio.CancelledError:
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
+                self.caller.failed("task", RuntimeError("something that it awaited was cancelled"))
             await asyncio.sleep(pause)
             pause = min(pause * 2, 10)
 

@@ -22,7 +22,8 @@ class Services:
     tenants: Tenants
     metrics: Metrics
     status: Callable[[], Awaitable[Sequence[LaneStatus]]]
-    runs_tasks: bool = True
+    trial: bool = False
+    """The plugin is set up only to be asked about a reload: it runs no task and remembers nothing."""
 
     def timeout(self) -> float:
         return self.tenants.settings.plugins.hook_timeout
@@ -33,7 +34,7 @@ class Services:
         return _Lent(self.tenants.by_name[tenant])
 
     async def leads(self, plugin: str, *, leading: bool) -> bool:
-        """Whether this sidecar should run a plugin's singletons now. Without NATS, things stay as they are."""
+        """Whether this sidecar should run a plugin's singletons now. Without NATS, nothing changes."""
         members = self.namespace.members
         chosen = choose((member for member in members.alive.values() if plugin in member.plugins), plugin)
         try:
