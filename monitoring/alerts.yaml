@@ -25,15 +25,15 @@ groups:
 
       - alert: SidecarTenantStalled
         expr: |
-          max without (table) (
-            sidecar_oldest_row_seconds
-            unless ignoring (state) sidecar_lane_state{state="paused"}
-          ) > 600
-          unless sum without (table) (increase(sidecar_rows_delivered_total[10m])) > 0
+          count without (table) (
+            sidecar_oldest_row_seconds > 600
+            and ignoring (state) sidecar_lane_state{state="ok"}
+            unless increase(sidecar_rows_delivered_total[10m]) > 0
+          )
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "Tenant {{ $labels.tenant }} has rows waiting, and none was delivered in 10 minutes"
+          summary: "Rows are not moving for {{ $value }} tables of tenant {{ $labels.tenant }} that are neither failing nor paused"
 
       - alert: SidecarBacklogOld
         expr: sidecar_oldest_row_seconds > 3600

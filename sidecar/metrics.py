@@ -78,7 +78,7 @@ class Metrics:
             self.budget_bytes,
             self.budget_used_bytes,
         )
-        """Cleared and set again at each scrape, so that a lane or tenant that is gone leaves no figure behind."""
+        """Cleared and set again at each scrape, so that a lane or tenant that is gone leaves no figure."""
         self.nats_up = gauge("nats_up", "1 while JetStream takes writes")
         self.settings_rejected = gauge("settings_rejected", "1 from a rejected reload until one is adopted")
 
