@@ -9,6 +9,8 @@ MAX_MESSAGE = 2000
 LOGIN_CODES = frozenset({192, 193, 194, 195, 516, 720})
 MISSING_CODES = frozenset({60, 81})
 GRANT_CODES = frozenset({291, 497})
+TOO_MANY_PARTS = 252
+"""Also stands for too many partitions in one insert."""
 
 # Refusals come before anything is written. Any other server error can strike after a part is committed.
 _SERVER_REFUSALS = LOGIN_CODES | {164, 201, 202, 203, 745}
@@ -16,7 +18,7 @@ _SERVER = _SERVER_REFUSALS | {95, 96, 159, 160, 173, 209, 210, 225, 236, 243, 24
 _SERVER |= {394, 425, 439, 499, 700, 735, 749, 762, 776, 777, 778, 904, 999, 1000}
 _TABLE_REFUSALS = MISSING_CODES | GRANT_CODES | {242, 252, 285, 286, 452, 692, 774}
 _TABLE = _TABLE_REFUSALS | {254, 265, 289, 369, 415, 574}
-_STATEMENT = frozenset({16, 44, 73, 115})
+_STATEMENT = frozenset({15, 16, 44, 73, 115})
 _ROW = frozenset(
     {6, 25, 26, 27, 33, 38, 41, 69, 70, 72, 117, 130, 131, 321, 349, 376, 407, 467, 469, 675, 676, 691}
 )
@@ -24,9 +26,10 @@ _ROW = frozenset(
 # Rows are echoed inside messages, so a value can imitate any phrase. It cannot imitate the end of
 # one, because ClickHouse closes every echo with a quote or follows it with words of its own.
 _NAME = r"(?:\w+|`(?:[^`\\]|\\.)*`)"
-_END = r"\.? \(\w+\)(?: \(version [^\n]{0,80})?\s*\Z"
+_END = r"\.? \(\w+\)(?: \(version [\w.+-]+(?: \([\w .-]+\))?\))?\s*\Z"
 _IN_VIEW = re.compile(rf": while pushing to view {_NAME}\.{_NAME}(?: \([0-9a-f-]+\))?{_END}")
 _VIEW_TARGET = re.compile(rf" of materialized view {_NAME}\.{_NAME}(?: \([0-9a-f-]+\))?{_END}")
+_IN_SETTING = re.compile(rf": while setting '\w+' to value '[^']*'{_END}")
 _IN_INPUT = re.compile(r": While executing \w*(?:InputFormat|Native)\b")
 _IN_EXPRESSION = re.compile(r"while executing 'FUNCTION |while converting (?:source )?column ")
 _BAD_HEADER = re.compile(
@@ -61,11 +64,13 @@ def _judge(status: int, code: int, message: str) -> tuple[Kind, bool]:
     if _VIEW_TARGET.search(tail):
         # A target that takes no inserts at all is found before the source is written.
         return (Kind.TABLE, True) if code in _TABLE_REFUSALS else (Kind.VIEW, False)
-    if code == 241 or (code == 252 and "Too many partitions for single INSERT block" in message[:200]):
+    if code == 241 or (
+        code == TOO_MANY_PARTS and "Too many partitions for single INSERT block" in message[:200]
+    ):
         return Kind.TOO_BIG, True
     if code in _TABLE:
         return Kind.TABLE, code in _TABLE_REFUSALS
-    if code in _STATEMENT or (code == 117 and _BAD_HEADER.match(message)):
+    if code in _STATEMENT or _BAD_HEADER.match(message) or _IN_SETTING.search(tail):
         return Kind.STATEMENT, True
     if code in _ROW or _IN_INPUT.search(tail) or _IN_EXPRESSION.search(message):
         return Kind.ROW, True

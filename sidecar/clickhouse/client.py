@@ -16,7 +16,6 @@ from sidecar.settings import ClickHouseSettings, SettingsError
 
 _CONNECT_SECONDS = 5
 _PING_SECONDS = 10
-_ERROR_BYTES = 1 << 20
 
 
 class _Poster(aiochclient.ChClient):  # type: ignore[misc]
@@ -35,7 +34,7 @@ class Client:
         """The replica in use. It changes when that one fails, and then stays."""
         self._login = {"Authorization": aiohttp.encode_basic_auth(settings.user, settings.password.value)}
         self._session = aiohttp.ClientSession(
-            # Under the 3 s after which older servers close an idle connection, which would put a batch in doubt.
+            # Older servers close an idle connection after 3 s, which would put a batch in doubt.
             connector=aiohttp.TCPConnector(ssl=self.tls, limit=0, keepalive_timeout=2),
             timeout=aiohttp.ClientTimeout(total=settings.timeout, sock_connect=_CONNECT_SECONDS),
             raise_for_status=self._raise_for_reply,
@@ -46,14 +45,15 @@ class Client:
     async def insert(
         self, statement: str, body: bytes, settings: Mapping[str, Any], encoding: str = ""
     ) -> None:
-        """Posts `body` untouched. It is sent at most once: a replica is only skipped if it cannot be reached."""
+        """Posts `body` untouched. It is sent at most once: only an unreachable replica is skipped."""
         for left in reversed(range(len(self.settings.urls))):
             poster = _Poster(self._session, url=self.url, database="")
             poster.params = _parameters(settings)
             poster.headers = self._login | ({"Content-Encoding": encoding} if encoding else {})
             try:
                 async with self._attempt():
-                    return await poster.insert_file(statement, body)  # type: ignore[no-any-return]
+                    await poster.insert_file(statement, body)
+                    return
             except _Unreachable:
                 if not left:
                     raise
@@ -137,7 +137,7 @@ class Client:
         if reply.status == 200 and not code and not inserting:
             return
         # An insert has no output, so any text under a 200 is an error that came after the headers.
-        text = (await reply.read())[:_ERROR_BYTES].decode(errors="replace")
+        text = (await reply.read()).decode(errors="replace")
         if reply.status == 200 and not code and not text.strip():
             return
         if self.settings.password and not code:

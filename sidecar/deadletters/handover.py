@@ -69,7 +69,7 @@ class Handover:
         return await self._held.change(begin)
 
     async def _commit(self, epoch: str, cursor: Handoff, ordinal: int, letters: list[DeadLetter]) -> None:
-        """Letters that went while the store was being given them are taken out of it before its cursor moves."""
+        """Letters that went during the hand-over are taken out of the store before its cursor moves."""
         resolved: set[str] = set()
         owed: list[str] = []
 

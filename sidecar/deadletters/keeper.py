@@ -82,12 +82,14 @@ class Keeper:
             await budget.grow(lane.dead, size, settings, delivering=modest)
 
         with contextlib.suppress(Full):
-            return await grow()
+            await grow()
+            return
         await self._wait_for_store()
         await self._stop_waiting_for_observers()
         await namespace.reclaim(lane.key.tenant, Pool.DEAD_LETTERS)
         try:
-            return await grow()
+            await grow()
+            return
         except Full:
             if parking or self._shared.tenants.table(lane.key).dead_letters.when_full != "drop_oldest":
                 raise
@@ -95,7 +97,7 @@ class Keeper:
             if (drop := await dropping.choose(self._held, excess)).freed < excess:
                 raise
         await dropping.carry_out(drop, self._shared.metrics, self._office.observers)
-        return await grow()
+        await grow()
 
     async def find_parked(self, letter_id: str) -> DeadLetter | None:
         selection = replace(parked_by(self._lane, await self._held.state()), ids=frozenset([letter_id]))
@@ -134,7 +136,7 @@ class Keeper:
             await asyncio.wait([chore], timeout=_STORE_PATIENCE_SECONDS)
 
     async def _stop_waiting_for_observers(self) -> None:
-        """Letters that the store has wait for other plugins only while there is room."""
+        """Letters that have gone, or that the store has, wait for other plugins only while there is room."""
         names, missed = self._office.observers, dict[str, int]()
         await self._held.state()
         async with self._held.chunks(0) as chunks:
@@ -142,13 +144,17 @@ class Keeper:
 
         def pass_over(state: Letters) -> Letters:
             missed.clear()
+            moved = {}
             for name in names:
-                if oldest and (cursor := state.observers.get(name, Handoff())).seq < state.store.seq:
+                cursor = state.observers.get(name, Handoff())
+                if oldest and cursor.seq < state.store.seq:
                     unseen = ranges.span(
                         max(cursor.ordinal, oldest.chunk.header.ordinal), state.store.ordinal
                     )
                     missed[name] = ranges.count(ranges.minus(unseen, state.gone))
-            moved = dict.fromkeys(missed, Handoff(state.store.seq, state.store.ordinal))
+                    moved[name] = Handoff(state.store.seq, state.store.ordinal)
+                elif ranges.within(state.untidy, cursor.seq + 1, cursor.through + 1):
+                    moved[name] = Handoff(cursor.seq, cursor.ordinal)  # it starts again, without those gone
             return replace(state, observers=state.observers | moved)
 
         if oldest:

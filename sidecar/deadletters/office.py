@@ -212,7 +212,8 @@ def _key(selection: Selection, table: str) -> LaneKey:
 
 
 def _until_now(selection: Selection) -> Selection:
-    return replace(selection, until=min(time.time(), selection.until or float("inf")))
+    now = time.time()
+    return replace(selection, until=now if selection.until is None else min(now, selection.until))
 
 
 def _only_own(selection: Selection, state: Letters) -> bool:

@@ -21,7 +21,7 @@ from sidecar.plugin_host.calls import PluginFailed
 from sidecar.queue.chunk import Chunk, Entry, Header
 from sidecar.queue.errors import Conflict, TooLarge
 from sidecar.queue.lane import Lane, Signal
-from sidecar.queue.records import Letters, Page, Replay
+from sidecar.queue.records import Cursor, Letters, Page, Replay
 from sidecar.queue.stream import Pool
 from sidecar.queue.writer import Writer
 from sidecar.tasks import crunch
@@ -45,7 +45,7 @@ class Replayer:
         job = state.replays[0]
         if not (job.page and job.page.staged):
             # A page at a time, into a lane that is moving: a replay must not crowd out new rows.
-            await self._lane.until(lambda cursor: not (cursor.trouble or cursor.parking or cursor.paused))
+            await self._lane.until(lambda cursor: _is_moving(cursor) or _needs_room(cursor))
         try:
             await self._move(job, state)
         except TooLarge as error:
@@ -89,7 +89,11 @@ class Replayer:
             job = await self._advance(job, replace(job, page=replace(page, staged=True)))
         await self._office.resolve(lane, page.positions, page.rows)
         epoch = lane.rows.epoch
-        await lane.until(lambda cursor: cursor.seq >= staged_through or cursor.epoch not in ("", epoch))
+        await lane.until(
+            lambda cursor: (
+                cursor.seq >= staged_through or cursor.epoch not in ("", epoch) or _needs_room(cursor)
+            )
+        )
         # Without the store's answer, letters before this page may have been passed over.
         after = page.positions[-1] if staged_through and not warning else job.selection.after
         done = replace(job, selection=replace(job.selection, after=after), done=job.done + sum(page.rows))
@@ -150,10 +154,19 @@ class Replayer:
 
 
 def parked_by(lane: Lane, state: Letters) -> Selection:
-    """What this lane parked. A store may also hold the parked rows of other namespaces, which return their own."""
+    """What this lane parked. A store may also hold what other namespaces parked: they return that."""
     tenant, table = lane.labels
     after, before = str(Position(state.epoch)), str(Position.end(state.epoch))
     return Selection(tenant=tenant, table=table, reason=Reason.PARKED.value, after=after, before=before)
+
+
+def _is_moving(cursor: Cursor) -> bool:
+    return not (cursor.trouble or cursor.parking or cursor.paused)
+
+
+def _needs_room(cursor: Cursor) -> bool:
+    """A replay is what makes that room, so it must not wait for such a lane."""
+    return bool(cursor.trouble and cursor.trouble.needs_room)
 
 
 def _just_before(position: Position) -> str:
@@ -163,7 +176,7 @@ def _just_before(position: Position) -> str:
 
 
 def replay_chunks(letters: Sequence[DeadLetter], number: int) -> list[Chunk]:
-    """A chunk a shape; and one of its own for a letter that has a token to keep or a format that cannot merge."""
+    """A chunk a shape; and one of its own for a letter with a token, or in a format that cannot merge."""
     groups: dict[object, list[DeadLetter]] = {}
     merges = {
         shape: get_format(shape.format, dict(shape.settings)).merges for shape in {x.shape for x in letters}

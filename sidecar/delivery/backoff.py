@@ -42,7 +42,7 @@ class Gate:
         return bool(self.failure and self.failure.code in LOGIN_CODES)
 
     async def check(self, client: Client, settings: BackoffSettings, *, suspect: bool = False) -> bool:
-        """Probes if the gate is closed and a probe is due, or open and `suspect`. Says whether this call did."""
+        """Probes if the gate is closed and a probe is due, or open and `suspect`. Says whether it did."""
         asked = time.monotonic()
         if not (asked >= self.retry_at if self.failure else suspect):
             return False

@@ -28,10 +28,14 @@ _PORTION_VERDICTS = 200
 """With their messages, these must fit in the cursor."""
 _MAX_OUTCOMES = 200
 
+Advance = Callable[[Search, Ranges], Search]
+"""Takes the diverted rows out of the search."""
+
 
 class Diverter:
-    """Rows leave the search in the same write of the cursor that records them as a diversion. The diversion is
-    then appended on condition that the dead-letter lane has not moved, and this worker is its only writer.
+    """Rows leave the search in the same write of the cursor that records them as a diversion.
+
+    It is appended only if the dead-letter lane has not moved, and this worker is its only writer.
     """
 
     def __init__(self, shift: Shift) -> None:
@@ -44,7 +48,7 @@ class Diverter:
         self,
         pieces: Pieces,
         verdicts: Sequence[Verdict],
-        advance: Callable[[Search, Ranges], Search] = search.without,
+        advance: Advance = search.without,
     ) -> None:
         """A letter for each piece, in portions. Raises `Full` or `TooLarge` when not even one more fits."""
         budget = self._budget.ledger.value.budget
@@ -97,7 +101,7 @@ class Diverter:
         await self._done(pieces, diversion)
 
     async def _is_stored(self, diversion: Diversion, last: int) -> bool:
-        """The lane has moved: by this diversion, which may have left again since, or by a torn write of it."""
+        """The lane has moved: by this diversion, which may have left since, or by a torn write of it."""
         async with contextlib.aclosing(self._dead.read(diversion.after, last)) as chunks:
             if await anext(chunks, None):
                 return True
@@ -113,7 +117,7 @@ class Diverter:
         self,
         pieces: Pieces,
         verdicts: Sequence[Verdict],
-        advance: Callable[[Search, Ranges], Search],
+        advance: Advance,
         *,
         whole: bool = False,
         doubt: str = "",
@@ -180,7 +184,6 @@ def letters_chunk(pieces: Pieces, diversion: Diversion) -> Chunk:
     statement, verdicts = pieces.statement, diversion.verdicts
     data = b"".join(pieces.data(verdict.rows) for verdict in verdicts)
     rows = sum(pieces.rows(verdict.rows) for verdict in verdicts)
-    shape = statement.shape
     if diversion.whole:
         entry = next(pieces.entries(verdicts[0].rows, 0))
         before = statement.parts[0].chunk.header.entries
@@ -190,10 +193,10 @@ def letters_chunk(pieces: Pieces, diversion: Diversion) -> Chunk:
         entries = [
             entry for number, verdict in enumerate(verdicts) for entry in pieces.entries(verdict.rows, number)
         ]
-        # The client's token stood for its whole request. On a part of it, it would have the other parts dropped.
-        shape = replace(shape, token="")
+    # The client's token stands for its whole request. On a part of it, it would have the other parts dropped.
+    is_request = len(entries) == 1 and verdicts[0].rows == pieces.all
     header = Header(
-        shape=shape,
+        shape=statement.shape if is_request else replace(statement.shape, token=""),
         rows=rows,
         size=len(data),
         at=diversion.at,

@@ -41,7 +41,7 @@ async def find_unparsable(rows: Ranges, parse: Parse) -> Findings:
             raise _Unavailable
         return failure
 
-    total = window = ranges.count(rows)
+    window = ranges.count(rows)
     try:
         while rows:
             tried = ranges.head(rows, window)
@@ -53,8 +53,7 @@ async def find_unparsable(rows: Ranges, parse: Parse) -> Findings:
                 findings.bad[row] = failure
             window = max(_SMALLEST_WINDOW, 4 * ranges.count(ranges.within(rows, 0, row)))
             rows = ranges.minus(rows, ranges.span(0, row + 1))
-            left = ranges.count(rows)
-            sampling = search.is_time_to_sample(len(findings.bad), total - left, left)
+            sampling = search.is_time_to_sample(len(findings.bad), ranges.count(rows))
             if queries >= MAX_QUERIES or (sampling and await _all_fail(search.sample(rows), fails)):
                 findings.hopeless = rows
                 break

@@ -16,7 +16,7 @@ _SECOND_LOOK_SECONDS = 1
 
 
 class Progress:
-    """Changes are noted in memory and stored with the next `save`, which must precede whatever depends on them.
+    """Changes are noted in memory until the next `save`, which must precede whatever depends on them.
 
     Every `save` is a compare-and-set, so it also proves that nobody else has worked the lane meanwhile.
     """

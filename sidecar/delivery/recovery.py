@@ -1,4 +1,4 @@
-"""A lane that is failing: when it tries again, whether its rows are parked, and what proves that it has healed."""
+"""A failing lane: when it tries again, whether its rows are parked, and what proves that it has healed."""
 
 import time
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from sidecar.delivery import backoff
 from sidecar.delivery.batch import Doubt
-from sidecar.delivery.shift import Shift, Stuck
+from sidecar.delivery.shift import NoRoom, Shift, Stuck
 from sidecar.formats import Framed, get_format
 from sidecar.formats.compression import compress
 from sidecar.logs import Throttle
@@ -23,6 +23,8 @@ from sidecar.schema import Options
 
 _TABLE_FAULTS = (Kind.TABLE, Kind.VIEW, Kind.TOO_BIG)
 """These share one clock, and only these can be parked."""
+_MAY_ECHO_ROWS = (Kind.ROW, Kind.VIEW, Kind.STATEMENT)
+"""Their messages have no place in a log."""
 
 
 class Recovery:
@@ -86,7 +88,15 @@ class Recovery:
         old = self._progress.cursor.trouble
         goes_on = old is not None and (old.scope, _clock(old.kind)) == (scope, _clock(failure.kind))
         since, attempts = (old.since, old.attempts + 1) if old and goes_on else (time.time(), 1)
-        trouble = Trouble(scope, failure.kind, failure.code, failure.message, since, attempts)
+        trouble = Trouble(
+            scope,
+            failure.kind,
+            failure.code,
+            failure.message,
+            since,
+            attempts,
+            needs_room=isinstance(stuck, NoRoom),
+        )
         self._retry_at = (
             gate.retry_at if scope == "server" else time.monotonic() + backoff.delay(settings, attempts)
         )
@@ -137,8 +147,7 @@ class Recovery:
                 if trouble.scope == "server"
                 else "a table is not taking inserts"
             )
-            # A row's or a view's error echoes the row, which has no place in a log.
-            error = "see `sidecar status`" if trouble.kind in (Kind.ROW, Kind.VIEW) else trouble.message
+            error = "see `sidecar status`" if trouble.kind in _MAY_ECHO_ROWS else trouble.message
             shift.log.warning(
                 f"{what}; its rows are kept", kind=str(trouble.kind), code=trouble.code, error=error
             )
@@ -187,7 +196,9 @@ class Recovery:
                 "cannot read the parked batch; trying the table with new rows", error=str(error)
             )
             return
-        if not letter or not (doubt := Doubt.decode(letter.doubt)) or (body := self._body(letter)) is None:
+        if not letter or not (doubt := Doubt.decode(letter.doubt)):
+            return
+        if (body := await self._body(letter)) is None:
             return
         failure = await shift.inserter.insert(letter.shape, compress(body), doubt.token)
         if failure:
@@ -203,12 +214,11 @@ class Recovery:
                 "the parked batch stays a dead letter for now; its token keeps it from being repeated"
             )
 
-    def _body(self, letter: DeadLetter) -> bytes | None:
+    async def _body(self, letter: DeadLetter) -> bytes | None:
         shape, data = letter.shape, letter.payload
         if shape.check is not None:
-            checker = self._shift.shared.catalog.peek(self._shift.lane.key).checker(
-                Options.from_pairs(shape.check)
-            )
+            known = await self._shift.shared.catalog.look(self._shift.lane.key)
+            checker = known.checker(Options.from_pairs(shape.check))
             if not checker or (checked := checker.check(Framed(data, letter.rows))).rejects:
                 return None
             data = checked.data

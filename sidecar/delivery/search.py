@@ -5,6 +5,7 @@ attempts that are likely to fail over small ones that are likely to succeed.
 """
 
 import math
+import random
 
 from msgspec.structs import replace
 
@@ -31,18 +32,21 @@ def attempt(search: Search) -> Ranges:
 
 def inserted(search: Search) -> Search:
     sent = attempt(search)
-    after = replace(search, rows=ranges.minus(search.rows, sent), inserts=search.inserts + 1)
+    # The ceiling rises again, or a short want of memory would have the rest written in crumbs.
+    rows = ranges.minus(search.rows, sent)
+    ceiling = 2 * search.ceiling if 2 * search.ceiling < ranges.count(rows) else 0
+    after = replace(search, rows=rows, ceiling=ceiling, inserts=search.inserts + 1)
     if search.singles:
         # Either the hint was false, or the sample has shown that there are good rows worth searching for.
         return replace(after, singles=(), sampling=False, misled=search.misled or not search.sampling)
     if search.suspects:
         suspects = search.suspects - ranges.count(sent)
         return replace(after, suspects=suspects, stride=_stride(after, suspects), run=0)
-    return replace(after, window=search.window * (2 if search.run < 2 else 1), run=0)
+    return replace(after, window=min(search.window * (2 if search.run < 2 else 1), ranges.count(rows)), run=0)
 
 
 def refused(search: Search, hint: int | None) -> Search:
-    """After an attempt of several rows met a bad one. `hint` is the one blamed, by its place in the attempt."""
+    """After an attempt of several rows met a bad one. `hint` is its alleged place in the attempt."""
     sent = attempt(search)
     size = ranges.count(sent)
     search = replace(search, tries=search.tries + 1)
@@ -64,7 +68,7 @@ def found_bad(search: Search) -> Search:
     if run % 4 == 0:
         # Bad rows are dense here: sending all the rest again for each of them would take too long.
         after = replace(after, window=max(_SMALLEST_WINDOW, min(search.window or left, left) // 4))
-    if is_time_to_sample(bad, (rows[0][0] if rows else 0), left):
+    if is_time_to_sample(bad, left):
         return replace(after, sampling=True, singles=sample(rows))
     return after
 
@@ -85,15 +89,20 @@ def is_hopeless(search: Search) -> bool:
     return (search.sampling and not search.singles) or search.tries >= MAX_TRIES
 
 
-def is_time_to_sample(bad: int, passed: int, left: int) -> bool:
-    """Each time the bad rows have doubled, if nine in ten so far were bad and many rows are left."""
-    return bad >= FIRST_SAMPLE_AFTER and bad.bit_count() == 1 and bad >= 0.9 * passed and left > 4 * SAMPLE
+def is_time_to_sample(bad: int, left: int) -> bool:
+    """Each time the bad rows have doubled, while many rows are left."""
+    return bad >= FIRST_SAMPLE_AFTER and bad.bit_count() == 1 and left > 4 * SAMPLE
 
 
 def sample(rows: Ranges) -> tuple[int, ...]:
-    """Rows spread evenly, the last first: it is the least like those already seen."""
+    """A row from each stretch, the last stretch first: it is the least like the rows already seen.
+
+    Even steps would meet only bad rows where, say, every other row is bad.
+    """
     size = ranges.count(rows)
-    return tuple(ranges.nth(rows, size * step // SAMPLE - 1) for step in range(SAMPLE, 0, -1))
+    pick = random.Random(size).randrange
+    places = (pick(size * step // SAMPLE, size * (step + 1) // SAMPLE) for step in reversed(range(SAMPLE)))
+    return tuple(ranges.nth(rows, place) for place in places)
 
 
 def _stride(search: Search, suspects: int) -> int:

@@ -33,6 +33,10 @@ class Stuck(Exception):
         )
 
 
+class NoRoom(Stuck):
+    """A row must become a dead letter, and they are full."""
+
+
 class Interrupted(Exception):
     """An order came, or the lane is to be handed over. All is recorded, so the batch can be left."""
 

@@ -7,9 +7,10 @@ import time
 from sidecar.delivery.batch import Batch
 from sidecar.delivery.diverter import Diverter
 from sidecar.delivery.recovery import Recovery
+from sidecar.delivery.remainder import Remainder
 from sidecar.delivery.sender import Sender
 from sidecar.delivery.shift import Interrupted, Shift, Stuck
-from sidecar.model import Kind, Reason
+from sidecar.model import Reason
 from sidecar.queue.chunk import Cause
 from sidecar.queue.errors import Conflict, Full, NatsAway, TooLarge
 from sidecar.queue.lane import Signal
@@ -70,13 +71,11 @@ class Worker:
                 )
             if not batch.chunks:
                 return await self._rest(1)  # only a part of a chunk so far
-            if not intent:
-                progress.note(
-                    intent=Intent(batch.last, batch.digest, batch.stored_bytes)
-                )  # saved before it is sent
+            if not intent:  # it is saved before anything is sent
+                progress.note(intent=Intent(batch.last, batch.digest, batch.stored_bytes))
             for statement in batch.statements[progress.intent.done :]:
                 async with contextlib.AsyncExitStack() as memory:
-                    await Sender(shift, self._diverter, statement, memory).send(dump)
+                    await Sender(shift, Remainder(shift, self._diverter, statement, memory)).send(dump)
                 progress.note_intent(done=progress.intent.done + 1, search=None, doubt=None)
         if not dump:
             shift.end_trouble()
@@ -227,7 +226,7 @@ class Worker:
             return
         if signal is Signal.ROOM:
             self._no_room = False
-            if trouble and trouble.kind is Kind.ROW:
+            if trouble and trouble.needs_room:
                 self._recovery.retry_soon()
         self._hurry |= signal is Signal.HURRY
         self._shift.orders_changed |= signal is Signal.ORDERS
