@@ -1,5 +1,6 @@
 """The ops port: probes, metrics, and the routes behind the operator's commands."""
 
+import dataclasses
 import math
 from collections.abc import Awaitable, Callable
 
@@ -7,10 +8,12 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 from prometheus_client.exposition import choose_encoder
 
-from sidecar.api import access
+from sidecar.api import access, page
 from sidecar.api.context import Context
 from sidecar.api.refusals import Refusal, json_refusal, json_reply, refusal_for
+from sidecar.control.check import check
 from sidecar.model import LaneKey, Table
+from sidecar.queue.errors import Conflict, NatsAway
 from sidecar.settings import DEFAULT_TENANT
 from sidecar.tenants import Tenant
 
@@ -25,23 +28,28 @@ def guard(context: Context) -> Middleware:
         try:
             private = request.path.startswith("/v1/")
             access.guard_ops(request, context.tenants.settings, needs_token=private)
-            if private:
+            if private and request.path != "/v1/ops/check":  # which says why NATS is away
                 context.require_open()
             return await handler(request)
         except web.HTTPException as error:
             return json_refusal(
                 Refusal(error.status, f"{error.reason}: {request.method} {request.path[:200]}")
             )
+        except (NatsAway, Conflict) as error:
+            return json_refusal(Refusal(503, f"{error}. Try again"))
         except Exception as error:
             return json_refusal(refusal_for(error))
 
     return middleware
 
 
-def parameters(request: web.Request, *known: str) -> None:
+def parameters(request: web.Request, *known: str, repeatable: tuple[str, ...] = ()) -> None:
     """A misspelt filter must not widen a purge, nor a misspelt `dry_run` make it real."""
     if unknown := request.query.keys() - set(known):
         raise Refusal(400, f"unknown parameter {min(unknown)[:60]!r}: use {', '.join(known) or 'none'}")
+    for name in set(known) - {"id", *repeatable}:
+        if len(request.query.getall(name, ())) > 1:
+            raise Refusal(400, f"{name} is given twice: give it once")
 
 
 def flag(request: web.Request, name: str) -> bool:
@@ -75,11 +83,13 @@ class Ops:
 
     def routes(self) -> list[web.RouteDef]:
         return [
+            *page.routes(),
             web.get("/livez", self.livez),
             web.get("/readyz", self.readyz),
             web.get("/metrics", self.metrics),
             web.get("/v1/ops/status", self.status),
             web.get("/v1/ops/plugins", self.plugins),
+            web.get("/v1/ops/check", self.check),
             web.post("/v1/ops/reload", self.reload),
             web.post("/v1/ops/pause", self.pause),
             web.post("/v1/ops/resume", self.resume),
@@ -108,11 +118,17 @@ class Ops:
     async def plugins(self, request: web.Request) -> web.Response:
         return json_reply({"plugins": self._context.plugins.describe()})
 
+    async def check(self, request: web.Request) -> web.Response:
+        parameters(request, "tenant", "table", repeatable=("table",))
+        tenant, tables = tenant_of(request, self._context), request.query.getall("table", [])
+        return json_reply(await check(self._context.tenants.settings, tenant.name, tables))
+
     async def reload(self, request: web.Request) -> web.Response:
         parameters(request, "dry_run")
         report = await self._context.reloader.reload(dry_run=flag(request, "dry_run"))
         return json_reply(
-            {"adopted": report.adopted, "findings": report.findings}, 200 if report.valid else 422
+            {"adopted": report.adopted, "valid": report.valid, "findings": report.findings},
+            200 if report.valid else 422,
         )
 
     async def pause(self, request: web.Request) -> web.Response:
@@ -127,8 +143,12 @@ class Ops:
     async def drain(self, request: web.Request) -> web.Response:
         parameters(request, "timeout")
         waiting = await self._context.orders.drain(number(request, "timeout", 30, _LONGEST_DRAIN_SECONDS))
-        names = {lane.labels for lane in waiting}
-        lanes = [lane for lane in await self._context.status.lanes() if (lane.tenant, lane.table) in names]
+        holding = {lane.labels: held for lane, held in waiting.items()}
+        lanes = [
+            dataclasses.asdict(lane) | {"held": held.what, "remedy": lane.remedy or held.remedy}
+            for lane in await self._context.status.lanes()
+            if (held := holding.get((lane.tenant, lane.table)))
+        ]
         return json_reply({"drained": not waiting, "tables": lanes}, 202 if waiting else 200)
 
     async def _order(self, request: web.Request, give: Callable[[LaneKey], Awaitable[bool]]) -> web.Response:

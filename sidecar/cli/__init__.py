@@ -1,27 +1,48 @@
-"""The `sidecar` command. A file a group of commands."""
+"""The `sidecar` command. A file a group of commands, which import what is heavy only when they run."""
 
+import sys
 from typing import Any
 
 import click
 
-from sidecar.cli.serve import dev, serve
+from sidecar.cli import check, dlq, orders, send, serve, status
+from sidecar.cli.text import plain
 from sidecar.model import UserError
+
+_INTERRUPTED = 130
 
 
 class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         """A user's mistake gets its message and no traceback."""
         try:
-            return super().invoke(ctx)
+            try:
+                return super().invoke(ctx)
+            finally:
+                sys.stdout.flush()
         except UserError as error:
-            raise click.ClickException(str(error)) from None
+            raise click.ClickException(plain(error, keep="\n")) from None
+        except KeyboardInterrupt:
+            ctx.exit(_INTERRUPTED)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except OSError as error:
+            if not error.strerror:
+                raise
+            raise click.ClickException(
+                plain(f"{error.filename or 'cannot go on'}: {error.strerror}")
+            ) from None
 
 
-@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Group,
+    commands=[
+        *(serve.serve, serve.dev, check.check, send.send, dlq.dlq),
+        *(status.status, status.plugins, status.reload),
+        *(orders.pause, orders.resume, orders.skip, orders.drain),
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
 @click.version_option(package_name="ingest-sidecar", prog_name="sidecar")
 def main() -> None:
     """Takes ClickHouse inserts over HTTP, holds them in NATS JetStream and delivers them in batches."""
-
-
-for command in (serve, dev):
-    main.add_command(command)

@@ -1,22 +1,8 @@
 """`sidecar serve` and `sidecar dev`."""
 
-import asyncio
-import contextlib
-import resource
-import signal
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import click
-import uvloop
-
-from sidecar import logs
-from sidecar.app import Sidecar
-from sidecar.embedded import EmbeddedClickHouse, lock_data_dir
-from sidecar.model import ClickHouseError, UserError
-from sidecar.settings import DEFAULT_TENANT, Source
-from sidecar.sql import quote_name
-from sidecar.tasks import Tasks
 
 config_option = click.option(
     "--config",
@@ -24,26 +10,6 @@ config_option = click.option(
     envvar="SIDECAR_CONFIG",
     help="A TOML file of settings. SIDECAR_SECTION__KEY in the environment overrides it.",
 )
-
-_EXAMPLE_TABLE = """
-CREATE TABLE IF NOT EXISTS events (
-    at DateTime64(3) DEFAULT now64(3),
-    name LowCardinality(String),
-    value Float64 DEFAULT 0
-) ENGINE = MergeTree ORDER BY (name, at) SETTINGS non_replicated_deduplication_window = 1000
-"""
-
-_WELCOME = """
-The sidecar is running, with a ClickHouse of its own. Send a row:
-
-  curl '{url}/v1/ingest?table=events&wait=true' -d '{{"name": "hello", "value": 1}}'
-
-Read it back from ClickHouse:
-
-  curl '{clickhouse}' -d 'SELECT * FROM {table} FORMAT Pretty'
-
-The status page is at {ops}. Ctrl-C stops it all.
-"""
 
 
 @click.command()
@@ -53,9 +19,9 @@ The status page is at {ops}. Ctrl-C stops it all.
 )
 def serve(config: Path | None, role: str | None) -> None:
     """Run against the ClickHouse at clickhouse.url."""
-    source = Source(config, overrides={"server": {"role": role}} if role else {})
-    logs.configure(source.load().log)
-    uvloop.run(_run(source))
+    from sidecar.cli import running
+
+    running.serve(config, role)
 
 
 @click.command()
@@ -64,66 +30,7 @@ def serve(config: Path | None, role: str | None) -> None:
     "--clickhouse-port", default=0, help="Where the embedded ClickHouse listens; by default any free port."
 )
 def dev(config: Path | None, clickhouse_port: int) -> None:
-    """Run with an embedded ClickHouse and an example table, to try things."""
-    uvloop.run(_dev(config, clickhouse_port))
+    """Run with an embedded ClickHouse and an example table."""
+    from sidecar.cli import running
 
-
-async def _dev(config: Path | None, port: int) -> None:
-    def source(url: str) -> Source:
-        # The name keeps a real server's backlog from being delivered here, and lets the port change.
-        return Source(config, overrides={"clickhouse": {"url": url, "name": "sidecar dev"}})
-
-    settings = source("http://127.0.0.1").load()
-    logs.configure(settings.log)
-    directory = Path(settings.server.data_dir).absolute()
-    engine = EmbeddedClickHouse(directory / "clickhouse", port=port)
-    with lock_data_dir(directory):
-        await engine.start()
-
-    async def welcome(sidecar: Sidecar) -> None:
-        tenant = sidecar.context.tenants.by_name[DEFAULT_TENANT]
-        database = tenant.settings.clickhouse.database
-        try:
-            await tenant.client.query(f"CREATE DATABASE IF NOT EXISTS {quote_name(database)}")
-            await tenant.client.query(_EXAMPLE_TABLE, {"database": database})
-        except ClickHouseError as error:
-            raise UserError(f"cannot make the example table: {error}") from None
-        table = "events" if database == "default" else f"{quote_name(database)}.events"
-        click.echo(_WELCOME.format(url=sidecar.url, clickhouse=engine.url, table=table, ops=sidecar.ops_url))
-
-    try:
-        await _run(source(engine.url), welcome)
-    finally:
-        await engine.stop()
-
-
-async def _run(source: Source, started: Callable[[Sidecar], Awaitable[None]] | None = None) -> None:
-    _allow_many_files()
-    loop, stop, hangup, tasks = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event(), Tasks()
-    for number, event in ((signal.SIGTERM, stop), (signal.SIGINT, stop), (signal.SIGHUP, hangup)):
-        loop.add_signal_handler(number, event.set)
-    async with Sidecar(source, on_settings=lambda settings: logs.configure(settings.log)) as sidecar:
-
-        async def reload_on_hangup() -> None:
-            while await hangup.wait():
-                hangup.clear()
-                if sidecar.context.opened:
-                    await sidecar.context.reloader.reload()
-
-        if started:
-            await started(sidecar)
-        tasks.spawn(reload_on_hangup(), "reload on SIGHUP")
-        failed = asyncio.ensure_future(sidecar.failed())
-        await asyncio.wait(
-            [failed, tasks.spawn(stop.wait(), "wait for a signal")], return_when="FIRST_COMPLETED"
-        )
-        await tasks.stop()
-        if not failed.cancel():
-            failed.result()
-
-
-def _allow_many_files() -> None:
-    """Each connection is a descriptor, and the usual soft limit of 1,024 is below server.max_connections."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65536 if hard < 0 else min(hard, 65536)), hard))
+    running.dev(config, clickhouse_port)

@@ -1,24 +1,35 @@
-"""The operator's orders to a lane. They are stored, so they reach whichever sidecar works it, and outlive it."""
+"""The operator's orders to a lane. They are stored, so they reach and outlive whoever works it."""
 
 import asyncio
 import contextlib
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from sidecar.clickhouse.classify import MISSING_CODES
+from sidecar.clickhouse.describe import describe_columns
 from sidecar.deadletters.held import Held
-from sidecar.model import LaneKey, UserError
+from sidecar.model import ClickHouseError, LaneKey, UserError
 from sidecar.queue.lane import Lane, Signal
 from sidecar.queue.namespace import Namespace
 from sidecar.queue.records import Cursor
 from sidecar.tenants import Tenants
 
 _CONFIRM_SECONDS = 30
+_DESCRIBE_SECONDS = 5
 
 
 class NoSuchLane(UserError):
     pass
+
+
+class Holding(NamedTuple):
+    """What keeps a lane from being drained."""
+
+    what: str
+    remedy: str
 
 
 class Orders:
@@ -28,9 +39,15 @@ class Orders:
 
     async def pause(self, key: LaneKey) -> bool:
         """Says whether the worker has confirmed, which it does once no insert is under way."""
+        await self._namespace.survey()
+        if not any(lane.key == key for lane in self._namespace.existing(key.tenant)):
+            await self._require_table(key)
         lane = await self._namespace.ensure(key, self._tenants.by_name[key.tenant].settings.queue)
+        # Until the worker has taken up a resume, its cursor would confirm this pause with the last one.
+        resuming = not (await lane.orders.load()).paused and (await lane.cursor.load()).paused
+        certain = not resuming or await self._confirmed(lane, lambda cursor: not cursor.paused)
         await lane.orders.update(lambda orders: replace(orders, paused=True))
-        return await self._confirmed(lane, lambda cursor: cursor.paused)
+        return certain and await self._confirmed(lane, lambda cursor: cursor.paused)
 
     async def resume(self, key: LaneKey) -> bool:
         """Also makes a lane that is backing off try again now."""
@@ -46,6 +63,8 @@ class Orders:
             raise UserError(
                 f"dead letters are off for {key.table}, so its batch has nowhere to go: turn them on"
             )
+        if lane.orders.value.paused:
+            raise UserError(f"{key.table} is paused, and so not stuck: `sidecar resume` it first")
         if not (cursor.trouble and (stuck := cursor.intent)):
             raise UserError(f"{key.table} is not stuck on a batch: see `sidecar status`")
         await lane.orders.update(lambda orders: replace(orders, skip=stuck.digest))
@@ -53,17 +72,34 @@ class Orders:
             lane, lambda cursor: not cursor.intent or cursor.intent.digest != stuck.digest
         )
 
-    async def drain(self, seconds: float) -> list[Lane]:
-        """Waits until NATS holds no row, dead letters included. Returns the lanes that still do when time is up."""
+    async def drain(self, seconds: float) -> dict[Lane, Holding]:
+        """Waits until NATS holds no row or dead letter. Returns the lanes that still do in the end."""
         deadline = time.monotonic() + seconds
         while True:
             await self._namespace.survey()
-            waiting = [lane for lane in self._namespace.existing() if _holds_rows(lane)]
+            waiting = {lane: held for lane in self._namespace.existing() if (held := _holding(lane))}
             if not waiting or time.monotonic() >= deadline:
                 return waiting
             for lane in waiting:
                 self._namespace.signal(lane, Signal.HURRY)
             await asyncio.sleep(0.2)
+
+    async def _require_table(self, key: LaneKey) -> None:
+        """A misspelt name must not pass for the table. A server that is away proves nothing."""
+        if not self._tenants.settings.may_write(key.tenant, key.table):
+            raise NoSuchLane(
+                f"tenant {key.tenant} may not write to {key.table}, so there is nothing to pause"
+            )
+        try:
+            async with asyncio.timeout(_DESCRIBE_SECONDS):
+                await describe_columns(self._tenants.by_name[key.tenant].client, key.table)
+        except TimeoutError:
+            pass
+        except ClickHouseError as error:
+            if error.failure.code in MISSING_CODES:
+                raise NoSuchLane(
+                    f"there is no table {key.table}: `sidecar status` lists the tables"
+                ) from None
 
     async def _existing(self, key: LaneKey) -> Lane:
         await self._namespace.survey()
@@ -82,8 +118,16 @@ class Orders:
         return False
 
 
-def _holds_rows(lane: Lane) -> bool:
-    letters = lane.letters.value
-    returning = letters.replays or letters.returned != lane.cursor.value.healed
+def _holding(lane: Lane) -> Holding | None:
+    letters, cursor = lane.letters.value, lane.cursor.value
+    if lane.has_backlog:
+        return Holding("rows that are not delivered yet", "stop the writers, or wait longer")
     # Parked rows may be safe in a store, but only this lane would bring them back unasked.
-    return lane.has_backlog or bool(returning or lane.cursor.value.parking or Held(lane).count())
+    if cursor.parking or letters.returned != cursor.healed:
+        return Holding("parked rows that have not returned", "mend the table, and wait for them")
+    if letters.replays:
+        return Holding("a replay that has not finished", "wait longer")
+    if Held(lane).count():
+        remedy = "let a store such as dlq-clickhouse take them; or `sidecar dlq export`, then `purge`"
+        return Holding("dead letters that are only in NATS", remedy)
+    return None

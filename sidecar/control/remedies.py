@@ -1,7 +1,7 @@
 """What to do about a failing lane. Pure."""
 
 from sidecar.clickhouse.classify import GRANT_CODES, LOGIN_CODES, MISSING_CODES
-from sidecar.model import Kind, Table
+from sidecar.model import Failure, Kind, Table
 from sidecar.queue.records import Trouble
 from sidecar.sql import quote_table
 
@@ -23,7 +23,7 @@ _BY_KIND = {
 }
 
 
-def remedy(trouble: Trouble, table: Table) -> str:
+def remedy(trouble: Trouble | Failure, table: Table) -> str:
     own_fault = trouble.kind in (Kind.SERVER, Kind.TABLE) and " of materialized view " not in trouble.message
     text = _BY_CODE.get(trouble.code) if own_fault else None
     return (text or _BY_KIND[trouble.kind]).replace("{table}", quote_table(table))

@@ -21,6 +21,7 @@ from sidecar.tasks import Tasks
 from sidecar.tenants import Tenants
 
 _STORE_PATIENCE_SECONDS = 1
+_STORE_RETRY_SECONDS = 5
 _STORE_SECONDS = 60
 """How long the store's counts are trusted if no lane's dead letters have moved, as a TTL may thin them."""
 
@@ -57,7 +58,7 @@ class Status:
         self._counted.pop(tenant, None)
 
     async def export(self, *, nats_up: bool) -> None:
-        """Sets the gauges. A lane is reported by the sidecar that works it, so that sums over sidecars are true."""
+        """Sets the gauges. Only the sidecar that works a lane reports it, so that sums are true."""
         metrics, members = self._metrics, self._namespace.members
         metrics.nats_up.set(nats_up)
         try:
@@ -108,11 +109,14 @@ class Status:
             return None
 
         async def count() -> None:
-            self._counted[tenant] = (moves, time.monotonic())
+            started = time.monotonic()
+            self._counted[tenant] = (moves, started - _STORE_SECONDS + _STORE_RETRY_SECONDS)
             with contextlib.suppress(NatsAway, UnknownFormat):
                 if not (counts := await self._office.count(Selection(tenant=tenant))).warning:
                     others = {key: rows for key, rows in self._stored.items() if key[0] != tenant}
                     self._stored = others | {(tenant, table): rows for table, rows in counts.stored.items()}
+                    if tenant in self._counted:  # else a purge came meanwhile
+                        self._counted[tenant] = (moves, started)
 
         if tenant not in self._counting or self._counting[tenant].done():
             self._counting[tenant] = self._tasks.spawn(count(), "count dead letters")

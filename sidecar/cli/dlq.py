@@ -1,0 +1,227 @@
+"""`sidecar dlq`: dead letters, wherever they are kept."""
+
+import contextlib
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sidecar.cli.remote import Away, Ops, json_option, tenant_option, with_ops
+from sidecar.cli.text import Parsed, plain, print_json, report, rows, say
+from sidecar.model import Reason, UserError
+from sidecar.units import Duration
+
+Json = dict[str, Any]
+
+_NONE = "No dead letter matches."
+_PAGE = 5000
+_POLL_SECONDS = 0.2
+
+
+def _moment(text: str) -> datetime:
+    with contextlib.suppress(ValueError, OverflowError):
+        return datetime.now(UTC) - timedelta(seconds=Duration.parse(text))
+    with contextlib.suppress(ValueError):
+        moment = datetime.fromisoformat(text)
+        return moment.replace(tzinfo=moment.tzinfo or UTC)
+    raise ValueError(f"{text!r} is neither a time like 2026-12-31T23:00:00Z nor an age like 2h")
+
+
+def _with_filters(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that choose letters, and passes the command an `Ops` and those `filters`."""
+
+    @with_ops
+    @tenant_option
+    @click.option("--table", metavar="TABLE")
+    @click.option("--reason", type=click.Choice([str(reason) for reason in Reason]))
+    @click.option("--code", type=click.IntRange(0), metavar="N", help="ClickHouse's error code.")
+    @click.option(
+        "--since", type=Parsed("time", _moment), help="Failed then or later: a time, or an age like 2h."
+    )
+    @click.option(
+        "--until", type=Parsed("time", _moment), help="Failed before then. Times are UTC by default."
+    )
+    @click.option("--id", multiple=True, metavar="ID", help="May be repeated.")
+    @functools.wraps(command)
+    def filtered(ops: Ops, **options: Any) -> None:
+        names = ("tenant", "table", "reason", "code", "since", "until", "id")
+        filters = {name: options.pop(name) for name in names}
+        command(ops, filters, **options)
+
+    return filtered
+
+
+@click.group()
+def dlq() -> None:
+    """Read, replay and purge dead letters."""
+
+
+@dlq.command()
+@_with_filters
+@json_option
+def stats(ops: Ops, filters: Json, as_json: bool) -> None:
+    """Count their rows, by table."""
+    reply = ops.call("GET", "dlq/stats", "total", **filters)
+    if as_json:
+        print_json(reply)
+    else:
+        _show_counts(reply["tables"])
+    _require_whole(reply)
+
+
+@dlq.command("list")
+@_with_filters
+@click.option(
+    "--limit", type=click.IntRange(0), default=20, show_default=True, metavar="N", help="0 for all."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object a line.")
+def list_(ops: Ops, filters: Json, limit: int, as_json: bool) -> None:
+    """List them, by table and then from the oldest."""
+    from sidecar.cli import views
+
+    letters, shown = _letters(ops, filters, min(limit + 1, _PAGE) if limit else _PAGE), 0
+    for letter in itertools.islice(letters, limit or None):
+        shown += 1
+        if as_json:
+            print_json(letter, indent=None)
+        else:
+            views.show(views.letters([letter]))
+    if next(letters, None):
+        say("There are more: raise --limit, or give 0 for all.", err=True)
+    elif not shown:
+        say(_NONE, err=True)
+
+
+@dlq.command()
+@click.argument("letter_id", metavar="ID")
+@tenant_option
+@json_option
+@with_ops
+def show(ops: Ops, letter_id: str, tenant: str, as_json: bool) -> None:
+    """Show one in full."""
+    if not (letter := next(_letters(ops, {"tenant": tenant, "id": letter_id}, 1), None)):
+        raise UserError(f"tenant {tenant} has no dead letter {letter_id}: `sidecar dlq list` gives the ids")
+    if as_json:
+        return print_json(letter)
+    from sidecar.cli import views
+
+    facts = ((name, value) for name, value in letter.items() if value and not name.startswith("payload"))
+    views.show(views.table(("", ""), ((views.cell(name, "dim"), value) for name, value in facts)))
+    return click.echo("\n" + plain(letter["payload"], keep="\n\t").removesuffix("\n"))
+
+
+@dlq.command()
+@_with_filters
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Else standard output.")
+@click.option(
+    "--split",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Write a file for each table and shape into this new or empty folder.",
+)
+def export(ops: Ops, filters: Json, output: Path | None, split: Path | None) -> None:
+    """Write their rows' exact bytes, to mend and send again.
+
+    The letters stay until `sidecar dlq purge`.
+    """
+    from sidecar.cli import export
+
+    if output and split:
+        raise click.UsageError("give --output or --split, not both")
+    letters = _letters(ops, filters, _PAGE)
+    if not (first := next(letters, None)):
+        raise UserError("no dead letter matches, so nothing was written")
+    letters = itertools.chain([first], letters)
+    export.to_folder(letters, split) if split else export.to_file(letters, output)
+
+
+@dlq.command()
+@_with_filters
+@click.option("--dry-run", is_flag=True, help="Count them, and replay none.")
+@click.option("--wait/--no-wait", default=True, help="Follow the replay, which goes on either way.")
+def replay(ops: Ops, filters: Json, dry_run: bool, wait: bool) -> None:
+    """Send them to their tables again."""
+    reply = ops.call("POST", "dlq/replay", "queued", **filters, dry_run=dry_run)
+    _show_counts(reply["tables"])
+    if dry_run:
+        say(f"{rows(reply['would_queue'])} would be replayed.")
+    elif reply["queued"] and wait:
+        _follow(ops, filters["tenant"], reply["tables"])
+        say(f"Replayed {rows(reply['queued'])}. Any that is still bad becomes a dead letter again.")
+    elif reply["queued"]:
+        say(f"The replay of {rows(reply['queued'])} has begun: see `sidecar status`.")
+    _require_whole(reply)
+
+
+@dlq.command()
+@_with_filters
+@click.option("--dry-run", is_flag=True, help="Count them, and delete none.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+def purge(ops: Ops, filters: Json, dry_run: bool, yes: bool) -> None:
+    """Delete them for good."""
+    if dry_run or not yes:
+        # Letters that arrive while the question is open were not asked about.
+        filters["until"] = min(filter(None, (filters["until"], datetime.now(UTC))))
+        reply = ops.call("POST", "dlq/purge", "purged", **filters, dry_run=True)
+        _show_counts(reply["tables"])
+        _require_whole(reply)
+        if dry_run or not reply["would_purge"]:
+            return
+        try:
+            click.confirm(f"Delete {rows(reply['would_purge'])} for good?", abort=True)
+        except click.Abort:
+            raise UserError("nothing was deleted. Answer y, or give --yes") from None
+    reply = ops.call("POST", "dlq/purge", "purged", **filters, all=True)
+    say(f"Deleted {rows(reply['purged'])}.")
+    _require_whole(reply)
+
+
+def _letters(ops: Ops, filters: Json, page: int) -> Iterator[Json]:
+    """Raises after the last if some could not be read."""
+    following, trouble = None, Json()
+    while True:
+        reply = ops.call("GET", "dlq", "dead_letters", **filters, limit=page, next=following)
+        yield from reply["dead_letters"]
+        trouble = reply if "warning" in reply else trouble
+        if not (following := reply["next"]):
+            return _require_whole(trouble)
+
+
+def _require_whole(reply: Json) -> None:
+    if "warning" in reply:
+        raise UserError(reply["warning"])
+
+
+def _show_counts(tables: dict[str, int]) -> None:
+    from sidecar.cli import views
+
+    lines = [(table, f"{count:,}") for table, count in tables.items()]
+    if len(lines) > 1:
+        lines.append(("Total", f"{sum(tables.values()):,}"))
+    views.show(views.table(("Table", ">Rows"), lines) if lines else _NONE)
+
+
+def _follow(ops: Ops, tenant: str, tables: dict[str, int]) -> None:
+    """Returns when no replay is left for these tables. Says once what holds one up."""
+    from sidecar.cli import views
+
+    total, said = sum(tables.values()), set[str]()
+    with views.bar(in_bytes=False) as bar:
+        task = bar.add_task("Replaying", total=total)
+        while True:
+            try:
+                mine = (lane for lane in ops.lanes() if lane["tenant"] == tenant and lane["table"] in tables)
+                if not (jobs := [lane["replay"] for lane in mine if lane["replay"]]):
+                    return
+                bar.update(task, completed=max(0, total - sum(job["total"] - job["done"] for job in jobs)))
+                troubles = {job["error"] for job in jobs if job["error"]}
+            except Away as error:
+                troubles = {str(error)}
+            for trouble in troubles - said:
+                report("warning", f"{trouble}. The replay goes on when it can, even after Ctrl-C", err=True)
+            said |= troubles
+            time.sleep(_POLL_SECONDS)

@@ -1,0 +1,104 @@
+"""Writes dead letters as files that can be sent again: their exact bytes, under one header."""
+
+import base64
+import itertools
+import re
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sidecar.cli.text import plain, report, rows, say
+from sidecar.formats import get_format
+from sidecar.model import UserError
+
+Letter = Mapping[str, Any]
+
+
+class _Sort(NamedTuple):
+    """Rows can share a file only if all of this is equal."""
+
+    table: str
+    format: str
+    columns: str
+    header: bytes
+    settings: tuple[tuple[str, str], ...]
+    letter: str
+    """Set for a format in which a second body would be lost, such as Parquet."""
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, (self.table, self.columns, "as", self.format)))
+
+
+def to_file(letters: Iterable[Letter], path: Path | None) -> None:
+    """Writes nothing unless all the letters could be read and are of one sort."""
+    first, tally = None, Counter[bool]()
+    with tempfile.TemporaryFile() as spool:
+        for letter in letters:
+            sort = _sort(letter)
+            if not first:
+                first = sort
+                spool.write(sort.header)
+            if sort != first:
+                what = next(name for name in _Sort._fields if getattr(sort, name) != getattr(first, name))
+                raise UserError(
+                    f"these letters cannot share a file, as they differ in {what}: {first}, and {sort}. "
+                    "Narrow the filters, or give --split FOLDER"
+                )
+            spool.write(_bytes(letter, "payload"))
+            tally[letter["in_doubt"]] += letter["rows"]
+        spool.seek(0)
+        if path:
+            with path.open("wb") as file:
+                shutil.copyfileobj(spool, file)
+        elif sys.stdout.isatty():
+            sys.stdout.writelines(
+                plain(line.decode(errors="backslashreplace"), keep="\n\t") for line in spool
+            )
+        else:
+            shutil.copyfileobj(spool, sys.stdout.buffer)
+        sys.stdout.flush()
+    say(f"Exported {rows(tally.total())} of {first}.", err=True)
+    _warn_of_doubt(tally[True])
+
+
+def to_folder(letters: Iterable[Letter], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(folder.iterdir()):
+        raise UserError(f"{folder} is not empty: name a new folder")
+    paths: dict[_Sort, Path] = {}
+    counts, in_doubt = Counter[_Sort](), 0
+    for sort, run in itertools.groupby(letters, _sort):
+        name = re.sub(r"[^\w.-]", "_", f"{len(paths) + 1}-{sort.table[:100]}.{sort.format}", flags=re.ASCII)
+        with paths.setdefault(sort, folder / name).open("ab") as file:
+            if not file.tell():
+                file.write(sort.header)
+            for letter in run:
+                file.write(_bytes(letter, "payload"))
+                counts[sort] += letter["rows"]
+                in_doubt += letter["rows"] * letter["in_doubt"]
+    for sort, path in paths.items():
+        say(f"{path}: {rows(counts[sort])} of {sort}")
+    _warn_of_doubt(in_doubt)
+
+
+def _sort(letter: Letter) -> _Sort:
+    alone = "" if get_format(letter["format"], letter["settings"]).merges else letter["id"]
+    settings = tuple(sorted(letter["settings"].items()))
+    return _Sort(
+        letter["table"], letter["format"], letter["columns"], _bytes(letter, "header"), settings, alone
+    )
+
+
+def _bytes(letter: Letter, name: str) -> bytes:
+    exact = letter.get(f"{name}_base64")
+    return base64.b64decode(exact) if exact else str(letter[name]).encode()
+
+
+def _warn_of_doubt(count: int) -> None:
+    if count:
+        advice = "only `sidecar dlq replay` sends those without repeating them"
+        report("warning", f"{rows(count)} may be in the table already: {advice}", err=True)

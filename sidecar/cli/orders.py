@@ -1,0 +1,84 @@
+"""`sidecar pause`, `resume`, `skip` and `drain`."""
+
+import time
+
+import click
+
+from sidecar.cli.remote import Ops, tenant_option, with_ops
+from sidecar.cli.text import Parsed, lane_name, say
+from sidecar.model import UserError
+from sidecar.units import Duration
+
+_DRAIN_STEP_SECONDS = 5
+
+
+@click.command()
+@click.argument("table")
+@tenant_option
+@with_ops
+def pause(ops: Ops, table: str, tenant: str) -> None:
+    """Stop a table's delivery, while intake goes on.
+
+    It returns once no insert is under way, and lasts through restarts until `sidecar resume`.
+    """
+    name = _order(ops, "pause", table, tenant, "an insert may still be under way")
+    say(f"{name} is paused, and no insert is under way. Its rows are kept until `sidecar resume`.")
+
+
+@click.command()
+@click.argument("table")
+@tenant_option
+@with_ops
+def resume(ops: Ops, table: str, tenant: str) -> None:
+    """End a pause, or make a failing table try again now."""
+    say(f"Delivery to {_order(ops, 'resume', table, tenant, 'delivery has not started again')} goes on.")
+
+
+@click.command()
+@click.argument("table")
+@tenant_option
+@with_ops
+def skip(ops: Ops, table: str, tenant: str) -> None:
+    """Send a table's stuck batch to the dead letters."""
+    name = _order(
+        ops, "skip", table, tenant, "the batch is still there, perhaps as the dead letters are full"
+    )
+    say(f"{name} is past its stuck batch: see `sidecar dlq list --reason skipped`.")
+
+
+def _order(ops: Ops, route: str, table: str, tenant: str, doubt: str) -> str:
+    reply = ops.call("POST", route, "confirmed", table=table, tenant=tenant)
+    if not reply["confirmed"]:
+        raise UserError(
+            f"the order for {lane_name(reply)} is stored but not confirmed, so {doubt}. "
+            "See `sidecar status`, and run this again to wait longer"
+        )
+    return lane_name(reply)
+
+
+def _seconds(text: str) -> Duration:
+    return Duration(text) if text.replace(".", "", 1).isdecimal() else Duration.parse(text)
+
+
+@click.command()
+@click.option("--timeout", type=Parsed("duration", _seconds), default="1m", show_default=True)
+@with_ops
+def drain(ops: Ops, timeout: Duration) -> None:
+    """Wait until NATS holds no row, so that its store can go.
+
+    Intake is not stopped, so stop the writers first. Fails if anything is still held at the timeout.
+    """
+    deadline = time.monotonic() + timeout
+    while True:
+        left = max(0, deadline - time.monotonic())
+        reply = ops.call("POST", "drain", "drained", timeout=f"{min(left, _DRAIN_STEP_SECONDS):.3f}")
+        if reply["drained"]:
+            return say("Nothing is held.")
+        if left <= _DRAIN_STEP_SECONDS:
+            break
+    from sidecar.cli import views
+
+    for lane in reply["tables"]:
+        lines = {"held": lane["held"], "error": lane["last_error"], "remedy": lane["remedy"]}
+        views.show(views.notes(views.cell(lane_name(lane), "bold"), lines))
+    raise UserError(f"rows are still held after {timeout}, and would be lost with the store")

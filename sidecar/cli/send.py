@@ -1,0 +1,85 @@
+"""`sidecar send`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sidecar.cli.remote import Endpoint, read_secret
+from sidecar.cli.text import Parsed
+from sidecar.units import Duration, Size
+
+INVALID_ROWS = 3
+"""The exit status of a send that reached the end of the file, but not with every row accepted."""
+
+
+@click.command()
+@click.argument("table")
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path))
+@click.option(
+    "--url",
+    metavar="URL",
+    default="http://127.0.0.1:8124",
+    envvar="SIDECAR_URL",
+    show_default=True,
+    show_envvar=True,
+    help="The sidecar's ingest port.",
+)
+@click.option(
+    "--key-file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    envvar="SIDECAR_KEY_FILE",
+    help="Holds a tenant's key. Or set SIDECAR_KEY.",
+)
+@click.option("--tenant", default="", metavar="NAME", help="A tenant that has no keys.")
+@click.option("--restart", is_flag=True, help="Forget an interrupted send, and begin at the first row.")
+@click.option(
+    "--set-aside",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Write a piece that is refused for its rows into this folder, and go on.",
+)
+@click.option("--piece-size", type=Parsed("size", Size.parse), default="1MiB", show_default=True)
+@click.option(
+    "--patience",
+    type=Parsed("duration", Duration.parse),
+    default="1h",
+    show_default=True,
+    help="How long to wait for a sidecar that is full or away.",
+)
+@click.option("--date-order", type=click.Choice(["dmy", "mdy"]), help="How to read 03/04/2026.")
+@click.option(
+    "--epoch", type=click.Choice(["s", "ms", "us", "ns"]), help="The unit of times that are numbers."
+)
+@click.option("--truncate-times", flag_value="true", help="Drop what is finer than a time's column.")
+@click.option("--decimal", type=click.Choice(["point", "comma"]), help="The decimal mark.")
+@click.option("--delimiter", type=click.Choice(["comma", "semicolon", "tab", "pipe"]))
+@click.option("--backslash", type=click.Choice(["text", "escape"]), help="What a backslash is in TSV.")
+@click.option("--charset", metavar="NAME", help="The file's encoding, such as windows-1252.")
+@click.option("--ignore-unknown", flag_value="true", help="Leave out keys that name no column.")
+def send(
+    table: str,
+    file: Path,
+    url: str,
+    key_file: Path | None,
+    tenant: str,
+    restart: bool,
+    set_aside: Path | None,
+    piece_size: Size,
+    patience: Duration,
+    **reading: Any,
+) -> None:
+    """Send a JSON, CSV or TSV file of any size.
+
+    FILE may end in .gz, .zst, .lz4, .bz2 or .xz, or be - for standard input. If a send is interrupted, the
+    same command resumes it.
+    """
+    from sidecar.cli.bookmark import bookmark_for
+    from sidecar.cli.upload import Upload
+
+    options = {name: value for name, value in reading.items() if value}
+    endpoint = Endpoint(url, read_secret(key_file, "SIDECAR_KEY"))
+    with bookmark_for(file, (endpoint.url, tenant, table), piece_size, restart=restart) as bookmark:
+        Upload(endpoint, table, tenant, options, bookmark, patience, set_aside).run(file)
+    if bookmark.place.invalid or bookmark.place.set_aside:
+        sys.exit(INVALID_ROWS)

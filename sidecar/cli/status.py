@@ -1,0 +1,91 @@
+"""`sidecar status`, `plugins` and `reload`."""
+
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from sidecar.cli.remote import Away, Ops, json_option, with_ops
+from sidecar.cli.text import print_json, report, say
+
+_WATCH_SECONDS = 1
+
+
+@click.command()
+@click.option("--watch", is_flag=True, help="Refresh every second, until Ctrl-C.")
+@json_option
+@with_ops
+def status(ops: Ops, watch: bool, as_json: bool) -> None:
+    """Show each table's state, backlog and dead letters."""
+    first = {"tables": ops.lanes()}
+    if as_json:
+        for state in _watch(ops, first) if watch else [first]:
+            print_json(state, indent=None if watch else 2)
+        return
+    from sidecar.cli import views
+
+    def view(state: dict[str, Any]) -> Any:
+        return views.cell(state["error"], "red") if "error" in state else views.lanes(state["tables"])
+
+    if watch and sys.stdout.isatty():
+        with views.live() as screen:
+            for state in _watch(ops, first):
+                title = views.cell(f"{ops.url} at {time.strftime('%X')}", "dim")
+                screen.update(views.stack(title, "", view(state)), refresh=True)
+    for state in _watch(ops, first) if watch else [first]:
+        views.show(view(state))
+        sys.stdout.flush()
+
+
+def _watch(ops: Ops, state: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Never ends: a sidecar that is away is one more state to show."""
+    while True:
+        yield state
+        time.sleep(_WATCH_SECONDS)
+        try:
+            state = {"tables": ops.lanes()}
+        except Away as error:
+            state = {"error": str(error)}
+
+
+@click.command()
+@json_option
+@with_ops
+def plugins(ops: Ops, as_json: bool) -> None:
+    """Show the plugins that are installed, and which are on."""
+    reply = ops.call("GET", "plugins", "plugins")
+    if as_json:
+        return print_json(reply)
+    if not reply["plugins"]:
+        return say("No plugin is installed.")
+    from sidecar.cli import views
+
+    lines = (
+        (p["name"], p["version"], views.cell("on", "green") if p["enabled"] else "off", ", ".join(p["hooks"]))
+        for p in reply["plugins"]
+    )
+    views.show(views.table(("Plugin", "Version", "State", "Hooks"), lines))
+    for plugin in reply["plugins"]:
+        if plugin.get("error"):
+            report("error", f"{plugin['name']}: {plugin['error']}")
+    return None
+
+
+@click.command()
+@click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
+@json_option
+@with_ops
+def reload(ops: Ops, dry_run: bool, as_json: bool) -> None:
+    """Make a running sidecar read its settings again."""
+    reply = ops.call("POST", "reload", "adopted", dry_run=dry_run)
+    if as_json:
+        print_json(reply)
+    else:
+        for finding in reply["findings"]:
+            report(finding["severity"], finding["message"])
+        outcome = "adopted" if reply["valid"] else "refused"
+        say(f"The settings would be {outcome}." if dry_run else f"The settings were {outcome}.")
+    if not reply["valid"]:
+        sys.exit(1)

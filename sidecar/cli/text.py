@@ -1,0 +1,55 @@
+"""Words for the terminal. Whatever a user or a server wrote is shown, never obeyed."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import click
+
+_COLOURS = {"ok": "green", "info": "cyan", "warning": "yellow", "error": "red"}
+
+
+def plain(value: object, keep: str = "") -> str:
+    """With every character that could steer a terminal, but for those in `keep`, spelt as an escape."""
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in str(value))
+
+
+def say(message: str, *, err: bool = False) -> None:
+    click.echo(plain(message), err=err)
+
+
+def report(severity: str, message: str, *, err: bool = False) -> None:
+    click.echo(f"{click.style(plain(severity), fg=_COLOURS.get(severity))}: {plain(message)}", err=err)
+
+
+def print_json(value: Any, *, indent: int | None = 2) -> None:
+    click.echo(json.dumps(value, indent=indent))
+
+
+def rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"
+
+
+def lane_name(lane: Mapping[str, Any]) -> str:
+    return str(lane["table"]) if lane["tenant"] == "default" else f"{lane['tenant']}: {lane['table']}"
+
+
+def age(seconds: float) -> str:
+    units: Iterable[tuple[str, int]] = (("d", 86400), ("h", 3600), ("m", 60))
+    return next(
+        (f"{seconds / size:.0f}{unit}" for unit, size in units if seconds >= 2 * size), f"{seconds:.0f}s"
+    )
+
+
+class Parsed(click.ParamType[Any]):
+    """An option's value, read by a function that raises ValueError with the remedy."""
+
+    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except ValueError as error:
+            self.fail(str(error), param, ctx)

@@ -1,0 +1,208 @@
+"""Sends a file in pieces, each once."""
+
+import bz2
+import contextlib
+import gzip
+import hashlib
+import lzma
+import os
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import lz4.frame
+
+from sidecar.cli import views
+from sidecar.cli.bookmark import Bookmark
+from sidecar.cli.remote import Away, Endpoint, Reply, Unreachable
+from sidecar.cli.text import age, report, rows, say
+from sidecar.formats.compression import compress
+from sidecar.model import UserError
+from sidecar.schema import Options, Piece, cut
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_OPENERS: Mapping[str, Callable[..., Any]] = {
+    ".gz": gzip.open,
+    ".zst": zstd.open,
+    ".lz4": lz4.frame.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+}
+_UNREADABLE = (OSError, EOFError, RuntimeError, zlib.error, zstd.ZstdError, lzma.LZMAError)
+_TRY_AGAIN = (408, 429, 502, 503, 504)
+_LONGEST_PAUSE_SECONDS = 2
+_USUAL_WINDOW_SECONDS = 120
+_ERRORS_SHOWN = 100
+
+
+class Upload:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        table: str,
+        tenant: str,
+        options: Mapping[str, str],
+        bookmark: Bookmark,
+        patience: float,
+        set_aside: Path | None,
+    ) -> None:
+        self._endpoint = endpoint
+        self._options = Options.from_query(options)
+        self._query = {**options, "table": table, "charset": None}  # the pieces are UTF-8
+        self._headers = {"X-Tenant-ID": ascii(tenant)[1:-1].encode()} if tenant else {}
+        self._bookmark = bookmark
+        self._patience = patience
+        self._set_aside = set_aside
+        self._shown = 0
+
+    def run(self, path: Path) -> None:
+        """Returns once every row is stored or set aside. However it ends, it says how far it came."""
+        try:
+            self._send_file(path)
+        except (UserError, KeyboardInterrupt):
+            if done := self._bookmark.place.rows:
+                then = "; the same command goes on from there" if self._bookmark.is_kept else ""
+                say(f"Stopped after row {done:,}{then}.", err=True)
+            raise
+        place = self._bookmark.place
+        say(f"Sent {rows(place.rows - place.invalid - place.set_aside)} to {self._query['table']}.")
+        if place.invalid:
+            say(f"Invalid, and kept as dead letters: {rows(place.invalid)}. See `sidecar dlq list`.")
+        if place.set_aside:
+            say(f"Set aside, and not stored: {rows(place.set_aside)}.")
+
+    def _send_file(self, path: Path) -> None:
+        resumed, digest, number = self._bookmark.place, "", 0
+        if resumed.pieces:
+            say(f"Resuming after row {resumed.rows:,}.", err=True)
+        with (
+            contextlib.nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file,
+            views.bar(in_bytes=True) as bar,
+        ):
+            task = bar.add_task("Sending", total=os.fstat(file.fileno()).st_size or None)
+            for number, piece in enumerate(self._pieces(file, path), 1):
+                digest = hashlib.sha256(digest.encode() + piece.body).hexdigest()
+                expected = {resumed.pieces: resumed.digest, resumed.pieces + 1: resumed.in_doubt}.get(number)
+                if expected and digest != expected:
+                    raise _changed(path)
+                if number > resumed.pieces:
+                    self._send_piece(piece, digest)
+                done = file.tell() if file.seekable() else None
+                bar.update(task, description=rows(self._bookmark.place.rows), completed=done)
+        if number < resumed.pieces + bool(resumed.in_doubt):
+            raise _changed(path)
+        if not number:
+            raise UserError(f"{path} holds no rows: send JSON objects, or CSV or TSV with a header")
+
+    def _pieces(self, file: IO[bytes], path: Path) -> Iterator[Piece]:
+        opener = _OPENERS.get(path.suffix.lower(), contextlib.nullcontext)
+        try:
+            with opener(file) as content:
+                yield from cut(content, self._bookmark.place.piece_size, self._options)
+        except _UNREADABLE as error:
+            raise UserError(f"cannot read {path}: {error}") from None
+
+    def _send_piece(self, piece: Piece, digest: str) -> None:
+        before = self._bookmark.place
+        first, last = before.rows + 1, before.rows + piece.rows
+        span = f"row {first:,}" if first == last else f"rows {first:,} to {last:,}"
+        status, reply = self._post(piece, digest, span)
+        for error in reply.get("errors", ())[: _ERRORS_SHOWN - self._shown]:
+            self._shown += 1
+            say(f"row {before.rows + error['row']}: {error['error']}", err=True)
+            if self._shown == _ERRORS_SHOWN:
+                say("Further invalid rows are counted, but not shown.", err=True)
+        invalid = aside = 0
+        if status == 200 and "accepted" in reply:
+            invalid = reply["dead_lettered"]
+        elif status == 400 and "errors" in reply and self._set_aside:
+            aside = piece.rows
+            report("warning", f"not stored: {span}, now in {self._put_aside(piece, first, last)}", err=True)
+        else:
+            raise UserError(self._explain(Reply(status, reply), span))
+        self._bookmark.move(
+            pieces=before.pieces + 1,
+            digest=digest,
+            rows=last,
+            invalid=before.invalid + invalid,
+            set_aside=before.set_aside + aside,
+            in_doubt="",
+        )
+
+    def _post(self, piece: Piece, digest: str, span: str) -> Reply:
+        """Tries until the answer is final. The bookmark says all along whether the piece may be stored."""
+        bookmark, body = self._bookmark, compress(piece.body)
+        headers = self._headers | {
+            "Content-Type": piece.content_type.encode(),
+            "Content-Encoding": b"zstd",
+            "Idempotency-Key": f"{bookmark.place.run}-{bookmark.place.pieces}".encode(),
+        }
+        deadline, pause, said = time.monotonic() + self._patience, 0.05, ""
+        while True:
+            doubt = bookmark.place.in_doubt_since if bookmark.place.in_doubt else 0
+            bookmark.move(in_doubt=digest, in_doubt_since=doubt or time.time())
+            try:
+                reply = self._endpoint.request("POST", "/v1/ingest", self._query, body, headers)
+            except Away as error:
+                problem, untouched = str(error), isinstance(error, Unreachable)
+            else:
+                problem = reply.body.get("error", f"{self._endpoint.url} answered {reply.status}")
+                untouched = 300 <= reply.status < 500 or "Nothing was stored" in problem
+                if reply.status not in _TRY_AGAIN:
+                    problem = ""
+            if untouched and not doubt:
+                bookmark.move(in_doubt="")
+            if not problem:
+                if doubt and reply.status == 200 and (waited := time.time() - doubt) > _USUAL_WINDOW_SECONDS:
+                    risk = f"may be stored twice, unless queue.idempotency_window is above {age(waited)}"
+                    report("warning", f"a try that got no answer sent {span} too, which {risk}", err=True)
+                return reply
+            if time.monotonic() >= deadline:
+                raise UserError(f"gave up waiting: {problem}")
+            if not said:
+                report("warning", f"{(said := problem)}. Waiting, for up to {self._patience}", err=True)
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def _put_aside(self, piece: Piece, first: int, last: int) -> Path:
+        assert self._set_aside
+        suffix = "csv" if "csv" in piece.content_type else "ndjson"
+        self._set_aside.mkdir(parents=True, exist_ok=True)
+        path = self._set_aside / f"rows-{first}-{last}-{self._bookmark.place.run[:6]}.{suffix}"
+        path.write_bytes(piece.body)
+        return path
+
+    def _explain(self, reply: Reply, span: str) -> str:
+        error = str(reply.body.get("error"))
+        if error.endswith("POST /v1/ingest") or "error" not in reply.body:
+            return (
+                f"{self._endpoint.url} answered {reply.status}, and not as an ingest port does. "
+                "--url or SIDECAR_URL must name a running sidecar's server.listen"
+            )
+        if "errors" in reply.body:
+            # The reply's own row number counts from the piece; the right ones have just been printed.
+            return (
+                f"{span}: {error.partition('. Row ')[0]}. Mend the rows, add the option that they need, or "
+                "give --set-aside FOLDER to go on without this piece"
+            )
+        if reply.status == 401:
+            return "the sidecar wants a tenant's key that it knows: give one in SIDECAR_KEY or --key-file"
+        if reply.status == 413:
+            return f"{span}: {error}. Try a smaller --piece-size"
+        if reply.status == 400 and self._bookmark.place.pieces:
+            return f"{span}, counting lines from the start of that piece: {error}"
+        return error
+
+
+def _changed(path: Path) -> UserError:
+    return UserError(
+        f"{path} has changed in the part that was already sent. Put that part back as it was, or give "
+        "--restart to send all of it, which stores those rows a second time"
+    )

@@ -1,0 +1,24 @@
+"""What a check reports."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Severity = Literal["ok", "warning", "error"]
+
+
+class Finding(Struct, frozen=True):
+    severity: Severity
+    """An error keeps rows from being stored or delivered. A warning may weaken a promise."""
+    subject: str
+    message: str
+    remedy: str = ""
+
+
+class Report(Struct, frozen=True):
+    ok: bool
+    findings: list[Finding]
+
+    @classmethod
+    def of(cls, findings: list[Finding]) -> "Report":
+        return cls(all(finding.severity != "error" for finding in findings), list(dict.fromkeys(findings)))
