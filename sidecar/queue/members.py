@@ -1,12 +1,13 @@
 """The sidecars of a namespace: who is alive, and who should work what."""
 
+import contextlib
 import hashlib
 from collections.abc import Iterable
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sidecar.queue.errors import Conflict
+from sidecar.queue.errors import Conflict, UnknownFormat
 from sidecar.queue.records import Lease
 from sidecar.queue.state import Record, State, decode
 
@@ -51,7 +52,12 @@ class Members:
         self.alive[self.me.id] = self.me
 
     async def look(self) -> None:
-        found = (decode(item.data, Member) for item in await self._state.scan("member.*"))
+        found = []
+        for item in await self._state.scan("member.*"):
+            with contextlib.suppress(
+                UnknownFormat
+            ):  # a newer release: its leases still keep us off its lanes
+                found.append(decode(item.data, Member))
         self.alive = {member.id: member for member in found if not member.left}
 
     async def leave(self) -> None:
