@@ -140,6 +140,9 @@ class Status:
         )
         if lane.unreadable:
             error, advice = lane.unreadable, "run the newer release that wrote it"
+        elif not holder and any(lane.id in m.unable for m in self._namespace.members.alive.values()):
+            error = "the sidecars that deliver it cannot read its format version. Nothing is lost"
+            advice = "run the newer release that wrote it"
         elif not served and lane.has_backlog:
             error, advice = (
                 f"tenant {lane.key.tenant} is not configured",
