@@ -29,7 +29,7 @@ bench: $(VENV)/.develop  ## Needs wrk; ARGS=--help lists its options
 
 lock:  ## Pins the newest versions again; needs uv
 	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --upgrade \
-		--all-extras --group develop pyproject.toml --output-file requirements-dev.txt
+		--all-extras --group develop pyproject.toml plugins/*/pyproject.toml --output-file requirements-dev.txt
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON")'
