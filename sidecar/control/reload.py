@@ -90,6 +90,7 @@ class Reloader:
                 report = Report(False, [finding], valid=False, retry=isinstance(error, NatsAway))
         if not dry_run:
             self._services.metrics.reloads.labels("adopted" if report.adopted else "rejected").inc()
+            self._services.metrics.settings_rejected.set(not report.adopted)
             self._log(report.findings)
         return report
 
