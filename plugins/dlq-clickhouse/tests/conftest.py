@@ -1,6 +1,13 @@
-import pytest
-from sidecar_dlq_clickhouse import Plugin
+import time
 
+import pytest
+import structlog
+from sidecar_dlq_clickhouse import Plugin
+from sidecar_dlq_clickhouse.store import TableStore
+
+from sidecar.clickhouse.client import Client
+from sidecar.plugin import DeadLetter, Shape
+from sidecar.settings import ClickHouseSettings, convert
 from sidecar.testing import eventually
 
 
@@ -48,3 +55,72 @@ def drained(stored, in_nats):
         await eventually(lambda: in_nats(sidecar), 0)
 
     return drained
+
+
+class StandaloneHost:
+    """What the store needs of a sidecar, so that it can be handed letters of the test's choosing."""
+
+    namespace = "test"
+
+    def __init__(self, url, database, settings):
+        self.settings = convert(settings, Plugin.Settings, "plugins.dlq-clickhouse")
+        self.log = structlog.get_logger()
+        self.client = Client(ClickHouseSettings(url))
+        self.client.database, self.client.replicas = database, 1
+        self.remembered = None
+
+    def clickhouse(self, tenant):
+        return self.client
+
+    async def recall(self):
+        return self.remembered
+
+    async def remember(self, value):
+        self.remembered = value
+
+
+@pytest.fixture
+async def open_store(database):
+    """A store on the real engine with no sidecar around it. Its host is its `host`."""
+    hosts = []
+
+    def open_store(url=database.url, name=database.name, **settings):
+        hosts.append(host := StandaloneHost(url, name, settings))
+        store = TableStore(host)
+        store.host = host
+        return store
+
+    yield open_store
+    for host in hosts:
+        await host.client.close()
+
+
+@pytest.fixture
+def letter():
+    now = time.time()
+
+    def letter(ordinal, *, epoch="a", seq=1, **fields):
+        plain = {
+            "id": f"id-{ordinal}",
+            "position": f"{epoch:0>12}-{seq:012x}-{ordinal:012x}",
+            "tenant": "default",
+            "table": "db.t",
+            "reason": "bad_row",
+            "code": 27,
+            "error": "cannot parse",
+            "received_at": now - 1,
+            "failed_at": now,
+            "sidecar": "pod",
+            "shape": Shape(),
+            "payload": b'{"n":"x"}\n',
+        }
+        return DeadLetter(**plain | fields)
+
+    return letter
+
+
+@pytest.fixture
+def advice():
+    """Gives what the plugin has asked of the operator so far."""
+    with structlog.testing.capture_logs() as lines:
+        yield lambda: [line for line in lines if line["event"] == "the dead-letter table needs attention"]

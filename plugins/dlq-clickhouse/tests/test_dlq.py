@@ -165,7 +165,9 @@ async def test_bytes_that_are_not_utf8(dlq, database):
     """They are listed, and replayed under their header, as they were sent."""
     await database.create("c", "n UInt64, s String, CONSTRAINT small CHECK n < 100")
     row = b'"\xff\xfe\\\t\n\x80",100\n'
-    await dlq.sidecar.ingest("c", b"s,n\nfine,1\n" + row, headers={"Content-Type": "text/csv"})
+    insert = {"query": f"INSERT INTO {database.name}.c FORMAT CSVWithNames"}
+    reply = await dlq.sidecar.request("POST", dlq.sidecar.url, params=insert, data=b"s,n\nfine,1\n" + row)
+    assert reply.status == 200, reply.body
     await dlq.settle(1)
     [letter] = await dlq.sidecar.dead_letters()
     assert base64.b64decode(letter["payload_base64"]) == row
