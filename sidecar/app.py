@@ -207,6 +207,7 @@ class Sidecar:
         while context.in_hand and time.monotonic() < deadline - seconds / 2:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         await context.crew.stop(deadline - time.monotonic())
+        context.intake.stop_waiting()
         if context.opened:
             left = [str(lane.key.table) for lane in context.namespace.existing() if lane.has_backlog]
             log.info("stopped", tables_with_rows_stored=left[:20])

@@ -32,6 +32,7 @@ class Intake:
         self._metrics = metrics
         self._inlets: dict[LaneKey, Inlet] = {}
         self._tasks = Tasks()
+        self._waits: set[asyncio.Timeout] = set()
 
     def admit(self, key: LaneKey, size: int) -> None:
         """Raises `Full` if a request of this size has just found no room, to save reading another."""
@@ -80,14 +81,18 @@ class Intake:
     ) -> dict[int, Cause] | None:
         """Waits for delivery. Gives the rows, from 0, that became dead letters; None if time ran out."""
         receipt, start = stored
+        wait = asyncio.timeout(seconds)
         try:
-            async with asyncio.timeout(seconds):
+            async with wait:
+                self._waits.add(wait)
                 lane = self._namespace.lane(key)
                 cursor = await lane.until(
                     lambda cursor: cursor.epoch == receipt.epoch and cursor.seq >= receipt.last
                 )
         except (TimeoutError, NatsAway):
             return None
+        finally:
+            self._waits.discard(wait)
         if 0 < receipt.first <= cursor.forgotten or (receipt.duplicate and cursor.parking):
             return None
         mine = (outcome for outcome in cursor.outcomes if outcome.seq == receipt.first)
@@ -96,6 +101,12 @@ class Intake:
             for outcome in mine
             for row in ranges.each(ranges.within(outcome.rows, start, start + rows))
         }
+
+    def stop_waiting(self) -> None:
+        """Ends each `outcome` now, so that its client hears that the rows are stored before we go."""
+        for wait in self._waits:
+            if not wait.expired():
+                wait.reschedule(0)
 
     async def stop(self) -> None:
         await self._tasks.stop()
