@@ -28,9 +28,9 @@ class Inserter:
         """`frames` is the body as zstd frames, end to end."""
         return await self._post(self._table, shape, frames, "zstd", insert_deduplication_token=token)
 
-    async def probe(self) -> Failure | None:
+    async def probe(self, shape: Shape | None = None) -> Failure | None:
         """An insert of no rows: it meets an unwritable table or a bad setting, but runs no view."""
-        return await self._post(self._table, Shape(), b"", "")
+        return await self._post(self._table, shape or Shape(), b"", "")
 
     async def dry_run(self, shape: Shape, body: bytes, columns: Sequence[Column]) -> Failure | None:
         """Parses `body` as the table would and writes nothing. Constraints and expressions are not run."""
