@@ -82,7 +82,14 @@ class SidecarProcess(SidecarClient):
     """
 
     def __init__(
-        self, directory, *, launcher=("-m", "sidecar"), arguments=("serve",), base=QUICK, **sections
+        self,
+        directory,
+        *,
+        python=sys.executable,
+        launcher=("-m", "sidecar"),
+        arguments=("serve",),
+        base=QUICK,
+        **sections,
     ):
         self._ports = ingest, ops = Port(), Port()
         super().__init__(f"http://{ingest.address}", f"http://{ops.address}")
@@ -98,7 +105,7 @@ class SidecarProcess(SidecarClient):
         self.settings = merge(base, {"server": server, "log": {"format": "json"}})
         self.configure(**sections)
         self.process = None
-        self._command = [sys.executable, *launcher, *arguments, "--config", self.config]
+        self._command = [python, "-P", *launcher, *arguments, "--config", self.config]
 
     async def __aenter__(self):
         try:
