@@ -57,7 +57,7 @@ class Sidecar:
         plugins: Mapping[str, Any] | None = None,
         on_settings: Callable[[Settings], None] = lambda settings: None,
     ) -> None:
-        """`plugins` are taken as installed under these names. `on_settings` hears of each reload that is adopted."""
+        """`plugins` count as installed under these names. `on_settings` hears of each adopted reload."""
         self.url = self.ops_url = ""
         self.nats: EmbeddedNats | None = None
         self._source = source
@@ -118,7 +118,7 @@ class Sidecar:
                 "with the role ingest on embedded NATS, nobody could deliver the rows: "
                 "set nats.url and nats.namespace, or leave the role out"
             )
-        directory = Path(settings.server.data_dir).absolute()
+        directory = Path.cwd() / settings.server.data_dir
         self._exit.enter_context(lock_data_dir(directory))
         self.nats = server = EmbeddedNats(directory / "nats", binary=nats.binary)
         await server.start()
@@ -198,7 +198,7 @@ class Sidecar:
         context.opened = True
 
     async def _drain(self, ingest: Port) -> None:
-        """Stops intake, lets the requests in hand finish, and delivers what it can in the time that is left."""
+        """Stops intake, lets the requests in hand finish, and delivers what it can in the time left."""
         context, seconds = self.context, self.context.tenants.settings.server.drain_timeout
         deadline = time.monotonic() + seconds
         context.stopping = True

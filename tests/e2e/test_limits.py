@@ -28,8 +28,8 @@ def noise(n, size=MiB):
 
 
 async def test_memory_under_a_backlog(start_process, database):
-    """Taking and delivering a backlog of twenty times the allowances takes no more memory than a small one."""
-    await database.create("t", "n UInt64, s String EPHEMERAL")
+    """Memory stays bounded while a backlog of over fifteen times the allowances is taken and delivered."""
+    await database.create("t", "n UInt64, s String")
     sidecar = await start_process(server=SMALL)
     await sidecar.ingest("t", b'{"n":0}', wait=True)
     before = sidecar.peak_rss
@@ -111,7 +111,7 @@ async def test_backlog_fills_the_disk(disk, start_process, database):
 
 
 async def test_another_file_fills_the_disk(disk, start_process, database):
-    """With no byte free it answers 503 and stays alive. Given room it goes on unaided, and has lost nothing."""
+    """With no byte free it answers 503 and stays alive. Given room it goes on unaided, with nothing lost."""
     await database.create("t", "n UInt64, s String")
     sidecar = await start_process(server={"data_dir": str(disk / "data")})
     await database.break_table("t")

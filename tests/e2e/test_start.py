@@ -85,7 +85,7 @@ async def test_external_nats_away(start_process, database, tmp_path):
 
 
 async def test_restart_while_clickhouse_is_down(start_process, tmp_path):
-    """ClickHouse stops, the sidecar is restarted, ClickHouse starts: each row that got a 200 arrives once."""
+    """ClickHouse stops, the sidecar is restarted, ClickHouse starts: each row with a 200 arrives once."""
     port = Port()
     engine = EmbeddedClickHouse(tmp_path / "clickhouse", port=port.number)
     await engine.start()

@@ -1,0 +1,138 @@
+"""`python -m tests.e2e.stored.make` writes a data folder with today's code, and keeps it beside this file.
+
+Once released, an archive stays as it is: every later release must deliver it. A new format gets a new one.
+"""
+
+import asyncio
+import contextlib
+import json
+import random
+import socket
+import struct
+import tarfile
+import tempfile
+from pathlib import Path
+
+from sidecar.embedded import EmbeddedClickHouse
+from sidecar.embedded.data_dir import FORMAT_VERSION
+from sidecar.testing import Database, Proxy, eventually
+from sidecar.testing.proxy import writes_rows
+from tests.e2e.process import SidecarProcess
+
+ARCHIVE = Path(__file__).with_name(f"format-{FORMAT_VERSION}.tar.xz")
+COLUMNS = "n UInt64, s String, CONSTRAINT small CHECK n < 1000"
+TABLES = ("backlog", "intent", "letters", "parked", "paused")
+
+# With messages of 4 KiB, a write of several of them still fits in a small archive.
+_SMALL_MESSAGES = """
+from unittest import mock
+from sidecar.cli import main
+with mock.patch("sidecar.queue.stream._MESSAGE_BYTES", 4096):
+    main()
+"""
+
+
+def rows(*numbers):
+    return [{"n": n, "s": f"row {n}"} for n in numbers]
+
+
+async def write(sidecar, database, proxy):
+    """Leaves something of each kind in the sidecar. Returns what a test needs to know of it."""
+    await sidecar.ingest("letters", [*rows(1, 1000), {"n": "two", "s": "row two"}], wait=True)
+    letters = await sidecar.dead_letters()
+    assert len(letters) == 2
+
+    await database.break_table("parked")
+    await sidecar.ingest("parked", rows(1, 2, 3))
+    await eventually(lambda: sidecar.field("parked", "dead_letters"), 3)
+
+    assert (await sidecar.ops("POST", "pause", table="paused")).json["confirmed"]
+    await sidecar.ingest("paused", rows(1, 2))
+
+    await sidecar.ingest("backlog", rows(1), wait=True)
+    await database.break_table("backlog")
+    long = {"n": 8, "s": random.Random(1).randbytes(10_000).hex()}
+    await sidecar.ingest("backlog", rows(2), headers={"Idempotency-Key": "two"})
+    await sidecar.ingest("backlog", b"n,s\n3,row 3\n", headers={"Content-Type": "text/csv"})
+    for statement, body in {
+        "FORMAT TSVWithNames": b"s\tn\nrow 4\t4\n",
+        "(s, n) VALUES": b"('row 5', 5)",
+        "FORMAT RowBinary": struct.pack("<Q6p", 6, b"row 6"),
+        "FORMAT Native": b"\2\1\1n\6UInt64" + struct.pack("<Q", 7) + b"\1s\6String\5row 7",
+    }.items():
+        query = {"query": f"INSERT INTO {database.name}.backlog {statement}"}
+        reply = await sidecar.request("POST", sidecar.url, params=query, data=body)
+        assert reply.headers.get("X-Sidecar-Buffered") == "1", (statement, reply.body)
+    await sidecar.ingest("backlog", [long])
+
+    tokens = []
+
+    def then_hang(exchange):
+        if writes_rows(exchange) and "intent" in exchange.query:
+            tokens.append(exchange.params["insert_deduplication_token"])
+            proxy.hang()
+        return bool(tokens)
+
+    proxy.lose_replies(1, then_hang)
+    await sidecar.ingest("intent", rows(1, 2))
+    await eventually(lambda: proxy.lost)
+    await sidecar.ingest("intent", rows(3))
+    return {
+        "clickhouse": {name: sidecar.settings["clickhouse"][name] for name in ("name", "database")},
+        "columns": COLUMNS,
+        "committed": {"table": "intent", "token": tokens[0], "rows": rows(1, 2)},
+        "delivers": {
+            "backlog": [*rows(2, 3, 4, 5, 6, 7), long],
+            "intent": rows(1, 2, 3),
+            "parked": rows(1, 2, 3),
+        },
+        "paused": {"paused": rows(1, 2)},
+        "dead_letters": {"letters": letters},
+    }
+
+
+async def make(directory):
+    async with contextlib.AsyncExitStack() as stack:
+        engine = EmbeddedClickHouse(directory / "clickhouse")
+        stack.push_async_callback(engine.stop)
+        await engine.start()
+        database, proxy = Database(engine.url, "stored"), Proxy(engine.url)
+        stack.push_async_callback(database.close)
+        stack.push_async_callback(proxy.stop)
+        await proxy.start()
+        await database.open()
+        for table in TABLES:
+            await database.create(table, COLUMNS)
+        sidecar = SidecarProcess(
+            directory,
+            launcher=["-c", _SMALL_MESSAGES],
+            server={"name": "stored"},
+            clickhouse={"url": proxy.url, "name": "stored", "database": database.name},
+            # Without a store, dead letters and parked rows stay in the folder.
+            plugins={"disabled": ["dlq-clickhouse"], "parking": {"tables": {"parked": {"after": "100ms"}}}},
+        )
+        await stack.enter_async_context(sidecar)
+        contents = await write(sidecar, database, proxy)
+        assert await sidecar.terminate() == 0
+    (directory / "contents.json").write_text(json.dumps(contents))
+
+
+def pack(directory):
+    data = [path for path in (directory / "data").rglob("*") if path.is_file() and "lock" not in path.name]
+    files = [directory / "contents.json", *sorted(data)]
+    for path in files:
+        for private in (tempfile.gettempdir() + "/", socket.gethostname(), str(Path.cwd())):
+            assert private.encode() not in path.read_bytes(), f"{path} holds {private}"
+    with tarfile.open(ARCHIVE, "w:xz") as archive:
+        for path in files:
+            entry = tarfile.TarInfo(str(path.relative_to(directory)))
+            entry.size = path.stat().st_size
+            with path.open("rb") as file:
+                archive.addfile(entry, file)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        asyncio.run(make(Path(folder)))
+        pack(Path(folder))
+    print(f"{ARCHIVE.name}: {ARCHIVE.stat().st_size:,} bytes")
