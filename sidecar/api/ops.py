@@ -113,9 +113,11 @@ class Ops:
         return web.Response(body=encode(context.metrics.registry), headers={"Content-Type": content_type})
 
     async def status(self, request: web.Request) -> web.Response:
+        parameters(request)
         return json_reply({"tables": await self._context.status.lanes()})
 
     async def plugins(self, request: web.Request) -> web.Response:
+        parameters(request)
         return json_reply({"plugins": self._context.plugins.describe()})
 
     async def check(self, request: web.Request) -> web.Response:

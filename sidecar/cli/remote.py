@@ -93,9 +93,7 @@ class Ops(Endpoint):
             return body
         if status == 401 and "ops_token" in str(body.get("error")):
             problem = "refused the token" if self._login else "needs a token"
-            raise UserError(
-                f"{self.url} {problem}: give server.ops_token in SIDECAR_OPS_TOKEN or --token-file"
-            )
+            raise UserError(f"{self.url} {problem}: set SIDECAR_OPS_TOKEN, or give --token-file")
         if "error" in body and "/v1/ops/" not in str(body["error"]):
             raise (Away if status == 503 else UserError)(body["error"])
         raise UserError(f"{self.url} answered {status}, and not as an ops port does. {hint}")
@@ -105,14 +103,14 @@ class Ops(Endpoint):
 
 
 def read_secret(file: Path | None, *variables: str) -> str:
-    """From the file, or else from the first of these variables that is set. Never a flag, which `ps` shows."""
+    """From the file, or else from the first of these variables that is set. `ps` would show a flag."""
     if not file:
         return next(filter(None, map(os.environ.get, variables)), "").strip()
     return file.read_text(errors="replace").strip()
 
 
 def connect(url: str, token_file: Path | None) -> Ops:
-    # The server's own variables serve too, so that a command run in its container needs no options.
+    # The server's own variables serve too, so a command run in its container needs no options.
     return Ops(url, read_secret(token_file, "SIDECAR_OPS_TOKEN", "SIDECAR_SERVER__OPS_TOKEN"))
 
 
