@@ -68,7 +68,7 @@ async def test_a_restart_mid_drain(sidecar, proxy, stored, in_nats, drained):
 
 
 async def test_the_table_is_down(sidecar, database, stored, drained):
-    """NATS holds the new letters, both places read as one, delivery goes on, and the drain makes no letters."""
+    """NATS holds new letters, both places read as one, delivery goes on, and the drain makes no letters."""
     await database.break_table(TABLE, "too_many_parts")
     await sidecar.ingest("t", [{"n": 1}, {"n": 101}])
     await eventually(lambda: failures(sidecar))
@@ -83,7 +83,7 @@ async def test_the_table_is_down(sidecar, database, stored, drained):
 
 
 async def test_clickhouse_is_down(sidecar, database, proxy, drained):
-    """A list has what NATS holds and says that it is partial; a replay ordered then covers both places later."""
+    """A list has what NATS holds, with a warning; a replay ordered then covers both places later."""
     await database.break_table(TABLE, "too_many_parts")
     await sidecar.ingest("t", [{"n": 1}, {"n": 101}], wait=True)
     await eventually(lambda: failures(sidecar))

@@ -81,7 +81,7 @@ async def test_page_bounds(open_store, letter):
 
 @pytest.mark.parametrize("maker", ["plugin", "operator"])
 async def test_one_copy(maker, open_store, letter, database, stored):
-    """Letters that come again among others, after a restart, are not repeated; nor without a deduplication log."""
+    """Letters that come again among others are not repeated, with or without a deduplication log."""
     if maker == "operator":
         columns = COLUMNS.replace("tenant String", "tenant LowCardinality(String)") + ", note String"
         await database.create("sidecar_dead_letters", columns, deduplicates=False)

@@ -185,7 +185,7 @@ async def test_several_urls(start, open_store, letter, database, proxy, advice, 
 
 
 def pretend(store, marker, answers):
-    """Gives the queries that hold `marker` the answers of servers which the engine cannot be. Returns all SQL."""
+    """Answers the queries that hold `marker` as servers that the engine cannot be. Returns all SQL."""
     real, answers, seen = store.host.client.query, itertools.cycle(answers), []
 
     async def query(sql, settings=None):
