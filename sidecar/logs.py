@@ -43,12 +43,15 @@ def configure(settings: LogSettings) -> None:
 
 def _escape(logger: WrappedLogger, method: str, event: EventDict) -> EventDict:
     """Keeps users' text from breaking a line or steering the terminal."""
-    return {
-        key: repr(value)
-        if isinstance(value, str) and key != "exception" and not value.isprintable()
-        else value
-        for key, value in event.items()
-    }
+    trace = event.pop("exception", "")
+    escaped = {key: _printable(value) if isinstance(value, str) else value for key, value in event.items()}
+    if trace:
+        escaped["exception"] = "\n".join(f"    {_printable(line)}" for line in trace.split("\n"))
+    return escaped
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)
 
 
 class Throttle:

@@ -43,7 +43,7 @@ class Ingest:
         self._settings: Settings | None = None
 
     def routes(self) -> list[web.RouteDef]:
-        return [web.post("/v1/ingest", self.handle), web.post("/v1/ingest/{table:.+}", self.handle)]
+        return [web.post("/v1/ingest", self.handle), web.post("/v1/ingest/{table:(?s:.+)}", self.handle)]
 
     async def handle(self, request: web.Request) -> web.Response:
         context, name = self._context, ""

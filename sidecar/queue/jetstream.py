@@ -182,6 +182,28 @@ class JetStream:
                 _decode(reply.data, _Reply)
         return _decode(reply.data, Ack)
 
+    async def remembers(self, subject: str, message_id: str) -> bool:
+        """Whether a message with this id was stored. It stores nothing, and a full stream answers too.
+
+        JetStream has no such call. But it checks a batch's ids first, and this batch fails the next check.
+        """
+        headers = {
+            "Nats-Batch-Id": secrets.token_hex(8),
+            "Nats-Batch-Sequence": "1",
+            "Nats-Batch-Commit": "1",
+            "Nats-Msg-Id": message_id,
+            "Nats-Expected-Last-Subject-Sequence": str(2**59),
+        }
+        try:
+            _decode((await self.connection.request(subject, b"", headers))[0].data, Ack)
+        except Conflict:
+            pass
+        except Refused as error:
+            if error.code != DUPLICATE_IN_BATCH:
+                raise
+            return True
+        return False
+
     async def _api(self, call: str, body: dict[str, Any], kind: type[T]) -> T:
         (reply,) = await self.connection.request(
             f"$JS.API.{call}", msgspec.json.encode(body) if body else b""

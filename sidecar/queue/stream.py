@@ -140,6 +140,9 @@ class Stream:
         self.held += write.size
         return ack
 
+    async def remembers(self, write_id: str) -> bool:
+        return bool(self.info) and await self._jetstream.remembers(f"{self._base}.{self.epoch}.0", write_id)
+
     async def count_rows(self) -> int:
         info = await self._jetstream.info(self.name, subjects=True)
         subjects = info.state.subjects if info else {}

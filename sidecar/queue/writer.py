@@ -10,7 +10,7 @@ from typing import NamedTuple
 import structlog
 
 from sidecar.queue.chunk import Chunk
-from sidecar.queue.errors import Full, NatsAway, NoAnswer, Refused
+from sidecar.queue.errors import Full, NatsAway, NoAnswer, Refused, TooLarge
 from sidecar.queue.jetstream import DUPLICATE_IN_BATCH, STORE_FULL, STREAM_FULL
 from sidecar.queue.lane import Lane, Signal
 from sidecar.queue.namespace import Namespace
@@ -58,10 +58,11 @@ class Writer:
                 if crowded or not stream.info or stream.held + write.size > stream.info.max_bytes:
                     try:
                         await self._make_room(write, settings)
-                    except Full:
-                        # The room may be taken by this very write, which only JetStream can tell.
-                        if crowded or not (stream.info and (key or in_doubt)):
-                            raise
+                    except (Full, TooLarge):
+                        # The room may be taken by this very write.
+                        if (key or in_doubt) and await stream.remembers(write_id):
+                            return await self._stored_before(duplicate=not in_doubt)
+                        raise
                 epoch = stream.epoch
                 ack = await stream.append(write, write_id=write_id)
                 break
@@ -69,7 +70,7 @@ class Writer:
                 code = error.code if isinstance(error, Refused) else 0
                 if code == DUPLICATE_IN_BATCH:
                     return await self._stored_before(duplicate=not in_doubt)
-                if code in STORE_FULL:
+                if code in STORE_FULL and not in_doubt:
                     raise Full("NATS is out of storage: raise its JetStream storage limit") from None
                 in_doubt |= isinstance(error, NoAnswer)
                 if time.monotonic() - started > (_DOUBT_SECONDS if in_doubt else _AWAY_SECONDS):

@@ -1,0 +1,133 @@
+"""Every route of both ports, taken from the routers, so that a new one is covered unasked."""
+
+import aiohttp
+import pytest
+
+from sidecar.api.server import ingest_app, ops_app
+from sidecar.testing import eventually
+from tests.intake.support import own_engine
+
+ROW = b'{"n":1}\n'
+INSERT = "INSERT INTO t FORMAT JSONEachRow"
+PAGES = [
+    {"Origin": "https://site.example"},
+    {"Origin": "null"},
+    {"Origin": "http://["},
+    {"Sec-Fetch-Site": "cross-site"},
+    {"Sec-Fetch-Site": "same-site"},
+    # A site whose name has been pointed at 127.0.0.1.
+    {"Host": "site.example:80", "Origin": "http://site.example:80", "Sec-Fetch-Site": "same-origin"},
+    {"Host": "site.example:80", "User-Agent": "Mozilla/5.0"},
+]
+
+
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
+def basic(user, password):
+    return {"Authorization": aiohttp.encode_basic_auth(user, password)}
+
+
+def routes(app):
+    found = []
+    for route in app.router.routes():
+        path = route.resource.canonical.format(table="t", path="play")
+        found += [(method, path) for method in (("GET", "POST") if route.method == "*" else (route.method,))]
+    assert found
+    return found
+
+
+async def knock(sidecar, base, method, path, headers):
+    """A request that would write a row, if the route can and lets it."""
+    params = {"table": "t"} if path.startswith("/v1/") else {"query": INSERT}
+    body = ROW if method == "POST" else None
+    return await sidecar.request(method, base + path, params=params, data=body, headers=headers)
+
+
+async def test_the_ingest_port_needs_the_tenants_own_credential(start_sidecar, tmp_path):
+    """No route writes with no key, a wrong one or another tenant's. Only a ping is answered."""
+    logins = {"default": "pw", "other": "other-pw"}
+    async with own_engine(tmp_path, "ours") as (engine, database):
+        await database.create("t")
+        await engine.stop()
+        engine.logins = logins
+        await engine.start()
+        other = {
+            "keys": ["other-key"],
+            "clickhouse": {"database": "theirs", "user": "other", "password": "other-pw"},
+        }
+        sidecar = await start_sidecar(
+            clickhouse={"url": engine.url, "database": "ours", "password": "pw"},
+            tenants={"default": {"keys": ["our-key"]}, "other": other},
+        )
+        as_us = {"X-Tenant-ID": "default"}
+        strangers = [{}, as_us, bearer(""), bearer("wrong"), bearer("our-ke"), basic("default", "wrong")]
+        strangers += [bearer("other-key") | as_us, basic("other", "other-pw") | as_us]
+        for method, path in routes(ingest_app(sidecar.app.context)):
+            for headers in strangers:
+                reply = await knock(sidecar, sidecar.url, method, path, headers)
+                assert reply.status in (401, 403) or (path, reply.status) == ("/play", 404), (
+                    method,
+                    path,
+                    headers,
+                    reply.body,
+                )
+        assert (await sidecar.post("ours.t", ROW, headers=bearer("other-key"))).status == 403
+        assert (await sidecar.request("GET", f"{sidecar.url}/ping")).body == b"Ok.\n"
+        assert not sidecar.app.context.namespace.lanes
+
+        await sidecar.ingest("t", ROW, headers=bearer("our-key"), wait=True)
+        params = {"query": "SELECT count() FROM ours.t"}
+        assert (
+            await sidecar.request("GET", sidecar.url, params=params, headers=basic("default", "pw"))
+        ).body == b"1\n"
+        await sidecar.stop()
+
+
+async def test_the_ops_port_needs_its_token(start_sidecar):
+    """A tenant's key is not that. Only the probes, the metrics and the page's own files are open."""
+    sidecar = await start_sidecar(server={"ops_token": "token"}, tenants={"default": {"keys": ["key"]}})
+    for method, path in routes(ops_app(sidecar.app.context)):
+        public = method in ("GET", "HEAD") and not path.startswith("/v1/")
+        for headers in ({}, bearer(""), bearer("wrong"), bearer("key"), basic("token", "token")):
+            reply = await knock(sidecar, sidecar.ops_url, method, path, headers)
+            assert reply.status == (200 if public else 401), (method, path, headers)
+    assert (
+        await sidecar.request("GET", f"{sidecar.ops_url}/v1/ops/status", headers=bearer("token"))
+    ).status == 200
+
+
+async def test_web_pages_are_refused(start_sidecar, database):
+    """A page in the user's browser can neither write to a loopback sidecar nor drive it. Its own page can."""
+    await database.create("t")
+    sidecar = await start_sidecar()
+    context = sidecar.app.context
+    private = [route for route in routes(ops_app(context)) if route[1].startswith("/v1/")]
+    for base, found in ((sidecar.url, routes(ingest_app(context))), (sidecar.ops_url, private)):
+        for method, path in [*found, ("OPTIONS", found[0][1])]:
+            for headers in PAGES:
+                reply = await knock(sidecar, base, method, path, headers)
+                assert reply.status == 403 or (method, reply.status) == ("OPTIONS", 405), (
+                    method,
+                    path,
+                    headers,
+                )
+                assert "Access-Control-Allow-Origin" not in reply.headers
+    assert (await database.count("t"), context.namespace.lanes) == (0, {})
+    own = {"Origin": sidecar.ops_url, "Sec-Fetch-Site": "same-origin", "User-Agent": "Mozilla/5.0"}
+    assert (await sidecar.request("POST", f"{sidecar.ops_url}/v1/ops/reload", headers=own)).status == 200
+
+
+@pytest.mark.parametrize(
+    ("headers", "outcome"),
+    [({}, "default"), ({"X-Tenant-ID": "open"}, "open"), ({"Authorization": "bearer  k"}, "keyed")],
+)
+async def test_who_is_calling(start_sidecar, database, headers, outcome):
+    """A key picks its tenant, a name one without keys, and neither the default."""
+    await database.create("t")
+    sidecar = await start_sidecar(tenants={"open": {}, "keyed": {"keys": ["k"]}})
+    assert (await sidecar.post("t", ROW, headers={"X-Tenant-ID": "nobody"})).status == 404
+    await sidecar.ingest("t", ROW, headers=headers)
+    assert await eventually(lambda: sidecar.status("t", outcome))
+    assert [key.tenant for key in sidecar.app.context.namespace.lanes] == [outcome]

@@ -1,0 +1,90 @@
+import asyncio
+
+import pytest
+
+from sidecar.testing import eventually
+from tests.intake.support import PADDED, fill, numbered
+from tests.queue.support import NO_LOGIN, OwnNats
+
+KEY = {"Idempotency-Key": "order-1"}
+SIZES = pytest.mark.parametrize("pad", [10, 700_000], ids=["one message", "several messages"])
+
+
+def replayed(reply):
+    assert reply.status == 200, reply.body
+    return "Idempotent-Replayed" in reply.headers
+
+
+@SIZES
+async def test_a_retry_is_stored_once(start_sidecar, database, pad):
+    """Retries at the same time, after delivery and after a restart all get the first answer."""
+    await database.create("t", PADDED)
+    sidecar, rows = await start_sidecar(), numbered(range(3), pad)
+    replies = await asyncio.gather(*(sidecar.post("t", rows, headers=KEY) for _ in range(4)))
+    assert sorted(map(replayed, replies)) == [False, True, True, True]
+    assert {reply.json["accepted"] for reply in replies} == {3}
+    assert replayed(await sidecar.post("t", rows, headers=KEY, wait=True))
+    await sidecar.restart()
+    assert replayed(await sidecar.post("t", rows, headers=KEY, wait=True))
+    assert await database.column("t") == [0, 1, 2]
+
+
+@SIZES
+async def test_a_key_outlasts_a_restart_of_nats(start_sidecar, database, tmp_path, pad):
+    """NATS forgets the ids of messages that were purged. We do not."""
+    await database.create("t", PADDED)
+    rows = numbered(range(3), pad)
+    async with OwnNats(tmp_path) as server:
+        sidecar = await start_sidecar(nats=NO_LOGIN | {"url": server.url})
+        await sidecar.ingest("t", rows, headers=KEY, wait=True)
+        namespace = sidecar.app.context.namespace
+        (lane,) = namespace.existing()
+
+        async def messages():
+            return (await lane.rows.refresh()).state.messages
+
+        await eventually(messages, 0)
+        await server.stop()
+        await server.start()
+        await eventually(lambda: namespace.connection.generation > 1 and namespace.connection.up)
+        assert replayed(await sidecar.post("t", rows, headers=KEY, wait=True))
+        await sidecar.stop()
+    assert await database.column("t") == [0, 1, 2]
+
+
+async def test_a_key_covers_only_its_own_request(start_sidecar, database):
+    """The same key with other rows, or for another table, is no retry; nor is another key."""
+    for table in "tu":
+        await database.create(table)
+    sidecar = await start_sidecar()
+    for table, n, key in (("t", 1, "a"), ("t", 2, "a"), ("u", 1, "a"), ("t", 1, "ключ *.>")):
+        assert not replayed(
+            await sidecar.post(table, [{"n": n}], headers={"Idempotency-Key": key}, wait=True)
+        )
+    assert (await database.column("t"), await database.column("u")) == ([1, 1, 2], [1])
+
+
+async def test_a_full_lane_still_knows_a_retry(start_sidecar, database):
+    """A client whose 200 was lost is not told that nothing was stored."""
+    await database.create("t", PADDED)
+    sidecar, rows = await start_sidecar(queue={"max_bytes": "256KiB"}), numbered(range(200), pad=100)
+    await database.break_table("t")
+    await sidecar.ingest("t", rows, headers=KEY)
+    end, _ = await fill(sidecar, "t", 200)
+    assert replayed(await sidecar.post("t", rows, headers=KEY))
+    assert (await sidecar.post("t", rows, headers={"Idempotency-Key": "new"})).status == 503
+    await database.heal("t")
+    await eventually(lambda: database.column("t"), list(range(end)))
+
+
+async def test_a_retry_is_not_told_of_anothers_dead_letters(start_sidecar, database):
+    """JetStream does not say where a large write was stored. The newest chunk must not be taken for it."""
+    await database.create("t", f"{PADDED}, CONSTRAINT small CHECK n < 100")
+    sidecar, rows = await start_sidecar(), numbered(range(3), 700_000)
+    await sidecar.ingest("t", rows, headers=KEY, wait=True)
+    assert (await sidecar.ingest("t", numbered([100]), wait=True))["dead_lettered"] == 1
+    assert await sidecar.ingest("t", rows, headers=KEY, wait=True) == {
+        "accepted": 3,
+        "dead_lettered": 0,
+        "errors": [],
+    }

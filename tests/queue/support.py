@@ -1,0 +1,105 @@
+"""What the tests of the queue share."""
+
+import asyncio
+import os
+import random
+import re
+import secrets
+from contextlib import asynccontextmanager
+
+from msgspec.structs import replace
+
+from sidecar.embedded.nats import _find_binary
+from sidecar.formats.compression import compress
+from sidecar.model import LaneKey, Shape, Table
+from sidecar.queue.chunk import Chunk, Header
+from sidecar.queue.members import Member
+from sidecar.queue.namespace import Namespace
+from sidecar.queue.stream import Pool
+from sidecar.settings.types import NatsSettings, QueueSettings
+from sidecar.testing import eventually
+from sidecar.units import Secret
+
+KiB, MiB = 2**10, 2**20
+SETTINGS = QueueSettings()
+NO_LOGIN = {"user": "", "password": ""}
+
+
+def key(name="t"):
+    return LaneKey("default", Table("db", name))
+
+
+def noise(size, seed=0):
+    """Bytes that do not compress."""
+    return random.Random(seed).randbytes(size)
+
+
+def chunk(data, rows=1):
+    return Chunk(Header(shape=Shape(), rows=rows, size=len(data), at=0), compress(data))
+
+
+async def contents(stream):
+    info = await stream.refresh()
+    return [stored.chunk.data() async for stored in stream.read(0, info.state.last_seq)]
+
+
+async def set_budget(namespace, size):
+    await namespace.budget("default", Pool.QUEUE).ledger.update(lambda ledger: replace(ledger, budget=size))
+
+
+@asynccontextmanager
+async def joined(server, name, *, budget=256 * MiB, free_disk=None):
+    """A new member of the namespace `name`."""
+    settings = NatsSettings(server.url, name, user=server.user, password=Secret(server.password))
+    namespace = Namespace(settings, Member(secrets.token_hex(4), "test"), free_disk)
+    await namespace.connection.connect()
+    try:
+        await namespace.state.create()
+        await set_budget(namespace, budget)
+        yield namespace
+    finally:
+        await namespace.connection.close()
+
+
+async def delete_stream(namespace, stream):
+    await namespace.connection.request(f"$JS.API.STREAM.DELETE.{stream.name}", b"")
+
+
+class OwnNats:
+    """A nats-server as an operator would run it, with these lines of configuration."""
+
+    user = password = ""
+
+    def __init__(self, directory, config="", *, jetstream="", binary=""):
+        self.store = directory / "store"
+        self._directory = directory
+        self._binary = binary or _find_binary(os.environ.get("SIDECAR_TEST_NATS_BINARY", ""))
+        self._port = -1
+        store = "" if jetstream is None else f'jetstream {{ store_dir: "{self.store}"\n{jetstream} }}'
+        (directory / "nats.conf").write_text(f"host: 127.0.0.1\n{store}\n{config}\n")
+
+    @property
+    def url(self):
+        return f"nats://127.0.0.1:{self._port}"
+
+    async def start(self):
+        log = self._directory / "nats.log"
+        log.write_text("")
+        arguments = ["--config", self._directory / "nats.conf", "--port", str(self._port), "--log", log]
+        self._process = await asyncio.create_subprocess_exec(self._binary, *arguments)
+        await eventually(lambda: "Server is ready" in log.read_text())
+        self._port = int(re.search(r"client connections on .*:(\d+)", log.read_text())[1])
+
+    async def stop(self):
+        if self._process.returncode is None:
+            self._process.terminate()
+        await self._process.wait()
+
+    async def __aenter__(self):
+        await self.start()
+        return self
+
+    async def __aexit__(self, *exception):
+        if self._process.returncode is None:
+            self._process.kill()
+        await self._process.wait()

@@ -1,0 +1,102 @@
+import asyncio
+
+import pytest
+from msgspec.structs import replace
+
+from sidecar.queue.errors import Conflict, TooLarge, UnknownFormat
+from sidecar.queue.lane import Signal
+from sidecar.queue.members import Member, worker_for
+from sidecar.queue.records import Orders
+from sidecar.queue.state import decode
+from sidecar.testing import eventually
+from tests.queue.support import SETTINGS, MiB, joined, key, noise
+
+
+@pytest.fixture
+async def other(nats_server, namespace):
+    async with joined(nats_server, namespace.name) as member:
+        yield member
+
+
+async def test_compare_and_set(namespace, other):
+    """A stale write is refused, and updates from two sidecars at once all count."""
+    ours, theirs = namespace.lane(key()).orders, other.lane(key()).orders
+    await ours.write(Orders(nudges=1), 0)
+    with pytest.raises(Conflict):
+        await theirs.write(Orders(), 0)
+    await asyncio.gather(*(r.update(lambda o: replace(o, nudges=o.nudges + 1)) for r in [ours, theirs] * 15))
+    assert (await ours.load()).nudges == 31
+
+
+async def test_large_records(namespace):
+    """A large record is packed; one that NATS would hang up on is refused, and the connection lives."""
+    with pytest.raises(TooLarge, match="max_payload"):
+        await namespace.state.put("a", noise(9 * MiB))
+    await namespace.state.put("a", "text" * 3 * MiB)
+    assert (await namespace.state.get("a", str))[0] == "text" * 3 * MiB
+
+
+async def test_a_scan_reads_every_page(namespace):
+    """Keys beyond one read's bytes are found too."""
+    for n in range(8):
+        await namespace.state.put(f"many.{n}", noise(MiB // 2, n))
+    assert [item.subject for item in await namespace.state.scan("many.*")] == [f"many.{n}" for n in range(8)]
+
+
+def test_a_newer_record_is_not_guessed_at():
+    """Its version is looked at before its fields."""
+    with pytest.raises(UnknownFormat, match="version 2"):
+        decode(b'{"version":2,"value":[]}', Orders)
+
+
+@pytest.mark.parametrize("how", ["released", "left", "silent"])
+async def test_a_lease_has_one_holder(namespace, other, how):
+    """It changes hands only when its holder lets go, leaves, or stops beating."""
+    ours, theirs = namespace.lane(key()).lease, other.lane(key()).lease
+    await namespace.members.beat()
+    await other.members.beat()
+    assert await namespace.members.acquire(ours)
+    await other.members.release(theirs)
+    assert not await other.members.acquire(theirs)
+    if how == "released":
+        await namespace.members.release(ours)
+    elif how == "left":
+        await namespace.members.leave()
+    else:
+        await namespace.state.put(f"member.{namespace.members.me.id}", namespace.members.me, ttl=1)
+    await eventually(lambda: other.members.acquire(theirs))
+    await other.members.beat()
+    assert not await namespace.members.acquire(ours)
+
+
+async def test_a_race_for_a_lease_has_one_winner(namespace, other):
+    """Both see it free, and only one gets it."""
+    for member in (namespace, other):
+        await member.members.beat()
+    for name in "abcde":
+        tries = (member.members.acquire(member.lane(key(name)).lease) for member in (namespace, other))
+        assert sorted(await asyncio.gather(*tries)) == [False, True]
+
+
+def test_lanes_are_spread_and_move_little():
+    """Only the lanes of a member that goes change hands, and only to members that can work them."""
+    members = [Member(name, tenants=("t",)) for name in "abc"]
+    unfit = [Member("idle"), Member("refused", tenants=("t",), unable=("t",))]
+    before = {lane: worker_for(members + unfit, "t", lane).id for lane in map(str, range(300))}
+    assert set(before.values()) == set("abc")
+    assert all(worker_for(members[1:], "t", lane).id == was for lane, was in before.items() if was != "a")
+    assert worker_for(unfit, "t", "1").id == "refused"
+
+
+async def test_news_reaches_the_other_sidecar(namespace, other):
+    """A survey finds its lanes and orders, and a signal reaches the worker."""
+    lane, heard = await namespace.ensure(key("ü.*>"), SETTINGS), []
+    await lane.orders.update(lambda orders: Orders(paused=True))
+    await other.survey()
+    (found,) = other.existing()
+    assert (found.key, found.orders.value.paused) == (lane.key, True)
+    found.listeners.append(heard.append)
+    carrier = asyncio.create_task(namespace.carry_signals())
+    namespace.signal(lane, Signal.HURRY)
+    await eventually(lambda: heard, [Signal.HURRY])
+    carrier.cancel()
