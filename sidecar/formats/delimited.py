@@ -2,10 +2,13 @@
 
 import re
 from abc import ABC, abstractmethod
+from functools import cache
 from itertools import islice
 
 from sidecar.formats.base import BOM, Format, Framed, FramingError, NotBufferable, last_match, take_header
 from sidecar.sql import unescape
+
+_MAX_DEPTH = 16
 
 
 class Delimited(Format, ABC):
@@ -96,11 +99,27 @@ class CSV(Delimited):
         )
 
 
+@cache
+def _open_bracket() -> re.Pattern[bytes]:
+    """Finds a field that begins as an array, tuple or map would, and is not closed within its row."""
+    flat = rb"[^'()\[\]{}\n]++|'(?:[^'\\\n]++|\\x[0-9a-fA-F]{2}|\\[^x])*+'"
+    rest = rb"(?:%s)*+[)\]}]" % flat
+    for _ in range(_MAX_DEPTH - 1):
+        rest = rb"(?:%s|[(\[{]%s)*+[)\]}]" % (flat, rest)
+    # Text such as `(see above` or `{"a":` is neither: ClickHouse would refuse it before the row's end.
+    literal = rb"[(\[{\s]{32}|[(\[{ \t\r\f\v]*+(?:'|[\w.+-]*+[ \t\r\f\v]*+[,:)\]}\n])"
+    return re.compile(rb"[(\[{](?<![^\t\n].)(?=%s)(?!%s)" % (literal, rest))
+
+
 class TSV(Delimited):
     def __init__(self, name: str, header_rows: int, *, crlf: bool = False) -> None:
         # After \x ClickHouse takes two bytes, whatever they are.
         super().__init__(name, header_rows, rb"(?:[^\\\n]++|\\x..|\\[^x])*+\n")
         self._crlf = crlf
+
+    def may_span_rows(self, data: bytes) -> bool:
+        """Inside an array, tuple or map ClickHouse reads on past a newline, into the rows that follow."""
+        return (b"[" in data or b"(" in data or b"{" in data) and bool(_open_bracket().search(data))
 
     def frame_as_clickhouse(self, body: bytes) -> Framed:
         framed = self.frame(body)

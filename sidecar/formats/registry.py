@@ -14,6 +14,8 @@ from sidecar.sql import canonical_format
 ALONE = {
     "CSV": ("input_format_csv_detect_header", "1"),
     "TSV": ("input_format_tsv_detect_header", "1"),
+    "TSVWithNames": ("input_format_tsv_detect_header", "1"),
+    "TSVWithNamesAndTypes": ("input_format_tsv_detect_header", "1"),
     "Native": ("input_format_parallel_parsing", "0"),
 }
 """For each format, a setting that changes nothing in ClickHouse and makes a shape's bodies go alone.

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from sidecar.formats.base import BOM, Framed, NotBufferable
-from sidecar.formats.delimited import CSV, Delimited
+from sidecar.formats.delimited import CSV, TSV, Delimited
 from sidecar.formats.native import Unverifiable
 from sidecar.formats.registry import ALONE, get_format, setting
 
@@ -44,6 +44,8 @@ def frame_request(
     try:
         request = FramedRequest(form.name, settings, form.frame_as_clickhouse(body))
     except Unverifiable:
+        return _alone(form.name, settings, body)
+    if isinstance(form, TSV) and form.may_span_rows(request.framed.data):
         return _alone(form.name, settings, body)
     if isinstance(form, Delimited) and not form.header_rows:
         request = _settle_header(form, request, body, columns)

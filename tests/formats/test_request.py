@@ -231,3 +231,36 @@ def test_invariants():
     """Framing agrees with slow readers, splits back into its rows and never spills into a neighbour."""
     for data in samples(3, 15_000):
         framing.check(data)
+
+
+@pytest.mark.parametrize(("name", "header"), [("TSV", b""), ("TSVWithNames", b"a\tb\n")])
+def test_an_open_array_in_tsv_swallows_no_neighbour(engine, name, header):
+    """Two bad bodies cannot make the good row between them part of a string, and a raw newline still works."""
+    table = engine.table("a Array(String), b String")
+    bodies = [b"['a\n", b"[]\tgood\n", b"[]\t']\ty\n", b"['x\ny']\tspans\n"]
+    opened, good, closing, spanning = (frame_request(name, {}, header + body, COLUMNS) for body in bodies)
+    for requests in ([opened], [good, closing]):
+        with pytest.raises(Refused):
+            deliver(engine, table, requests, one_by_one=True)
+    deliver(engine, table, [spanning], one_by_one=True)
+    assert not get_format(opened.format, opened.settings).merges
+    assert engine.drain(table) == [[["x\ny"], "spans"], [[], "good"]]
+
+
+@pytest.mark.parametrize(
+    ("field", "merges"),
+    [
+        *(
+            (field, False)
+            for field in (b"['a", b"[1,", b"[", b"[[]", b"(1", b"{'k':", b"['a\\']", b"['x\t['a")
+        ),
+        *(
+            (field, True)
+            for field in (b"['a]','\\'']", b"[INFO] it's", b"(it's", b'{"a":"it\'s"', b"a ['b", b"[[()]]")
+        ),
+    ],
+)
+def test_only_tsv_that_could_span_rows_goes_alone(field, merges):
+    """Whole arrays, and text that merely holds brackets, still merge."""
+    request = frame_request("TSV", {}, b"1\t2\n3\t%s\n" % field, COLUMNS)
+    assert get_format(request.format, request.settings).merges is merges
