@@ -22,6 +22,8 @@ class Place(Struct, frozen=True):
     piece_size: int
     run: str = field(default_factory=lambda: secrets.token_hex(12))
     """Begins each piece's Idempotency-Key: a resume keeps it, and a second send gets another."""
+    key: str = ""
+    """A digest of the key in use, which picks the tenant."""
     pieces: int = 0
     digest: str = ""
     """Of all those pieces, which tells whether the part of the file that was sent has changed."""
@@ -42,6 +44,16 @@ class Bookmark:
     def is_kept(self) -> bool:
         return self._descriptor is not None
 
+    def use_key(self, key: str, *, rotated: bool) -> None:
+        """Resuming as another tenant would leave it without the rows that went to the first."""
+        digest = hashlib.sha256(f"{self.place.run} {key}".encode()).hexdigest()[:16]
+        if self.place.key not in ("", digest) and not rotated:
+            raise UserError(
+                "an interrupted send of this file used another key. Give --new-key if this one is the same "
+                "tenant's, or --restart to send the whole file"
+            )
+        self.move(key=digest)
+
     def move(self, **changes: Any) -> None:
         self.place = msgspec.structs.replace(self.place, **changes)
         if self._descriptor is not None:
@@ -60,7 +72,8 @@ def bookmark_for(file: Path, target: Sequence[str], piece_size: int, *, restart:
     path = folder / f"send-{hashlib.sha256(ascii((str(file.resolve()), *target)).encode()).hexdigest()[:32]}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        kept = path.open("r+b" if path.exists() else "w+b")
+        path.touch(0o600)
+        kept = path.open("r+b")
     except OSError as error:
         raise UserError(
             f"cannot keep progress in {folder}: {error.strerror}. Set XDG_STATE_HOME to a writable folder"
@@ -78,6 +91,6 @@ def bookmark_for(file: Path, target: Sequence[str], piece_size: int, *, restart:
             yield bookmark
         except BaseException:
             if not (bookmark.place.pieces or bookmark.place.in_doubt):
-                path.unlink()
+                path.unlink(missing_ok=True)
             raise
-        path.unlink()
+        path.unlink(missing_ok=True)

@@ -110,6 +110,7 @@ def show(ops: Ops, letter_id: str, tenant: str, as_json: bool) -> None:
         return print_json(letter)
     from sidecar.cli import views
 
+    letter["settings"] = ", ".join(map("=".join, letter["settings"].items()))
     facts = ((name, value) for name, value in letter.items() if value and not name.startswith("payload"))
     views.show(views.table(("", ""), ((views.cell(name, "dim"), value) for name, value in facts)))
     return click.echo("\n" + plain(letter["payload"], keep="\n\t").removesuffix("\n"))

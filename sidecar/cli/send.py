@@ -34,6 +34,7 @@ INVALID_ROWS = 3
 )
 @click.option("--tenant", default="", metavar="NAME", help="A tenant that has no keys.")
 @click.option("--restart", is_flag=True, help="Forget an interrupted send, and begin at the first row.")
+@click.option("--new-key", is_flag=True, help="Resume although the tenant's key has changed.")
 @click.option(
     "--set-aside",
     type=click.Path(file_okay=False, path_type=Path),
@@ -64,6 +65,7 @@ def send(
     key_file: Path | None,
     tenant: str,
     restart: bool,
+    new_key: bool,
     set_aside: Path | None,
     piece_size: Size,
     patience: Duration,
@@ -78,8 +80,10 @@ def send(
     from sidecar.cli.upload import Upload
 
     options = {name: value for name, value in reading.items() if value}
-    endpoint = Endpoint(url, read_secret(key_file, "SIDECAR_KEY"))
+    key = read_secret(key_file, "SIDECAR_KEY")
+    endpoint = Endpoint(url, key)
     with bookmark_for(file, (endpoint.url, tenant, table), piece_size, restart=restart) as bookmark:
+        bookmark.use_key(key, rotated=new_key)
         Upload(endpoint, table, tenant, options, bookmark, patience, set_aside).run(file)
     if bookmark.place.invalid or bookmark.place.set_aside:
         sys.exit(INVALID_ROWS)

@@ -78,9 +78,10 @@ def notes(title: Text, lines: Mapping[str, object]) -> RenderableType:
 
 
 def lanes(found: Sequence[Json]) -> RenderableType:
-    """A line a lane, and below them what is wrong and what to do. Lanes that share a trouble share a note."""
+    """A line a lane, the troubled ones first, and below them a note for each distinct trouble."""
     if not found:
         return cell("No table has taken rows yet.")
+    found = sorted(found, key=lambda lane: lane["state"] == "ok")
     headings = ("Table", "State", ">Backlog", ">Size", ">Oldest", ">Dead letters", ">Delivered")
     parts: list[RenderableType] = [table(headings, map(_lane, found))]
     troubles: dict[tuple[str, str, str], list[str]] = {}

@@ -84,11 +84,12 @@ async def test_a_send_killed_with_a_piece_in_doubt_stores_each_row_once(
 
 
 async def test_a_piece_with_no_valid_row_stops_the_send_until_it_is_mended(command, sidecar, database, file):
-    """The rows are named, and the same command goes on from them."""
+    """The rows are named, and the same command goes on from them, but not as another tenant."""
     file.write_bytes(lines([*range(10), *[-1] * 10, *range(20, 30)]))
     err = (await command("send", "t", file, *SMALL, status=1)).err
     assert "row 11:" in err and "rows 11 to 20: no row is valid" in err and "Stopped after row 10" in err
     file.write_bytes(lines(range(30)))
+    assert "--new-key" in (await command("send", "t", file, env={"SIDECAR_KEY": "other"}, status=1)).err
     await command("send", "t", file, *SMALL)
     assert await delivered(sidecar, database) == list(range(30))
 
