@@ -10,7 +10,7 @@ COPY sidecar sidecar
 COPY plugins plugins
 # Without --system-site-packages, Python would not see plugins that a pod installs with `pip install --user`.
 RUN python -m venv --system-site-packages /opt/sidecar
-RUN /opt/sidecar/bin/pip install --no-cache-dir --constraint requirements-dev.txt . ./plugins/dlq-s3
+RUN /opt/sidecar/bin/pip install --constraint requirements-dev.txt . ./plugins/dlq-s3
 
 FROM python:${PYTHON_VERSION}-slim-bookworm
 RUN apt-get update \

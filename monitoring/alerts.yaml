@@ -33,7 +33,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "Rows are not moving for {{ $value }} tables of tenant {{ $labels.tenant }} that are neither failing nor paused"
+          summary: "Rows are not moving for {{ $value }} of the healthy tables of tenant {{ $labels.tenant }}"
 
       - alert: SidecarBacklogOld
         expr: sidecar_oldest_row_seconds > 3600
