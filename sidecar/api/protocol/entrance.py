@@ -80,8 +80,8 @@ class Entrance:
         if request.method != "POST":  # for ClickHouse, any other method only reads
             is_ping = request.path == "/ping" or request.raw_path == "/"
             raise PassThrough("ping" if is_ping and request.method in ("GET", "HEAD") else "query")
-        if not call.caller.known:
-            call.caller.require_credential()
+        if call.caller.objection:
+            raise Refusal(*call.caller.objection)
         server, body = context.tenants.settings.server, None
         if not (
             call.in_blocks or "Content-Encoding" in headers or "multipart/" in headers.get("Content-Type", "")
@@ -144,12 +144,12 @@ class Entrance:
         self, request: web.Request, call: Call, session: str, upload: Upload, reason: str, fault: str
     ) -> web.StreamResponse:
         context, caller = self._context, call.caller
-        if reason != "ping":
-            caller.require_credential()
+        if caller.objection and reason != "ping":
+            raise Refusal(*caller.objection)
         context.metrics.passed_through.labels(caller.tenant.name, reason).inc()
         if reason == "ping" and context.ready and (caller.known or caller.anonymous):
             return await self._relay.ping(request, call, upload)
-        if reason in ("query", "form"):
+        if reason in ("query", "form", "encoding"):
             whole = await upload.complete_if_short(context.tenants.settings.server)
             words = statements.outline(call.lead + upload.text)
             if session and statements.changes_session(words):

@@ -20,25 +20,18 @@ class Caller(NamedTuple):
     tenant: Tenant
     """Whose ClickHouse gets the request."""
     login: Login
-    known: bool
+    known: bool = False
     """The login is one of the tenant's."""
+    objection: tuple[int, str] | None = None
+    """The status and the reason with which all but a ping is refused."""
 
     @property
     def anonymous(self) -> bool:
         return self.login == _NOBODY
 
-    def require_credential(self) -> None:
-        """A tenant that has keys is closed without a password, even if its ClickHouse is not."""
-        if not _is_closed(self.tenant) or self.known:
-            return
-        # ClickHouse lets a user that has no password in with any.
-        open_users = {login.user for login in _logins(self.tenant) if not login.password}
-        if not self.login.password or self.login.user in open_users:
-            raise Refusal(
-                401,
-                f"tenant {self.tenant.name} has keys, so it needs a ClickHouse user that has a password: "
-                "log in as one, and list it in clickhouse.logins to have its inserts buffered",
-            )
+    @property
+    def has_tenants_rights(self) -> bool:
+        return self.known or _needs_no_password(self.tenant, self.login.user)
 
 
 def identify(headers: Mapping[str, str], params: Mapping[str, str], tenants: Tenants) -> Caller:
@@ -46,19 +39,37 @@ def identify(headers: Mapping[str, str], params: Mapping[str, str], tenants: Ten
     login, named = _presented(headers, params), headers.get("X-Tenant-ID")
     given = _digest(login)
     owners = {
-        tenant.name: tenant
+        tenant.name
         for tenant in tenants.by_name.values()
         for known in _logins(tenant)
         if hmac.compare_digest(_digest(known), given) and (known.password or not _is_closed(tenant))
     }
-    if named is None and len(owners) > 1 and DEFAULT_TENANT not in owners:
-        raise Refusal(403, "several tenants have this login: name one in X-Tenant-ID")
-    name = named or (next(iter(owners)) if len(owners) == 1 else DEFAULT_TENANT)
+    name = named or (min(owners) if len(owners) == 1 else DEFAULT_TENANT)
     if not (tenant := tenants.by_name.get(name)):
         raise Refusal(403, f"there is no tenant {name[:60]!r}: correct X-Tenant-ID")
-    if owners and name not in owners and login.password:
-        raise Refusal(403, "the login belongs to another tenant than X-Tenant-ID names")
-    return Caller(tenant, login, name in owners)
+    if name in owners:
+        return Caller(tenant, login, known=True)
+    if owners:
+        return Caller(tenant, login, objection=(403, "name one of this login's tenants in X-Tenant-ID"))
+    if any(_is_exposed(other, tenant, login) for other in tenants.by_name.values()):
+        problem = (
+            "a tenant on this server has keys, so log in as a ClickHouse user that has a password, "
+            "and list it in clickhouse.logins to have its inserts buffered"
+        )
+        return Caller(tenant, login, objection=(401, problem))
+    return Caller(tenant, login)
+
+
+def _is_exposed(tenant: Tenant, destination: Tenant, login: Login) -> bool:
+    """Whether passing this login on could open a tenant that has keys to someone who knows no secret."""
+    same_server = set(tenant.settings.clickhouse.urls) & set(destination.settings.clickhouse.urls)
+    no_secret = not login.password or _needs_no_password(tenant, login.user)
+    return _is_closed(tenant) and bool(same_server) and no_secret
+
+
+def _needs_no_password(tenant: Tenant, user: str) -> bool:
+    """ClickHouse may let such a user in with any password at all."""
+    return any(login.user == user and not login.password for login in _logins(tenant))
 
 
 def _presented(headers: Mapping[str, str], params: Mapping[str, str]) -> Login:

@@ -39,6 +39,8 @@ class Memory:
         """`question` is whatever decides the reply, as plain values. Only its digest is stored."""
         name = _digest(question)
         shelf = self._shelves[name[0]]
+        if seen := shelf.value.replies.get(name):
+            return seen
         with contextlib.suppress(NatsAway, UnknownFormat, TimeoutError):
             async with asyncio.timeout(PATIENCE_SECONDS):
                 await shelf.load()

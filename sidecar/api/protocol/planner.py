@@ -65,6 +65,13 @@ class Planner:
         key, tenant = await self._lane(call, session, parsed), call.caller.tenant
         if isinstance(parsed, Unbufferable):
             raise PassThrough(parsed.reason.value)
+        if not call.caller.known:
+            if self._warnings.allows(tenant.name):  # without the user: people type passwords there
+                log.warning(
+                    "an insert is not buffered, as its login is no tenant's: add it to clickhouse.logins",
+                    tenant=tenant.name,
+                )
+            raise PassThrough("login")
         if request.path not in ("/", "/query"):
             raise PassThrough("path")
         if self._sessions.is_altered(session):
@@ -82,15 +89,8 @@ class Planner:
     async def _lane(self, call: Call, session: str, insert: Insert | Unbufferable) -> LaneKey | None:
         """Refuses a table that the tenant may not write to. None if it is not certain which is meant."""
         caller = call.caller
-        if not caller.known:
-            # The user is left out: people type passwords there.
-            if self._warnings.allows(caller.tenant.name):
-                log.warning(
-                    "an insert was passed through unbuffered, as its login is no tenant's: "
-                    "add it to clickhouse.logins",
-                    tenant=caller.tenant.name,
-                )
-            raise PassThrough("login")
+        if not caller.has_tenants_rights:
+            return None
         reason = insert.reason if isinstance(insert, Unbufferable) else None
         if reason is Reason.FUNCTION:
             return None
@@ -114,7 +114,7 @@ class Planner:
     def _refuse_if_confined(self, call: Call, what: str) -> None:
         tenant = call.caller.tenant
         limited = tenant.settings.allow_tables is not None or tenant.settings.databases is not None
-        if call.caller.known and (limited or len(self._tenants.by_name) > 1):
+        if call.caller.has_tenants_rights and (limited or len(self._tenants.by_name) > 1):
             raise Refusal(
                 403,
                 f"tenant {tenant.name} may write only to some tables, so {what} is not passed on: "
