@@ -73,6 +73,8 @@ class Ingest:
             good, invalid = screened.good, screened.invalid
             if not good.rows or (invalid and not dead_letters):
                 raise _nothing_to_store(screened)
+            if (grown := min(len(good.data), server.max_body) - len(body)) > 0:  # as CSV does
+                upload.charge(grown)
             if idempotency:
                 idempotency = await crunch(len(body), fingerprint, idempotency, body)
             stored = await context.intake.store(

@@ -11,7 +11,7 @@ from sidecar.formats.compression import UnknownEncoding
 from sidecar.intake.screen import UnknownTable
 from sidecar.model import UserError
 from sidecar.queue.errors import Conflict, Full, NatsAway, NoAnswer, TooLarge, TooManyTables
-from sidecar.schema import UnsupportedType
+from sidecar.schema import Swollen, UnsupportedType
 
 log = structlog.get_logger()
 
@@ -20,6 +20,7 @@ _STATUSES: dict[type[Exception], int] = {
     NoSuchLane: 404,
     TooManyTables: 403,
     TooLarge: 413,
+    Swollen: 413,
     UnknownEncoding: 415,
     UnsupportedType: 415,
     UserError: 400,

@@ -20,6 +20,9 @@ from sidecar.schema.bodies import may_be_clean
 from sidecar.tasks import THREAD_BYTES, crunch
 from sidecar.tenants import Tenants
 
+MAX_REJECTS = 200_000
+"""Of one request. Each takes some hundred bytes of memory, however short its row."""
+
 _PATIENCE_SECONDS = 2
 """How long a request waits for ClickHouse to describe its table."""
 _NAMES_SECONDS = 2
@@ -83,7 +86,8 @@ class Screen:
 
     async def _check(self, known: Known, body: bytes, content_type: str, options: Options) -> Screened:
         async with self._heavy if len(body) >= THREAD_BYTES else contextlib.nullcontext():
-            return await crunch(16 * len(body), _check, known, body, content_type, options)
+            most = min(64 * len(body) + (8 << 20), 4 * self._tenants.settings.server.max_body)
+            return await crunch(16 * len(body), _check, known, body, content_type, options, most)
 
     async def _is_unchanged(self, key: LaneKey, known: Known, definition: object) -> bool:
         """Looks again before anything is rejected, so that an ALTER works at once."""
@@ -132,13 +136,12 @@ def _is_missing(known: Known) -> bool:
     return code in MISSING_CODES or (code in GRANT_CODES and not known.definition)
 
 
-def _check(known: Known, body: bytes, content_type: str, options: Options) -> Screened:
-    framed, options = read_rows(
-        body, content_type, options, known.definition.columns if known.definition else None
-    )
+def _check(known: Known, body: bytes, content_type: str, options: Options, max_bytes: int) -> Screened:
+    columns = known.definition.columns if known.definition else None
+    framed, options = read_rows(body, content_type, options, columns, max_bytes)
     if not (checker := known.checker(options)):
         return Screened(_shape(options, checked=False), framed)
-    checked = checker.check(framed)
+    checked = checker.check(framed, MAX_REJECTS)
     invalid = Invalid(_shape(options, checked=False), checked.rejects) if checked.rejects else None
     return Screened(_shape(options, checked=True), Framed(checked.data, checked.rows), invalid)
 

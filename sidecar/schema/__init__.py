@@ -1,6 +1,6 @@
 """Reads the bodies of /v1/ingest and checks their rows against a table, so that no value changes unseen."""
 
-from sidecar.schema.bodies import UnsupportedType, may_be_clean, read_rows
+from sidecar.schema.bodies import Swollen, UnsupportedType, may_be_clean, read_rows
 from sidecar.schema.checker import Checked, Checker, Reject, insert_settings
 from sidecar.schema.options import Options
 from sidecar.schema.pieces import Piece, cut
@@ -11,6 +11,7 @@ __all__ = [
     "Options",
     "Piece",
     "Reject",
+    "Swollen",
     "UnsupportedType",
     "cut",
     "insert_settings",

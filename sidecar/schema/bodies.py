@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import math
 import re
 from collections.abc import Sequence
 from email.message import Message
@@ -28,8 +29,16 @@ class UnsupportedType(UserError):
     """A content type or charset that is not read here."""
 
 
+class Swollen(UserError):
+    """CSV or TSV that grows too large as JSON, where every row repeats the header's names."""
+
+
 def read_rows(
-    body: bytes, content_type: str, options: Options, columns: Sequence[Column] | None
+    body: bytes,
+    content_type: str,
+    options: Options,
+    columns: Sequence[Column] | None,
+    max_bytes: float = math.inf,
 ) -> tuple[Framed, Options]:
     """The body as JSONEachRow records, and the options to check them under.
 
@@ -51,8 +60,16 @@ def read_rows(
     names = None if columns is None else Names(column.name for column in columns)
     sheet = Sheet(io.StringIO(text, newline=""), options, names)
     sheet.confirm(names)
-    records = [record.encode() for record in sheet.records()]
-    return Framed(b"".join(records), len(records)), replace(settled, text=True, delimiter=sheet.delimiter)
+    records, rows = io.BytesIO(), 0
+    for record in sheet.records():
+        rows += 1
+        records.write(record.encode())
+        if records.tell() > max_bytes:
+            raise Swollen(
+                f"with the header's names on every row, the body is over {max_bytes} bytes at row {rows}: "
+                "send it in smaller pieces, as `sidecar send` does"
+            )
+    return Framed(records.getvalue(), rows), replace(settled, text=True, delimiter=sheet.delimiter)
 
 
 def may_be_clean(content_type: str, options: Options) -> bool:

@@ -1,5 +1,6 @@
 """Checks JSON rows against a table's columns."""
 
+import math
 import re
 from collections.abc import Sequence
 
@@ -7,7 +8,7 @@ from msgspec import Struct
 
 from sidecar.formats import get_format
 from sidecar.formats.base import Framed, FramingError
-from sidecar.model import Column, Pairs
+from sidecar.model import Column, Pairs, UserError
 from sidecar.schema.names import Names
 from sidecar.schema.options import Options
 from sidecar.schema.rules import rule_for
@@ -102,7 +103,7 @@ class Checker:
             )
         return Framed(body, rows) if one_a_line else None
 
-    def check(self, framed: Framed) -> Checked:
+    def check(self, framed: Framed, max_rejects: float = math.inf) -> Checked:
         """Sorts records into good and bad. A good one is rewritten only if ClickHouse might misread it."""
         if self._count_good(framed.data) == framed.rows:
             return Checked(framed.data, framed.rows, [])
@@ -120,6 +121,11 @@ class Checker:
                     rejects.append(outcome)
                 else:
                     good.append(outcome)
+            if len(rejects) > max_rejects:
+                raise UserError(
+                    f"over {max_rejects:,} rows are invalid, so nothing was stored: mend them, or send fewer "
+                    f"at once. Row {rejects[0].index + 1}: {rejects[0].error}"
+                )
         return Checked(framed.data if good == records else b"".join(good), len(good), rejects)
 
     def _rewrite(self, index: int, record: bytes) -> bytes | Reject:

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from sidecar.intake import screen
 from sidecar.testing import eventually
 from tests.intake.support import numbered
 
@@ -39,6 +40,19 @@ async def test_errors_are_capped(start_sidecar, database):
     await database.create("t", "n UInt8")
     reply = await (await start_sidecar()).ingest("t", numbered(range(1000)))
     assert (reply["accepted"], reply["dead_lettered"], len(reply["errors"])) == (256, 744, 100)
+
+
+async def test_a_small_body_cannot_take_much_memory(start_sidecar, database, monkeypatch):
+    """Neither by a long name that each row would repeat, nor by the number of its errors."""
+    monkeypatch.setattr(screen, "MAX_REJECTS", 50)
+    await database.create("t", "n UInt8")
+    sidecar = await start_sidecar()
+    reply = await sidecar.post("t", b"n," + b"x" * 50_000 + b"\n" + b"1,1\n" * 2000, ignore_unknown=True)
+    assert reply.status == 413 and "smaller pieces" in reply.json["error"]
+    reply = await sidecar.post("t", numbered(range(307)))
+    assert reply.status == 400 and "over 50 rows are invalid" in reply.json["error"]
+    assert not sidecar.app.context.namespace.lanes
+    assert (await sidecar.ingest("t", numbered(range(306))))["dead_lettered"] == 50
 
 
 @pytest.mark.parametrize(
