@@ -206,6 +206,7 @@ class Sidecar:
         context.crew.hurry()  # some of those requests are waiting for delivery
         while context.in_hand and time.monotonic() < deadline - seconds / 2:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
+        await self._plugins.resign()
         await context.crew.stop(deadline - time.monotonic())
         context.intake.stop_waiting()
         if context.opened:

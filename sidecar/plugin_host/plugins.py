@@ -30,6 +30,7 @@ from sidecar.settings import Settings
 from sidecar.tasks import Tasks
 
 _STRICTNESS = (Allow, Defer, Keep, Refuse)
+_RESIGN_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,11 @@ class Plugins:
             return UserError(str(error)) if isinstance(error.__cause__, UserError) else error
         self.running[plugin.name] = plugin
         return None
+
+    async def resign(self) -> None:
+        """Ends the singletons, which others may start as soon as this sidecar leaves the namespace."""
+        if ending := [self._tasks.spawn(p.resign(), f"{p.name} resigns") for p in self.running.values()]:
+            await asyncio.wait(ending, timeout=_RESIGN_SECONDS)
 
     async def stop(self) -> None:
         await self._tasks.stop()

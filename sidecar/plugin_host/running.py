@@ -35,6 +35,7 @@ class Running:
         self._services = services
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
+        self._singletons = Tasks()
         self._errors: asyncio.Queue[InsertError] = asyncio.Queue(_WAITING_EVENTS)
         self._collectors: list[Counter | Gauge] = []
         self._closers: list[Callable[[], Awaitable[None]]] = []
@@ -50,13 +51,19 @@ class Running:
         self._stopped = True
         with contextlib.suppress(PluginFailed):
             await self.caller.call("stop", self._tasks.stop)
-        if self._has_singletons:
-            await self._services.resign(self.name)
+        await self.resign()
         while self._closers:
             with contextlib.suppress(PluginFailed):
                 await self.caller.call("stop", self._closers.pop())
         while self._collectors:
             self._services.metrics.registry.unregister(self._collectors.pop())
+
+    async def resign(self) -> None:
+        """Ends its singletons, and only then lets another sidecar start them."""
+        if self._has_singletons:
+            with contextlib.suppress(PluginFailed):
+                await self.caller.call("stop", self._singletons.stop)
+            await self._services.resign(self.name)
 
     async def call(self, hook: str, argument: object) -> Any:
         implementation = self.hooks[hook]
@@ -90,10 +97,13 @@ class Running:
             raise UserError("spawn takes an async function, so that it can run it again: remove the ()")
 
         def start() -> None:
-            if not self._services.trial and not self._stopped:
-                self._tasks.spawn(
-                    self._lead(work) if singleton else self._supervise(work), f"{self.name} task"
-                )
+            if self._services.trial or self._stopped:
+                return
+            if singleton:
+                self._has_singletons = True
+                self._singletons.spawn(self._lead(work), f"{self.name} lease")
+            else:
+                self._tasks.spawn(self._supervise(work), f"{self.name} task")
 
         self._loop.call_soon_threadsafe(start)
 
@@ -135,11 +145,10 @@ class Running:
             pause = min(pause * 2, 10)
 
     async def _lead(self, work: Callable[[], Awaitable[None]]) -> None:
-        self._has_singletons = True
         while True:
             while not await self._services.leads(self.name, leading=False):  # noqa: ASYNC110
                 await asyncio.sleep(0.5)
-            task = self._tasks.spawn(self._supervise(work), f"{self.name} singleton")
+            task = self._singletons.spawn(self._supervise(work), f"{self.name} singleton")
             while not task.done() and await self._services.leads(self.name, leading=True):
                 await asyncio.wait([task], timeout=1)
             if task.done():
