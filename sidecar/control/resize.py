@@ -51,6 +51,8 @@ class Resizer:
     def __init__(self, namespace: Namespace, metrics: Metrics) -> None:
         self._namespace = namespace
         self._metrics = metrics
+        self._had: dict[tuple[str, Pool], int] = {}
+        """The last of our own budgets that was in force."""
 
     async def decide(
         self, settings: Settings, plugins: Plugins, *, dry_run: bool = False, only_deferred: bool = False
@@ -86,6 +88,7 @@ class Resizer:
             await budget.ledger.update(lambda ledger: replace(ledger, wanted=wanted))
             return 0
         await budget.ledger.update(lambda ledger: replace(ledger, budget=event.new, wanted=0))
+        self._had[event.tenant, pool] = event.new
         observers = [plugin.name for plugin in plugins.observers]
         deleted = sum([await dropping.carry_out(drop, self._metrics, observers) for drop in decision.drops])
         for lane in self._namespace.existing(event.tenant):
@@ -108,6 +111,10 @@ class Resizer:
                 if only_deferred and record.value.wanted != new:
                     continue
                 ledger = await record.load()
+                if ledger.budget == new:
+                    self._had[name, pool] = new
+                elif ledger.budget and self._had.get((name, pool)) == new:
+                    continue  # another sidecar has changed it since, and our settings have not
                 if ledger.wanted == new if only_deferred else ledger.budget != new or ledger.wanted:
                     yield name, pool, ledger.budget, int(new)
 
