@@ -23,12 +23,12 @@ class Fault(NamedTuple):
 
 async def kill_sidecar(world, target, seconds):
     await world.sidecar.kill()
-    await world.sidecar.start(ready=False)
+    await _start_again(world.sidecar)
 
 
 async def stop_sidecar(world, target, seconds):
     assert await world.sidecar.terminate() == 0
-    await world.sidecar.start(ready=False)
+    await _start_again(world.sidecar)
 
 
 async def freeze_sidecar(world, target, seconds):
@@ -92,6 +92,18 @@ async def pause(world, target, seconds):
     await _order(world, "pause", table="plain")
     await asyncio.sleep(seconds)
     await _order(world, "resume", table="plain")
+
+
+async def _start_again(sidecar):
+    """As a supervisor would. A start may fail, but only because its NATS was killed in the middle of it."""
+    while True:
+        seen = len(sidecar.output)
+        try:
+            return await sidecar.start(ready=False)
+        except AssertionError:
+            if "nats-server did not start (exit status -9)" not in sidecar.output[seen:]:
+                raise
+        await sidecar.process.wait()
 
 
 def _writes_rows(exchange):

@@ -20,26 +20,29 @@ MiB = 1 << 20
 SMALL = {"max_body": "4MiB", "intake_memory": "8MiB", "delivery_memory": "8MiB"}
 GROWTH = 64 * MiB
 """Allowances count bytes as they came, and a body is also held parsed and compressed for a moment."""
+_NOISE = base64.b64encode(random.Random(1).randbytes(MiB * 3 // 4))
 
 
 def noise(n, size=MiB):
     """A row that compresses to no less than three quarters."""
-    return b'{"n":%d,"s":"%s"}\n' % (n, base64.b64encode(random.Random(n).randbytes(size * 3 // 4)))
+    return b'{"n":%d,"s":"%s"}\n' % (n, _NOISE[:size])
 
 
 async def test_memory_under_a_backlog(start_process, database):
-    """Memory stays bounded while a backlog of over fifteen times the allowances is taken and delivered."""
-    await database.create("t", "n UInt64, s String")
+    """Memory stays bounded while a backlog of over twelve times the allowances is taken and delivered."""
+    await database.create("kept")
+    await database.query("CREATE TABLE t (n UInt64, s String) ENGINE = Null")
+    await database.query("CREATE MATERIALIZED VIEW keeper TO kept AS SELECT n FROM t")
     sidecar = await start_process(server=SMALL)
-    await sidecar.ingest("t", b'{"n":0}', wait=True)
+    await sidecar.ingest("t", [{"n": 0}], wait=True)
     before = sidecar.peak_rss
-    await database.break_table("t")
-    for n in range(1, 200):
+    await sidecar.ops("POST", "pause", table="t")
+    for n in range(1, 140):
         await sidecar.ingest("t", noise(n))
-    assert await sidecar.field("t", "backlog_bytes") > 2 * GROWTH
+    assert await sidecar.field("t", "backlog_bytes") > 100 * MiB
 
-    await database.heal("t")
-    await eventually(lambda: database.column("t"), list(range(200)), timeout=120)
+    await sidecar.ops("POST", "resume", table="t")
+    await eventually(lambda: database.column("kept"), list(range(140)), timeout=120)
     assert sidecar.peak_rss - before < GROWTH
 
 

@@ -113,7 +113,7 @@ async def test_restart_while_clickhouse_is_down(start_process, tmp_path):
 
 
 async def test_dev(new_process):
-    """The curl lines that `sidecar dev` prints store a row and read it back. Ctrl-C leaves nothing running."""
+    """The curl lines that `sidecar dev` prints store a row and read it back. Ctrl-C ends it all."""
     need("curl")
     sidecar = new_process(arguments=["dev"], base={}, clickhouse={"database": "default"})
     await sidecar.start()
