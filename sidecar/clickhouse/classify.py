@@ -35,6 +35,7 @@ _IN_EXPRESSION = re.compile(r"while executing 'FUNCTION |while converting (?:sou
 _BAD_HEADER = re.compile(
     r"(?:Code: 117\. DB::Exception: )+(?:Unknown field found in format header|Unknown column with name)"
 )
+_CLOSING_NAME = re.compile(r"\. \([A-Z][A-Z_\d]+\)")
 _AT_ROW = re.compile(r"\(at row (\d{1,12})\)|is violated at row (\d{1,12})")
 
 
@@ -73,7 +74,8 @@ def _judge(status: int, code: int, message: str) -> tuple[Kind, bool]:
     if code in _STATEMENT or _BAD_HEADER.match(message) or _IN_SETTING.search(tail):
         return Kind.STATEMENT, True
     if code in _ROW or _IN_INPUT.search(tail) or _IN_EXPRESSION.search(message):
-        return Kind.ROW, True
+        # A message that was cut short may have lost the words that blame a view.
+        return Kind.ROW, bool(_CLOSING_NAME.search(tail))
     return Kind.TABLE, False
 
 

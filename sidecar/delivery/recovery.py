@@ -59,15 +59,17 @@ class Recovery:
 
     async def probe(self) -> None:
         """Raises `Stuck` unless the table seems to take inserts again. It reads nothing from the lane."""
-        shift, parking = self._shift, self._progress.cursor.parking
+        shift, cursor = self._shift, self._progress.cursor
         self._forced = False
         await self.check_server()
         if failure := await shift.inserter.probe():
             shift.count_failure(failure, 0)
             raise Stuck(failure)
-        if parking:
+        if parking := cursor.parking:
             if parking.witness:
                 await self._insert_witness(parking.witness)
+            elif cursor.intent and cursor.trouble and cursor.trouble.kind is Kind.VIEW:
+                return  # the batch that failed is not parked yet, and its next try is the proof
             self._verdicts = {}
             shift.end_trouble()
             await self._progress.save(parking=None, healed=self._progress.cursor.healed + parking.returns)

@@ -58,7 +58,8 @@ def refused(search: Search, hint: int | None) -> Search:
 
 def found_bad(search: Search) -> Search:
     """After an attempt of one row was refused."""
-    rows = ranges.minus(search.rows, attempt(search))
+    tried = attempt(search)
+    rows = ranges.minus(search.rows, tried)
     left, bad, run = ranges.count(rows), search.bad + 1, search.run + 1
     after = replace(
         search, rows=rows, suspects=0, singles=search.singles[1:], bad=bad, run=run, tries=search.tries + 1
@@ -70,6 +71,9 @@ def found_bad(search: Search) -> Search:
         after = replace(after, window=max(_SMALLEST_WINDOW, min(search.window or left, left) // 4))
     if is_time_to_sample(bad, left):
         return replace(after, sampling=True, singles=sample(rows))
+    if is_time_to_sample(bad + 1, left):
+        # The rows that hints have passed over are likely good, and go in before a sample can condemn them.
+        return replace(after, suspects=ranges.count(ranges.within(rows, 0, tried[0][0])), stride=0)
     return after
 
 

@@ -91,6 +91,8 @@ class Sender:
             await self._divert_statement(failure)
         elif failure.kind not in (Kind.ROW, Kind.TOO_BIG):
             raise Stuck(failure)
+        elif failure.kind is Kind.ROW and not failure.refused and not await self._sifter.is_unparsable():
+            raise Stuck(replace(failure, kind=Kind.VIEW), "the error was cut short, and may be a view's")
         elif in_doubt and failure.kind is Kind.TOO_BIG and failure.code != TOO_MANY_PARTS:
             raise Stuck(failure, "the batch cannot be split, since an earlier try may have been written")
         elif not await self._clear_doubt():

@@ -3,7 +3,7 @@
 from sidecar import ranges
 from sidecar.clickhouse.classify import row_hint
 from sidecar.delivery import definitions, search
-from sidecar.delivery.dry_run import find_unparsable
+from sidecar.delivery.dry_run import Parse, find_unparsable
 from sidecar.delivery.remainder import Remainder, cause_of
 from sidecar.delivery.shift import Shift, Stuck
 from sidecar.model import Failure, Kind, Reason
@@ -38,16 +38,17 @@ class Sifter:
         )
         await self._remainder.divert([Verdict(rows, Cause(Reason.MOSTLY_BAD, last.code, error))])
 
+    async def is_unparsable(self) -> bool:
+        """If the current attempt is, it cannot have reached the table."""
+        if self._remainder.statement.shape.check is not None:
+            return False
+        parse = await self._parser()
+        failure = await parse(search.attempt(await self._remainder.state()))
+        return failure is not None and failure.kind is Kind.ROW
+
     async def _divert_unparsable(self, rows: Ranges, failure: Failure) -> bool:
         """Says whether there were any."""
-        shift, shape = self._shift, self._remainder.statement.shape
-        pieces, columns = await self._remainder.pieces(), (await definitions.fresh(shift)).columns
-
-        async def parse(which: Ranges) -> Failure | None:
-            shift.checkpoint()
-            return await shift.inserter.dry_run(shape, pieces.body(which), columns)
-
-        found = await find_unparsable(rows, parse)
+        found = await find_unparsable(rows, await self._parser())
         if found.unavailable and found.unavailable.kind is Kind.SERVER and not found.bad:
             raise Stuck(found.unavailable)
         await self._remainder.divert_each(
@@ -56,3 +57,13 @@ class Sifter:
         if found.hopeless:
             await self.give_up(found.hopeless, len(found.bad), failure)
         return bool(found.bad)
+
+    async def _parser(self) -> Parse:
+        shift, shape = self._shift, self._remainder.statement.shape
+        pieces, columns = await self._remainder.pieces(), (await definitions.fresh(shift)).columns
+
+        async def parse(which: Ranges) -> Failure | None:
+            shift.checkpoint()
+            return await shift.inserter.dry_run(shape, pieces.body(which), columns)
+
+        return parse

@@ -1,0 +1,49 @@
+"""What the engine says of a table."""
+
+import pytest
+
+from sidecar.clickhouse.client import Client
+from sidecar.clickhouse.describe import describe
+from sidecar.model import Table
+from sidecar.settings import ClickHouseSettings
+
+
+@pytest.fixture
+async def look(database):
+    client = Client(ClickHouseSettings(database.url))
+    yield lambda name: describe(client, Table(database.name, name))
+    await client.close()
+
+
+@pytest.mark.parametrize(
+    ("engine", "deduplicates"),
+    [
+        ("MergeTree ORDER BY n", False),
+        ("ReplacingMergeTree ORDER BY n SETTINGS non_replicated_deduplication_window = 5", True),
+        ("MergeTree ORDER BY n SETTINGS non_replicated_deduplication_window = 0", False),
+        ("Memory", False),
+        ("Null", None),
+    ],
+)
+async def test_whether_it_deduplicates(database, look, engine, deduplicates):
+    """Under any name."""
+    name = "it's `odd`"
+    await database.query(f"CREATE TABLE {database.quoted(name)} (n UInt8) ENGINE = {engine}")
+    assert (await look(name)).deduplicates is deduplicates
+
+
+@pytest.mark.parametrize(
+    ("alter", "changes"),
+    [
+        ("ADD CONSTRAINT k CHECK n > 0", True),
+        ("MODIFY COLUMN n String", True),
+        ("ADD COLUMN x Int64 MATERIALIZED intDiv(1, n)", True),
+        ("MODIFY SETTING table_readonly = 1", False),
+    ],
+)
+async def test_the_fingerprint(database, look, alter, changes):
+    """It changes with what can refuse a row, and not when a table is broken and healed by a setting."""
+    await database.create("t")
+    before = await look("t")
+    await database.query(f"ALTER TABLE t {alter}")
+    assert ((await look("t")).fingerprint != before.fingerprint) is changes
