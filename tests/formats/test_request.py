@@ -235,7 +235,7 @@ def test_invariants():
 
 @pytest.mark.parametrize(("name", "header"), [("TSV", b""), ("TSVWithNames", b"a\tb\n")])
 def test_an_open_array_in_tsv_swallows_no_neighbour(engine, name, header):
-    """Two bad bodies cannot make the good row between them part of a string, and a raw newline still works."""
+    """Two bad bodies cannot make the good row between them part of a string. A raw newline still works."""
     table = engine.table("a Array(String), b String")
     bodies = [b"['a\n", b"[]\tgood\n", b"[]\t']\ty\n", b"['x\ny']\tspans\n"]
     opened, good, closing, spanning = (frame_request(name, {}, header + body, COLUMNS) for body in bodies)

@@ -63,9 +63,10 @@ def read_wishes(given: Mapping[str, str]) -> Wishes | None:
         for name, value in given.items()
         if not (name in _NOT_STORED or name in _ONLY_WITH) and not _FAMILIES_NOT_STORED.match(name)
     }
-    # Our own tokens never match another insert's, which is all that insert_deduplicate=0 asks for.
-    deduplicates = setting(given, "insert_deduplicate", "1") != "0"
-    token = given.get("insert_deduplication_token", "") if deduplicates else ""
+    token = given.get("insert_deduplication_token", "")
+    # Alone, insert_deduplicate=0 is honoured by our tokens. Beside a token, its effect varies by version.
+    if token and setting(given, "insert_deduplicate", "1") == "0":
+        return None
     return Wishes(settings, token, setting(given, "wait_for_async_insert", "0") == "1")
 
 

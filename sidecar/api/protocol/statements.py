@@ -7,7 +7,7 @@ from sidecar.sql import MAX_STATEMENT_BYTES, TokenKind, tokenize
 
 _MAX_TOKENS = 48
 _NAME = r"(?:[\w$]+|\{ \w+ : IDENTIFIER \})"
-_FACT = r"(?:\d|(?:VERSION|REVISION|(?:SERVER)?TIMEZONE|DISPLAYNAME|CURRENTDATABASE|CURRENTUSER) \( \))"
+_FACT = r"(?:\d|'PING'|(?:VERSION|REVISION|(?:SERVER)?TIMEZONE|DISPLAYNAME|CURRENT(?:DATABASE|USER)) \( \))"
 _SETTING = r"(?:NAME|VALUE|READONLY|\d)"
 _HANDSHAKE = re.compile(
     rf"(?:SELECT (?:{_FACT}(?: AS \w+)? (?:, )?)+"
@@ -22,8 +22,8 @@ _CHANGES_DATABASE = re.compile(r"USE |SET (?:.* )?DATABASE ")
 
 
 def outline(text: bytes) -> str:
-    """The first tokens in upper case, each followed by a space; `_` for a quoted name, `'` for a string."""
-    stand_ins = {TokenKind.NAME: b"_", TokenKind.STRING: b"'", TokenKind.ERROR: b"?"}
+    """The first tokens in upper case, each followed by a space, with `_` for a quoted name."""
+    stand_ins = {TokenKind.NAME: b"_", TokenKind.ERROR: b"?"}
     tokens = list(islice(tokenize(text, MAX_STATEMENT_BYTES), _MAX_TOKENS))
     more = len(tokens) == _MAX_TOKENS or len(text) > MAX_STATEMENT_BYTES
     words = b"".join(stand_ins.get(token.kind, token.text.upper()) + b" " for token in tokens)

@@ -1,0 +1,100 @@
+"""What clients ask before they insert is answered through an outage, and nothing else is."""
+
+import pytest
+
+from sidecar.api.protocol.memory import MAX_REPLY_BYTES, Memory
+from sidecar.api.protocol.statements import changes_database, changes_session, is_handshake, outline
+from tests.api.protocol.support import basic, fate, send
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("SELECT 1", True),
+        ("SELECT 'ping'", True),
+        ("SELECT 'a secret'", False),
+        ("SELECT displayName(), version(), revision(), timezone()", True),
+        ("select 1 AS check\n FORMAT Native", True),
+        ("SELECT name, value, readonly FROM system.settings LIMIT 10000\n FORMAT Native", True),
+        ("/* c */ DESC `a b`.t;", True),
+        ("DESCRIBE TABLE {t:Identifier}", True),
+        ("SELECT 1 FROM t", False),
+        ("SELECT now()", False),
+        ("SELECT name FROM users", False),
+        ("SELECT name FROM system.settings UNION ALL SELECT name FROM users", False),
+        ("DESCRIBE s3('bucket', 'key', 'secret')", False),
+        ("DESCRIBE (SELECT 1)", False),
+        ("SELECT " + "1, " * 23 + "1 FROM t", False),
+    ],
+)
+def test_no_query_of_users_data_is_a_handshake(text, expected):
+    """Only facts about the server, and the columns of a named table."""
+    assert is_handshake(outline(text.encode())) is expected
+
+
+@pytest.mark.parametrize(
+    ("text", "changes", "moves"),
+    [
+        ("use a", True, True),
+        ("-- c\nSET ROLE r", True, False),
+        ("CREATE OR REPLACE TEMPORARY TABLE t (n UInt8)", True, False),
+        ("BEGIN TRANSACTION", True, False),
+        ("CREATE TABLE temporary (n UInt8)", False, False),
+        ("SELECT 'SET a = 1'", False, False),
+    ],
+)
+def test_statements_that_leave_state_in_a_session_are_known(text, changes, moves):
+    """By their tokens, not by their text."""
+    words = outline(text.encode())
+    assert (changes_session(words), changes_database(words)) == (changes, moves)
+
+
+async def test_the_last_good_reply_stands_in(start_sidecar, database, proxy):
+    """For a new session and after a restart; not for another login, format or database, nor for data."""
+    await database.create("t")
+    sidecar, stranger = await start_sidecar(clickhouse={"url": proxy.url}), basic("other", "x")
+    await send(sidecar, "DESCRIBE t")
+    await database.query("ALTER TABLE t ADD COLUMN added String")
+    good = await send(sidecar, "DESCRIBE t", session_id=database.name, query_id="1")
+    assert b"added" in good.body and "X-Sidecar-Remembered" not in good.headers
+    await send(sidecar, "DESCRIBE t", headers=stranger)
+    await send(sidecar, "SELECT count() FROM t")
+    assert fate(await send(sidecar, "DESCRIBE nothing")) == 60
+
+    await proxy.stop()
+    await sidecar.restart()
+    again = await send(sidecar, "DESCRIBE t", session_id="new", query_id="2")
+    assert (again.body, again.headers["Content-Type"]) == (good.body, good.headers["Content-Type"])
+    assert (again.headers["X-Sidecar-Remembered"], again.headers["X-ClickHouse-Query-Id"]) == ("1", "2")
+    for query, options in [
+        ("DESCRIBE t", {"headers": stranger}),
+        ("DESCRIBE t", {"default_format": "JSON"}),
+        ("DESCRIBE t", {"database": "default"}),
+        ("DESCRIBE nothing", {}),
+        ("SELECT count() FROM t", {}),
+    ]:
+        assert fate(await send(sidecar, query, **options)) == 210
+    pings = [
+        await sidecar.request("GET", f"{sidecar.url}/ping", headers=headers) for headers in ({}, stranger)
+    ]
+    assert [ping.status for ping in pings] == [200, 503]
+
+
+async def test_a_hung_server_is_not_waited_for(start_sidecar, proxy):
+    """If there is a reply to stand in."""
+    sidecar = await start_sidecar(clickhouse={"url": proxy.url})
+    await send(sidecar, "SELECT 1")
+    proxy.hang()
+    assert (await send(sidecar, "SELECT 1")).body == b"1\n"
+    assert (await sidecar.request("GET", f"{sidecar.url}/ping")).body == b"Ok.\n"
+
+
+async def test_memory_is_bounded(start_sidecar):
+    """The oldest replies make room."""
+    state = (await start_sidecar()).app.context.namespace.state
+    memory = Memory(state)
+    for question in range(40):
+        await memory.keep(question, bytes(MAX_REPLY_BYTES), {})
+    restarted = Memory(state)
+    kept = [question for question in range(40) if await restarted.recall(question)]
+    assert 39 in kept and len(kept) * MAX_REPLY_BYTES <= 8 << 20
