@@ -1,14 +1,19 @@
 """Ports and child processes for the servers that these tests start."""
 
 import contextlib
+import secrets
 import socket
 import subprocess
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
+    """From below the range of port 0, so that no other test is given one before it is used."""
+    ports = set()
+    while len(ports) < count:
+        port = 15_000 + secrets.randbelow(15_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.add(port)
+    return list(ports)
 
 
 @contextlib.contextmanager

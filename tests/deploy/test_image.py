@@ -62,8 +62,7 @@ def build(folder):
     tools.mkdir()
     (tools / "python").symlink_to(Path(sys.executable).resolve())
     (tools / "nats-server").symlink_to(Path(sys.executable).parent / "nats-server")
-    quick = {"CFLAGS": "-O0 -g0", "CXXFLAGS": "-O0 -g0", "PIP_COMPILE": "false"}
-    environment = os.environ | quick | {"PATH": f"{tools}{os.pathsep}{os.defpath}"}
+    environment = os.environ | {"PATH": f"{tools}{os.pathsep}{os.defpath}", "PIP_COMPILE": "false"}
     for line in instructions(BUILD_STAGE, "RUN"):
         command = line.replace(VENV, str(venv))
         done = subprocess.run(
