@@ -222,7 +222,11 @@ async def test_a_plugin_that_will_not_stop_is_left_behind(start_sidecar):
 
 async def test_a_singleton_runs_once_and_moves(start_sidecar):
     """Two sidecars never run it together, and the survivor goes on from what was remembered."""
-    active, crowd, recalled = [], [], []
+    active, crowd, recalled, stayed, members = [], [], [], [], {}
+
+    async def is_member(name):
+        await members[name].look()
+        return members[name].me.id in members[name].alive
 
     def named(name):
         async def setup(host):
@@ -235,19 +239,24 @@ async def test_a_singleton_runs_once_and_moves(start_sidecar):
                     recalled.append((name, before))
                     await asyncio.Event().wait()
                 finally:
+                    stayed.append(bool(await is_member(name)))
                     active.remove(name)
 
             host.spawn(work, singleton=True)
 
         return {"p": plugin(setup=setup)}
 
-    sidecars = {name: await start_sidecar(with_plugins=named(name)) for name in "ab"}
-    await eventually(lambda: all(len(s.app.context.namespace.members.alive) == 2 for s in sidecars.values()))
+    sidecars = {}
+    for name in "ab":
+        sidecars[name] = await start_sidecar(with_plugins=named(name))
+        members[name] = sidecars[name].app.context.namespace.members
+    await eventually(lambda: all(len(each.alive) == 2 for each in members.values()))
     (leader,) = await eventually(lambda: recalled and active == [recalled[-1][0]] and list(active))
     await sidecars.pop(leader).stop()
     (survivor,) = sidecars
     await eventually(lambda: recalled[-1], (survivor, {"by": leader}))
     assert set(crowd) == {1}
+    assert set(stayed) == {True}  # once it has left, another may start at any moment
 
 
 async def test_the_host_lends_clickhouse_and_status(start_sidecar, database):

@@ -1,8 +1,9 @@
 """The one task of a namespace that samples the lanes and sends the alerts."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Coroutine, Iterable, Sequence
 
 import aiohttp
 import msgspec
@@ -16,6 +17,7 @@ from .evaluator import Evaluator
 from .settings import Settings
 
 _MAX_UNSENT = 2000
+_GRACE_SECONDS = 2
 _REMEMBERED_IN_FULL = 100
 """Of the rest only the names and times are kept, since `remember` takes about 1 MB."""
 
@@ -65,7 +67,7 @@ class Watch:
                 self._host.log.warning("cannot see the lanes; alerts stay as they are", error=str(error))
             else:
                 self._announce(self._evaluator.sample(lanes, time.time()))
-                await self._save()
+                await _finish(self._save())
                 self._sampled.set()
             await asyncio.sleep(self._settings.interval)
 
@@ -107,9 +109,7 @@ class Watch:
                 self._sampled.clear()
                 try:
                     while batch := self._unsent[:size]:
-                        await self._post(session, batch)
-                        del self._unsent[: len(batch)]
-                        await self._save()
+                        await _finish(self._send(session, batch))
                     if self._settings.webhook_format == "alertmanager":  # it forgets what is not repeated
                         firing = list(self._evaluator.firing.values())
                         for start in range(0, len(firing), size):
@@ -119,6 +119,11 @@ class Watch:
                     if not complained:
                         self._host.log.warning("the webhook is down; alerts wait for it", error=str(error))
                     complained = True
+
+    async def _send(self, session: aiohttp.ClientSession, batch: Sequence[Alert]) -> None:
+        await self._post(session, batch)
+        del self._unsent[: len(batch)]
+        await self._save()
 
     async def _post(self, session: aiohttp.ClientSession, alerts: Sequence[Alert]) -> None:
         try:
@@ -146,6 +151,17 @@ class Watch:
     def _outline(self) -> object:
         """Changes when the memory must be written, and not with each new figure in an alert."""
         return set(self._evaluator.firing), list(self._unsent), self._evaluator.totals
+
+
+async def _finish(step: Coroutine[None, None, None]) -> None:
+    """A stop waits a moment for `step`, since a successor repeats what was done but not recorded."""
+    task = asyncio.create_task(step)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        with contextlib.suppress(TimeoutError, webhook.Undelivered):
+            await asyncio.wait_for(task, _GRACE_SECONDS)
+        raise
 
 
 def _brief(alerts: Iterable[Alert]) -> list[Alert]:

@@ -22,13 +22,17 @@ class Webhook:
         self.status = 200
         self.taken = []
         self.authorization = None
+        self.open = asyncio.Event()
+        self.open.set()
 
     async def handle(self, request):
         self.authorization = request.headers.get("Authorization")
         body = await request.json()
         if self.status == 200:
             self.taken.append(body)
-        return web.Response(status=self.status)
+        status = self.status
+        await self.open.wait()
+        return web.Response(status=status)
 
     def story(self):
         return [(body["name"], body["status"]) for body in self.taken]
@@ -165,6 +169,19 @@ async def test_a_successor_neither_repeats_nor_forgets(start, database, webhook,
     await eventually(webhook.story, ONCE)
 
 
+async def test_a_stop_lets_a_request_finish(webhook):
+    """So it is recorded as sent, and the successor does not repeat it."""
+    status = AsyncMock(return_value=[LaneStatus(tenant="a", table="db.t", queue_fill=1)])
+    webhook.open.clear()
+    host, task = watch(status, webhook_url=Secret(webhook.url))
+    await eventually(lambda: webhook.taken)
+    assert len(host.remember.await_args.args[0]["unsent"]) == 1
+    task.cancel()
+    webhook.open.set()
+    await asyncio.wait([task])
+    assert task.cancelled() and host.remember.await_args.args[0]["unsent"] == []
+
+
 async def test_slack_gets_text(start, database, webhook):
     """What ClickHouse echoes can mention no one, link nowhere and start no line."""
     echo = "<!channel> & <http://localhost|x>\\n[RESOLVED]"
@@ -241,11 +258,15 @@ async def test_a_bad_url_is_named_but_not_shown(start, url):
     assert "s3cret" not in str(caught.value)
 
 
-async def watch(status, samples, **settings):
+def watch(status, **settings):
     """Runs the plugin's task over made-up lanes, since a thousand real ones are slow to make."""
     host = Mock(settings=Settings(window=Duration(0.1), **settings), namespace="n", status=status)
     host.recall, host.remember = AsyncMock(return_value=None), AsyncMock()
-    task = asyncio.create_task(Watch(host).run())
+    return host, asyncio.create_task(Watch(host).run())
+
+
+async def watched(status, samples, **settings):
+    host, task = watch(status, **settings)
     await eventually(lambda: status.await_count > samples)
     task.cancel()
     await asyncio.wait([task])
@@ -255,7 +276,7 @@ async def watch(status, samples, **settings):
 async def test_idle_lanes_cost_no_write():
     """A thousand quiet lanes are only read, and a failure to read them is survived."""
     lanes = [LaneStatus(tenant="a", table=f"db.t{n}", delivered_total=n) for n in range(1000)]
-    host = await watch(AsyncMock(side_effect=[lanes, OSError("away"), *[lanes] * 600]), 3)
+    host = await watched(AsyncMock(side_effect=[lanes, OSError("away"), *[lanes] * 600]), 3)
     assert (host.remember.await_count, host.log.warning.call_count) == (0, 1)
 
 
@@ -264,7 +285,7 @@ async def test_a_thousand_failing_lanes_fit_in_memory(webhook):
     webhook.status = 503
     trouble = {"state": "parked", "scope": "table", "failing_seconds": 9, "last_error": "x" * 2000}
     lanes = [LaneStatus(tenant="default", table=f"analytics.events_{n}", **trouble) for n in range(1000)]
-    host = await watch(AsyncMock(return_value=lanes), 1, webhook_url=Secret(webhook.url))
+    host = await watched(AsyncMock(return_value=lanes), 1, webhook_url=Secret(webhook.url))
     (memory,) = host.remember.await_args.args
     assert len(memory["firing"]) == len(memory["unsent"]) == 2000
     assert len(msgspec.json.encode(memory)) < 800_000
