@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 
 from sidecar.plugin import Selection, quote_string
 
-# With these a statement is under 200 KB and 10,000 nodes; ClickHouse takes 256 KiB and 50,000 by default.
-_MAX_LISTED = 3500
-_MAX_RANGES = 300
-_SHORTEST_RANGE = 8
+# With these a statement is under 200 KB, and max_query_size is 256 KiB by default.
+_MAX_LISTED = 4000
+_MAX_RANGES = 50
+# ClickHouse spends far more on planning a range than on an item of a list.
+_SHORTEST_RANGE = 100
 
 _LAST_SECOND = 9 * 10**9  # of DateTime64(9), nearly
 

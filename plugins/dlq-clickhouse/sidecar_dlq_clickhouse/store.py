@@ -34,6 +34,9 @@ _READ = {
 }
 _DELETE = {"lightweight_deletes_sync": 2}
 
+_MISSING = (codes.NO_SUCH_TABLE, codes.NO_SUCH_DATABASE)
+_UNUSABLE = (codes.ACCESS_DENIED, codes.NO_SUCH_COLUMN)
+
 _TTL_RETRY_SECONDS = 30
 
 
@@ -126,24 +129,25 @@ class TableStore:
 
     async def _read(self, tenant: str, sql: str) -> list[dict[str, Any]]:
         """No rows where there can be no letters. Where there may be some out of reach, it raises."""
-        clickhouse = self._host.clickhouse(tenant)
         try:
-            return await clickhouse.query(sql, _READ)
+            return await self._host.clickhouse(tenant).query(sql, _READ)
         except ClickHouseError as error:
-            code = error.failure.code
-            if code not in (
-                codes.NO_SUCH_TABLE,
-                codes.NO_SUCH_DATABASE,
-                codes.ACCESS_DENIED,
-                codes.NO_SUCH_COLUMN,
-            ):
-                raise
-            if (await self._filled()).get(tenant) == self._name(tenant) and (
-                code in (codes.ACCESS_DENIED, codes.NO_SUCH_COLUMN)
-                or await is_detached(clickhouse, self._upkeep.table(clickhouse))
-            ):
+            if await self._may_hide_letters(tenant, error.failure.code):
                 raise
             return []
+
+    async def _may_hide_letters(self, tenant: str, code: int) -> bool:
+        if code not in (*_UNUSABLE, *_MISSING):
+            return True
+        if (await self._filled()).get(tenant) != self._name(tenant):
+            return False
+        clickhouse = self._host.clickhouse(tenant)
+        # A table that one server lacks may be on the others.
+        return (
+            code in _UNUSABLE
+            or clickhouse.replicas > 1
+            or await is_detached(clickhouse, self._upkeep.table(clickhouse))
+        )
 
     async def _filled(self) -> dict[str, str]:
         """By tenant, the table that this namespace has put letters in."""

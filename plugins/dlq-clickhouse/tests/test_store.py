@@ -125,13 +125,13 @@ async def test_long_errors_go_in_several_bodies(open_store, letter, monkeypatch,
 async def test_resolve_takes_only_what_is_named(open_store, letter, stored):
     """Not the letters between them, nor those of another table, tenant or namespace at the same place."""
     dice = random.Random(2)
-    letters = [letter(n, seq=1 + n // 700) for n in range(30_000)]
+    letters = [letter(n, seq=1 + n // 700) for n in range(18_000)]
     others = [letter(5, table="db.u"), letter(5, tenant="other"), letter(5, epoch="b")]
     store = open_store()
     for some in (letters, *([other] for other in others)):
         await add(store, some)
-    chances = [1, 0.5, 0.5, 0.9, 0.9, 0]
-    named = {x.position for n, x in enumerate(letters) if dice.random() < chances[n // 5000]}
+    chances = [1, 0.5, 0.9, 0.9, 0.995, 0]
+    named = {x.position for n, x in enumerate(letters) if dice.random() < chances[n // 3000]}
 
     await store.resolve("default", "db.t", [*named, letter(1, epoch="c").position])
 
@@ -144,12 +144,9 @@ def test_conditions_stay_small(letter):
     """A page of neighbours is one short condition, and no page makes one beyond max_query_size."""
     [whole] = naming(letter(n).position for n in range(20_000))
     assert len(whole) < 200
-    for skipped in (
-        lambda n: n % 2,
-        lambda n: n % 9 == 0,
-        lambda n: n % 22 in (8, 10, 12, 14, 16, 18, 20, 21),
-    ):
-        conditions = list(naming(letter(n).position for n in range(40_000) if not skipped(n)))
+    for period in (2, 100, 101):
+        conditions = list(naming(letter(n).position for n in range(20_000) if n % period))
+        assert len(conditions) <= 5
         assert max(map(len, conditions)) < 200_000
 
 
@@ -200,3 +197,12 @@ async def test_a_detached_table_is_not_an_empty_one(open_store, letter, database
     assert (await held(store), await store.count(ALL)) == ([], {})
     await add(store, [letter(1)])
     assert await held(store) == [letter(1)]
+
+
+async def test_a_replica_without_the_table_is_not_an_empty_one(open_store, letter, database):
+    """The others may have it, with its letters."""
+    await add(store := open_store(), [letter(0)])
+    await database.query("DROP TABLE sidecar_dead_letters SYNC")
+    store.host.client.replicas = 2
+    with pytest.raises(ClickHouseError):
+        await store.count(ALL)
