@@ -5,6 +5,7 @@ from sidecar import catalog
 from sidecar.model import LaneKey, Table
 from sidecar.queue.errors import NatsAway
 from sidecar.testing import eventually
+from tests.intake.support import patient  # noqa: F401
 
 
 def looks(proxy):

@@ -6,7 +6,10 @@ import pytest
 
 from sidecar.formats.compression import compress
 from sidecar.testing import eventually
-from tests.intake.support import Upload
+from tests.intake.support import (
+    Upload,
+    patient,  # noqa: F401
+)
 from tests.queue.support import KiB, MiB, noise
 
 ROW = b'{"n":1}\n'

@@ -7,6 +7,7 @@ from yarl import URL
 from sidecar.formats.compression import compress
 from sidecar.model import Table
 from sidecar.testing import eventually
+from tests.intake.support import patient  # noqa: F401
 
 NAMES = [
     "Ünï 表",

@@ -6,7 +6,14 @@ from yarl import URL
 
 from sidecar.testing import Database, eventually
 from tests import certificates
-from tests.intake.support import PADDED, Upload, fill, logging_as, numbered
+from tests.intake.support import (
+    PADDED,
+    Upload,
+    fill,
+    logging_as,
+    numbered,
+    patient,  # noqa: F401
+)
 from tests.queue.support import NO_LOGIN, OwnNats
 
 ACME = {"Authorization": "Bearer acme-key"}

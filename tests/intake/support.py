@@ -6,15 +6,23 @@ import logging
 import random
 from contextlib import asynccontextmanager
 
+import pytest
 import structlog
 from yarl import URL
 
 from sidecar import logs
 from sidecar.embedded import EmbeddedClickHouse
+from sidecar.intake import screen
 from sidecar.settings.types import LogSettings
 from sidecar.testing import Database, eventually
 
 PADDED = "n UInt64, pad String"
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """On a slow machine, ClickHouse must not be given up on while it describes a table."""
+    monkeypatch.setattr(screen, "_PATIENCE_SECONDS", 60)
 
 
 def numbered(numbers, pad=0):

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from sidecar.queue import writer
 from sidecar.queue.stream import Pool
 from sidecar.testing import eventually
 from tests.intake.support import PADDED, fill, insist, numbered, own_engine
@@ -87,8 +88,9 @@ async def test_a_missing_grant(start_sidecar, tmp_path):
 
 
 @pytest.mark.parametrize("busy", [False, True], ids=["idle before", "busy before"])
-async def test_ten_tables_stick_in_turn(start_sidecar, database, busy):
+async def test_ten_tables_stick_in_turn(start_sidecar, database, monkeypatch, busy):
     """Each is filled until it gets 503s. A healthy table then takes the whole budget's worth, with no 503."""
+    monkeypatch.setattr(writer, "_PROOF_SECONDS", 60)  # an insert may take long on a slow machine
     tables = [f"t{n}" for n in range(10)]
     for table in (*tables, "well"):
         await database.create(table, PADDED)

@@ -115,8 +115,9 @@ async def test_a_table_never_seen_is_checked_before_delivery(start_sidecar, data
     await eventually(lambda: database.column("t", "(n, d)"), [[1, "2026-12-31"]])
 
 
-async def test_a_clickhouse_that_hangs_does_not_hang_intake(start_sidecar, database, proxy):
+async def test_a_clickhouse_that_hangs_does_not_hang_intake(start_sidecar, database, proxy, monkeypatch):
     """Rows for a table never seen are taken while the question about it is still unanswered."""
+    monkeypatch.setattr(screen, "_PATIENCE_SECONDS", 0.05)
     await database.create("t")
     sidecar = await start_sidecar(clickhouse={"url": proxy.url, "timeout": "1h"})
     proxy.hang()

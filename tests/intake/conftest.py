@@ -1,0 +1,1 @@
+from tests.intake.support import patient  # noqa: F401
