@@ -145,6 +145,27 @@ async def test_a_reply_lost_just_before_the_table_broke(start, database, proxy):
     await returned(sidecar, database, 15)
 
 
+@pytest.mark.parametrize("fault", ["read_only", "view"])
+async def test_a_batch_in_doubt_returns_from_the_store(start_sidecar, database, proxy, fault):
+    """Its token survives the dead-letter table and a restart, so rows already written are not repeated."""
+    await database.create("t")
+    sidecar = await start_sidecar(
+        defaults=True, clickhouse={"url": proxy.url}, plugins={"parking": {"after": "50ms"}}
+    )
+    proxy.lose_replies(when=lambda exchange: writes_rows(exchange) and not proxy.hang())
+    await sidecar.ingest("t", rows(range(10)))
+    await eventually(lambda: proxy.lost)
+    await database.break_table("t", fault)
+    proxy.release()
+    await sidecar.ingest("t", rows(range(10, 15)))
+    await parked(sidecar, 15)
+    await eventually(lambda: sidecar.metric("sidecar_budget_used_bytes"), 0)
+    await sidecar.stop()
+    await database.heal("t")
+    await sidecar.start()
+    await returned(sidecar, database, 15)
+
+
 async def test_rows_return_after_a_restart(start, database):
     """A table that healed while the sidecar was down gets its rows at the next start."""
     await database.create("t")
