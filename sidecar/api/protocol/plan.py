@@ -3,9 +3,12 @@
 from collections.abc import Collection
 
 from sidecar.api.protocol.parameters import Wishes
-from sidecar.formats import Framed, FramingError, NotBufferable, frame_request, get_format
+from sidecar.formats import Format, Framed, FramingError, NotBufferable, frame_request, get_format
 from sidecar.model import LaneKey, Shape
 from sidecar.sql import Insert
+
+_ONE_SHAPE = ("JSONEachRow", "JSONCompactEachRow", "Values")
+"""These have no header, and nothing in a body makes it go alone."""
 
 
 class PassThrough(Exception):
@@ -29,21 +32,24 @@ class Plan:
         self._insert = insert
         self._in_url = lead[insert.data_offset :]
         self._wishes = wishes
-        self._last: tuple[object, Shape, bool] | None = None
+        self._settled: tuple[Format, Shape] | None = None
+        """Set once it is known that no body can change the shape."""
 
     def frame(self, body: bytes, columns: Collection[str] | None) -> tuple[Shape, bool, Framed]:
         """The rows' shape, whether that merges, and the rows. `columns` are the table's, if it needs them."""
-        insert, wishes = self._insert, self._wishes
+        insert, wishes, data = self._insert, self._wishes, self._in_url + body[self.skip :]
         try:
+            if settled := self._settled:
+                return settled[1], True, settled[0].frame_as_clickhouse(data)
             name, settings, framed = frame_request(
-                insert.format, wishes.settings, self._in_url + body[self.skip :], insert.names or columns
+                insert.format, wishes.settings, data, insert.names or columns
             )
         except NotBufferable as error:
             raise PassThrough(error.reason) from None
         except FramingError as error:
             raise PassThrough("malformed", str(error)) from None
-        found, last = (name, settings, framed.header), self._last
-        if not last or last[0] != found:
-            shape = Shape(name, insert.columns, framed.header, tuple(sorted(settings.items())), wishes.token)
-            last = self._last = found, shape, get_format(name, settings).merges
-        return last[1], last[2], framed
+        form = get_format(name, settings)
+        shape = Shape(name, insert.columns, framed.header, tuple(sorted(settings.items())), wishes.token)
+        if form.merges and name in _ONE_SHAPE:
+            self._settled = form, shape
+        return shape, form.merges, framed

@@ -34,7 +34,7 @@ class Planner:
         headers, server = request.headers, self._tenants.settings.server
         if headers.get("Content-Type", "").startswith("multipart/form-data"):
             # The body holds parameters and external tables, and is no part of the statement.
-            if call.lead and not isinstance(parse_insert(call.lead, complete=False), NotInsert):
+            if not isinstance(parse_insert(call.lead, complete=False), NotInsert):
                 self._refuse_if_confined(call, "a multipart form")
             raise PassThrough("form")
         body, whole, plan = b"", False, None
@@ -60,6 +60,8 @@ class Planner:
     ) -> Plan:
         """`parsed` is what the statement is; without it, `body` is whole."""
         parsed = parsed or parse_insert(call.lead + body, call.arguments)
+        if call.repeats:
+            self._refuse_if_confined(call, "a URL that gives a parameter twice")
         if not isinstance(parsed, Insert | Unbufferable):
             raise PassThrough("query")
         key, tenant = await self._lane(call, session, parsed), call.caller.tenant
@@ -95,17 +97,10 @@ class Planner:
         if reason is Reason.FUNCTION:
             return None
         database = insert.database or call.database
-        moved = (not database and self._sessions.has_moved(session)) or (
-            not insert.database and reason is Reason.SETTINGS
-        )
-        names = (database + insert.table).encode(errors="replace")
-        if (
-            moved
-            or call.repeats
-            or not 0 < len(names) <= MAX_NAME_BYTES
-            or not insert.table
-            or b"\0" in names
-        ):
+        moved = not database and self._sessions.has_moved(session)
+        # A SETTINGS clause that was not understood may name a database.
+        overridden = not insert.database and reason is Reason.SETTINGS
+        if moved or overridden or call.repeats or not _is_nameable(database, insert.table):
             self._refuse_if_confined(call, "an insert whose table is not certain")
             return None
         table = Table(database or await self._homes.of(caller), insert.table)
@@ -120,3 +115,8 @@ class Planner:
                 f"tenant {tenant.name} may write only to some tables, so {what} is not passed on: "
                 "put the statement in the URL, and name tables as database.table",
             )
+
+
+def _is_nameable(database: str, table: str) -> bool:
+    names = (database + table).encode(errors="replace")
+    return bool(table) and len(names) <= MAX_NAME_BYTES and b"\0" not in names

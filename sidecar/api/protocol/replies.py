@@ -13,7 +13,6 @@ from sidecar.queue.chunk import Cause
 from sidecar.queue.errors import NoAnswer
 
 _TEXT = "text/plain; charset=UTF-8"
-_SUMMARY = '{"read_rows":"%d","read_bytes":"%d","written_rows":"%d","written_bytes":"%d"}'
 _ERRORS = {
     400: (36, "BAD_ARGUMENTS"),
     401: (516, "AUTHENTICATION_FAILED"),
@@ -41,10 +40,10 @@ class QueryIds:
 
 
 def buffered(rows: int, size: int) -> web.Response:
-    summary = _SUMMARY % (rows, size, rows, size)
-    return web.Response(
-        headers={"Content-Type": _TEXT, "X-ClickHouse-Summary": summary, "X-Sidecar-Buffered": "1"}
+    summary = (
+        f'{{"read_rows":"{rows}","read_bytes":"{size}","written_rows":"{rows}","written_bytes":"{size}"}}'
     )
+    return web.Response(headers={"X-ClickHouse-Summary": summary, "X-Sidecar-Buffered": "1"})
 
 
 def awaited(rows: int, size: int, diverted: dict[int, Cause] | None) -> web.Response:

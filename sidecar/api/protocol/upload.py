@@ -62,8 +62,11 @@ class Upload:
         self._deadline = self._deadline or loop.time() + server.body_timeout
         try:
             while text.tell() < enough:
-                async with asyncio.timeout_at(self._deadline):
+                if self._request.content.is_eof():  # no wait, so no timer
                     data = await self._next_piece()
+                else:
+                    async with asyncio.timeout_at(self._deadline):
+                        data = await self._next_piece()
                 if not data:
                     for each in self._decoders:
                         each.finish()

@@ -96,10 +96,11 @@ async def test_passing_through_is_no_way_round_allow_tables(start_sidecar, datab
         ("INSERT INTO t SETTINGS max_threads = DEFAULT VALUES (1)", b"", {}),
         ("INSERT INTO t SELECT 1", b"", {}),
         (JSON, row, {"headers": {"Content-Type": "multipart/form-data; boundary=x"}}),
+        ("", b"--x", {"headers": {"Content-Type": "multipart/form-data; boundary=x"}}),
         ("INSERT INTO allowed VALUES (1)", b"", session),
     ]:
         assert fate(await send(sidecar, query, body, **options)) == 497, (query, options)
-    queries = "query=INSERT+INTO+allowed+VALUES(1)&query=INSERT+INTO+t+VALUES(1)"
+    queries = "query=SELECT+1&query=INSERT+INTO+t+VALUES(1)"
     twice = f"{sidecar.url}/?database={database.name}&{queries}"
     assert fate(await sidecar.request("POST", twice)) == 497
     assert fate(await send(sidecar, "INSERT INTO allowed SELECT 1")) == "passed"
