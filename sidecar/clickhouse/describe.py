@@ -6,7 +6,7 @@ import re
 from msgspec import Struct
 
 from sidecar.clickhouse.client import Client
-from sidecar.model import Column, Table
+from sidecar.model import ClickHouseError, Column, Failure, Kind, Table
 from sidecar.sql import quote_string, quote_table
 
 
@@ -32,6 +32,8 @@ async def describe(client: Client, table: Table) -> Definition:
         "any(create_table_query) AS ddl FROM system.tables "
         f"WHERE database = {quote_string(table.database)} AND name = {quote_string(table.name)}"
     )
+    if not found:  # an aggregate always gives a row
+        raise ClickHouseError(Failure(Kind.SERVER, 0, f"{client.url} did not answer as ClickHouse does"))
     facts = found[0]
     engine, ddl = facts["engine"], facts["ddl"]
     rules = ddl.rpartition(" SETTINGS ")[0] if " SETTINGS " in facts["full"] else ddl

@@ -5,7 +5,8 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from sidecar.clickhouse.client import Client
-from sidecar.model import ClickHouseError
+from sidecar.clickhouse.describe import describe
+from sidecar.model import ClickHouseError, Table
 from sidecar.settings import ClickHouseSettings
 from sidecar.units import Duration, Secret
 
@@ -80,10 +81,12 @@ async def test_a_redirect(connect, answering, status):
 
 
 async def test_a_server_that_is_not_clickhouse(connect, answering):
-    """It fails the ping, even with a 200."""
+    """It fails the ping and a look at a table, even with a 200."""
     for text in ("", "Welcome!"):
         url, _ = await answering(text=text)
         assert "did not answer as ClickHouse does" in (await connect(url).ping()).message
+        with pytest.raises(ClickHouseError, match="did not answer as ClickHouse does"):
+            await describe(connect(url), Table("d", "t"))
 
 
 async def test_an_error_page_that_echoes_the_login(connect, answering):
