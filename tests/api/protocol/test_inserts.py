@@ -224,9 +224,10 @@ async def test_a_failing_table_still_buffers(sidecar, database, fault):
     await lands(database, [1, 2])
 
 
-async def test_a_hung_server_still_buffers(sidecar, database, proxy):
+async def test_a_hung_server_still_buffers(sidecar, database, proxy, patience):
     """The trial of a new shape is not waited out."""
     await sidecar.reload(clickhouse={"timeout": "1h"})
+    patience(0.1)
     proxy.hang()
     assert [await insert(sidecar, n) for n in (1, 2)] == ["buffered"] * 2
     proxy.release()

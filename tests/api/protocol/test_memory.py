@@ -80,10 +80,11 @@ async def test_the_last_good_reply_stands_in(start_sidecar, database, proxy):
     assert [ping.status for ping in pings] == [200, 503]
 
 
-async def test_a_hung_server_is_not_waited_for(start_sidecar, proxy):
+async def test_a_hung_server_is_not_waited_for(start_sidecar, proxy, patience):
     """If there is a reply to stand in."""
     sidecar = await start_sidecar(clickhouse={"url": proxy.url})
     await send(sidecar, "SELECT 1")
+    patience(0.1)
     proxy.hang()
     assert (await send(sidecar, "SELECT 1")).body == b"1\n"
     assert (await sidecar.request("GET", f"{sidecar.url}/ping")).body == b"Ok.\n"
