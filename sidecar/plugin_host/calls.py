@@ -13,6 +13,7 @@ import structlog
 from sidecar.logs import Throttle
 from sidecar.metrics import Metrics
 from sidecar.model import ClickHouseError, UserError
+from sidecar.queue.errors import NatsAway
 
 log = structlog.get_logger()
 
@@ -53,7 +54,7 @@ class Caller:
 
     def failed(self, hook: str, error: BaseException) -> PluginFailed:
         self._metrics.plugin_failures.labels(self._plugin, hook).inc()
-        expected = isinstance(error, TimeoutError | ClickHouseError | UserError)
+        expected = isinstance(error, TimeoutError | ClickHouseError | UserError | NatsAway)
         text = str(error) if expected and str(error) else f"{type(error).__name__}: {error}"
         if self._complaints.allows(hook):
             log.error(
