@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib.metadata
+import json
 import re
 import secrets
 import shutil
@@ -39,6 +40,9 @@ _WEDGED = re.compile(
     r"will be DISABLED|disabling JetStream|[Cc]ritical write error"
     r"|(Error recreating stream|Failed restoring partial batch).*(no space left|quota exceeded)"
 )
+# A resize replaces a stream's config and then its checksum. After a crash between the two, the server
+# starts without the stream.
+_TORN = re.compile(r'Stream metafile "(.+)": checksums do not match "\w*" vs "(\w+)"')
 
 
 class EmbeddedNats:
@@ -87,8 +91,14 @@ class EmbeddedNats:
         binary = await asyncio.to_thread(_safe_binary, self._binary)
         _write_config(self._directory)
 
+        mended = False
+
         def on_line(line: str) -> None:
+            nonlocal mended
             _relay(line)
+            if (torn := _TORN.search(line)) and _mend_checksum(self._directory / torn[1], torn[2]):
+                mended = True
+                child.abort()
             if _WEDGED.search(line):
                 # Not SIGTERM: a clean shutdown would save an index of writes that never reached the disk.
                 child.abort()
@@ -96,10 +106,17 @@ class EmbeddedNats:
         child = Child(
             "nats-server", self._directory, r"Listening for client connections on .*:(\d+)", on_line
         )
-        listening = await child.start(
-            [binary, "--config", "nats.conf", "--port", str(self._port or -1)],
-            {"EMBEDDED_NATS_PASSWORD": f'"{self.password}"'},
-        )
+        try:
+            listening = await child.start(
+                [binary, "--config", "nats.conf", "--port", str(self._port or -1)],
+                {"EMBEDDED_NATS_PASSWORD": f'"{self.password}"'},
+            )
+        except UserError:
+            if not mended:
+                raise
+        if mended:
+            await child.wait()
+            return await self._launch()
         self._child, self._port = child, int(listening[1])
         return child
 
@@ -132,6 +149,17 @@ def _write_config(directory: Path) -> None:
         raise UserError(
             f"cannot write {config}: {error.strerror}. Mend that, or choose another server.data_dir"
         ) from error
+
+
+def _mend_checksum(config: Path, checksum: str) -> bool:
+    """Only for a config that is whole."""
+    try:
+        json.loads(config.read_bytes())
+        config.with_suffix(".sum").write_text(checksum)
+    except (OSError, ValueError):
+        return False
+    log.warning("mended the checksum of a stream whose resize was cut short", stream=config.parent.name)
+    return True
 
 
 def _relay(line: str) -> None:

@@ -1,6 +1,7 @@
 """SIGTERM, SIGHUP and kill -9, sent to a real process."""
 
 import asyncio
+import random
 import signal
 
 import aiohttp
@@ -79,6 +80,27 @@ async def test_sighup_reloads(start_process):
     sidecar.process.signal(signal.SIGHUP)
     assert (await eventually(lambda: sidecar.events("max_rose")))[0]["level"] == "error"
     assert await sidecar.probe() == 200
+
+
+async def test_crash_in_the_middle_of_a_resize(start_process, database):
+    """NATS replaces a stream's config, then its checksum. A crash between the two loses no row."""
+    sidecar = await start_process(batch=NEVER)
+    for table in "ab":
+        await database.create(table, "n UInt64, s String")
+        await sidecar.ingest(table, rows([1]))
+    checksums = {path: path.read_bytes() for path in sidecar.directory.glob("data/**/sidecar_*/meta.sum")}
+    for table in "ab":
+        await sidecar.ingest(table, [{"n": 2, "s": random.Random(1).randbytes(100_000).hex()}])
+    nats = sidecar.nats_pid
+    await sidecar.kill()
+    await eventually(lambda: is_gone(nats))
+    assert [path.read_bytes() != old for path, old in checksums.items()] == [True, True]
+    for path, old in checksums.items():
+        path.write_bytes(old)
+
+    await sidecar.start(batch={"max_wait": "20ms"})
+    for table in "ab":
+        await eventually(lambda table=table: database.column(table), [1, 2])
 
 
 async def test_kill_leaves_no_nats_and_loses_nothing(start_process, database):
