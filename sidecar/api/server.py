@@ -80,6 +80,8 @@ class Port:
 
     async def close(self) -> None:
         self.stop_listening()
+        if not self._runner.server:
+            await self._runner.setup()  # or an app that was never opened would not be cleaned up
         await self._runner.cleanup()
 
     def _connect(self) -> asyncio.Protocol:
