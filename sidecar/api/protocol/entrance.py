@@ -156,7 +156,9 @@ class Entrance:
                 await self._sessions.note(session, moved=statements.changes_database(words))
             plain = whole and request.path == "/" and not self._sessions.is_altered(session)
             if plain and caller.known and statements.is_handshake(words):
-                return await self._relay.handshake(request, call, upload)
+                key = await self._planner.described(call, call.lead + upload.text)
+                in_use = bool(key and context.intake.has_taken_rows(key))
+                return await self._relay.handshake(request, call, upload, even_if_missing=in_use)
         try:
             return await self._relay.forward(request, call, upload)
         except Unreachable:

@@ -4,6 +4,7 @@ import structlog
 from aiohttp import web
 
 from sidecar.api import access
+from sidecar.api.protocol import statements
 from sidecar.api.protocol.calls import Call, Calls
 from sidecar.api.protocol.homes import Homes
 from sidecar.api.protocol.parameters import read_wishes, reading_settings
@@ -87,6 +88,18 @@ class Planner:
         plan = Plan(key, parsed, call.lead, wishes._replace(settings=configured | wishes.settings))
         self._calls.keep(call, body, parsed, plan)
         return plan
+
+    async def described(self, call: Call, text: bytes) -> LaneKey | None:
+        """The lane of the table that `text` asks to have described, if inserts into it are buffered."""
+        if not (names := statements.described(text, call.arguments)):
+            return None
+        database, tenant = names[0] or call.database, call.caller.tenant.name
+        if not _is_nameable(database, names[1]):
+            return None
+        key = LaneKey(tenant, Table(database or await self._homes.of(call.caller), names[1]))
+        settings = self._tenants.settings
+        allowed = tenant in settings.tenants and settings.may_write(tenant, key.table)
+        return key if allowed and self._tenants.table(key).buffer else None
 
     async def _lane(self, call: Call, session: str, insert: Insert | Unbufferable) -> LaneKey | None:
         """Refuses a table that the tenant may not write to. None if it is not certain which is meant."""

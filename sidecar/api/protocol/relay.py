@@ -14,9 +14,11 @@ from sidecar.api.protocol.memory import MAX_REPLY_BYTES, Memory
 from sidecar.api.protocol.parameters import INCIDENTAL
 from sidecar.api.protocol.trials import PATIENCE_SECONDS
 from sidecar.api.protocol.upload import Upload
+from sidecar.clickhouse.classify import MISSING_CODES
 from sidecar.clickhouse.passthrough import NoReply, Passthrough, Reply
 
 _AWAY = (502, 503, 504)
+_OVERLOADED = frozenset({202})
 _HUNG_SECONDS = 5
 """After a server has kept one handshake waiting, the next ones are not put to it for this long."""
 _WATCH_SECONDS = 1
@@ -45,9 +47,12 @@ class Relay:
 
     async def ping(self, request: web.BaseRequest, call: Call, upload: Upload) -> web.StreamResponse:
         """For when inserts can be buffered, which makes the answer "Ok." whatever ClickHouse says."""
-        return await self._forward_or(replies.pong(), None, request, call, upload)
+        return await self._forward_or(replies.pong(), _OVERLOADED, None, request, call, upload)
 
-    async def handshake(self, request: web.BaseRequest, call: Call, upload: Upload) -> web.StreamResponse:
+    async def handshake(
+        self, request: web.BaseRequest, call: Call, upload: Upload, *, even_if_missing: bool
+    ) -> web.StreamResponse:
+        """`even_if_missing` is for a table whose inserts are buffered while it is gone, as in a migration."""
         caller = call.caller
         question = (
             (caller.tenant.name, caller.tenant.server, caller.login.user, call.database),
@@ -58,16 +63,19 @@ class Relay:
         stand_in = None
         if old := await self._memory.recall(question):
             stand_in = web.Response(body=old.body, headers=old.headers | {"X-Sidecar-Remembered": "1"})
-        return await self._forward_or(stand_in, question, request, call, upload)
+        codes = _OVERLOADED | MISSING_CODES if even_if_missing else _OVERLOADED
+        return await self._forward_or(stand_in, codes, question, request, call, upload)
 
     async def _forward_or(
         self,
         stand_in: web.Response | None,
+        codes: frozenset[int],
         question: object,
         request: web.BaseRequest,
         call: Call,
         upload: Upload,
     ) -> web.StreamResponse:
+        """`stand_in` is given if ClickHouse is away or silent, or answers with one of `codes`."""
         server = call.caller.tenant.server
         if stand_in is not None and time.monotonic() < self._hung_until.get(server, 0):
             return stand_in
@@ -80,7 +88,7 @@ class Relay:
                     body = await reply.start(MAX_REPLY_BYTES)
                     patience.reschedule(None)
                     code = reply.headers.get("X-ClickHouse-Exception-Code")
-                    if stand_in is not None and (reply.status in _AWAY or code == "202"):
+                    if stand_in is not None and (reply.status in _AWAY or code in map(str, codes)):
                         return stand_in
                     if question and reply.status == 200 and not code and 0 < len(body) <= MAX_REPLY_BYTES:
                         headers = {

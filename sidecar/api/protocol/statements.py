@@ -1,9 +1,11 @@
 """The few kinds of statement, beside INSERT, that the sidecar must know when it sees them. Pure."""
 
 import re
+from collections.abc import Mapping
 from itertools import islice
 
 from sidecar.sql import MAX_STATEMENT_BYTES, TokenKind, tokenize
+from sidecar.sql.cursor import Cursor, OutOfText
 
 _MAX_TOKENS = 48
 _NAME = r"(?:[\w$]+|\{ \w+ : IDENTIFIER \})"
@@ -33,6 +35,19 @@ def outline(text: bytes) -> str:
 def is_handshake(words: str) -> bool:
     """Whether it asks only about the server or a table's columns, as clients do before they insert."""
     return bool(_HANDSHAKE.fullmatch(words))
+
+
+def described(text: bytes, params: Mapping[str, str]) -> tuple[str, str] | None:
+    """The database, empty if it names none, and the table of a handshake that is a DESCRIBE."""
+    try:
+        cursor = Cursor(text, params, complete=True)
+        if not (cursor.take(b"DESCRIBE") or cursor.take(b"DESC")):
+            return None
+        cursor.take(b"TABLE")
+        first = cursor.name()
+        return (first, cursor.name()) if cursor.take(b".") else ("", first)
+    except (ValueError, OutOfText):
+        return None
 
 
 def changes_session(words: str) -> bool:

@@ -4,7 +4,7 @@ import pytest
 
 from sidecar.api.protocol.memory import MAX_REPLY_BYTES, Memory
 from sidecar.api.protocol.statements import changes_database, changes_session, is_handshake, outline
-from tests.api.protocol.support import basic, fate, send
+from tests.api.protocol.support import basic, fate, insert, lands, send
 
 
 @pytest.mark.parametrize(
@@ -78,6 +78,27 @@ async def test_the_last_good_reply_stands_in(start_sidecar, database, proxy):
         await sidecar.request("GET", f"{sidecar.url}/ping", headers=headers) for headers in ({}, stranger)
     ]
     assert [ping.status for ping in pings] == [200, 503]
+
+
+async def test_a_missing_table_is_described_while_its_inserts_are_buffered(start_sidecar, database):
+    """So a client that asks first goes on through a migration. Any other missing table is an error."""
+    for table in ("t", "unused"):
+        await database.create(table)
+    sidecar, stranger = await start_sidecar(), basic("other", "x")
+    questions = ["DESCRIBE t", f"DESC TABLE `{database.name}`.t FORMAT JSON", "DESCRIBE unused"]
+    good = [await send(sidecar, question) for question in questions]
+    assert await insert(sidecar, 1) == "buffered"
+    await lands(database, [1])
+    await database.query("RENAME TABLE t TO old, unused TO older")
+
+    again = [await send(sidecar, question) for question in questions]
+    assert [reply.body for reply in again[:2]] == [reply.body for reply in good[:2]]
+    assert again[0].headers["X-Sidecar-Remembered"] == "1"
+    assert fate(again[2]) == fate(await send(sidecar, "DESCRIBE t", headers=stranger)) == 60
+    assert (await send(sidecar, "EXISTS t")).body == b"0\n"
+
+    await database.query("CREATE TABLE t (n UInt64, added String) ENGINE = Memory")
+    assert b"added" in (await send(sidecar, "DESCRIBE t")).body
 
 
 async def test_a_hung_server_is_not_waited_for(start_sidecar, proxy, patience):
