@@ -332,6 +332,7 @@ components:
         dead_lettered: {type: integer}
         errors: *rowErrors
         delivered: {const: false}
+        warning: {type: string, description: Names the columns whose times lost digits of their second}
     Lane:
       type: object
       required: [tenant, table, state, backlog_rows, backlog_bytes, oldest_seconds, dead_letters, last_error]

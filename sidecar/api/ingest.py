@@ -82,10 +82,12 @@ class Ingest:
             )
         rows, rejects = good.rows, invalid.rejects if invalid else ()
         extra = {"Idempotent-Replayed": "true"} if stored.receipt.duplicate else None
-        if not (wait or rejects or extra):
+        if not (wait or rejects or extra or screened.truncated):
             reply = b'{"accepted":%d,"dead_lettered":0,"errors":[]}' % rows
             return web.Response(body=reply, content_type="application/json")
         result: dict[str, Any] = {"accepted": rows, "dead_lettered": len(rejects), "errors": _errors(rejects)}
+        if screened.truncated:
+            result["warning"] = _truncation(screened.truncated)
         if not wait:
             return json_reply(result, headers=extra)
         skips = [reject.index - count for count, reject in enumerate(rejects)]
@@ -128,6 +130,13 @@ def _errors(rejects: Sequence[Reject]) -> list[dict[str, Any]]:
     ]
 
 
+def _truncation(columns: frozenset[str]) -> str:
+    return (
+        f"digits of a second that are finer than the column were dropped from {', '.join(sorted(columns))}: "
+        "truncate_times=true drops them faster and without this warning, and false refuses such rows"
+    )
+
+
 def _nothing_to_store(screened: Screened) -> Refusal:
     if not screened.invalid:
         return Refusal(
@@ -149,7 +158,7 @@ def _with_diverted(result: dict[str, Any], diverted: dict[int, Cause], skips: li
         {"row": row + bisect.bisect_right(skips, row) + 1, "error": diverted[row].error}
         for row in sorted(diverted)[:MAX_ERRORS]
     ]
-    return {
+    return result | {
         "accepted": result["accepted"] - len(diverted),
         "dead_lettered": result["dead_lettered"] + len(diverted),
         "errors": sorted(result["errors"] + late, key=lambda error: error["row"])[:MAX_ERRORS],

@@ -52,7 +52,11 @@ INVALID_ROWS = 3
 @click.option(
     "--epoch", type=click.Choice(["s", "ms", "us", "ns"]), help="The unit of times that are numbers."
 )
-@click.option("--truncate-times", flag_value="true", help="Drop what is finer than a time's column.")
+@click.option(
+    "--truncate-times/--no-truncate-times",
+    default=None,
+    help="Drop what is finer than a time's column, or refuse the row.",
+)
 @click.option("--decimal", type=click.Choice(["point", "comma"]), help="The decimal mark.")
 @click.option("--delimiter", type=click.Choice(["comma", "semicolon", "tab", "pipe"]))
 @click.option("--backslash", type=click.Choice(["text", "escape"]), help="What a backslash is in TSV.")
@@ -79,7 +83,7 @@ def send(
     from sidecar.cli.bookmark import bookmark_for
     from sidecar.cli.upload import Upload
 
-    options = {name: value for name, value in reading.items() if value}
+    options = {name: str(value).lower() for name, value in reading.items() if value is not None}
     key = read_secret(key_file, "SIDECAR_KEY")
     endpoint = Endpoint(url, key)
     with bookmark_for(file, (endpoint.url, tenant, table), piece_size, restart=restart) as bookmark:

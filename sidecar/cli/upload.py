@@ -61,6 +61,7 @@ class Upload:
         self._patience = patience
         self._set_aside = set_aside
         self._shown = 0
+        self._warned = ""
 
     def run(self, path: Path) -> None:
         """Returns once every row is stored or set aside. However it ends, it says how far it came."""
@@ -119,6 +120,9 @@ class Upload:
             say(f"row {before.rows + error['row']}: {error['error']}", err=True)
             if self._shown == _ERRORS_SHOWN:
                 say("Further invalid rows are counted, but not shown.", err=True)
+        if (warning := reply.get("warning")) and warning != self._warned:
+            self._warned = warning
+            report("warning", warning, err=True)
         invalid = aside = 0
         if status == 200 and "accepted" in reply:
             invalid = reply["dead_lettered"]

@@ -38,6 +38,7 @@ class Screened(NamedTuple):
     shape: Shape
     good: Framed
     invalid: Invalid | None = None
+    truncated: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -143,7 +144,8 @@ def _check(known: Known, body: bytes, content_type: str, options: Options, max_b
         return Screened(_shape(options, checked=False), framed)
     checked = checker.check(framed, MAX_REJECTS)
     invalid = Invalid(_shape(options, checked=False), checked.rejects) if checked.rejects else None
-    return Screened(_shape(options, checked=True), Framed(checked.data, checked.rows), invalid)
+    good = Framed(checked.data, checked.rows)
+    return Screened(_shape(options, checked=True), good, invalid, checked.truncated)
 
 
 @functools.lru_cache(256)

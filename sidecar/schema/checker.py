@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sidecar.formats import get_format
 from sidecar.formats.base import Framed, FramingError
@@ -13,7 +14,7 @@ from sidecar.schema.names import Names
 from sidecar.schema.options import Options
 from sidecar.schema.rules import rule_for
 from sidecar.schema.shortcut import Shortcut
-from sidecar.schema.values import Mismatch, Value, dump, load, quote, shorten
+from sidecar.schema.values import Mismatch, TooFine, Value, dump, load, quote, shorten
 
 _OPEN, _CLOSE = b"{}"
 _STRAY_NEWLINE = re.compile(rb"\n(?!(?<=\}\n)\{|\Z)")
@@ -45,6 +46,8 @@ class Checked(Struct, frozen=True):
     """The good records, framed and in order."""
     rows: int
     rejects: list[Reject]
+    truncated: frozenset[str] = frozenset()
+    """The columns in which a time lost digits of its second without `truncate_times`."""
 
 
 def insert_settings(options: Options) -> Pairs:
@@ -77,6 +80,11 @@ class Checker:
             c.name: rule_for(c.type, options, timezone) for c in columns if c.name not in self._unwritable
         }
         self._converters = {name: (quote(name) + ":", rule.convert) for name, rule in rules.items()}
+        self._truncating = {
+            c.name: rule_for(c.type, replace(options, truncate_times=True), timezone).convert
+            for c in columns
+            if options.truncate_times is None and "DateTime" in c.type
+        }
         shortcut = Shortcut(rules)
         self._count_good = shortcut.count
         self._needs_framing = not shortcut.is_thorough
@@ -110,13 +118,14 @@ class Checker:
         records = self._format.split(framed.data)
         good: list[bytes] = []
         rejects: list[Reject] = []
+        truncated: set[str] = set()
         for start in range(0, len(records), _GROUP):
             group = records[start : start + _GROUP]
             if self._count_good(b"".join(group)) == len(group):
                 good += group
                 continue
             for index, record in enumerate(group, start):
-                outcome = record if self._count_good(record) == 1 else self._rewrite(index, record)
+                outcome = record if self._count_good(record) == 1 else self._rewrite(index, record, truncated)
                 if isinstance(outcome, Reject):
                     rejects.append(outcome)
                 else:
@@ -126,9 +135,10 @@ class Checker:
                     f"over {max_rejects:,} rows are invalid, so nothing was stored: mend them, or send fewer "
                     f"at once. Row {rejects[0].index + 1}: {rejects[0].error}"
                 )
-        return Checked(framed.data if good == records else b"".join(good), len(good), rejects)
+        data = framed.data if good == records else b"".join(good)
+        return Checked(data, len(good), rejects, frozenset(truncated))
 
-    def _rewrite(self, index: int, record: bytes) -> bytes | Reject:
+    def _rewrite(self, index: int, record: bytes, truncated: set[str]) -> bytes | Reject:
         key = ""
         try:
             row = load(record.decode())
@@ -145,6 +155,11 @@ class Checker:
                 label, convert = self._converters[name]
                 try:
                     done[name] = label + convert(value)
+                except TooFine:
+                    if name not in self._truncating:
+                        raise
+                    done[name] = label + self._truncating[name](value)
+                    truncated.add(name)
                 except Mismatch:
                     # A cell of spaces is text to a String, and empty to any other type.
                     if not (self._text and isinstance(value, str) and value.isspace()):

@@ -26,8 +26,8 @@ class Options(Struct, frozen=True, kw_only=True, cache_hash=True):
 
     ignore_unknown: bool = False
     """Leave out keys that name no column."""
-    truncate_times: bool = False
-    """Drop the part of a time that is finer than its column."""
+    truncate_times: bool | None = None
+    """Drop the part of a time that is finer than its column. Unset, a second's digits go with a warning."""
     date_order: str = ""
     """`dmy` or `mdy`: how to read 03/04/2026."""
     epoch: str = ""
@@ -56,8 +56,9 @@ class Options(Struct, frozen=True, kw_only=True, cache_hash=True):
 
     def pairs(self) -> Pairs:
         """The choices that were made, sorted by name and spelt as query parameters."""
-        chosen = asdict(self).items()
-        return tuple(sorted((name, "true" if value is True else value) for name, value in chosen if value))
+        unset = asdict(Options())
+        chosen = [(name, word) for name, word in sorted(asdict(self).items()) if word != unset[name]]
+        return tuple((name, word if isinstance(word, str) else str(word).lower()) for name, word in chosen)
 
 
 def _stored(name: str, word: str) -> Any:

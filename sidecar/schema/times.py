@@ -7,7 +7,7 @@ from functools import cache
 from zoneinfo import ZoneInfo
 
 from sidecar.schema.options import Options
-from sidecar.schema.values import Mismatch, Rule, Value, quote
+from sidecar.schema.values import Mismatch, Rule, TooFine, Value, quote
 
 _DAY = (
     r"(?P<year>\d{4})(?P<dash>[-/.])(?P<month>\d\d?)(?P=dash)(?P<day>\d\d?)"
@@ -148,7 +148,7 @@ def moment(scale: int | None, zone_name: str, options: Options) -> Rule:
         moment, fraction = read(value)
         if len(fraction) > places and not options.truncate_times:
             remedy = "digits of its second would be lost, which truncate_times=true allows"
-            raise Mismatch(value, expected, remedy)
+            raise TooFine(value, expected, remedy)
         fraction = "." + fraction[:places].ljust(places, "0") if fraction and places else ""
         if fraction and (moment if moment.tzinfo else moment.replace(tzinfo=zone)) < _START:
             remedy = "ClickHouse 24.8 misreads a fraction of a second before 1970, so send whole seconds"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from json.encoder import encode_basestring as quote
 from typing import Any, NamedTuple, TypeAlias
 
-__all__ = ["Mismatch", "Number", "Rule", "Value", "dump", "load", "quote", "shorten"]
+__all__ = ["Mismatch", "Number", "Rule", "TooFine", "Value", "dump", "load", "quote", "shorten"]
 
 
 class Number(str):
@@ -30,6 +30,10 @@ class Mismatch(Exception):
     def under(self, step: str) -> "Mismatch":
         self.path = step + self.path
         return self
+
+
+class TooFine(Mismatch):
+    """A time with more digits to its second than its column keeps, as most clocks give."""
 
 
 class Rule(NamedTuple):

@@ -260,7 +260,7 @@ def test_accepted_values_read_back_the_same(ask, type_name):
     columns = [Column(line["name"], line["type"]) for line in described]
     body = "".join(f'{{"n":{n},"v":{text}}}\n' for n, (text, _) in enumerate(cases)).encode()
 
-    framed, options = read_rows(body, "", Options(), columns)
+    framed, options = read_rows(body, "", Options(truncate_times=False), columns)
     checked = Checker(columns, options).check(framed)
     ask("INSERT INTO $db.t FORMAT JSONEachRow", checked.data, **dict(insert_settings(options)))
 

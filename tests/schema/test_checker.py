@@ -101,7 +101,7 @@ def test_a_value_is_sent_as_clickhouse_reads_it(type_name, value, options, sent)
         ("Date", '"31/12/2026"', "date_order=dmy"),
         ("Date", "46085", "epoch=s"),
         ("Date", '"2026-03-04 10:00"', "truncate_times=true"),
-        ("DateTime", '"2026-03-04T10:00:00.5Z"', "truncate_times=true"),
+        ("DateTime", '"2126-03-04T10:00:00.5Z"', "to 2106-02-07"),
         ("DateTime", '"2026-03-29 02:30:00"', "Europe/Berlin skip"),
         ("DateTime", '"2026-03-04 10:00:00 EST"', "ISO 8601"),
         ("DateTime", "202612312359", "epoch=s"),
@@ -123,6 +123,22 @@ def test_a_value_that_would_change_is_refused(type_name, value, said):
     assert reject.value in reject.error
     assert reject.expected in reject.error
     assert len(reject.error) < 300
+
+
+@pytest.mark.parametrize(
+    ("type_name", "value"),
+    [
+        ("DateTime", '"2026-12-31T23:59:59.999Z"'),
+        ("Nullable(DateTime64(3))", '"2026-12-31T23:59:59.123999+00:00"'),
+        ("Array(DateTime)", "[1767225600.5]"),
+    ],
+)
+def test_a_clock_finer_than_its_column_is_cut_but_not_without_a_word(type_name, value):
+    """Unless the request chose: then it is cut in silence, or refused."""
+    unasked, asked = check_value(type_name, value), check_value(type_name, value, truncate_times=True)
+    assert (unasked.rows, unasked.data, unasked.truncated) == (1, asked.data, {"v"})
+    assert not asked.truncated
+    assert "truncate_times=true" in check_value(type_name, value, truncate_times=False).rejects[0].error
 
 
 def test_a_clean_body_is_not_copied():

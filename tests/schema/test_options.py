@@ -13,6 +13,7 @@ def test_options_survive_being_stored():
     options = replace(options, text=True, charset="cp1252", truncate_times=True)
     assert {options: "found"}[Options.from_pairs(options.pairs())] == "found"
     assert Options().pairs() == ()
+    assert Options.from_pairs(Options(truncate_times=False).pairs()).truncate_times is False
 
 
 def test_a_bad_parameter_names_the_choices():
