@@ -82,8 +82,9 @@ class Connection:
         faults: list[Exception] = []
 
         async def note(error: Exception) -> None:
-            faults.append(error)
-            del faults[:-1]
+            # A server that refuses the login hangs up, which can be reported after its reason.
+            if not faults or not isinstance(error, ConnectionResetError | BrokenPipeError):
+                faults[:] = [error]
             if self.generation and self._complaints.allows():
                 log.warning("NATS reported a fault", error=str(error) or type(error).__name__)
 
