@@ -10,6 +10,8 @@ from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
+from sidecar.testing.ports import Port
+
 _HOP_BY_HOP = ("Connection", "Keep-Alive", "Transfer-Encoding", "Expect")
 _TABLE_INSERT = re.compile(r"\s*INSERT\s+INTO\s++(?!(TABLE\s+)?FUNCTION\b)", re.IGNORECASE)
 _MAX_LINE = 1 << 20
@@ -42,7 +44,7 @@ class Proxy:
         self.requests: list[Exchange] = []
         self.lost = 0
         self._upstream = upstream_url.rstrip("/")
-        self._port = 0
+        self._port = Port()
         self._to_lose = 0
         self._lose_when: Callable[[Exchange], bool] = writes_rows
         self._flowing = asyncio.Event()
@@ -52,10 +54,10 @@ class Proxy:
 
     @property
     def url(self) -> str:
-        return f"http://127.0.0.1:{self._port}"
+        return f"http://{self._port.address}"
 
     async def start(self) -> None:
-        """Listens, on the same port as before if there was a before."""
+        """Listens, always on the same port."""
         if self._listener:
             return
         self._session = aiohttp.ClientSession(
@@ -68,8 +70,8 @@ class Proxy:
         self._server = web.Server(
             self._handle, auto_decompress=False, access_log=None, max_line_size=_MAX_LINE
         )
-        self._listener = await asyncio.get_running_loop().create_server(self._server, "127.0.0.1", self._port)
-        self._port = self._listener.sockets[0].getsockname()[1]
+        loop = asyncio.get_running_loop()
+        self._listener = await loop.create_server(self._server, "127.0.0.1", self._port.number)
 
     async def stop(self) -> None:
         """Cuts every connection and refuses new ones. Requests that were held are never forwarded."""

@@ -2,7 +2,8 @@ import pytest
 
 from sidecar.api.server import ops_app
 from sidecar.testing import eventually
-from tests.cli.support import closed_port, numbered
+from tests.cli.support import numbered
+from tests.servers import closed_port
 
 
 async def probe(sidecar, path):

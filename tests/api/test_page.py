@@ -2,7 +2,8 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from sidecar.testing import eventually
-from tests.cli.support import closed_port, numbered
+from tests.cli.support import numbered
+from tests.servers import closed_port
 from tests.tools import need
 
 MARKUP = "<img src=x onerror=alert(1)>"

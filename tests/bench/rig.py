@@ -13,8 +13,10 @@ from typing import NamedTuple
 
 from sidecar.embedded import EmbeddedClickHouse
 from sidecar.testing import Database, SidecarClient, eventually
+from sidecar.testing.ports import Port
 from tests.bench import rows
-from tests.e2e.process import Port, Process, SidecarProcess
+from tests.e2e.process import SidecarProcess
+from tests.servers import Process
 from tests.tools import ROOT
 
 PROTOCOL = "/?query=INSERT%20INTO%20{}%20FORMAT%20JSONEachRow"

@@ -7,7 +7,8 @@ import aiohttp
 
 from sidecar.embedded import EmbeddedClickHouse
 from sidecar.testing import Database, Proxy
-from tests.e2e.process import Port, SidecarProcess
+from sidecar.testing.ports import Port
+from tests.e2e.process import SidecarProcess
 
 DATABASE = "chaos"
 TABLES = {"plain": "", "partitioned": "PARTITION BY n % 3", "viewed": "", "quiet": ""}

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import socket
 import sys
 from asyncio.subprocess import PIPE
 from typing import NamedTuple
@@ -48,14 +47,6 @@ class Command:
         ran = Ran(process.returncode, out, err.decode())
         assert ran.status == status and "Traceback" not in ran.err, ran
         return ran
-
-
-@contextlib.contextmanager
-def closed_port():
-    """`host:port` of a port that is ours and refuses connections."""
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{reserved.getsockname()[1]}"
 
 
 def numbered(*numbers):

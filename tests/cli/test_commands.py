@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from sidecar.cli import main
 from sidecar.cli.text import plain
 from sidecar.testing import eventually
-from tests.cli.support import Command, closed_port, numbered
+from tests.cli.support import Command, numbered
+from tests.servers import closed_port
 from tests.tools import ROOT
 
 

@@ -7,8 +7,7 @@ import time
 
 import pytest
 
-from sidecar.embedded import EmbeddedClickHouse
-from sidecar.testing import Database, Proxy
+from sidecar.testing import Proxy
 from tests.delivery.support import (
     CHECKED,
     drained,
@@ -20,6 +19,7 @@ from tests.delivery.support import (
     stuck,
     without,
 )
+from tests.servers import own_engine, running
 
 MANY = range(100_000)
 
@@ -62,18 +62,10 @@ async def test_1000_unparsable_rows_among_100_000(start_sidecar, database, recor
 
 async def test_without_the_grant_for_a_dry_run(start_sidecar, tmp_path):
     """A login that may only read and insert still has its bad rows found, by real inserts."""
-    engine, bad = EmbeddedClickHouse(tmp_path), {7, 500, 998}
-    await engine.start()
-    database, proxy = Database(engine.url, "default"), Proxy(engine.url)
-    try:
+    bad = {7, 500, 998}
+    async with own_engine(tmp_path, "default") as (engine, database), running(Proxy(engine.url)) as proxy:
         await database.create("t")
-        await engine.stop()
-        engine.users = (
-            "<clickhouse><profiles><default/></profiles><users><default><password/><grants>"
-            "<query>GRANT SELECT, INSERT ON default.*</query></grants></default></users></clickhouse>"
-        )
-        await engine.start()
-        await proxy.start()
+        await engine.regrant("GRANT SELECT, INSERT ON default.*")
         sidecar = await start_sidecar(clickhouse={"url": proxy.url, "database": "default"})
         await store(sidecar, "t", lines(range(1000), unparsable=bad))
         await drained(sidecar, "t")
@@ -81,10 +73,6 @@ async def test_without_the_grant_for_a_dry_run(start_sidecar, tmp_path):
         assert await database.column("t") == without(range(1000), bad)
         assert numbers_in(await sidecar.dead_letters()) == sorted(bad)
         await sidecar.stop()
-    finally:
-        await proxy.stop()
-        await database.close()
-        await engine.stop()
 
 
 @pytest.mark.parametrize(("how", "good"), [("unparsable", 0), ("refused", 0), ("unparsable", 5000)])

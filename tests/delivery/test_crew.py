@@ -5,13 +5,13 @@ import random
 
 import pytest
 
-from sidecar.embedded import EmbeddedClickHouse
 from sidecar.model import LaneKey, Table, UserError
 from sidecar.plugin import hookimpl
 from sidecar.queue.errors import NatsAway
 from sidecar.queue.members import Members
 from sidecar.queue.stream import Write
-from sidecar.testing import Database, eventually
+from sidecar.testing import eventually
+from tests.servers import own_engine
 
 TABLES = [f"t{n}" for n in range(24)]
 """So many that two sidecars all but surely get some each."""
@@ -156,12 +156,8 @@ async def test_budgets_in_a_rolling_update(start, database):
 
 async def test_refused_login_gives_up_its_lanes(start, tmp_path):
     """A sidecar whose login is refused says so while alone, and leaves its lanes to one that can log in."""
-    engine = EmbeddedClickHouse(tmp_path, logins={"default": "", "writer": "right"})
-    await engine.start()
-    database = Database(engine.url, "shop")
-    login = {"url": engine.url, "database": "shop", "user": "writer"}
-    try:
-        await database.open()
+    async with own_engine(tmp_path, "shop", logins={"default": "", "writer": "right"}) as (engine, database):
+        login = {"url": engine.url, "database": "shop", "user": "writer"}
         stale = await start("stale", clickhouse=login | {"password": "right"})
         await open_lanes(stale, database)
         await stale.reload(clickhouse={"password": "wrong"})
@@ -176,9 +172,6 @@ async def test_refused_login_gives_up_its_lanes(start, tmp_path):
 
         await stale.reload(clickhouse={"password": "right"})
         await worked_by(fresh, "fresh", "stale")
-    finally:
-        await database.close()
-        await engine.stop()
 
 
 async def put_newer(namespace, key):

@@ -4,21 +4,23 @@ import asyncio
 import contextlib
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from sidecar.testing import SidecarClient, eventually
+from sidecar.testing.ports import Port
 from tests.deploy.charts import settings
-from tests.deploy.processes import free_ports, running
+from tests.servers import Process
 
 
 class Pod(SidecarClient):
     def __init__(self, root, programs=None):
         """`programs` are the folders that stand for the image's PATH."""
-        self.ports = ingest, ops = free_ports(2)
-        super().__init__(f"http://127.0.0.1:{ingest}", f"http://127.0.0.1:{ops}")
+        self._ingest, self._ops = Port(), Port()
+        super().__init__(f"http://{self._ingest.address}", f"http://{self._ops.address}")
         self.root = root
         self.log = root / "log"
         self._path = os.pathsep.join([*map(str, programs or [Path(sys.executable).parent]), os.defpath])
@@ -26,7 +28,7 @@ class Pod(SidecarClient):
     def listening(self, host="127.0.0.1"):
         """Values that make the chart use this pod's ports."""
         return settings(
-            server={"listen": f"{host}:{self.ports[0]}", "ops_listen": f"0.0.0.0:{self.ports[1]}"}
+            server={"listen": f"{host}:{self._ingest.number}", "ops_listen": f"0.0.0.0:{self._ops.number}"}
         )
 
     def mount(self, release, secrets):
@@ -69,17 +71,17 @@ class Pod(SidecarClient):
                 if container is not sidecar:
                     done = await self.exec(*container["args"], container=container)
                     assert done.returncode == 0, done.stderr
-            with running(sidecar["args"], self.log, env=self._environment(sidecar), cwd=self.root) as process:
+            with Process(sidecar["args"], self.log, self._environment(sidecar)) as process:
 
                 async def started():
-                    assert process.poll() is None, self.log.read_text()
+                    assert process.running, self.log.read_text()
                     return await self.passes("startupProbe")
 
                 await eventually(started)
                 yield
-                process.terminate()
+                process.signal(signal.SIGTERM)
                 grace = self.release.pod["terminationGracePeriodSeconds"]
-                assert await asyncio.to_thread(process.wait, grace) == 0, self.log.read_text()
+                assert await process.wait(grace) == 0, self.log.read_text()
         finally:
             await self.close()
 
@@ -93,6 +95,10 @@ class Pod(SidecarClient):
             text=True,
         )
 
+    async def is_ready(self):
+        """The start-up probe passes a moment before rows can be stored."""
+        return (await self.request("GET", f"{self.ops_url}/readyz")).status == 200
+
     async def passes(self, name):
         probe = self.release.sidecar[name]
         if "exec" in probe:
@@ -105,8 +111,8 @@ class Pod(SidecarClient):
     def _environment(self, container):
         return {variable["name"]: self.outside(variable["value"]) for variable in container["env"]} | {
             "PATH": self._path,
-            "SIDECAR_SERVER__LISTEN": f"127.0.0.1:{self.ports[0]}",
-            "SIDECAR_SERVER__OPS_LISTEN": f"127.0.0.1:{self.ports[1]}",
+            "SIDECAR_SERVER__LISTEN": self._ingest.address,
+            "SIDECAR_SERVER__OPS_LISTEN": self._ops.address,
             # What Kubernetes sets for Services named sidecar and sidecar-ops.
             "SIDECAR_PORT": "tcp://127.0.0.1:1",
             "SIDECAR_OPS_SERVICE_HOST": "127.0.0.1",

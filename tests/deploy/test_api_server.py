@@ -8,8 +8,9 @@ import time
 
 import pytest
 
+from sidecar.testing.ports import Port
 from tests.deploy.charts import CLAIM, GATEWAY, MONITORED, NATS, render, settings
-from tests.deploy.processes import free_ports, running
+from tests.servers import Process
 from tests.tools import ROOT, need
 
 EXTRAS = MONITORED | {
@@ -34,11 +35,11 @@ PLACED = {
 def apply(tmp_path_factory):
     """Validates manifests in a namespace that enforces the restricted profile, and returns the complaints."""
     folder = tmp_path_factory.mktemp("kubernetes")
-    client, peer, port = free_ports(3)
+    client, peer, port = Port(), Port(), Port()
     token, key = secrets.token_hex(), folder / "accounts.key"
     (folder / "tokens.csv").write_text(f"{token},test,test,system:masters\n")
     subprocess.run([need("openssl"), "genrsa", "-out", key, "2048"], check=True, capture_output=True)
-    cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": f"{folder}/apiserver.crt"}
+    cluster = {"server": f"https://{port.address}", "certificate-authority": f"{folder}/apiserver.crt"}
     config = {
         "clusters": [{"name": "test", "cluster": cluster}],
         "users": [{"name": "test", "user": {"token": token}}],
@@ -49,19 +50,19 @@ def apply(tmp_path_factory):
     etcd = [
         need("etcd"),
         f"--data-dir={folder}/etcd",
-        f"--listen-client-urls=http://127.0.0.1:{client}",
-        f"--advertise-client-urls=http://127.0.0.1:{client}",
-        f"--listen-peer-urls=http://127.0.0.1:{peer}",
-        f"--initial-advertise-peer-urls=http://127.0.0.1:{peer}",
-        f"--initial-cluster=default=http://127.0.0.1:{peer}",
+        f"--listen-client-urls=http://{client.address}",
+        f"--advertise-client-urls=http://{client.address}",
+        f"--listen-peer-urls=http://{peer.address}",
+        f"--initial-advertise-peer-urls=http://{peer.address}",
+        f"--initial-cluster=default=http://{peer.address}",
     ]
     api_server = [
         need("kube-apiserver"),
-        f"--etcd-servers=http://127.0.0.1:{client}",
+        f"--etcd-servers=http://{client.address}",
         "--bind-address=127.0.0.1",
         "--advertise-address=127.0.0.1",
         "--endpoint-reconciler-type=none",
-        f"--secure-port={port}",
+        f"--secure-port={port.number}",
         f"--cert-dir={folder}",
         f"--token-auth-file={folder}/tokens.csv",
         "--authorization-mode=RBAC",
@@ -79,10 +80,10 @@ def apply(tmp_path_factory):
 
     with contextlib.ExitStack() as stack:
         log, deadline = folder / "log", time.monotonic() + 180
-        servers = [stack.enter_context(running(server, log, env={})) for server in (etcd, api_server)]
+        servers = [stack.enter_context(Process(server, log, env={})) for server in (etcd, api_server)]
         while kubectl("get", "--raw=/readyz"):
             assert time.monotonic() < deadline, log.read_text()[-3000:]
-            assert all(server.poll() is None for server in servers), log.read_text()[-3000:]
+            assert all(server.running for server in servers), log.read_text()[-3000:]
             time.sleep(0.5)
         assert not kubectl("apply", "-f", ROOT / "tests/deploy/cluster.yaml")
         assert not kubectl("wait", "--for=condition=Established", "--timeout=120s", "crd", "--all")

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from sidecar.plugin_host.discovery import DEFAULTS
+from sidecar.testing import eventually
 from tests.deploy.charts import CLAIM, render, settings
 from tests.deploy.pod import Pod
 from tests.tools import ROOT
@@ -105,6 +106,7 @@ async def test_the_install_steps_give_a_working_sidecar_that_takes_extra_plugins
     )
     pod.mount(release, {"clickhouse": {"password": ""}})
     async with pod.run():
+        await eventually(pod.is_ready)
         await pod.ingest(table, [{"n": 1}], wait=True)
         assert await database.column("events") == [1]
         listed = await pod.exec("sidecar", "plugins", "--json")

@@ -3,9 +3,9 @@
 import json
 
 from sidecar.testing import eventually
+from sidecar.testing.ports import Port
 from tests.deploy.charts import CLAIM, GATEWAY, render, secret, settings
 from tests.deploy.pod import Pod
-from tests.deploy.processes import free_ports
 
 PASSWORD = {"clickhouse": {"password": ""}}
 
@@ -46,6 +46,7 @@ async def test_a_claim_carries_rows_to_the_next_pod(tmp_path, database, proxy):
 
     first.mount(render("example", CLAIM, outage, first.listening()), PASSWORD)
     async with first.run():
+        await eventually(first.is_ready)
         await first.ingest(table, [{"n": 1}], wait=True)
         await proxy.stop()
         await first.ingest(table, [{"n": 2}])
@@ -59,10 +60,10 @@ async def test_a_claim_carries_rows_to_the_next_pod(tmp_path, database, proxy):
 
 async def test_start_up_and_liveness_wait_for_neither_nats_nor_clickhouse(tmp_path):
     """With both away the pod starts and lives, is not ready, and tells clients to try again."""
-    pod, (nats, clickhouse) = Pod(tmp_path), free_ports(2)
+    pod, nats, clickhouse = Pod(tmp_path), Port(), Port()
     away = settings(
-        nats={"url": f"nats://127.0.0.1:{nats}", "namespace": "shop"},
-        clickhouse={"url": f"http://127.0.0.1:{clickhouse}"},
+        nats={"url": f"nats://{nats.address}", "namespace": "shop"},
+        clickhouse={"url": f"http://{clickhouse.address}"},
     )
     pod.mount(render("example", away, {"readinessProbe": True}, pod.listening()), PASSWORD)
     async with pod.run():

@@ -8,7 +8,8 @@ import secrets
 import nats
 
 from sidecar.testing import eventually
-from tests.e2e.process import Port, Process
+from sidecar.testing.ports import Port
+from tests.servers import Process
 
 _CONFIG = """
 server_name: {name}

@@ -5,8 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -16,62 +14,11 @@ import tomli_w
 
 from sidecar.settings.load import merge
 from sidecar.testing import SidecarClient, eventually
+from sidecar.testing.ports import Port
 from sidecar.testing.sidecars import QUICK
+from tests.servers import Process
 
-# Standard input is a pipe that closes when we die, however that happens. The watcher then kills the group.
-_TETHER = 'exec 3<&0 </dev/null; (read _ <&3; kill -s KILL 0) >/dev/null 2>&1 & exec "$@" 3<&-'
 _STARTED = '"event": "started"'
-
-
-class Port:
-    """A free port on loopback, which the kernel gives to nobody else while its server is down."""
-
-    def __init__(self):
-        self._socket = socket.socket()
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._socket.bind(("127.0.0.1", 0))
-        self.number = self._socket.getsockname()[1]
-        self.address = f"127.0.0.1:{self.number}"
-        if sys.platform != "linux":  # only Linux lets a server listen on a port that is held so
-            self.release()
-
-    def release(self):
-        self._socket.close()
-
-
-class Process:
-    """One run of a program that cannot outlive us. Its output is added to `log`."""
-
-    def __init__(self, command, log, env=None):
-        with log.open("ab") as output:
-            self._popen = subprocess.Popen(
-                ["sh", "-c", _TETHER, "sh", *map(str, command)],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                cwd=log.parent,
-                env=env,
-                start_new_session=True,
-            )
-        self.pid = self._popen.pid
-
-    @property
-    def running(self):
-        return self._popen.poll() is None
-
-    def signal(self, number):
-        self._popen.send_signal(number)
-
-    async def wait(self, timeout=60):
-        """Returns its exit status."""
-        await eventually(lambda: not self.running, timeout=timeout)
-        self._popen.stdin.close()
-        return self._popen.returncode
-
-    async def kill(self):
-        """kill -9, of this process alone."""
-        self.signal(signal.SIGKILL)
-        await self.wait()
 
 
 class SidecarProcess(SidecarClient):

@@ -9,7 +9,8 @@ import pytest
 
 from sidecar.embedded import EmbeddedClickHouse, EmbeddedNats
 from sidecar.testing import Database, eventually
-from tests.e2e.process import Port, is_gone
+from sidecar.testing.ports import Port
+from tests.e2e.process import is_gone
 from tests.tools import need
 
 

@@ -1,8 +1,6 @@
 """What the tests of the embedded servers share."""
 
-import asyncio
 import subprocess
-from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 import aiohttp
@@ -29,25 +27,6 @@ async def sql(url, query, body=None, **options):
     reply = await ask(url, query, body, **options)
     assert reply.status == 200, reply.body
     return reply.body.decode().removesuffix("\n")
-
-
-async def until(condition):
-    """Waits for a plain or async condition, and returns its value."""
-    async with asyncio.timeout(30):
-        while True:
-            value = condition()
-            if value := await value if asyncio.iscoroutine(value) else value:
-                return value
-            await asyncio.sleep(0.01)
-
-
-@asynccontextmanager
-async def running(server):
-    await server.start()
-    try:
-        yield server
-    finally:
-        await server.stop()
 
 
 def group_members(leader):

@@ -8,17 +8,9 @@ import pytest
 
 from sidecar.embedded import EmbeddedClickHouse
 from sidecar.model import UserError
-from tests.embedded.support import ask, group_members, running, sql, until
-
-KEEPER = "<clickhouse><zookeeper><implementation>testkeeper</implementation></zookeeper></clickhouse>"
-
-
-def users(*grants):
-    queries = "".join(f"<query>{grant}</query>" for grant in grants)
-    return (
-        "<clickhouse><profiles><default/></profiles>"
-        f"<users><default><password/><grants>{queries}</grants></default></users></clickhouse>"
-    )
+from sidecar.testing import eventually
+from tests.embedded.support import ask, group_members, sql
+from tests.servers import KEEPER, OwnEngine, running, users
 
 
 async def test_survives_kill_and_restart(tmp_path):
@@ -33,7 +25,7 @@ async def test_survives_kill_and_restart(tmp_path):
         for n, end in ("2", server.kill), ("3", server.stop):
             pid = server.pid
             await end()
-            await until(lambda pid=pid: not group_members(pid))
+            await eventually(lambda pid=pid: not group_members(pid))
             with pytest.raises(aiohttp.ClientConnectorError):
                 await ask(url, "SELECT 1")
             await server.start()
@@ -48,14 +40,12 @@ async def test_grants(tmp_path):
     """`users` takes grants away for real, and a restart with other `users` gives them back."""
     dry_run, insert = "INSERT INTO FUNCTION null('n UInt8') FORMAT CSV", "INSERT INTO t FORMAT CSV"
     all_but_insert = users("GRANT ALL ON *.*", "REVOKE INSERT ON default.t")
-    async with running(EmbeddedClickHouse(tmp_path, users=all_but_insert)) as server:
+    async with running(OwnEngine(tmp_path, users=all_but_insert)) as server:
         await sql(server.url, "CREATE TABLE t (n UInt8) ORDER BY n")
         await sql(server.url, dry_run, b"1")
         reply = await ask(server.url, insert, b"1")
         assert (reply.code, b"grant INSERT(n) ON default.t" in reply.body) == (497, True)
-        await server.stop()
-        server.users = users("GRANT SELECT, INSERT ON default.*")
-        await server.start()
+        await server.regrant("GRANT SELECT, INSERT ON default.*")
         await sql(server.url, insert, b"2")
         assert await sql(server.url, "SELECT n FROM t") == "2"
         reply = await ask(server.url, dry_run, b"1")
@@ -65,7 +55,8 @@ async def test_grants(tmp_path):
 async def test_replicated_tables_and_logins(tmp_path):
     """With testkeeper a replicated table gives a real 242 until it is converted; all three logins count."""
     logins = {"default": "", "app": "s3:cret"}
-    async with running(EmbeddedClickHouse(tmp_path, config=KEEPER, logins=logins)) as server:
+    config = f"<clickhouse>{KEEPER}</clickhouse>"
+    async with running(EmbeddedClickHouse(tmp_path, config=config, logins=logins)) as server:
         url = server.url
         await sql(url, "CREATE TABLE t (n UInt8) ENGINE ReplicatedMergeTree('/t', 'r') ORDER BY n")
         assert (await ask(url, "INSERT INTO t VALUES (1)", insert_keeper_max_retries=0)).code == 242
@@ -101,7 +92,7 @@ async def test_never_left_behind(tmp_path):
     )
     pid = int(await owner.stdout.readline())
     assert await owner.wait() == -signal.SIGKILL
-    await until(lambda: not group_members(pid))
+    await eventually(lambda: not group_members(pid))
 
 
 async def test_start_failure_quotes_the_engine(tmp_path):

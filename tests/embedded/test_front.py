@@ -14,7 +14,8 @@ from yarl import URL
 
 from sidecar.embedded import EmbeddedClickHouse
 from sidecar.formats.compression import compress
-from tests.embedded.support import ask, sql, until
+from sidecar.testing import eventually
+from tests.embedded.support import ask, sql
 
 
 @pytest.fixture(scope="module")
@@ -225,7 +226,7 @@ async def test_slow_query_blocks_only_its_session(url):
         ask(url, "SELECT sum(sleep(0.01)) AS slow FROM system.numbers", max_block_size=1, session_id="slow")
     )
     where = "WHERE startsWith(query, 'SELECT sum(sleep')"
-    await until(lambda: sql(url, f"SELECT 1 FROM system.processes {where}"))
+    await eventually(lambda: sql(url, f"SELECT 1 FROM system.processes {where}"))
     assert (await ask(url, "SELECT 1", session_id="slow")).code == 373
     await sql(url, f"KILL QUERY {where}")
     assert (await slow).code == 394

@@ -15,7 +15,9 @@ from structlog.testing import capture_logs
 
 from sidecar.embedded import EmbeddedNats, child
 from sidecar.model import UserError
-from tests.embedded.support import group_members, running, until
+from sidecar.testing import eventually
+from tests.embedded.support import group_members
+from tests.servers import running
 
 
 async def ignore(error):
@@ -76,14 +78,14 @@ async def test_restarted_when_killed(tmp_path):
     async with running(EmbeddedNats(tmp_path)) as server, jetstream(server) as js:
         await js.add_stream(name="s")
         for n in range(3):
-            sequence = await until(lambda: publish(js, "s", b"kept"))
+            sequence = await eventually(lambda: publish(js, "s", b"kept"))
             assert sequence > n
             assert (await js.get_msg("s", 1)).data == b"kept"
             pids.append(server.pid)
             os.kill(server.pid, signal.SIGKILL)
-            await until(lambda: server.pid not in pids)
+            await eventually(lambda: server.pid not in pids)
         pids.append(server.pid)
-    await until(lambda: not any(map(group_members, pids)))
+    await eventually(lambda: not any(map(group_members, pids)))
 
 
 async def test_restart_outlasts_a_failure_to_start(tmp_path):
@@ -94,9 +96,9 @@ async def test_restart_outlasts_a_failure_to_start(tmp_path):
             (tmp_path / "jetstream").rename(tmp_path / "away")
             (tmp_path / "jetstream").touch()
             os.kill(first, signal.SIGKILL)
-            await until(lambda: any("not a directory" in entry.get("error", "") for entry in logs))
+            await eventually(lambda: any("not a directory" in entry.get("error", "") for entry in logs))
         (tmp_path / "jetstream").unlink()
-        await until(lambda: server.pid != first)
+        await eventually(lambda: server.pid != first)
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux's prlimit")
@@ -107,7 +109,7 @@ async def test_restarted_when_the_store_wedges(tmp_path):
         await js.publish("s", b"before")
         resource.prlimit(server.pid, resource.RLIMIT_FSIZE, (4096, 4096))
         assert await publish(js, "s", bytes(10_000)) is None
-        await until(lambda: publish(js, "s", bytes(10_000)))
+        await eventually(lambda: publish(js, "s", bytes(10_000)))
         assert (await js.get_msg("s", 1)).data == b"before"
 
 
@@ -141,7 +143,7 @@ async def test_full_disk(small_disk):
         assert await publish(js, "a", data) is None
         filler.unlink()
         for name in "ab":
-            await until(lambda name=name: publish(js, name, data))
+            await eventually(lambda name=name: publish(js, name, data))
         assert {key: (await js.get_msg(*key)).data for key in kept} == kept
 
 
@@ -177,7 +179,7 @@ async def test_lives_exactly_as_long_as_its_owner(tmp_path):
     finally:
         owner.kill()
     async with running(EmbeddedNats(tmp_path / "nats")):
-        await until(lambda: not group_members(pid))
+        await eventually(lambda: not group_members(pid))
     await owner.wait()
 
 
@@ -202,10 +204,10 @@ async def test_cancelled_start_leaves_nothing(tmp_path):
         tmp_path / "slow", '[ "$1" = --version ] && exec echo nats-server: v2.15.1\necho $$ >pid; sleep 99'
     )
     starting = asyncio.create_task(EmbeddedNats(tmp_path, binary=binary).start())
-    pid = int(await until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
+    pid = int(await eventually(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
     starting.cancel()
     await asyncio.wait([starting])
-    await until(lambda: not group_members(pid))
+    await eventually(lambda: not group_members(pid))
 
 
 async def test_start_failure_quotes_the_server(tmp_path):

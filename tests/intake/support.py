@@ -11,10 +11,9 @@ import structlog
 from yarl import URL
 
 from sidecar import logs
-from sidecar.embedded import EmbeddedClickHouse
 from sidecar.intake import screen
 from sidecar.settings.types import LogSettings
-from sidecar.testing import Database, eventually
+from sidecar.testing import eventually
 
 PADDED = "n UInt64, pad String"
 
@@ -49,20 +48,6 @@ async def insist(sidecar, table, rows, **options):
         return reply.status == 200
 
     await eventually(taken)
-
-
-@asynccontextmanager
-async def own_engine(directory, name, **options):
-    """An engine that the test may stop, and a database in it."""
-    engine = EmbeddedClickHouse(directory, **options)
-    await engine.start()
-    database = Database(engine.url, name)
-    try:
-        await database.open()
-        yield engine, database
-    finally:
-        await database.close()
-        await engine.stop()
 
 
 @asynccontextmanager

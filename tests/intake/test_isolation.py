@@ -7,12 +7,9 @@ import pytest
 from sidecar.queue import writer
 from sidecar.queue.stream import Pool
 from sidecar.testing import eventually
-from tests.intake.support import PADDED, fill, insist, numbered, own_engine
+from tests.intake.support import PADDED, fill, insist, numbered
+from tests.servers import own_engine, users
 
-USERS = (
-    "<clickhouse><profiles><default/></profiles><users><default><password/><grants>"
-    "<query>GRANT ALL ON *.*</query>{}</grants></default></users></clickhouse>"
-)
 BUDGET = {"max_bytes": "2MiB"}
 
 
@@ -70,13 +67,11 @@ async def test_a_table_dropped_and_made_again(start_sidecar, database):
 
 async def test_a_missing_grant(start_sidecar, tmp_path):
     """The same. A name on which the login has no grant at all, and which never took rows, is a typo."""
-    async with own_engine(tmp_path, "d", users=USERS.format("")) as (engine, database):
+    async with own_engine(tmp_path, "d", users=users("GRANT ALL ON *.*")) as (engine, database):
         sidecar = await start_sidecar(queue=BUDGET, clickhouse={"url": engine.url, "database": "d"})
 
         async def regrant(*statements):
-            await engine.stop()
-            engine.users = USERS.format("".join(f"<query>{sql}</query>" for sql in statements))
-            await engine.start()
+            await engine.regrant("GRANT ALL ON *.*", *statements)
 
         async def revoke():
             await regrant("REVOKE INSERT ON d.stuck", "REVOKE ALL ON d.wel")

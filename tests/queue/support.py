@@ -1,10 +1,9 @@
 """What the tests of the queue share."""
 
-import asyncio
 import os
 import random
-import re
 import secrets
+import signal
 from contextlib import asynccontextmanager
 
 from msgspec.structs import replace
@@ -18,7 +17,9 @@ from sidecar.queue.namespace import Namespace
 from sidecar.queue.stream import Pool
 from sidecar.settings.types import NatsSettings, QueueSettings
 from sidecar.testing import eventually
+from sidecar.testing.ports import Port
 from sidecar.units import Secret
+from tests.servers import Process
 
 KiB, MiB = 2**10, 2**20
 SETTINGS = QueueSettings()
@@ -74,25 +75,23 @@ class OwnNats:
         self.store = directory / "store"
         self._directory = directory
         self._binary = binary or _find_binary(os.environ.get("SIDECAR_TEST_NATS_BINARY", ""))
-        self._port = -1
+        self._port = Port()
         store = "" if jetstream is None else f'jetstream {{ store_dir: "{self.store}"\n{jetstream} }}'
         (directory / "nats.conf").write_text(f"host: 127.0.0.1\n{store}\n{config}\n")
 
     @property
     def url(self):
-        return f"nats://127.0.0.1:{self._port}"
+        return f"nats://{self._port.address}"
 
     async def start(self):
         log = self._directory / "nats.log"
         log.write_text("")
-        arguments = ["--config", self._directory / "nats.conf", "--port", str(self._port), "--log", log]
-        self._process = await asyncio.create_subprocess_exec(self._binary, *arguments)
+        arguments = ["--config", self._directory / "nats.conf", "--port", self._port.number]
+        self._process = Process([self._binary, *arguments], log)
         await eventually(lambda: "Server is ready" in log.read_text())
-        self._port = int(re.search(r"client connections on .*:(\d+)", log.read_text())[1])
 
     async def stop(self):
-        if self._process.returncode is None:
-            self._process.terminate()
+        self._process.signal(signal.SIGTERM)
         await self._process.wait()
 
     async def __aenter__(self):
@@ -100,6 +99,4 @@ class OwnNats:
         return self
 
     async def __aexit__(self, *exception):
-        if self._process.returncode is None:
-            self._process.kill()
-        await self._process.wait()
+        await self._process.kill()

@@ -5,8 +5,10 @@ import aiohttp
 import pytest
 
 from sidecar.embedded import EmbeddedClickHouse
+from sidecar.testing import eventually
 from sidecar.testing.proxy import Proxy
-from tests.embedded.support import ask, running, sql, until
+from tests.embedded.support import ask, sql
+from tests.servers import running
 
 INSERT = "INSERT INTO t FORMAT CSV"
 
@@ -76,7 +78,7 @@ async def test_hang_and_release(proxy, engine_url):
     """A held request reaches ClickHouse only when released."""
     proxy.hang()
     held = asyncio.create_task(sql(proxy.url, INSERT, b"1"))
-    await until(lambda: proxy.requests)
+    await eventually(lambda: proxy.requests)
     assert await sql(engine_url, "SELECT count() FROM t") == "0"
     proxy.release()
     await held
@@ -90,7 +92,7 @@ async def test_stop_and_start(proxy):
         await (await session.get(url)).read()
         proxy.hang()
         held = asyncio.create_task(ask(url, INSERT, b"1"))
-        await until(lambda: len(proxy.requests) == 2)
+        await eventually(lambda: len(proxy.requests) == 2)
         await proxy.stop()
         for request in held, session.get(url):
             with pytest.raises(aiohttp.ClientConnectionError):

@@ -59,7 +59,7 @@ ports:
   {{- end }}
 startupProbe:
   {{- if $ingest }}
-  {{- /* The ingest port opens last, with NATS or without. On loopback, only the pod itself can see it. */}}
+  {{- /* The ingest port opens once embedded NATS is up, and waits for no other. On loopback, only the pod itself can see it. */}}
   exec:
     command: [python, -S, -c, "import socket; socket.create_connection(('localhost', {{ $ingest }}))"]
   {{- else }}

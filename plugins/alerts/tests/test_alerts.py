@@ -1,5 +1,4 @@
 import asyncio
-import socket
 from unittest.mock import AsyncMock, Mock
 
 import msgspec
@@ -14,6 +13,8 @@ from structlog.testing import capture_logs
 
 from sidecar.plugin import Duration, LaneStatus, Secret, UserError
 from sidecar.testing import eventually
+from sidecar.testing.ports import Port
+from tests.servers import Process
 from tests.tools import need
 
 
@@ -207,26 +208,22 @@ class Alertmanager:
     def __init__(self, directory):
         self._directory = directory
         (directory / "config.yml").write_text("route: {receiver: none}\nreceivers: [{name: none}]\n")
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self._address = f"127.0.0.1:{free.getsockname()[1]}"
-        self.url = f"http://{self._address}/api/v2/alerts"
+        self._port = Port()
+        self.url = f"http://{self._port.address}/api/v2/alerts"
 
-    async def __aenter__(self):
-        self._process = await asyncio.create_subprocess_exec(
+    def run(self):
+        command = [
             need("prometheus-alertmanager"),
             f"--config.file={self._directory}/config.yml",
             f"--storage.path={self._directory}",
-            f"--web.listen-address={self._address}",
+            f"--web.listen-address={self._port.address}",
             "--cluster.listen-address=",
-        )
-
-    async def __aexit__(self, *exception):
-        if self._process.returncode is None:
-            self._process.kill()
-        await self._process.wait()
+        ]
+        self._process = Process(command, self._directory / "log")
+        return self._process
 
     async def active(self, client):
-        assert self._process.returncode is None, "Alertmanager has exited"
+        assert self._process.running, (self._directory / "log").read_text()
         try:
             return (await client.request("GET", self.url)).json
         except ClientError:
@@ -237,13 +234,13 @@ async def test_the_real_alertmanager(start, database, tmp_path):
     """It shows the alert, has it again after its own restart, and sees it resolve."""
     manager = Alertmanager(tmp_path)
     sidecar = await start({"webhook_url": manager.url, "webhook_format": "alertmanager"})
-    async with manager:
+    with manager.run():
         await fail(sidecar, database)
         (alert,) = await eventually(lambda: manager.active(sidecar))
     where = {"tenant": "default", "table": f"{database.name}.t", "nats_namespace": database.name}
     assert alert["labels"] == {"alertname": "TableFailing", "severity": "warning", **where}
     assert set(alert["annotations"]) == {"summary", "error", "backlog", "remedy"}
-    async with manager:
+    with manager.run():
         (again,) = await eventually(lambda: manager.active(sidecar))
         assert again["startsAt"] == alert["startsAt"]
         await database.heal("t")

@@ -5,29 +5,20 @@ import itertools
 import pytest
 from sidecar_dlq_clickhouse import schema
 
-from sidecar.embedded import EmbeddedClickHouse
 from sidecar.plugin import ClickHouseError, Selection, UserError
 from sidecar.testing import Database, eventually
+from tests.servers import KEEPER, OwnEngine
 
 ALL = Selection(tenant="default", table="db.t")
 COLUMNS = ", ".join(f"{name} {kind}" for name, kind in schema.COLUMNS.items())
-KEEPER = "<zookeeper><implementation>testkeeper</implementation></zookeeper>"
 
 
 @pytest.fixture
 async def engine(tmp_path):
     """An engine of the test's own, not yet started."""
-    server = EmbeddedClickHouse(tmp_path)
+    server = OwnEngine(tmp_path)
     yield server
     await server.stop()
-
-
-async def restart(engine, *grants):
-    queries = "".join(f"<query>{grant}</query>" for grant in grants)
-    login = f"<default><password/><grants>{queries}</grants></default>"
-    engine.users = f"<clickhouse><profiles><default/></profiles><users>{login}</users></clickhouse>"
-    await engine.stop()
-    await engine.start()
 
 
 async def refused(store, letter, words):
@@ -132,7 +123,7 @@ async def test_grants(engine, open_store, letter, advice, start):
         await admin.create("t", "n UInt64, CONSTRAINT small CHECK n < 100")
 
         # It may not create the table: letters stay in NATS, where they can be listed and replayed.
-        await restart(engine, "GRANT INSERT, SELECT, ALTER ON d.t")
+        await engine.regrant("GRANT INSERT, SELECT, ALTER ON d.t")
         sidecar = await start(clickhouse={"url": engine.url, "database": "d"})
         await sidecar.ingest("t", [{"n": 1}, {"n": 100}])
         await eventually(lambda: sidecar.metric("sidecar_plugin_failures_total"))
@@ -146,19 +137,19 @@ async def test_grants(engine, open_store, letter, advice, start):
         ddl, grant = line["sql"].split("; ")
 
         # It may fill the table but not empty it, which would strand parked rows.
-        await restart(engine, "GRANT CREATE TABLE, SELECT, INSERT ON d.*")
+        await engine.regrant("GRANT CREATE TABLE, SELECT, INSERT ON d.*")
         await admin.query(ddl)
         await refused(store := open_store(engine.url, "d"), letter, "may not read, fill and delete")
         assert [line["sql"] for line in advice()[1:]] == [grant]
         assert await admin.count("sidecar_dead_letters") == 0
 
-        await restart(engine, grant.removesuffix(" TO `default`"))
+        await engine.regrant(grant.removesuffix(" TO `default`"))
         await store.add("default", "db.t", [letter(0), letter(1)])
         await store.resolve("default", "db.t", [letter(0).position])
         assert await store.page(ALL, 5, 1000) == [letter(1)]
 
         # Now a letter is there, so an empty answer would be a lie.
-        await restart(engine, "GRANT INSERT ON d.t")
+        await engine.regrant("GRANT INSERT ON d.t")
         with pytest.raises(ClickHouseError, match="Not enough privileges"):
             await store.count(ALL)
     finally:

@@ -3,14 +3,14 @@ import gzip
 import json
 import os
 import secrets
-import socket
-import subprocess
 
 import pytest
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from sidecar.testing import Proxy, eventually
+from sidecar.testing.ports import Port
+from tests.servers import Process, running
 from tests.tools import need
 
 LOGINS = {"first-key-id": "first-secret", "second-key-id": "second-secret"}
@@ -24,12 +24,6 @@ def no_ambient_aws(monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
 
 
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]
-
-
 @pytest.fixture(scope="session")
 def s3_url(tmp_path_factory):
     """SeaweedFS, on loopback alone and with its telemetry off."""
@@ -40,8 +34,8 @@ def s3_url(tmp_path_factory):
     ]
     (folder / "s3.json").write_text(json.dumps({"identities": identities}))
     names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
-    ports = dict(zip(names, free_ports(len(names)), strict=True))
-    flags = ports | {
+    ports = {name: Port() for name in names}
+    flags = {name: port.number for name, port in ports.items()} | {
         "ip": "127.0.0.1",
         "ip.bind": "127.0.0.1",
         "dir": folder,
@@ -57,14 +51,8 @@ def s3_url(tmp_path_factory):
         "s3.localSocket": "s3.sock",
     }
     command = [weed, "server", *(f"-{name}={value}" for name, value in flags.items())]
-    with (
-        (folder / "log").open("wb") as log,
-        subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server,
-    ):
-        try:
-            yield f"http://127.0.0.1:{ports['s3.port']}"
-        finally:
-            server.kill()
+    with Process(command, folder / "log"):
+        yield f"http://{ports['s3.port'].address}"
 
 
 class Archive:
@@ -111,10 +99,8 @@ async def archive(s3_url):
 
 @pytest.fixture
 async def s3_proxy(s3_url):
-    between = Proxy(s3_url)
-    await between.start()
-    yield between
-    await between.stop()
+    async with running(Proxy(s3_url)) as between:
+        yield between
 
 
 @pytest.fixture

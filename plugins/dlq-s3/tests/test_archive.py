@@ -11,6 +11,7 @@ import structlog
 
 from sidecar.embedded import EmbeddedClickHouse
 from sidecar.testing import eventually
+from tests.servers import running
 from tests.tools import need
 
 README = (Path(__file__).parent.parent / "README.md").read_text()
@@ -139,12 +140,8 @@ async def test_the_readmes_recipe(start, archive, database, table, tmp_path):
     assert re.findall(r"://([^:/]+)", sql + curl) == ["127.0.0.1"] * 2
 
     config = "<clickhouse><s3><use_environment_credentials>0</use_environment_credentials></s3></clickhouse>"
-    engine = EmbeddedClickHouse(tmp_path / "engine", config=config)
-    await engine.start()
-    try:
+    async with running(EmbeddedClickHouse(tmp_path / "engine", config=config)) as engine:
         exported = await sidecar.request("POST", engine.url, data=sql)
-    finally:
-        await engine.stop()
     assert exported.body == bad
 
     await database.query("ALTER TABLE t DROP CONSTRAINT small")

@@ -4,10 +4,10 @@ import random
 import pytest
 from sidecar_parking import Settings, TableSettings, decide
 
-from sidecar.embedded import EmbeddedClickHouse
 from sidecar.plugin import BackoffOpen, Duration, Kind, Park, UserError, hookimpl
-from sidecar.testing import Database, eventually
+from sidecar.testing import eventually
 from sidecar.testing.proxy import writes_rows
+from tests.servers import KEEPER, own_engine
 
 FAILING = BackoffOpen(
     tenant="default",
@@ -281,11 +281,11 @@ async def test_full_dead_letters_lose_nothing(start, database, asked, when_full)
 
 async def test_a_keeper_outage(start, asked, tmp_path):
     """A real 242 waits for `read_only_after`, and is parked only once no other table has it."""
-    keeper = "<clickhouse><zookeeper><implementation>testkeeper</implementation></zookeeper></clickhouse>"
-    server = EmbeddedClickHouse(tmp_path, config=keeper)
-    await server.start()
-    database = Database(server.url, "default")
-    try:
+    config = f"<clickhouse>{KEEPER}</clickhouse>"
+    async with own_engine(tmp_path, "default", config=config) as (
+        server,
+        database,
+    ):
         login = {"url": server.url, "database": "default", "settings": {"insert_keeper_max_retries": 0}}
         sidecar = await start(clickhouse=login)
         for table in "tu":
@@ -305,6 +305,3 @@ async def test_a_keeper_outage(start, asked, tmp_path):
         await sidecar.ops("POST", "pause", table="u")
         await parked(sidecar, 1)
         await sidecar.stop()
-    finally:
-        await database.close()
-        await server.stop()

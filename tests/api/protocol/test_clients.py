@@ -9,8 +9,8 @@ import aiohttp
 import clickhouse_connect
 import pytest
 
-from sidecar.embedded import EmbeddedClickHouse
 from tests.api.protocol.support import lands
+from tests.servers import OwnEngine
 from tests.tools import TOOLS, missing, need
 
 USER, PASSWORD = "app", "s3cret"
@@ -87,7 +87,7 @@ async def curl(url, database, first):
 @pytest.fixture(scope="module")
 def engine(background, tmp_path_factory):
     """One that checks passwords, and may be stopped."""
-    server = EmbeddedClickHouse(tmp_path_factory.mktemp("clients"), logins={"default": "", USER: PASSWORD})
+    server = OwnEngine(tmp_path_factory.mktemp("clients"), logins={"default": "", USER: PASSWORD})
     background(server.start())
     yield server
     background(server.stop())

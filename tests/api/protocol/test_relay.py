@@ -3,13 +3,13 @@
 import asyncio
 import gzip
 import random
-import socket
 from urllib.parse import urlsplit
 
 import pytest
 
 from sidecar.testing import eventually
 from tests.api.protocol.support import fate, send
+from tests.servers import closed_port
 
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 UPLOAD = b"POST /?query=INSERT+INTO+FUNCTION+null()+FORMAT+CSV HTTP/1.1\r\nHost: x\r\n"
@@ -163,9 +163,8 @@ async def test_an_unreachable_replica_is_skipped(start_sidecar, database):
     """With the body whole, though some of it had been read."""
     await database.create("t", "s String")
     text = random.Random(0).randbytes(500_000).hex()
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        urls = [f"http://127.0.0.1:{closed.getsockname()[1]}", database.url]
+    with closed_port() as nowhere:
+        urls = [f"http://{nowhere}", database.url]
         sidecar = await start_sidecar(clickhouse={"url": urls}, server={"max_body": "100KiB"})
         assert fate(await send(sidecar, "INSERT INTO t FORMAT TSV", text.encode())) == "passed"
     assert await database.column("t", "s") == [text]
