@@ -18,7 +18,8 @@ from sidecar.clickhouse.classify import MISSING_CODES
 from sidecar.clickhouse.passthrough import NoReply, Passthrough, Reply
 
 _AWAY = (502, 503, 504)
-_OVERLOADED = frozenset({202})
+_OVERLOADED = frozenset({202, 241, 439, 745})
+"""Too many queries, or out of memory, threads or CPU."""
 _HUNG_SECONDS = 5
 """After a server has kept one handshake waiting, the next ones are not put to it for this long."""
 _WATCH_SECONDS = 1
@@ -87,8 +88,8 @@ class Relay:
                 ):
                     body = await reply.start(MAX_REPLY_BYTES)
                     patience.reschedule(None)
-                    code = reply.headers.get("X-ClickHouse-Exception-Code")
-                    if stand_in is not None and (reply.status in _AWAY or code in map(str, codes)):
+                    code = reply.headers.get("X-ClickHouse-Exception-Code", "")
+                    if stand_in is not None and (reply.status in _AWAY or code in set(map(str, codes))):
                         return stand_in
                     if question and reply.status == 200 and not code and 0 < len(body) <= MAX_REPLY_BYTES:
                         headers = {

@@ -101,6 +101,14 @@ async def test_a_missing_table_is_described_while_its_inserts_are_buffered(start
     assert b"added" in (await send(sidecar, "DESCRIBE t")).body
 
 
+async def test_a_server_that_is_out_of_memory_counts_as_away(start_sidecar):
+    """For a question that it has answered before."""
+    sidecar, question = await start_sidecar(), "SELECT name, value FROM system.settings LIMIT 99"
+    assert fate(await send(sidecar, question, max_untracked_memory=0, max_memory_usage=1)) == 241
+    good = await send(sidecar, question, max_untracked_memory=0)
+    assert (await send(sidecar, question, max_untracked_memory=0, max_memory_usage=1)).body == good.body
+
+
 async def test_a_hung_server_is_not_waited_for(start_sidecar, proxy, patience):
     """If there is a reply to stand in."""
     sidecar = await start_sidecar(clickhouse={"url": proxy.url})
