@@ -141,7 +141,14 @@ def _tenant(top: Raw, own: Any, path: str, files: set[Path]) -> TenantSettings:
     for name, section in raw_tables.items():
         where = f'{path}.tables."{name}"'.lstrip(".")
         table = _table(name, tenant, where)
-        tables[str(table)] = convert(merge(inherited, _section(section, where)), TableSettings, where)
+        for key, value in _section(section, where).items():
+            # TOML reads [tables.db.name] as a table `db` that holds a table `name`.
+            if isinstance(value, dict) and "." not in name and key not in TableSettings.__struct_fields__:
+                known = ", ".join(TableSettings.__struct_fields__)
+                raise SettingsError(
+                    f'unknown setting {where}.{key}; use one of {known}, or write [tables."{name}.{key}"]'
+                )
+        tables[str(table)] = convert(merge(inherited, section), TableSettings, where)
     for pattern in tenant.allow_tables or ():
         _table(pattern, tenant, f"{path}.allow_tables")
     return structs.replace(tenant, tables=tables)
@@ -165,6 +172,11 @@ def check_tenants(settings: Settings) -> None:
             raise SettingsError(
                 "clickhouse.url is required: set it in the settings file or as SIDECAR_CLICKHOUSE__URL, "
                 "or try `sidecar dev`, which brings its own ClickHouse"
+            )
+        if any(map(settings.server.listen.answers, tenant.clickhouse.urls)):
+            raise SettingsError(
+                f"clickhouse.url is this sidecar's own server.listen ({settings.server.listen}), so rows "
+                "would go round in a circle: give ClickHouse's port, and point only clients at the sidecar's"
             )
         for key in tenant.keys:
             if owners.setdefault(key.value, name) != name:

@@ -54,6 +54,12 @@ class Address:
         except ValueError:
             return self.host == "localhost"
 
+    def answers(self, url: str) -> bool:
+        """Whether a request for `url` would come here, as far as that shows without asking DNS."""
+        parts, local = urlsplit(url), ("localhost", "127.0.0.1")
+        hosts = (self.host, *local) if self.host in (*local, "0.0.0.0") else (self.host,)
+        return parts.port == self.port and parts.hostname in hosts
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
@@ -68,6 +74,14 @@ def _at_least(section: Struct, **least: Size | Duration) -> None:
     for name, bound in least.items():
         if getattr(section, name) < bound:
             raise ValueError(f"{name} must be at least {bound}")
+
+
+def _is_http(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
 
 
 def _check_insert_settings(settings: InsertSettings) -> None:
@@ -135,8 +149,7 @@ class ClickHouseSettings(Struct, frozen=True):
                 raise ValueError(
                     "url must hold no login or parameters: use user, password, database and settings"
                 )
-            parts = urlsplit(url)
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            if not _is_http(url):
                 raise ValueError('url must be ClickHouse\'s HTTP interface, such as "http://localhost:8123"')
 
     @property

@@ -1,15 +1,14 @@
-import asyncio
 import contextlib
 import re
 
 import pytest
 
 from sidecar.control.check import check_source
-from sidecar.embedded import EmbeddedClickHouse, lock_data_dir
-from sidecar.embedded.nats import _find_binary
+from sidecar.embedded import lock_data_dir
 from sidecar.settings import Source
-from sidecar.testing import Database
-from tests.cli.support import closed_port
+from sidecar.testing.ports import Port
+from tests.queue.support import OwnNats
+from tests.servers import KEEPER, closed_port, own_engine
 from tests.tools import need
 
 
@@ -80,6 +79,14 @@ async def test_a_table_matters_as_much_as_it_is_meant(check, database):
     )
 
 
+async def test_a_tenant_is_not_blamed_for_the_table_settings_that_it_inherits(check, database):
+    """Where they name another tenant's table. One that no tenant may write to is still an error."""
+    await database.create("t")
+    tenants = {"other": {"clickhouse": {"database": f"{database.name}_other"}}}
+    found = await check(tables={f"{database.name}.t": {}, "system.one": {}}, tenants=tenants)
+    match(found, "error system.one", "error other: system.one")
+
+
 async def test_views_and_defaults_are_followed(check, database):
     """To the table that needs the ALTER; and after those ALTERs only the partition key is left."""
     await database.create("last `one`", deduplicates=False)
@@ -106,51 +113,39 @@ async def test_views_and_defaults_are_followed(check, database):
 
 
 SHARD = "<shard><replica><host>127.0.0.1</host><port>{}</port></replica></shard>"
-CONFIG = """<clickhouse><zookeeper><implementation>testkeeper</implementation></zookeeper>
-<remote_servers><two>{}</two></remote_servers></clickhouse>"""
-USERS = """<clickhouse><profiles><default/></profiles><users><default><password/><grants>
-<query>GRANT SHOW ON *.*</query><query>GRANT INSERT ON d.open</query>
-</grants></default></users></clickhouse>"""
 
 
 async def test_clusters_replicas_logins_and_grants(check, tmp_path):
     """Random sharding, the table behind a Distributed one, a replica's window and what a login lacks."""
     with closed_port() as one, closed_port() as two:
         shards = "".join(SHARD.format(address.partition(":")[2]) for address in (one, two))
-        engine = EmbeddedClickHouse(tmp_path / "engine", config=CONFIG.format(shards))
-        await engine.start()
-        try:
-            database, clickhouse = Database(engine.url, "d"), {"url": engine.url, "database": "d"}
-            async with contextlib.AsyncExitStack() as stack:
-                stack.push_async_callback(database.close)
-                await database.open()
-                await database.create("open")
-                await database.create("local", deduplicates=False)
-                for name, engine_clause in {
-                    "random": "Distributed(two, d, open, rand())",
-                    "hashed": "Distributed(two, d, local, cityHash64(n, 'rand()'))",
-                    "far": "Distributed(two, d, elsewhere, n)",
-                }.items():
-                    await database.query(f"CREATE TABLE {name} (n UInt64) ENGINE = {engine_clause}")
-                found = await check("random", "hashed", "far", clickhouse=clickhouse)
-                match(
-                    found, r"random: it is sharded by rand\(\)", "d.local, behind d.hashed", "cannot be seen"
-                )
-                await database.query(
-                    "CREATE TABLE copied (n UInt64) ENGINE = ReplicatedMergeTree('/t', 'r') ORDER BY n"
-                )
-                await database.query(
-                    "CREATE TABLE forgetful (n UInt64) ENGINE = ReplicatedMergeTree('/u', 'r') ORDER BY n "
-                    "SETTINGS replicated_deduplication_window = 0"
-                )
-                found = await check("copied", "forgetful", clickhouse=clickhouse)
-                match(
-                    [line for line in found if "deduplicate" in line],
-                    "forgetful.* replicated_deduplication_window",
-                )
-            await engine.stop()
-            engine.users, engine.logins = USERS, {"default": "secret"}
-            await engine.start()
+        config = f"<clickhouse>{KEEPER}<remote_servers><two>{shards}</two></remote_servers></clickhouse>"
+        async with own_engine(tmp_path / "engine", "d", config=config) as (engine, database):
+            clickhouse = {"url": engine.url, "database": "d"}
+            await database.create("open")
+            await database.create("local", deduplicates=False)
+            for name, engine_clause in {
+                "random": "Distributed(two, d, open, rand())",
+                "hashed": "Distributed(two, d, local, cityHash64(n, 'rand()'))",
+                "far": "Distributed(two, d, elsewhere, n)",
+            }.items():
+                await database.query(f"CREATE TABLE {name} (n UInt64) ENGINE = {engine_clause}")
+            found = await check("random", "hashed", "far", clickhouse=clickhouse)
+            match(found, r"random: it is sharded by rand\(\)", "d.local, behind d.hashed", "cannot be seen")
+            await database.query(
+                "CREATE TABLE copied (n UInt64) ENGINE = ReplicatedMergeTree('/t', 'r') ORDER BY n"
+            )
+            await database.query(
+                "CREATE TABLE forgetful (n UInt64) ENGINE = ReplicatedMergeTree('/u', 'r') ORDER BY n "
+                "SETTINGS replicated_deduplication_window = 0"
+            )
+            found = await check("copied", "forgetful", clickhouse=clickhouse)
+            match(
+                [line for line in found if "deduplicate" in line],
+                "forgetful.* replicated_deduplication_window",
+            )
+            engine.logins = {"default": "secret"}
+            await engine.regrant("GRANT SHOW ON *.*", "GRANT INSERT ON d.open")
             match(await check(clickhouse=clickhouse), "error ClickHouse.*clickhouse.password")
             found = await check("open", "local", clickhouse=clickhouse | {"password": "secret"})
             match(
@@ -158,26 +153,14 @@ async def test_clusters_replicas_logins_and_grants(check, tmp_path):
                 "warning dry runs.*CREATE TEMPORARY TABLE",
                 "error d.local.*GRANT INSERT ON `d`.`local`",
             )
-        finally:
-            await engine.stop()
 
 
 @contextlib.asynccontextmanager
 async def external_nats(folder, config):
     """Gives its settings and its monitoring URL."""
-    (folder / "nats.conf").write_text(f'host: 127.0.0.1\nport: -1\nhttp: "127.0.0.1:-1"\n{config}')
-    server = await asyncio.create_subprocess_exec(
-        _find_binary(""), "-c", "nats.conf", cwd=folder, stderr=asyncio.subprocess.PIPE
-    )
-    try:
-        said = (await server.stderr.readuntil(b"Server is ready")).decode()
-        monitor, clients = (
-            re.search(rf"{what} on (\S+)", said)[1] for what in ("monitor", "client connections")
-        )
-        yield {"url": f"nats://{clients}", "namespace": "n"}, f"http://{monitor}"
-    finally:
-        server.kill()
-        await server.wait()
+    monitor = Port()
+    async with OwnNats(folder, f'http: "{monitor.address}"\n{config}', jetstream=None) as server:
+        yield {"url": server.url, "namespace": "n"}, f"http://{monitor.address}"
 
 
 async def test_external_nats_is_asked_for_what_the_settings_need(check, database, tmp_path):

@@ -16,6 +16,10 @@ from sidecar.settings import DEFAULT_TENANT, Settings
 from sidecar.sql import quote_name, quote_string, quote_table
 
 MAX_FOUND = 200
+_CORRECT_THE_URL = (
+    "start it, or correct clickhouse.url: it names the HTTP port, usually 8123 or with https 8443, and has "
+    "a path only behind a proxy"
+)
 # Into another engine, such as File or S3, even an insert of no rows may write something.
 _PROBED = (
     "engine LIKE '%MergeTree' OR engine IN ('Distributed', 'Null', 'Buffer', 'Memory', 'Log', 'TinyLog')"
@@ -40,7 +44,7 @@ async def _replica(settings: Settings, tenant: str, url: str) -> Finding:
     client = Client(replace(own, url=url))
     try:
         if failure := await client.ping():
-            advice = remedy(failure, Table("", "")) if failure.code else "start it, or correct clickhouse.url"
+            advice = remedy(failure, Table("", "")) if failure.code else _CORRECT_THE_URL
             return Finding("error", "ClickHouse", failure.message, advice)
         (facts,) = await client.query("SELECT version() AS version")
         return Finding("ok", "ClickHouse", f"logged in to {facts['version']} at {url} as {own.user}")
@@ -58,7 +62,7 @@ class _Tables:
     async def check(self, named: Sequence[Table]) -> list[Finding]:
         """A table that is only found in the database may never be sent rows, so its faults are warnings."""
         database, findings = self._client.settings.database, [await self._dry_run()]
-        meant = named or [Table.parse(name, database) for name in self._settings.tenants[self._tenant].tables]
+        meant = named or self._configured()
         for table in meant:
             findings += await self._table(table)
         if named:
@@ -82,6 +86,17 @@ class _Tables:
 
     async def aclose(self) -> None:
         await self._client.close()
+
+    def _configured(self) -> list[Table]:
+        """Without those that are another tenant's, whose settings this one merely inherits."""
+        settings = self._settings
+        return [
+            table
+            for name in settings.tenants[self._tenant].tables
+            for table in [Table.parse(name, self._client.settings.database)]
+            if settings.may_write(self._tenant, table)
+            or not any(name in t.tables and settings.may_write(n, table) for n, t in settings.tenants.items())
+        ]
 
     async def _dry_run(self) -> Finding:
         inserter = Inserter(self._client, Table("", ""), self._client.settings.settings)
