@@ -43,7 +43,21 @@ class Ingest:
         self._settings: Settings | None = None
 
     def routes(self) -> list[web.RouteDef]:
-        return [web.post("/v1/ingest", self.handle), web.post("/v1/ingest/{table:(?s:.+)}", self.handle)]
+        return [
+            web.post("/v1/ingest", self.handle),
+            web.post("/v1/ingest/{table:(?s:.*)}", self.handle),
+            web.route("*", "/v1/{path:.*}", self._astray),
+        ]
+
+    async def _astray(self, request: web.Request) -> web.Response:
+        try:
+            access.refuse_pages(request, self._context.tenants.settings.server.listen)
+        except Refusal as refusal:
+            return json_refusal(refusal)
+        status = 405 if request.path.split("/")[2] == "ingest" else 404
+        problem = f"{request.method} {request.path[:200]} is not served here"
+        remedy = "POST rows to /v1/ingest/TABLE. /v1/ops/ is on the other port, server.ops_listen"
+        return json_refusal(Refusal(status, f"{problem}: {remedy}"))
 
     async def handle(self, request: web.Request) -> web.Response:
         context, name = self._context, ""
@@ -108,7 +122,7 @@ class Ingest:
             raise Refusal(
                 400, f"unknown parameter {min(unknown)[:60]!r}: use {', '.join(sorted(_PARAMETERS))}"
             )
-        names = {*query.getall("table", ()), *request.match_info.values()}
+        names = {*query.getall("table", ()), *filter(None, request.match_info.values())}
         if len(names) != 1:
             raise Refusal(400, "name one table, as in /v1/ingest?table=events or /v1/ingest/db.events")
         if (wait := _FLAGS.get(query.get("wait", "false").lower())) is None:
@@ -140,7 +154,9 @@ def _truncation(columns: frozenset[str]) -> str:
 def _nothing_to_store(screened: Screened) -> Refusal:
     if not screened.invalid:
         return Refusal(
-            400, "the body holds no rows: send a JSON object, an array, NDJSON, or CSV with a header"
+            400,
+            "the body holds no rows: send a JSON object, an array, NDJSON, or CSV with a header "
+            "(curl needs --data-binary, since -d drops a file's line breaks)",
         )
     rejects = screened.invalid.rejects
     what = (

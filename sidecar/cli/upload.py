@@ -185,7 +185,7 @@ class Upload:
 
     def _explain(self, reply: Reply, span: str) -> str:
         error = str(reply.body.get("error"))
-        if error.endswith("POST /v1/ingest") or "error" not in reply.body:
+        if error.endswith(("POST /v1/ingest", "server.ops_token")) or "error" not in reply.body:
             return (
                 f"{self._endpoint.url} answered {reply.status}, and not as an ingest port does. "
                 "--url or SIDECAR_URL must name a running sidecar's server.listen"

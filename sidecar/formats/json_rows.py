@@ -152,5 +152,8 @@ def _strict(row: bytes, number: int, start: int) -> bytes:
         found = re.fullmatch(r"JSON is malformed: (.*) \(byte (\d+)\)", str(error))
         # The row is well bracketed, so msgspec runs out of input only while it reads an escape.
         cause, offset = found.groups() if found else ("incomplete \\u escape in the row", 0)
-        raise FramingError(f"row {number} is not valid JSON: {cause} at byte {start + int(offset)}") from None
+        problem = f"row {number} is not valid JSON: {cause} at byte {start + int(offset)}"
+        if row.startswith((b"NaN", b"Infinity"), int(offset)):  # as Python's json.dumps writes them
+            problem += '. JSON has no NaN or Infinity: write null, or "nan" and "inf" in quotes'
+        raise FramingError(problem) from None
     return row.translate(None, b"\r\n")

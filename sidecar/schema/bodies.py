@@ -93,7 +93,8 @@ def identify(start: bytes, content_type: str, options: Options) -> tuple[bool, s
 def undecodable(error: UnicodeError) -> FramingError:
     return FramingError(
         f"the body is not text in the expected encoding ({error}): save it as UTF-8 (in Excel, CSV UTF-8), "
-        "or name its encoding, as in charset=windows-1252"
+        "or name its encoding, as in charset=windows-1252. A compressed body needs Content-Encoding, and "
+        "a workbook must be saved as CSV"
     )
 
 

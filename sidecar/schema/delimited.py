@@ -93,7 +93,7 @@ class Sheet:
         if not known:
             raise FramingError(
                 f"{shown} should be the header but names no column of the table: send JSON, or CSV or TSV "
-                "that begins with the names of its columns"
+                "that begins with the names of its columns (with curl, by --data-binary rather than -d)"
             )
 
     def rows(self) -> Iterator[Row]:

@@ -5,7 +5,7 @@ import pytest
 
 from sidecar.api.server import ingest_app, ops_app
 from sidecar.testing import eventually
-from tests.intake.support import own_engine
+from tests.servers import own_engine
 
 ROW = b'{"n":1}\n'
 INSERT = "INSERT INTO t FORMAT JSONEachRow"
@@ -67,7 +67,7 @@ async def test_the_ingest_port_needs_the_tenants_own_credential(start_sidecar, t
         for method, path in routes(ingest_app(sidecar.app.context)):
             for headers in strangers:
                 reply = await knock(sidecar, sidecar.url, method, path, headers)
-                assert reply.status in (401, 403) or (path, reply.status) == ("/play", 404), (
+                assert reply.status in (401, 403) or ("/play" in path and reply.status == 404), (
                     method,
                     path,
                     headers,

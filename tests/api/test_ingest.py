@@ -115,3 +115,14 @@ async def test_limits_of_the_queue(start_sidecar, database):
     assert reply.status == 403 and "queue.max_tables" in reply.json["error"]
     reply = await sidecar.post("t", [{"s": str(7**n)} for n in range(300)])
     assert reply.status == 413 and "queue.max_bytes" in reply.json["error"]
+
+
+async def test_a_request_that_misses_the_route_is_told_the_way(start_sidecar, database):
+    """In JSON, like any refusal. A slash before the parameters is no miss."""
+    await database.create("t")
+    sidecar = await start_sidecar()
+    for path, status in (("/v1/ingest/t", 405), ("/v1/ops/status", 404)):
+        reply = await sidecar.request("GET", sidecar.url + path)
+        assert reply.status == status and "POST rows to /v1/ingest/TABLE" in reply.json["error"]
+    reply = await sidecar.request("POST", f"{sidecar.url}/v1/ingest/?table=t", data=b'{"n":1}')
+    assert reply.json["accepted"] == 1

@@ -12,7 +12,8 @@ from sidecar.cli.upload import Upload
 from sidecar.formats.compression import compress, decompress
 from sidecar.model import UserError
 from sidecar.testing import Proxy, eventually
-from tests.cli.support import Command, closed_port
+from tests.cli.support import Command
+from tests.servers import closed_port
 
 SMALL = ("--piece-size", "100")
 """Ten of the rows that `lines` makes."""
@@ -61,6 +62,15 @@ async def test_a_spreadsheet_is_read_under_its_options(command, database, tmp_pa
     ran = await command("send", "sales", file, *SMALL, *options, status=3)
     assert re.findall(r"row (\d+):", ran.err) == ["17"] and "dead letters: 1 row" in ran.out
     await eventually(lambda: database.column("sales", "concat(toString(day), name)"), ["2026-04-03Zoë"] * 19)
+
+
+async def test_times_that_lose_digits_are_stored_with_one_warning(command, database, tmp_path):
+    """Or refused, if that is asked for."""
+    await database.create("clock", "at DateTime('UTC')")
+    (file := tmp_path / "clock.json").write_text('{"at":"2026-12-31T23:59:59.999Z"}\n' * 9)
+    await command("send", "clock", file, "--no-truncate-times", status=1)
+    assert (await command("send", "clock", file, *SMALL)).err.count("dropped from at") == 1
+    await eventually(lambda: database.column("clock", "toString(at)"), ["2026-12-31 23:59:59"] * 9)
 
 
 async def test_a_send_killed_with_a_piece_in_doubt_stores_each_row_once(

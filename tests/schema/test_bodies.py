@@ -133,3 +133,18 @@ def test_a_column_without_a_name_is_an_unknown_one():
 def test_a_body_may_have_no_rows(body):
     """That is for the caller to judge."""
     assert load(body) == []
+
+
+@pytest.mark.parametrize(
+    ("body", "remedy"),
+    [
+        (b'{"price": NaN}', '"nan" and "inf" in quotes'),
+        (b'{"price": -Infinity}', '"nan" and "inf" in quotes'),
+        (b"\x1f\x8b\x08", "Content-Encoding"),
+        (b"id12", "--data-binary"),
+    ],
+)
+def test_the_usual_slips_of_a_sender_are_given_their_remedy(body, remedy):
+    """Python's NaN, a compressed file that does not say so, and a file whose lines curl -d has joined."""
+    with pytest.raises(FramingError, match=remedy):
+        load(body)
