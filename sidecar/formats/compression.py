@@ -29,6 +29,11 @@ _BLOCK_HEAD = struct.Struct("<QQBII")
 _CHECKSUM_BYTES = 16
 _NONE, _LZ4, _ZSTD = 0x02, 0x82, 0x90
 _LZ4_BEST_RATIO = 255
+# Rows repeat their near neighbours, so a hash table that fits in the CPU's first cache finds as much, sooner.
+_QUICK: dict[int, int] = {
+    zstd.CompressionParameter.compression_level: 1,
+    zstd.CompressionParameter.hash_log: 12,
+}
 
 
 class UnknownEncoding(UserError):
@@ -55,8 +60,8 @@ class Decoder:
 
 
 def compress(data: bytes) -> bytes:
-    """One zstd frame, at the level that costs least."""
-    return zstd.compress(data, 1)
+    """One zstd frame."""
+    return zstd.compress(data, options=_QUICK)
 
 
 def decompress(frames: bytes) -> bytes:

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,7 +18,8 @@ from sidecar.queue.writer import Receipt, Writer
 from sidecar.tasks import Tasks, crunch
 from sidecar.tenants import Tenants
 
-_GROUP_BYTES = 2 << 20
+_GROUP_BYTES = 256 << 10
+"""A group of this size goes at once. Another fsync costs little beside it, and it is compressed on another core."""
 _WRITES_AT_ONCE = 16
 """Well under the 50 atomic batches that a stream lets be in flight."""
 _FULL_SECONDS = 0.5
@@ -64,7 +64,8 @@ class Inlet:
         self._tasks = tasks
         self._writer = Writer(namespace, lane)
         self._ledger = namespace.budget(lane.key.tenant, Pool.QUEUE).ledger
-        self._waiting: dict[Shape, deque[_Group]] = {}
+        self._waiting: dict[Shape, _Group | None] = {}
+        """For each shape with a publish in flight: the group that goes next."""
         self._slots = asyncio.Semaphore(_WRITES_AT_ONCE)
         self._full: tuple[float, int, str] | None = None
 
@@ -78,19 +79,22 @@ class Inlet:
                 raise Full(message)
 
     async def join(self, shape: Shape, framed: Framed, awaited: bool) -> Stored:
-        if (groups := self._waiting.get(shape)) is None:
-            groups = self._waiting[shape] = deque()
-            self._tasks.spawn(self._flush(shape, groups), "group commit")
-        size = len(framed.data)
-        if not groups or groups[-1].size + size > min(_GROUP_BYTES, self._ledger.value.budget // 32):
-            groups.append(_Group())
-        group = groups[-1]
+        if (group := self._waiting.get(shape)) is None:
+            if shape not in self._waiting:
+                self._tasks.spawn(self._flush(shape), "group commit")
+            group = self._waiting[shape] = _Group()
+        elif len(framed.data) >= self._group_bytes:
+            group = _Group()  # alone, so that its size cannot get the small ones refused
         offset = group.rows
         group.bodies.append(framed.data)
         group.rows += framed.rows
-        group.size += size
+        group.size += len(framed.data)
         group.awaited |= awaited
         group.waiters.append(waiter := asyncio.get_running_loop().create_future())
+        if group.size >= self._group_bytes:
+            if group is self._waiting[shape]:
+                self._waiting[shape] = None
+            self._tasks.spawn(self._commit(shape, group), "group commit")
         return Stored(await waiter, offset)
 
     async def write(self, parts: Sequence[tuple[Header, bytes]], smallest: int, key: str = "") -> Receipt:
@@ -99,7 +103,7 @@ class Inlet:
         if not tenant:
             raise NatsAway("its tenant was removed by a reload")
         async with self._slots:
-            chunks = [Chunk(header, await crunch(len(data), compress, data)) for header, data in parts]
+            chunks = [Chunk(header, await crunch(2 * len(data), compress, data)) for header, data in parts]
             started = time.monotonic()
             try:
                 receipt = await self._writer.append(chunks, tenant.settings.queue, key)
@@ -114,25 +118,27 @@ class Inlet:
     def header(self, shape: Shape, rows: int, size: int, *, awaited: bool = False) -> Header:
         return Header(shape=shape, rows=rows, size=size, at=time.time(), origin=self._origin, awaited=awaited)
 
-    async def _flush(self, shape: Shape, groups: deque[_Group]) -> None:
+    @property
+    def _group_bytes(self) -> int:
+        return min(_GROUP_BYTES, self._ledger.value.budget // 32)
+
+    async def _flush(self, shape: Shape) -> None:
         try:
-            while groups:
-                group = groups.popleft()
-                header = self.header(shape, group.rows, group.size, awaited=group.awaited)
-                try:
-                    receipt = await self.write(
-                        [(header, b"".join(group.bodies))], min(map(len, group.bodies))
-                    )
-                except Exception as error:
-                    shared = isinstance(error, TooLarge) and len(group.bodies) > 1
-                    # If NATS is away, those that waited behind it have been waiting as long.
-                    behind = (
-                        [groups.popleft() for _ in range(len(groups))] if isinstance(error, NatsAway) else []
-                    )
-                    group.answer(Full(str(error)) if shared else error)
-                    for other in behind:
-                        other.answer(NatsAway(str(error)))
-                else:
-                    group.answer(receipt)
+            while group := self._waiting[shape]:
+                self._waiting[shape] = None
+                error = await self._commit(shape, group)
+                if isinstance(error, NatsAway) and (behind := self._waiting[shape]):
+                    behind.answer(NatsAway(str(error)))  # they have been waiting as long
+                    return
         finally:
             del self._waiting[shape]
+
+    async def _commit(self, shape: Shape, group: _Group) -> Receipt | Exception:
+        header = self.header(shape, group.rows, group.size, awaited=group.awaited)
+        result: Receipt | Exception
+        try:
+            result = await self.write([(header, b"".join(group.bodies))], min(map(len, group.bodies)))
+        except Exception as error:
+            result = Full(str(error)) if isinstance(error, TooLarge) and len(group.bodies) > 1 else error
+        group.answer(result)
+        return result

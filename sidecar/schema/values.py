@@ -49,6 +49,8 @@ class Rule(NamedTuple):
     """A type for msgspec to decode into."""
     pattern: str | None = None
     """A regular expression over the value's JSON, which is known to be well formed."""
+    template: bytes = b""
+    """The usual value's JSON with 0 for each hex digit, if every value that looks so matches `pattern`."""
 
 
 load: Callable[[str], Value] = json.JSONDecoder(

@@ -28,7 +28,7 @@ def bodies(count, rows_each):
             "id": uuid.UUID(int=dice.getrandbits(128), version=4),
             "user": dice.randrange(10**9, 10**10),
             "event": dice.choice(_EVENTS),
-            "path": f"/{dice.choice(_SECTIONS)}/{dice.randrange(10**6)}/details",
+            "path": f"/{dice.choice(_SECTIONS)}/{dice.randrange(10**6)}/details/overview",
             "status": dice.choice((200, 200, 200, 200, 304, 404)),
             "ms": round(dice.lognormvariate(3, 1), 2),
         }
