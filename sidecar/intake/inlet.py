@@ -19,7 +19,7 @@ from sidecar.tasks import Tasks, crunch
 from sidecar.tenants import Tenants
 
 _GROUP_BYTES = 256 << 10
-"""A group of this size goes at once. Another fsync costs little beside it, and it is compressed on another core."""
+"""A group of this size goes at once: another fsync costs little beside it, and another core compresses it."""
 _WRITES_AT_ONCE = 16
 """Well under the 50 atomic batches that a stream lets be in flight."""
 _FULL_SECONDS = 0.5

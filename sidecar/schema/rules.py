@@ -25,8 +25,8 @@ _IPV6 = "|".join(
     [f"(?:{_GROUP}:){{7}}{_GROUP}", f"(?:::ffff:)?{_IPV4}", f"::(?:{_GROUP}(?::{_GROUP}){{0,5}})?"]
     + [f"(?:{_GROUP}:){{{n}}}:(?:{_GROUP}(?::{_GROUP}){{0,{6 - n}}})?" for n in range(1, 7)]
 )
-_BOOLS = dict.fromkeys(["true", "t", "yes", "y", "1"], "true") | dict.fromkeys(
-    ["false", "f", "no", "n", "0"], "false"
+_BOOLS = dict.fromkeys(["true", "t", "yes", "y", "1", "1.0"], "true") | dict.fromkeys(
+    ["false", "f", "no", "n", "0", "0.0"], "false"
 )
 
 
@@ -62,7 +62,8 @@ def _known_rule(type_name: str, options: Options, timezone: str) -> Rule | None:
         case "Bool", []:
             return Rule(_bool, bool, "true|false")
         case "UUID", []:
-            return Rule(_uuid, UUID, '"' + "-".join(f"[0-9a-fA-F]{{{n}}}" for n in (8, 4, 4, 4, 12)) + '"')
+            dashed = "-".join(f"[0-9a-fA-F]{{{n}}}" for n in (8, 4, 4, 4, 12))
+            return Rule(_uuid, UUID, f'"(?:{dashed}|[0-9a-fA-F]{{32}})"', f'"{UUID(int=0)}"'.encode())
         case "IPv4", []:
             return Rule(_ipv4, pattern=f'"{_IPV4}"')
         case "IPv6", []:

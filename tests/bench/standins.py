@@ -1,4 +1,4 @@
-"""Two small servers: `bare PORT` only reads each body; `sink PORT ENGINE_URL` counts rows and discards them."""
+"""Two small servers: `bare PORT` only reads each body; `sink PORT ENGINE_URL` counts and discards rows."""
 
 import re
 import sys
