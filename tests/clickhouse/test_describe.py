@@ -3,7 +3,7 @@
 import pytest
 
 from sidecar.clickhouse.client import Client
-from sidecar.clickhouse.describe import describe
+from sidecar.clickhouse.describe import deduplication_remedy, describe
 from sidecar.model import Table
 from sidecar.settings import ClickHouseSettings
 
@@ -30,6 +30,12 @@ async def test_whether_it_deduplicates(database, look, engine, deduplicates):
     name = "it's `odd`"
     await database.query(f"CREATE TABLE {database.quoted(name)} (n UInt8) ENGINE = {engine}")
     assert (await look(name)).deduplicates is deduplicates
+
+
+@pytest.mark.parametrize("engine", ["ReplicatedMergeTree", "SharedMergeTree", "SharedReplacingMergeTree"])
+def test_replicas_have_a_window_of_another_name(engine):
+    """ClickHouse Cloud's engines, which the embedded one lacks, count as replicated."""
+    assert " SETTING replicated_deduplication_window" in deduplication_remedy(Table("d", "t"), engine)
 
 
 @pytest.mark.parametrize(

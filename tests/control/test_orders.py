@@ -1,15 +1,9 @@
 import asyncio
 
-from sidecar.plugin import Park, hookimpl
 from sidecar.testing import eventually
 from sidecar.testing.proxy import writes_rows
 from tests.cli.support import numbered
-
-
-class ParkAtOnce:
-    @hookimpl
-    async def on_backoff_open(self, event):
-        return Park()
+from tests.delivery.support import ParkAtOnce
 
 
 async def held(sidecar):

@@ -2,16 +2,10 @@
 
 import time
 
-from sidecar.plugin import Park, hookimpl
 from sidecar.testing import eventually
+from tests.delivery.support import ParkAtOnce
 
 ROWS = 200_000
-
-
-class ParkAtOnce:
-    @hookimpl
-    async def on_backoff_open(self, event):
-        return Park()
 
 
 async def test_round_trip(start, database, drained):

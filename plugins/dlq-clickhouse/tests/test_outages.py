@@ -2,16 +2,10 @@
 
 import pytest
 
-from sidecar.plugin import Park, hookimpl
 from sidecar.testing import eventually
+from tests.delivery.support import ParkAtOnce
 
 TABLE = "sidecar_dead_letters"
-
-
-class ParkAtOnce:
-    @hookimpl
-    async def on_backoff_open(self, event):
-        return Park()
 
 
 def drains(exchange):
