@@ -13,6 +13,9 @@ _DEFAULTS = {
     "insert_keeper_max_retries": "3",
     # Off before 26.1, where a retry would repeat rows in a view's target or leave them out.
     "deduplicate_blocks_in_dependent_materialized_views": "1",
+    # Every partition is written before any is committed. Else a want of memory, or a row that breaks the
+    # sorting key, leaves the first partitions behind, and splitting the batch would repeat them.
+    "max_insert_delayed_streams_for_parallel_write": "1000000",
 }
 
 

@@ -47,6 +47,22 @@ def test_messages(kind, code, text, ending):
         assert (failure.kind, failure.code, failure.refused) == (kind, code, kind != "view")
 
 
+REPORT = (
+    ": Insertion status:\n"
+    + "Wrote 1 blocks and 5 rows on shard 0 replica 0, ch-0:9000 (average 3 ms per block)\n" * 100
+    + "Wrote 0 blocks and 0 rows on shard 1 replica 0, ch-1:9000\n"
+)
+
+
+@pytest.mark.parametrize(("kind", "code", "text"), [m for m in MESSAGES if "format header" not in m[2]])
+def test_a_shard_of_a_distributed_table(kind, code, text):
+    """Its error is of the same kind, whether it is local or not. The other shards may have their rows."""
+    words, _, name = text.rpartition(". (")
+    for wrapped in (f"{words}{REPORT}. ({name}", f"Received from ch-1:9000. DB::Exception: {text}"):
+        failure = classify(500, code, f"Code: {code}. DB::Exception: {wrapped}{ENDINGS[2]}")
+        assert (failure.kind, failure.refused) == (kind, kind == "row")
+
+
 @pytest.mark.parametrize(
     ("status", "code", "kind", "refused"),
     [
@@ -57,7 +73,8 @@ def test_messages(kind, code, text, ending):
         (500, 999, "server", False),
         (403, 497, "table", True),
         (404, 60, "table", True),
-        (500, 242, "table", True),
+        (500, 242, "table", False),
+        (500, 452, "statement", True),
         (500, 254, "table", False),
         (500, 99999, "table", False),
         (413, 0, "too_big", True),
@@ -96,6 +113,7 @@ POSES = [
     b"': while pushing to view d.v. (X) (version 1 (official build))",
     b" of materialized view d.v. (X) (version ",
     b": while setting 'a' to value '",
+    rb": while pushing to view d.v: Insertion status:\nWrote 1 blocks and 1 rows on shard 0 replica 0, h",
     b"Code: 241. Too many partitions for single INSERT block",
     b"\\u0000: while pushing to view d.v. (X)\\u0000",
     b"x" * 1_200_000,

@@ -245,3 +245,14 @@ async def test_a_client_token_through_parking(start_sidecar, database):
     await database.heal("t")
     await returned(sidecar, "t")
     assert await database.column("t") == [1, 2, 3, 4]
+
+
+async def test_a_bad_row_in_the_last_of_several_partitions(start_sidecar, database):
+    """The refused insert has not left the first partitions behind."""
+    await database.query(
+        "CREATE TABLE t (n UInt64) ENGINE = MergeTree PARTITION BY n ORDER BY intDiv(1, 4 - n)"
+    )
+    sidecar = await start_sidecar()
+    await store(sidecar, "t", lines(range(5)))
+    await drained(sidecar, "t")
+    assert (await database.column("t"), numbers_in(await sidecar.dead_letters())) == ([0, 1, 2, 3], [4])

@@ -23,6 +23,7 @@ _NOT_STORED = (
     | {"query", "database", "default_format", "compress", "decompress", "client_protocol_version"}
     | {"enable_http_compression", "http_zlib_compression_level", "http_write_exception_in_output_format"}
     | {"insert_deduplication_token", "insert_distributed_sync"}
+    | {"max_insert_delayed_streams_for_parallel_write"}
     | PINNED.keys()
 )
 _FAMILIES_NOT_STORED = re.compile(
