@@ -68,10 +68,11 @@ class Status:
             return  # the last figures stand
         for gauge in metrics.lane_gauges:
             gauge.clear()
+        others = members.alive.keys() - {members.me.id}
+        theirs = {lane.labels for lane in self._namespace.existing() if lane.lease.value.holder in others}
         for lane in lanes:
-            if lane.worker not in (None, members.me.name):
+            if (labels := (lane.tenant, lane.table)) in theirs:
                 continue
-            labels = (lane.tenant, lane.table)
             metrics.backlog_rows.labels(*labels).set(lane.backlog_rows)
             metrics.backlog_bytes.labels(*labels).set(lane.backlog_bytes)
             metrics.oldest_seconds.labels(*labels).set(lane.oldest_seconds)

@@ -46,3 +46,14 @@ def test_a_fault_in_a_views_target_is_not_blamed_on_the_source():
     """The ALTER that would mend the target must not be offered for another table."""
     failure = Failure(Kind.TABLE, 774, "Table is in readonly mode: target of materialized view d.v")
     assert "`t`" not in remedy(failure, Table("d", "t"))
+
+
+async def test_sidecars_of_one_name_report_a_lane_once(start_sidecar, database):
+    """Two on one host have the same name, and the sum of their gauges must still be true."""
+    await database.create("t")
+    both = [await start_sidecar(), await start_sidecar(server={"role": "ingest"})]
+    await database.break_table("t")
+    await both[0].ingest("t", numbered(1))
+    await eventually(lambda: both[1].field("t", "state"), "backoff")
+    await eventually(lambda: both[1].field("t", "worker"))
+    assert [await sidecar.metric("sidecar_backlog_rows") for sidecar in both] == [1, 0]
