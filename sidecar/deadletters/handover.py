@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from sidecar import ranges
 from sidecar.deadletters.held import Held
 from sidecar.deadletters.positions import Position, letters_in, rows_of
-from sidecar.model import DeadLetter
+from sidecar.model import DeadLetter, Selection
 from sidecar.plugin import DeadLetters
 from sidecar.plugin_host.plugins import GuardedStore
 from sidecar.plugin_host.running import Running
@@ -42,7 +42,7 @@ class Handover:
             token = f"{state.epoch}-{cursor.seq + 1:012x}-{digest}"
             event = DeadLetters(tenant=key.tenant, table=str(key.table), letters=tuple(letters), token=token)
             await self._plugin.call("on_dead_letter", event)
-        await self._commit(state.epoch, cursor, ordinal, letters)
+        await self._commit(state.epoch, cursor, ordinal)
         return True
 
     async def _begin(self, state: Letters) -> Letters:
@@ -68,28 +68,40 @@ class Handover:
 
         return await self._held.change(begin)
 
-    async def _commit(self, epoch: str, cursor: Handoff, ordinal: int, letters: list[DeadLetter]) -> None:
-        """Letters that went during the hand-over are taken out of the store before its cursor moves."""
-        resolved: set[str] = set()
-        owed: list[str] = []
+    async def _commit(self, epoch: str, cursor: Handoff, ordinal: int) -> None:
+        """Letters that have gone are taken out of the store before its cursor moves past them."""
+        swept: Ranges = ()
+        owed: Ranges = ()
 
         def commit(now: Letters) -> Letters:
-            owed.clear()
+            nonlocal owed
+            owed = ()
             if now.epoch != epoch or self._cursor(now) != cursor:
                 return now
-            if self._store and (
-                went := ranges.minus(ranges.within(now.gone, cursor.ordinal, ordinal), cursor.skip)
-            ):
-                gone = set(ranges.each(went))
-                positions = (letter.position for letter in letters if letter.position not in resolved)
-                owed.extend(position for position in positions if Position.parse(position).ordinal in gone)
+            if self._store:
+                owed = ranges.minus(ranges.within(now.gone, cursor.ordinal, ordinal), swept)
             return now if owed else self._with(now, Handoff(cursor.through, ordinal))
 
         await self._held.change(commit)
-        while owed and self._store:
-            await self._store.resolve(*self._held.lane.labels, tuple(owed))
-            resolved.update(owed)
+        while owed:
+            await self._sweep(epoch, cursor, owed)
+            swept = ranges.union(swept, owed)
             await self._held.change(commit)
+
+    async def _sweep(self, epoch: str, cursor: Handoff, gone: Ranges) -> None:
+        """Asks the store what it has: a hand-over that was given up may have left more than this one sent."""
+        assert self._store
+        tenant, table = self._held.lane.labels
+        after, before = (str(Position.end(epoch, seq)) for seq in (cursor.seq, cursor.through))
+        within = Selection(tenant=tenant, table=table, after=after, before=before)
+        while page := await self._store.page(within, _MAX_LETTERS, _MAX_BYTES):
+            held = {Position.parse(letter.position).ordinal: letter.position for letter in page}
+            went = ranges.each(ranges.within(gone, min(held), max(held) + 1))
+            if positions := tuple(held[ordinal] for ordinal in went if ordinal in held):
+                await self._store.resolve(tenant, table, positions)
+            if page[-1].position <= within.after:
+                break  # a store that ignores `after` must not keep us here
+            within = replace(within, after=page[-1].position)
 
     def _cursor(self, state: Letters) -> Handoff:
         return state.store if self._store else state.observers.get(self._plugin.name, Handoff())
