@@ -65,12 +65,10 @@ class Orders:
             )
         if lane.orders.value.paused:
             raise UserError(f"{key.table} is paused, and so not stuck: `sidecar resume` it first")
-        if not (cursor.trouble and (stuck := cursor.intent)):
+        if not (cursor.trouble and lane.has_backlog):
             raise UserError(f"{key.table} is not stuck on a batch: see `sidecar status`")
-        await lane.orders.update(lambda orders: replace(orders, skip=stuck.digest))
-        return await self._confirmed(
-            lane, lambda cursor: not cursor.intent or cursor.intent.digest != stuck.digest
-        )
+        await lane.orders.update(lambda orders: replace(orders, skip=cursor.place))
+        return await self._confirmed(lane, lambda now: now.place != cursor.place)
 
     async def drain(self, seconds: float) -> dict[Lane, Holding]:
         """Waits until NATS holds no row or dead letter. Returns the lanes that still do in the end."""

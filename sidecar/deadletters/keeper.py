@@ -15,7 +15,7 @@ from sidecar.deadletters.held import Held
 from sidecar.deadletters.office import Office
 from sidecar.deadletters.replay import Replayer, parked_by
 from sidecar.delivery import backoff
-from sidecar.delivery.shift import Shared
+from sidecar.delivery.shift import Shared, own_fault
 from sidecar.model import DeadLetter, UserError
 from sidecar.plugin_host.calls import PluginFailed
 from sidecar.queue import budget as budgets
@@ -30,6 +30,7 @@ log = structlog.get_logger()
 _REPLAY = "<replay>"
 _TIDY = "<tidy>"
 _STORE_PATIENCE_SECONDS = 2
+_FORESEEN = (PluginFailed, NatsAway, Conflict, Full, UserError)
 
 
 class Keeper:
@@ -99,8 +100,9 @@ class Keeper:
         await dropping.carry_out(drop, self._shared.metrics, self._office.observers)
         await grow()
 
-    async def find_parked(self, letter_id: str) -> DeadLetter | None:
-        selection = replace(parked_by(self._lane, await self._held.state()), ids=frozenset([letter_id]))
+    async def find_parked(self, letter_id: str = "") -> DeadLetter | None:
+        ids = frozenset([letter_id]) if letter_id else None
+        selection = replace(parked_by(self._lane, await self._held.state()), ids=ids)
         found = await self._office.page(self._lane, selection, 1, 1)
         if found.warning and not found.letters:
             raise PluginFailed(found.warning)
@@ -173,7 +175,7 @@ class Keeper:
         self,
         name: str,
         step: Callable[[], Awaitable[bool]],
-        report: Callable[[Exception], Awaitable[None]] | None = None,
+        report: Callable[[str], Awaitable[None]] | None = None,
     ) -> None:
         """Runs `step` until it finds nothing to do, backing off while it fails."""
 
@@ -185,13 +187,15 @@ class Keeper:
                     while await step():
                         attempts = 0
                         self._failing.discard(name)
-                except (PluginFailed, NatsAway, Conflict, Full, UserError) as error:
+                except Exception as error:
+                    if not isinstance(error, _FORESEEN) and not attempts:
+                        log.exception("a chore met a fault", chore=name, table=self._lane.labels[1])
                     attempts += 1
                     self._again.add(name)
                     self._failing.add(name)
                     if report and not isinstance(error, NatsAway | Conflict):
                         with contextlib.suppress(NatsAway):
-                            await report(error)
+                            await report(str(error) if isinstance(error, _FORESEEN) else own_fault(error))
                     await asyncio.sleep(backoff.delay(self._shared.tenants.settings.backoff, attempts))
 
         self._again.add(name)

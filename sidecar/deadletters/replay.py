@@ -53,13 +53,13 @@ class Replayer:
             await self._held.change(lambda now: replace(now, replays=now.replays[1:]))
         return True
 
-    async def note_error(self, error: Exception) -> None:
+    async def note_error(self, error: str) -> None:
         """Shows it in status, and lets other replays go first where that is safe."""
 
         def note(state: Letters) -> Letters:
             if not state.replays:
                 return state
-            job, rest = replace(state.replays[0], error=str(error)[:500]), state.replays[1:]
+            job, rest = replace(state.replays[0], error=error[:500]), state.replays[1:]
             return replace(state, replays=(job, *rest) if job.page else (*rest, job))
 
         await self._held.change(note)

@@ -91,6 +91,8 @@ class Batch:
         self.stored_bytes += part.stored_bytes
         self.last, self.mark = part.last, part.mark
         self._digest.update(b"%d %d " % (part.last, part.mark))
+        if not (header.rows or header.size):
+            return  # it only closes off a torn write
         if header.replay:
             if header.replay <= self.replayed:
                 return  # staged twice, across a crash

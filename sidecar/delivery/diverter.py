@@ -24,8 +24,8 @@ from sidecar.tasks import crunch
 
 _PORTION_ROWS = 10_000
 _PORTION_BYTES = 2 << 20
-_PORTION_VERDICTS = 200
-"""With their messages, these must fit in the cursor."""
+_PORTION_VERDICT_BYTES = 400_000
+"""A portion's verdicts must fit in the cursor."""
 _MAX_OUTCOMES = 200
 
 Advance = Callable[[Search, Ranges], Search]
@@ -54,24 +54,23 @@ class Diverter:
         budget = self._budget.ledger.value.budget
         most = _PORTION_ROWS
         while verdicts:
-            rows = ranges.head(
-                ranges.union(*(verdict.rows for verdict in verdicts[:_PORTION_VERDICTS])), most
-            )
+            first = _fitting(verdicts)
+            rows = ranges.head(ranges.union(*(verdict.rows for verdict in first)), most)
             count = ranges.count(rows)
             if count > 1 and pieces.size(rows) > min(_PORTION_BYTES, budget // 16):
                 most = count // 2
                 continue
             end = rows[-1][1]
-            now = [replace(v, rows=ranges.within(v.rows, 0, end)) for v in verdicts[:_PORTION_VERDICTS]]
+            now = [replace(v, rows=ranges.within(v.rows, 0, end)) for v in first]
             try:
                 await self._store(pieces, [verdict for verdict in now if verdict.rows], advance)
             except (Full, TooLarge):
-                if count == 1:
+                if count == 1 or self._progress.intent.diversion:  # a recorded one must not be replaced
                     raise
                 most = count // 4 or 1
                 continue
-            rest = (replace(v, rows=ranges.minus(v.rows, rows)) for v in verdicts[:_PORTION_VERDICTS])
-            verdicts = [*(verdict for verdict in rest if verdict.rows), *verdicts[_PORTION_VERDICTS:]]
+            rest = (replace(v, rows=ranges.minus(v.rows, rows)) for v in first)
+            verdicts = [*(verdict for verdict in rest if verdict.rows), *verdicts[len(first) :]]
 
     async def divert_whole(self, pieces: Pieces, verdict: Verdict, doubt: Doubt | None) -> None:
         """One letter, for rows that must keep their bounds and token."""
@@ -127,12 +126,13 @@ class Diverter:
         # Room comes first: once recorded, a diversion must be completed even if the table heals.
         await self._shift.home.make_room(write.size, parking=verdicts[0].cause.reason == Reason.PARKED)
         rows = ranges.union(*(verdict.rows for verdict in verdicts))
-        self._progress.note_intent(
+        intent = replace(
+            self._progress.intent,
             diversion=replace(diversion, epoch=diversion.epoch or self._dead.epoch),
             search=advance(self._progress.intent.search or Search(pieces.all), rows),
             doubt=None,
         )
-        await self._progress.save()
+        await self._progress.save(intent=intent)
         await self.finish(pieces, write)
 
     async def _aim(self, diversion: Diversion) -> Diversion:
@@ -161,8 +161,8 @@ class Diverter:
         if parked and diversion.doubt and cursor.parking and not cursor.parking.witness:
             witness = letters_chunk(pieces, diversion).header.entries[0].id
             self._progress.note(parking=replace(cursor.parking, witness=witness))
-        self._progress.note_intent(diversion=None)
         await self._progress.save(
+            intent=replace(self._progress.intent, diversion=None),
             dead_epoch=diversion.epoch,
             dead_rows=diversion.ordinal + rows,
             dead_lettered_total=cursor.dead_lettered_total + (0 if parked else rows),
@@ -178,6 +178,16 @@ class Diverter:
         if self._complaints.allows(cause.reason):
             # Not the message: it echoes the row, which is for those who may read dead letters.
             shift.log.warning("rows became dead letters", rows=rows, reason=cause.reason, code=cause.code)
+
+
+def _fitting(verdicts: Sequence[Verdict]) -> Sequence[Verdict]:
+    """The first, and as many more as a portion has room for."""
+    size = 0
+    for count, verdict in enumerate(verdicts):
+        if size >= _PORTION_VERDICT_BYTES:
+            return verdicts[:count]
+        size += 64 + len(verdict.cause.error)
+    return verdicts
 
 
 def letters_chunk(pieces: Pieces, diversion: Diversion) -> Chunk:

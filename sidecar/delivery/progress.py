@@ -41,8 +41,10 @@ class Progress:
         self.note(intent=replace(self.intent, **changes))
 
     async def save(self, **changes: Any) -> None:
-        self.note(**changes)
-        self._revision = await self._lane.cursor.write(self.cursor, self._revision)
+        """If it raises, `changes` are not noted either."""
+        cursor = replace(self.cursor, **changes)
+        self._revision = await self._lane.cursor.write(cursor, self._revision)
+        self.cursor = cursor
         self._lane.moved()
 
     async def reconcile(self) -> StreamInfo | None:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from sidecar.clickhouse.classify import MISSING_CODES
 from sidecar.delivery import backoff
 from sidecar.delivery.batch import Doubt
 from sidecar.delivery.shift import NoRoom, Shift, Stuck
@@ -63,6 +64,9 @@ class Recovery:
         self._forced = False
         await self.check_server()
         if failure := await shift.inserter.probe():
+            if failure.code in MISSING_CODES and await self._is_abandoned():
+                await self._stand_down()
+                return
             shift.count_failure(failure, 0)
             raise Stuck(failure)
         if parking := cursor.parking:
@@ -77,6 +81,22 @@ class Recovery:
                 "the table has healed", parked_rows="return now" if parking.returns else "await a replay"
             )
             shift.lane.tell(Signal.LETTERS)
+
+    async def _is_abandoned(self) -> bool:
+        """Whether no row waits for the table, in the lane or parked."""
+        await self._progress.reconcile()
+        if self._shift.lane.has_backlog:
+            return False
+        try:
+            return not (self._progress.cursor.parking and await self._shift.home.find_parked())
+        except PluginFailed:
+            return False
+
+    async def _stand_down(self) -> None:
+        """A table that is gone for good must not keep its alerts firing, nor `drain` waiting."""
+        self._verdicts = {}
+        await self._progress.save(trouble=None, parking=None)
+        self._shift.log.info("the table is missing, and no rows wait for it any more")
 
     async def back_off(self, stuck: Stuck) -> None:
         shift, failure, settings = self._shift, stuck.failure, self._shift.shared.tenants.settings.backoff

@@ -41,13 +41,19 @@ class Interrupted(Exception):
     """An order came, or the lane is to be handed over. All is recorded, so the batch can be left."""
 
 
+def own_fault(error: Exception) -> str:
+    """For status. The error's own text may hold a row."""
+    return f"the sidecar met a fault of its own ({type(error).__name__}): see its log"
+
+
 class Home(Protocol):
     """The lane's dead letters, as far as delivery needs them."""
 
     async def make_room(self, size: int, *, parking: bool) -> None:
         """Raises `Full` or `TooLarge` unless the dead-letter lane then exists and can take `size` bytes."""
 
-    async def find_parked(self, letter_id: str) -> DeadLetter | None: ...
+    async def find_parked(self, letter_id: str = "") -> DeadLetter | None:
+        """The one with this id, or any. Raises `PluginFailed` if a store that may have it does not answer."""
 
     async def forget(self, letter: DeadLetter) -> None: ...
 

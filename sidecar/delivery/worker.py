@@ -9,10 +9,12 @@ from sidecar.delivery.diverter import Diverter
 from sidecar.delivery.recovery import Recovery
 from sidecar.delivery.remainder import Remainder
 from sidecar.delivery.sender import Sender
-from sidecar.delivery.shift import Interrupted, Shift, Stuck
-from sidecar.model import Reason
-from sidecar.queue.chunk import Cause
-from sidecar.queue.errors import Conflict, Full, NatsAway, TooLarge
+from sidecar.delivery.shift import Interrupted, Shift, Stuck, own_fault
+from sidecar.formats.compression import compress
+from sidecar.logs import Throttle
+from sidecar.model import Failure, Kind, Reason, Shape
+from sidecar.queue.chunk import Cause, Chunk, Header
+from sidecar.queue.errors import Conflict, Full, NatsAway, TooLarge, UnknownFormat
 from sidecar.queue.lane import Signal
 from sidecar.queue.records import Intent, Orders
 from sidecar.queue.stream import Pool
@@ -33,6 +35,7 @@ class Worker:
         self._wake = asyncio.Event()
         self._recovery = Recovery(shift, self._wake.set)
         self._diverter = Diverter(shift)
+        self._complaints = Throttle(60)
         self._orders = Orders()
         self._nudges: int | None = None
         self._wants_rows = True
@@ -53,6 +56,10 @@ class Worker:
                     await self._recovery.back_off(stuck)
                 except Interrupted:
                     await self._progress.save()
+                except (Conflict, NatsAway, UnknownFormat):
+                    raise
+                except Exception as error:
+                    await self._survive(error)
             except (Conflict, NatsAway):
                 loaded = False
                 await asyncio.sleep(0.25)
@@ -70,7 +77,7 @@ class Worker:
                     "the chunks of the open batch have changed", progress.cursor.seq
                 )
             if not batch.chunks:
-                return await self._rest(1)  # only a part of a chunk so far
+                return await self._close_torn_write()
             if not intent:  # it is saved before anything is sent
                 progress.note(intent=Intent(batch.last, batch.digest, batch.stored_bytes))
             for statement in batch.statements[progress.intent.done :]:
@@ -125,6 +132,24 @@ class Worker:
                 max(0, now - batch.oldest)
             )
 
+    async def _close_torn_write(self) -> None:
+        """Adds an empty chunk, which the cursor can move to. It cannot land within a write under way."""
+        shift, stream = self._shift, self._lane.rows
+        write = stream.encode(Chunk(Header(shape=Shape(), rows=0, size=0, at=time.time()), compress(b"")))
+        budget = shift.shared.namespace.budget(shift.tenant.name, Pool.QUEUE)
+        with contextlib.suppress(Full, NatsAway):
+            await budget.overdraw(stream, write.size, shift.tenant.settings.queue)
+            await stream.append(write)
+        await self._rest(1)
+
+    async def _survive(self, error: Exception) -> None:
+        """A fault of our own is met like any unknown one: the rows are kept, and status says so."""
+        if self._complaints.allows(type(error).__name__):
+            self._shift.log.error("delivery met a fault, and will try again", exc_info=error)
+        await self._recovery.back_off(Stuck(Failure(Kind.TABLE, 0, own_fault(error))))
+        self._wants_rows = False
+        await self._rest(self._recovery.seconds_left)  # or a skip that meets the fault would spin
+
     async def _turn(self) -> None:
         """Does the one thing that is due, or rests until something may be."""
         self._shift.take_settings()
@@ -132,7 +157,7 @@ class Worker:
             self._wants_rows = False
             return await self._rest(None)
         cursor = self._progress.cursor
-        if cursor.intent and cursor.intent.digest == self._orders.skip and not self._no_room:
+        if cursor.place == self._orders.skip and not self._no_room and await self._due_in() is not None:
             return await self._skip()
         failing = bool(cursor.trouble or cursor.parking)
         if failing and (left := self._recovery.seconds_left):
@@ -182,8 +207,8 @@ class Worker:
     async def _skip(self) -> None:
         trouble = self._progress.cursor.trouble
         code, error = (trouble.code, trouble.message) if trouble else (0, "")
-        await self._progress.reconcile()
-        await self._dump(Cause(Reason.SKIPPED, code, error))
+        if self._progress.cursor.place == self._orders.skip:  # or it has just started again
+            await self._dump(Cause(Reason.SKIPPED, code, error))
         if not self._progress.cursor.intent:
             self._recovery.retry_soon(even_if_costly=True)
 

@@ -126,13 +126,18 @@ class Cursor(_Record, frozen=True):
     dead_lettered_total: int = 0
     retries_total: int = 0
 
+    @property
+    def place(self) -> str:
+        """Names the next batch, whether or not it has been formed."""
+        return f"{self.epoch}-{self.seq}"
+
 
 class Orders(_Record, frozen=True):
     """What the operator wants of the worker."""
 
     paused: bool = False
     skip: str = ""
-    """The digest of a batch to be sent to the dead letters."""
+    """The `Cursor.place` of a batch to be sent to the dead letters."""
     nudges: int = 0
     """Rises to ask for a retry now."""
 
