@@ -8,6 +8,7 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from sidecar.api import access
+from sidecar.api.acknowledgement import Acknowledgement
 from sidecar.api.bodies import Body
 from sidecar.api.context import Context
 from sidecar.api.refusals import Refusal, json_refusal, json_reply, refusal_for
@@ -59,7 +60,7 @@ class Ingest:
         remedy = "POST rows to /v1/ingest/TABLE. /v1/ops/ is on the other port, server.ops_listen"
         return json_refusal(Refusal(status, f"{problem}: {remedy}"))
 
-    async def handle(self, request: web.Request) -> web.Response:
+    async def handle(self, request: web.Request) -> web.StreamResponse:
         context, name = self._context, ""
         context.in_hand += 1
         try:
@@ -74,7 +75,7 @@ class Ingest:
         finally:
             context.in_hand -= 1
 
-    async def _ingest(self, request: web.Request, tenant: Tenant) -> web.Response:
+    async def _ingest(self, request: web.Request, tenant: Tenant) -> web.StreamResponse:
         context, headers, server = self._context, request.headers, self._context.tenants.settings.server
         key, options, wait, dead_letters = self._target(request, tenant)
         context.require_intake()
@@ -97,8 +98,8 @@ class Ingest:
         rows, rejects = good.rows, invalid.rejects if invalid else ()
         extra = {"Idempotent-Replayed": "true"} if stored.receipt.duplicate else None
         if not (wait or rejects or extra or screened.truncated):
-            reply = b'{"accepted":%d,"dead_lettered":0,"errors":[]}' % rows
-            return web.Response(body=reply, content_type="application/json")
+            reply = f'{{"accepted":{rows},"dead_lettered":0,"errors":[]}}'
+            return Acknowledgement({"Content-Type": "application/json"}, reply)
         result: dict[str, Any] = {"accepted": rows, "dead_lettered": len(rejects), "errors": _errors(rejects)}
         if screened.truncated:
             result["warning"] = _truncation(screened.truncated)
@@ -122,7 +123,7 @@ class Ingest:
             raise Refusal(
                 400, f"unknown parameter {min(unknown)[:60]!r}: use {', '.join(sorted(_PARAMETERS))}"
             )
-        names = {*query.getall("table", ()), *filter(None, request.match_info.values())}
+        names = {*query.getall("table", ()), *filter(None, request.path.split("/", 3)[3:])}
         if len(names) != 1:
             raise Refusal(400, "name one table, as in /v1/ingest?table=events or /v1/ingest/db.events")
         if (wait := _FLAGS.get(query.get("wait", "false").lower())) is None:

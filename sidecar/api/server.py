@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from typing import cast
+from collections.abc import Awaitable
+from typing import Any, cast
 
 from aiohttp import web
 
@@ -29,6 +30,22 @@ def ops_app(context: Context) -> web.Application:
     app = web.Application(middlewares=[guard(context)])
     app.add_routes([*Ops(context).routes(), *Dlq(context).routes()])
     return app
+
+
+def _bypass_router(app: web.Application, server: web.Server) -> None:
+    """Takes a POST to a fixed path straight to its handler, which saves a tenth of a small request's time."""
+    routed = server.request_handler
+    routes = (route for route in app.router.routes() if route.method in ("POST", "*"))
+    fixed: dict[str, Any] = {
+        r.resource.canonical: r.handler for r in routes if isinstance(r.resource, web.PlainResource)
+    }
+
+    def handle(request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
+        plain = request.method == "POST" and "Expect" not in request.headers
+        handler = fixed.get(request.rel_url.raw_path, routed) if plain else routed
+        return cast(Awaitable[web.StreamResponse], handler(request))
+
+    server.request_handler = handle
 
 
 class _Connection(web.RequestHandler):
@@ -64,6 +81,9 @@ class Port:
 
     async def open(self, address: Address, setting: str) -> None:
         await self._runner.setup()
+        assert self._runner.server
+        if not self._runner.app.middlewares:
+            _bypass_router(self._runner.app, self._runner.server)
         try:
             loop = asyncio.get_running_loop()
             self._server = await loop.create_server(self._connect, address.host, address.port, backlog=1024)

@@ -155,6 +155,11 @@ class Sender:
         framed = Framed(pieces.data(which), ranges.count(which))
         checked = await crunch(len(framed.data), checker.check, framed)
         if not checked.rejects:
+            if checked.truncated:  # the reply that would have said so has long gone
+                columns = sorted(checked.truncated)
+                self._shift.log.warning(
+                    "times lost the digits that their columns do not keep", columns=columns
+                )
             return checked.data
         self._last_failure = failure = Failure(Kind.ROW, 0, checked.rejects[0].error)
         self._need_dead_letters(failure)

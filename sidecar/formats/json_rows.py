@@ -2,6 +2,7 @@
 
 import re
 from io import BytesIO
+from operator import itemgetter
 
 from msgspec import DecodeError, Raw, Struct
 from msgspec.json import Decoder
@@ -20,6 +21,7 @@ class _AnyObject(Struct, gc=False):
 _OBJECT = Decoder(_AnyObject)
 _VALUE = Decoder(Raw)
 _ARRAY = Decoder(list[Raw])
+_FIRST_BYTE = itemgetter(0)
 
 
 class JSONRows(Format):
@@ -100,8 +102,7 @@ class JSONRows(Format):
         if len(lines) != len(values):
             lines = [bytes(value).translate(None, b"\r\n" if strict else b"") + b"\n" for value in values]
             data = b"".join(lines)
-        # If the least and the greatest line begin with the bracket, they all do.
-        if not min(lines)[:1] == max(lines)[:1] == self._opener:
+        if bytes(map(_FIRST_BYTE, lines)).strip(self._opener):
             return None
         if max(map(len, lines)) > SHORT:
             for number, line in enumerate(lines, rows_before + 1):

@@ -15,10 +15,10 @@ from sidecar.queue.lane import Lane
 from sidecar.queue.namespace import Namespace
 from sidecar.queue.stream import Pool
 from sidecar.queue.writer import Receipt, Writer
-from sidecar.tasks import Tasks, crunch
+from sidecar.tasks import THREAD_BYTES, Tasks, crunch
 from sidecar.tenants import Tenants
 
-_GROUP_BYTES = 256 << 10
+_GROUP_BYTES = THREAD_BYTES
 """A group of this size goes at once: another fsync costs little beside it, and another core compresses it."""
 _WRITES_AT_ONCE = 16
 """Well under the 50 atomic batches that a stream lets be in flight."""
@@ -103,7 +103,7 @@ class Inlet:
         if not tenant:
             raise NatsAway("its tenant was removed by a reload")
         async with self._slots:
-            chunks = [Chunk(header, await crunch(2 * len(data), compress, data)) for header, data in parts]
+            chunks = [Chunk(header, await crunch(len(data), compress, data)) for header, data in parts]
             started = time.monotonic()
             try:
                 receipt = await self._writer.append(chunks, tenant.settings.queue, key)

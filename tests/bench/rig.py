@@ -38,6 +38,7 @@ class Rig:
         self._directory = directory
         self._numbers = itertools.count()
         self._sink_port = sink_port
+        self._ports = Port(), Port()
         self._exit = contextlib.AsyncExitStack()
 
     async def __aenter__(self):
@@ -48,8 +49,8 @@ class Rig:
         self._exit.push_async_callback(self.engine.close)
         self._exit.push_async_callback(self.http.close)
         await self.new_table("events")
-        self.bare_url = await self._standin("bare", Port().number)
-        self.sink_url = await self._standin("sink", self._sink_port or Port().number, engine.url)
+        self.bare_url = await self._standin("bare", self._ports[0].number)
+        self.sink_url = await self._standin("sink", self._sink_port or self._ports[1].number, engine.url)
         for load, count in ((SINGLE, 20_000), (BULK, 64)):
             self._file(load).write_bytes(
                 b"".join(body + b"\n" for body in rows.bodies(count, load.rows_each))
@@ -94,7 +95,7 @@ class Rig:
         return int(answered) * load.rows_each, int(microseconds) / 1e6
 
     async def rate(self, url, load, delivered=None, flush=None):
-        """Rows a second. With `delivered`, only rows that arrived count, and so does the time that `flush` takes."""
+        """Rows a second. With `delivered`, only rows that arrived count. The time of `flush` counts too."""
         before = await delivered() if delivered else 0
         count, seconds = await self.wrk(url, load)
         if flush:

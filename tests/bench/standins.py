@@ -30,7 +30,8 @@ def sink(engine_url):
 
     async def post(request):
         nonlocal rows
-        if "query" in request.query:
+        start = b"" if "query" in request.query else await request.content.readline()
+        if not start or start.startswith(b"INSERT"):  # a peer may put its statement on the first line
             if "Content-Encoding" in request.headers:
                 frames.append(await request.read())
             else:
@@ -38,7 +39,7 @@ def sink(engine_url):
                     rows += data.count(b"\n")
             return web.Response()
         # Questions about tables get the real engine's answer, for any number of tables like `events`.
-        question = re.sub(rb"events_\d+", b"events", await request.read())
+        question = re.sub(rb"events_\d+", b"events", start + await request.read())
         if question not in replies:
             async with aiohttp.request("POST", engine_url, params=request.query, data=question) as reply:
                 reply.raise_for_status()

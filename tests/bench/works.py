@@ -24,15 +24,23 @@ class Result(NamedTuple):
 
 
 async def _into_sink(rig, options, load, title, targets):
-    bare = await rig.rate(rig.bare_url, load)
-    for (name, entrance), target in zip((("/", PROTOCOL), ("/v1/ingest", INGEST)), targets, strict=True):
-        async with rig.sidecar(rig.sink_url) as sidecar:
-            yield Result(
-                f"{title}, sink, {name}", await rig.through(sidecar, entrance, load, rig.sunk), bare, target
-            )
+    """The baseline is taken just before and after each measurement, since a shared machine's speed drifts."""
+
+    async def beside_bare(name, measuring, target=None):
+        before, ours, after = (
+            await rig.rate(rig.bare_url, load),
+            await measuring,
+            await rig.rate(rig.bare_url, load),
+        )
+        return Result(f"{title}, sink, {name}", ours, (before + after) / 2, target)
+
+    async with rig.sidecar(rig.sink_url) as sidecar:
+        for name, entrance, target in zip(("/", "/v1/ingest"), (PROTOCOL, INGEST), targets, strict=True):
+            yield await beside_bare(name, rig.through(sidecar, entrance, load, rig.sunk), target)
     if options.peer:
-        peer = await rig.rate(options.peer + PROTOCOL.format("events"), load, rig.sunk)
-        yield Result(f"{title}, sink, the peer", peer, bare, None)
+        yield await beside_bare(
+            "the peer", rig.rate(options.peer + PROTOCOL.format("events"), load, rig.sunk)
+        )
 
 
 def single(rig, options):

@@ -75,7 +75,9 @@ class Entrance:
             reply.headers["X-ClickHouse-Query-Id"] = self._ids.of(request, query_id)
         return reply
 
-    async def _buffer(self, request: web.Request, call: Call, session: str, upload: Upload) -> web.Response:
+    async def _buffer(
+        self, request: web.Request, call: Call, session: str, upload: Upload
+    ) -> web.StreamResponse:
         context, headers = self._context, request.headers
         if request.method != "POST":  # for ClickHouse, any other method only reads
             is_ping = request.path == "/ping" or request.raw_path == "/"

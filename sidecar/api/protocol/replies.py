@@ -6,6 +6,7 @@ from urllib.parse import quote, unquote_to_bytes
 
 from aiohttp import web
 
+from sidecar.api.acknowledgement import Acknowledgement
 from sidecar.api.refusals import refusal_for
 from sidecar.clickhouse.passthrough import NoReply, Unreachable
 from sidecar.model import Reason
@@ -39,14 +40,14 @@ class QueryIds:
         return quote(unquote_to_bytes(raw.replace(b"+", b" ")) if in_url else raw, " !#$%&'()*+,/:;<=>?@[]")
 
 
-def buffered(rows: int, size: int) -> web.Response:
+def buffered(rows: int, size: int) -> web.StreamResponse:
     summary = (
         f'{{"read_rows":"{rows}","read_bytes":"{size}","written_rows":"{rows}","written_bytes":"{size}"}}'
     )
-    return web.Response(headers={"X-ClickHouse-Summary": summary, "X-Sidecar-Buffered": "1"})
+    return Acknowledgement({"X-ClickHouse-Summary": summary, "X-Sidecar-Buffered": "1"})
 
 
-def awaited(rows: int, size: int, diverted: dict[int, Cause] | None) -> web.Response:
+def awaited(rows: int, size: int, diverted: dict[int, Cause] | None) -> web.StreamResponse:
     """An error only if no row landed or ever will: a client that hears one may send them all again."""
     if diverted is None or any(cause.reason == Reason.PARKED for cause in diverted.values()):
         reply = buffered(0, 0)
