@@ -77,6 +77,8 @@ class Batch:
         """Idempotency keys, with the times at which they came."""
         self.chunks = self.rows = self.size = self.stored_bytes = self.last = self.mark = 0
         self.oldest = float("inf")
+        self.is_cut = False
+        """It ends at a limit, and more is waiting."""
         self._epoch = epoch
         self._open: dict[object, Statement] = {}
         self._digest = hashlib.sha256(epoch.encode())

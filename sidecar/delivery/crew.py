@@ -24,6 +24,8 @@ log = structlog.get_logger()
 
 _BEAT_SECONDS = 1
 _SURVEY_SECONDS = 5
+_LANES_A_SECOND = 50
+"""Sweeps are spaced out beyond this, so that an idle sidecar costs little however many lanes it has."""
 
 
 class Keeper(Home, Protocol):
@@ -145,7 +147,7 @@ class Crew:
         while True:
             self._assign()
             await wait_for_event(self._namespace.unworked, None)
-            await asyncio.sleep(0.005)  # many new lanes at once cost one pass
+            await asyncio.sleep(0.005 + len(self._namespace.lanes) / 10_000)  # new lanes share a pass
 
     def _assign(self) -> None:
         members = self._namespace.members
@@ -201,7 +203,7 @@ class Crew:
     async def _keep_sweeping(self) -> None:
         """Makes up for lost signals, and gives back room that lanes no longer need."""
         while True:
-            await asyncio.sleep(_SURVEY_SECONDS)
+            await asyncio.sleep(max(_SURVEY_SECONDS, len(self._namespace.lanes) / _LANES_A_SECOND))
             with self._until_next_round():
                 await self._namespace.survey()
             for tenant in list(self._shared.tenants.by_name.values()):

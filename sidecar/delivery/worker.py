@@ -6,6 +6,7 @@ import time
 
 from sidecar.delivery.batch import Batch
 from sidecar.delivery.diverter import Diverter
+from sidecar.delivery.reader import Reader
 from sidecar.delivery.recovery import Recovery
 from sidecar.delivery.remainder import Remainder
 from sidecar.delivery.sender import Sender
@@ -21,7 +22,6 @@ from sidecar.queue.stream import Pool
 from sidecar.queue.writer import note_keys
 from sidecar.tasks import wait_for_event
 
-_MAX_CHUNKS = 20_000
 _OUTCOME_SECONDS = 60
 
 
@@ -34,6 +34,7 @@ class Worker:
         self._progress = shift.progress
         self._wake = asyncio.Event()
         self._recovery = Recovery(shift, self._wake.set)
+        self._reader = Reader(shift)
         self._diverter = Diverter(shift)
         self._complaints = Throttle(60)
         self._orders = Orders()
@@ -43,6 +44,12 @@ class Worker:
 
     async def run(self) -> None:
         """Works the lane until `retire`. Raises `UnknownFormat` if this release cannot."""
+        try:
+            await self._work()
+        finally:
+            await self._reader.forget()
+
+    async def _work(self) -> None:
         loaded = False
         while not self._shift.retiring:
             try:
@@ -62,16 +69,16 @@ class Worker:
                     await self._survive(error)
             except (Conflict, NatsAway):
                 loaded = False
+                await self._reader.forget()
                 await asyncio.sleep(0.25)
 
     async def _deliver(self, dump: Cause | None = None) -> None:
-        shift, progress, stream = self._shift, self._progress, self._lane.rows
+        shift, progress = self._shift, self._progress
         intent = progress.cursor.intent
-        # Failing lanes have a share of their own, since their inserts are the ones that hang.
-        holder = (shift.tenant.server, progress.cursor.trouble is not None)
-        size = intent.size if intent else min(stream.held, shift.table.batch.max_bytes)
-        async with shift.shared.batches.hold(holder, size, least=size if intent else 0) as granted:
-            batch = await self._read(granted)
+        self._hurry = False
+        self._lane.fresh_rows = self._lane.fresh_bytes = 0
+        async with self._reader.batch() as batch:
+            self._hurry |= batch.is_cut
             if intent and batch.digest != intent.digest:
                 return await progress.start_again(
                     "the chunks of the open batch have changed", progress.cursor.seq
@@ -87,29 +94,6 @@ class Worker:
         if not dump:
             shift.end_trouble()
         return await self._commit(batch)
-
-    async def _read(self, granted: int) -> Batch:
-        """The chunks of the intent, if there is one; else as many as the limits allow."""
-        lane, cursor, limits = self._lane, self._progress.cursor, self._shift.table.batch
-        assert lane.rows.info
-        batch = Batch(cursor.epoch, cursor.replayed)
-        through = cursor.intent.last if cursor.intent else lane.rows.info.state.last_seq
-        self._hurry = False
-        lane.fresh_rows = lane.fresh_bytes = 0
-        async with contextlib.aclosing(lane.rows.read(cursor.seq, through, max(granted, 1 << 16))) as parts:
-            async for part in parts:
-                header = part.chunk.header
-                full = (
-                    batch.rows + header.rows > limits.max_rows
-                    or batch.size + header.size > limits.max_bytes
-                    or batch.stored_bytes >= granted
-                    or batch.chunks >= _MAX_CHUNKS
-                )
-                if full and batch.chunks and not cursor.intent and part.number == 0:  # never within a write
-                    self._hurry = True  # more is waiting
-                    break
-                batch.add(part)
-        return batch
 
     async def _commit(self, batch: Batch) -> None:
         shift, cursor, now = self._shift, self._progress.cursor, time.time()
@@ -239,6 +223,7 @@ class Worker:
         return paused
 
     async def _rest(self, seconds: float | None) -> None:
+        await self._reader.forget()
         self.resting = not self._wake.is_set()
         await wait_for_event(self._wake, seconds)
         self.resting = False

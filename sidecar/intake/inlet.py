@@ -23,6 +23,8 @@ _GROUP_BYTES = THREAD_BYTES
 _WRITES_AT_ONCE = 16
 """Well under the 50 atomic batches that a stream lets be in flight."""
 _FULL_SECONDS = 0.5
+_STUCK_SECONDS = 5
+"""How long a lane is taken to be still full. Only the other lanes can make room for one that is stuck."""
 
 
 class Stored(NamedTuple):
@@ -31,6 +33,13 @@ class Stored(NamedTuple):
     receipt: Receipt
     offset: int
     """How many rows of its chunk come before them."""
+
+
+class _NoRoom(NamedTuple):
+    until: float
+    conditions: tuple[int, int, bool]
+    smallest: int
+    message: str
 
 
 class _Group:
@@ -67,16 +76,18 @@ class Inlet:
         self._waiting: dict[Shape, _Group | None] = {}
         """For each shape with a publish in flight: the group that goes next."""
         self._slots = asyncio.Semaphore(_WRITES_AT_ONCE)
-        self._full: tuple[float, int, str] | None = None
+        self._full: _NoRoom | None = None
 
     def admit(self, size: int) -> None:
-        """Refuses at once, for a moment, what is no smaller than something that just did not fit."""
-        if self._full:
-            until, smallest, message = self._full
-            if time.monotonic() > until:
+        """Refuses at once what is no smaller than something that did not fit, if nothing has changed."""
+        if full := self._full:
+            if time.monotonic() > full.until or full.conditions != self._conditions():
                 self._full = None
-            elif size >= smallest:
-                raise Full(message)
+            elif size >= full.smallest:
+                raise Full(full.message)
+
+    def _conditions(self) -> tuple[int, int, bool]:
+        return self._ledger.value.budget, self.lane.cursor.value.seq, self.lane.delivering
 
     async def join(self, shape: Shape, framed: Framed, awaited: bool) -> Stored:
         if (group := self._waiting.get(shape)) is None:
@@ -108,7 +119,8 @@ class Inlet:
             try:
                 receipt = await self._writer.append(chunks, tenant.settings.queue, key)
             except Full as error:
-                self._full = (time.monotonic() + _FULL_SECONDS, smallest, str(error))
+                seconds = _FULL_SECONDS if self.lane.delivering else _STUCK_SECONDS
+                self._full = _NoRoom(time.monotonic() + seconds, self._conditions(), smallest, str(error))
                 raise
         self._metrics.store_seconds.labels(tenant.name).observe(time.monotonic() - started)
         if not receipt.duplicate:

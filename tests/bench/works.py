@@ -1,15 +1,16 @@
 """One round of each work. Each measures its baseline in the same round, and yields `Result`s."""
 
 import asyncio
-import contextlib
 import itertools
 import time
 from typing import NamedTuple
+from urllib.parse import urlencode
 
 import psutil
 
 from sidecar.formats.compression import compress
-from sidecar.testing import eventually
+from sidecar.settings.types import PINNED
+from sidecar.tasks import cancel
 from tests.bench import rows
 from tests.bench.rig import BULK, INGEST, PROTOCOL, SINGLE, drain
 
@@ -85,9 +86,8 @@ async def backlog(rig, options):
     batch = b"".join(map(compress, itertools.islice(itertools.cycle(bodies), each)))
     started = time.monotonic()
     for number in range(max(1, round(sent / (each * 1000)))):
-        url = (
-            f"{rig.engine.url}{PROTOCOL.format('events')}&async_insert=0&insert_deduplication_token={number}"
-        )
+        settings = urlencode(PINNED | {"insert_deduplication_token": number})
+        url = f"{rig.engine.url}{PROTOCOL.format('events')}&{settings}"
         reply = await rig.http.request("POST", url, data=batch, headers={"Content-Encoding": "zstd"})
         assert reply.status == 200, reply.body
     direct = await rig.inserted() / (time.monotonic() - started)
@@ -96,32 +96,37 @@ async def backlog(rig, options):
 
 
 async def broken(rig, options):
-    """The broken tables' writers keep trying once a second, as `Retry-After` asks."""
+    """Two sidecars take turns. The broken tables' writers try once a second, as `Retry-After` asks."""
     names, (body,) = [f"broken_{number}" for number in range(10)], rows.bodies(1, 1000)
-    rates = []
-    for stuck in ([], names):
-        await rig.new_table("events")
-        async with rig.sidecar(rig.engine.url, queue={"max_bytes": "256MiB"}) as sidecar:
+    budget = {"max_bytes": "256MiB"}
+    await rig.new_table("events")
+    async with (
+        rig.sidecar(rig.engine.url, queue=budget) as well,
+        rig.sidecar(rig.engine.url, queue=budget) as ill,
+    ):
 
-            async def keep_trying(stuck=stuck, sidecar=sidecar):
-                while True:
-                    await asyncio.gather(asyncio.sleep(1), *(sidecar.post(name, body) for name in stuck))
+        async def keep_trying():
+            while True:
+                await asyncio.gather(asyncio.sleep(1), *(ill.post(name, body) for name in names))
 
-            async def flush(sidecar=sidecar):
-                await sidecar.ops("POST", "drain", timeout=0.01)  # hurries each lane, and waits for none
-                await eventually(lambda: sidecar.field("events", "backlog_rows"), 0)
+        def measure(sidecar):
+            async def flush():
+                while await sidecar.field("events", "backlog_rows"):
+                    await sidecar.ops("POST", "drain", timeout=0.01)  # it would wait for the broken ones
 
-            for name in stuck:
-                await rig.new_table(name)
-                await rig.engine.break_table(name)
-                while (await sidecar.post(name, body)).status == 200:
-                    pass
-            trying = asyncio.create_task(keep_trying())
-            rates.append(await rig.through(sidecar, INGEST, SINGLE, rig.inserted, flush))
-            trying.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await trying
-    yield Result("A healthy table beside 10 broken and full ones", rates[1], rates[0], 0.95)
+            return rig.through(sidecar, INGEST, SINGLE, rig.inserted, flush)
+
+        for name in names:
+            await rig.new_table(name)
+            await rig.engine.break_table(name)
+            while (await ill.post(name, body)).status == 200:
+                pass
+        before, trying = await measure(well), asyncio.create_task(keep_trying())
+        ours = await measure(ill)
+        await cancel(trying)
+        yield Result(
+            "A healthy table beside 10 broken and full ones", ours, (before + await measure(well)) / 2, 0.95
+        )
 
 
 async def tables(rig, options):

@@ -1,0 +1,85 @@
+"""Reads a lane's batches within the allowance. In a backlog, it reads the next while one is inserted."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from sidecar.delivery.batch import Batch
+from sidecar.delivery.shift import Shift
+from sidecar.queue.records import Intent
+from sidecar.tasks import cancel
+
+_MAX_CHUNKS = 20_000
+
+
+class Reader:
+    def __init__(self, shift: Shift) -> None:
+        self._shift = shift
+        self._ahead: tuple[object, asyncio.Task[Batch], contextlib.AsyncExitStack] | None = None
+
+    @contextlib.asynccontextmanager
+    async def batch(self) -> AsyncIterator[Batch]:
+        """The chunks of the intent, if there is one; else as many after the cursor as the limits allow."""
+        cursor = self._shift.progress.cursor
+        if self._ahead and (cursor.intent or self._ahead[0] != self._place(cursor.seq, cursor.replayed)):
+            await self.forget()
+        async with contextlib.AsyncExitStack() as memory:
+            if self._ahead:
+                (_, reading, held), self._ahead = self._ahead, None
+                memory.push_async_exit(held)
+                batch = await reading
+            else:
+                batch = await self._read(cursor.seq, cursor.replayed, cursor.intent, memory)
+            if batch.is_cut and not cursor.trouble:
+                held = contextlib.AsyncExitStack()
+                reading = asyncio.create_task(self._read(batch.last, batch.replayed, None, held))
+                self._ahead = (self._place(batch.last, batch.replayed), reading, held)
+            yield batch
+
+    async def forget(self) -> None:
+        """Gives back the memory of a batch that was read ahead and will not be sent now."""
+        if self._ahead:
+            (_, reading, held), self._ahead = self._ahead, None
+            await cancel(reading)
+            if not reading.cancelled():
+                reading.exception()  # it is met again when that batch is read in its turn
+            await held.aclose()
+
+    def _place(self, after: int, replayed: tuple[int, int]) -> object:
+        """All that decides what is read there. After a reconnection, sequences may have been used again."""
+        shift = self._shift
+        generation = shift.shared.namespace.connection.generation
+        return (
+            generation,
+            shift.progress.cursor.epoch,
+            shift.lane.rows.epoch,
+            after,
+            replayed,
+            shift.table.batch,
+        )
+
+    async def _read(
+        self, after: int, replayed: tuple[int, int], intent: Intent | None, memory: contextlib.AsyncExitStack
+    ) -> Batch:
+        shift, stream, limits = self._shift, self._shift.lane.rows, self._shift.table.batch
+        batch = Batch(shift.progress.cursor.epoch, replayed)
+        # Failing lanes have a share of their own, since their inserts are the ones that hang.
+        holder = (shift.tenant.server, shift.progress.cursor.trouble is not None)
+        size = intent.size if intent else min(stream.held, limits.max_bytes)
+        holding = shift.shared.batches.hold(holder, size, least=size if intent else 0)
+        granted = await memory.enter_async_context(holding)
+        through = intent.last if intent else stream.info.state.last_seq if stream.info else 0
+        async with contextlib.aclosing(stream.read(after, through, max(granted, 1 << 16))) as parts:
+            async for part in parts:
+                header = part.chunk.header
+                full = (
+                    batch.rows + header.rows > limits.max_rows
+                    or batch.size + header.size > limits.max_bytes
+                    or batch.stored_bytes >= granted
+                    or batch.chunks >= _MAX_CHUNKS
+                )
+                if full and batch.chunks and not intent and part.number == 0:  # never within a write
+                    batch.is_cut = True
+                    break
+                batch.add(part)
+        return batch
