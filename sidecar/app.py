@@ -195,7 +195,7 @@ class Sidecar:
         self._tasks.spawn(namespace.carry_signals(), "carry signals")
         self._tasks.spawn(context.reloader.watch(), "watch the settings")
         self._tasks.spawn(context.reloader.keep_asking(), "retry deferred budgets")
-        context.opened = True
+        context.opening.set()
 
     async def _drain(self, ingest: Port) -> None:
         """Stops intake, lets the requests in hand finish, and delivers what it can in the time left."""

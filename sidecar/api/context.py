@@ -1,6 +1,8 @@
 """What the routes are given."""
 
-from dataclasses import dataclass
+import asyncio
+import contextlib
+from dataclasses import dataclass, field
 
 from sidecar.allowance import Allowance
 from sidecar.catalog import Catalog
@@ -15,6 +17,8 @@ from sidecar.plugin_host.plugins import Plugins
 from sidecar.queue.errors import NatsAway
 from sidecar.queue.namespace import Namespace
 from sidecar.tenants import Tenants
+
+_OPENING_SECONDS = 2
 
 
 @dataclass
@@ -32,15 +36,25 @@ class Context:
     metrics: Metrics
     memory: Allowance
     """For the bodies of requests in hand."""
-    opened: bool = False
-    """NATS has been reached, and the lanes, budgets and plugins are set up."""
+    opening: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once NATS has been reached, and the lanes, budgets and plugins are set up."""
     stopping: bool = False
     in_hand: int = 0
     """Requests on the ingest port that a stop must let finish."""
 
     @property
+    def opened(self) -> bool:
+        return self.opening.is_set()
+
+    @property
     def ready(self) -> bool:
         return self.opened and not self.stopping and self.namespace.connection.up and self.crew.healthy
+
+    async def wait_for_opening(self) -> None:
+        """The port opens first, and an application that starts beside us may write at once."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_OPENING_SECONDS):
+                await self.opening.wait()
 
     def require_open(self) -> None:
         if not self.opened:

@@ -78,6 +78,8 @@ class Ingest:
     async def _ingest(self, request: web.Request, tenant: Tenant) -> web.StreamResponse:
         context, headers, server = self._context, request.headers, self._context.tenants.settings.server
         key, options, wait, dead_letters = self._target(request, tenant)
+        if not context.opened:
+            await context.wait_for_opening()
         context.require_intake()
         idempotency = headers.get("Idempotency-Key", "")
         if not idempotency:  # a retry must hear that it was stored, even by a lane that is full

@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from structlog.testing import capture_logs
 
 from sidecar.intake import screen
 from sidecar.testing import eventually
@@ -113,6 +114,18 @@ async def test_a_table_never_seen_is_checked_before_delivery(start_sidecar, data
     (letter,) = await eventually(sidecar.dead_letters)
     assert letter["reason"] == "invalid" and "300" in letter["payload"]
     await eventually(lambda: database.column("t", "(n, d)"), [[1, "2026-12-31"]])
+
+
+async def test_a_time_cut_after_the_reply_is_logged(start_sidecar, database, proxy):
+    """With no reply left to warn in, the log names the column."""
+    await database.create("t", "at DateTime('UTC')")
+    await proxy.stop()
+    sidecar = await start_sidecar(clickhouse={"url": proxy.url})
+    with capture_logs() as logs:
+        await sidecar.ingest("t", [{"at": "2026-12-31T23:59:58.750Z"}])
+        await proxy.start()
+        await eventually(lambda: database.column("t", "at"), ["2026-12-31 23:59:58"])
+    assert [line["columns"] for line in logs if "columns" in line] == [["at"]]
 
 
 async def test_a_clickhouse_that_hangs_does_not_hang_intake(start_sidecar, database, proxy, monkeypatch):

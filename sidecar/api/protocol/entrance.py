@@ -51,6 +51,8 @@ class Entrance:
         context.in_hand += 1
         try:
             access.refuse_pages(request, context.tenants.settings.server.listen)
+            if not context.opened:
+                await context.wait_for_opening()
             call = self._calls.of(request, target)
             tenant = call.caller.tenant.name
             upload = Upload(request, tenant, context.memory)

@@ -6,31 +6,24 @@ from collections import deque
 from collections.abc import AsyncIterator
 
 from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError
 
 from sidecar.allowance import Allowance, share
+from sidecar.api.bodies import REQUEST_BYTES, Arrival
 from sidecar.api.protocol.plan import PassThrough
-from sidecar.api.refusals import Refusal
 from sidecar.formats.compression import CorruptBody, Decoder, UnknownEncoding, decoder
 from sidecar.settings.types import ServerSettings
 
-_REQUEST_BYTES = 8 << 10
-"""What a request costs beside its body."""
 _PIECE_BYTES = 256 << 10
 _STATEMENT_BYTES = 4 << 10
 
 
-class Upload:
+class Upload(Arrival):
     """What it holds counts against the allowance until it has been sent on, or `release` is called."""
 
-    __slots__ = ("_charged", "_deadline", "_decoders", "_holder", "_memory", "_raw", "_request", "_text")
+    __slots__ = ("_deadline", "_decoders", "_raw", "_text")
 
     def __init__(self, request: web.BaseRequest, tenant: str, memory: Allowance) -> None:
-        self._request = request
-        self._memory = memory
-        # Bodies that have already arrived have a share of their own, which slow uploads cannot use up.
-        self._holder = (tenant, request.content.is_eof())
-        self._charged = 0
+        super().__init__(request, tenant, memory)
         self._deadline = 0.0
         self._decoders: list[Decoder] = []
         self._raw: deque[bytes] | None = None
@@ -43,7 +36,7 @@ class Upload:
         if not content.is_eof() or content.total_bytes > limit:
             return None
         self._text = body = content.read_nowait()
-        self._charge(len(body) + _REQUEST_BYTES)
+        self.charge(len(body) + REQUEST_BYTES)
         return body
 
     def expect(self, *encodings: str) -> None:
@@ -53,7 +46,7 @@ class Upload:
         except UnknownEncoding:
             raise PassThrough("encoding") from None
         self._raw, self._text = deque() if self._decoders else None, io.BytesIO()
-        self._charge(_REQUEST_BYTES)
+        self.charge(REQUEST_BYTES)
 
     async def read(self, server: ServerSettings, enough: float = float("inf")) -> tuple[bytes, bool]:
         """The decoded body so far, once there is `enough` of it, and whether that is all."""
@@ -63,10 +56,10 @@ class Upload:
         try:
             while text.tell() < enough:
                 if self._request.content.is_eof():  # no wait, so no timer
-                    data = await self._next_piece()
+                    data = await self.next_piece()
                 else:
                     async with asyncio.timeout_at(self._deadline):
-                        data = await self._next_piece()
+                        data = await self.next_piece()
                 if not data:
                     for each in self._decoders:
                         each.finish()
@@ -101,12 +94,12 @@ class Upload:
                 yield held[0][start : start + _PIECE_BYTES]
             held.popleft()
         self.release()
-        while data := await self._next_piece():
+        while data := await self.next_piece():
             yield data
 
     def release(self) -> None:
-        self._memory.give_back(self._holder, self._charged)
-        self._charged, self._raw, self._text = 0, None, b""
+        super().release()
+        self._raw, self._text = None, b""
 
     async def _decode(self, data: bytes, text: io.BytesIO, limit: int) -> None:
         if self._raw is None:
@@ -126,15 +119,4 @@ class Upload:
     def _grow(self, size: int, text: io.BytesIO, limit: int) -> None:
         if text.tell() > limit or self._charged + size > share(self._memory.total, 0):
             raise PassThrough("too_big")
-        self._charge(size)
-
-    def _charge(self, size: int) -> None:
-        if not self._memory.take(self._holder, size):
-            raise Refusal(503, "too many bytes are being uploaded at once (server.intake_memory): try again")
-        self._charged += size
-
-    async def _next_piece(self) -> bytes:
-        try:
-            return await self._request.content.readany()
-        except (ConnectionError, HttpProcessingError, web.RequestPayloadError):
-            raise Refusal(400, "the upload was cut off before its end: send it again") from None
+        self.charge(size)

@@ -1,0 +1,58 @@
+"""The ingest port below the routes: its first moments, and the reply that is written by hand."""
+
+import asyncio
+
+import pytest
+
+from sidecar.api import context
+from sidecar.plugin import hookimpl
+from sidecar.testing import SidecarClient, eventually
+from sidecar.testing.ports import Port
+
+ENTRANCES = ["/v1/ingest?table={}", "/?query=INSERT+INTO+{}+FORMAT+JSONEachRow"]
+
+
+@pytest.mark.parametrize("entrance", ENTRANCES)
+async def test_an_insert_during_the_start_waits_for_it(start_sidecar, database, monkeypatch, entrance):
+    """An application that writes as soon as the port is open gets a 200, not a 503."""
+    monkeypatch.setattr(context, "_OPENING_SECONDS", 60)
+    table, port, client = await database.create("t"), Port(), SidecarClient()
+    posts, waiting, wait = [], asyncio.Event(), context.Context.wait_for_opening
+    monkeypatch.setattr(context.Context, "wait_for_opening", lambda self: waiting.set() or wait(self))
+
+    class Early:
+        @hookimpl
+        async def setup(self, host):
+            url = f"http://{port.address}{entrance.format(table)}"
+            posts.append(asyncio.create_task(client.request("POST", url, data=b'{"n":1}')))
+            await waiting.wait()
+
+    await start_sidecar(with_plugins={"early": Early}, server={"listen": port.address})
+    assert (await posts[0]).status == 200
+    await client.close()
+    await eventually(lambda: database.column("t"), [1])
+
+
+@pytest.mark.parametrize("entrance", ENTRANCES)
+@pytest.mark.parametrize(
+    ("version", "header", "stays"),
+    [
+        ("1.1", "", True),
+        ("1.1", "Connection: close\r\n", False),
+        ("1.0", "", False),
+        ("1.0", "Connection: keep-alive\r\n", True),
+    ],
+)
+async def test_the_connection_stays_open_as_asked(start_sidecar, database, entrance, version, header, stays):
+    """In both versions of HTTP, the reply says whether the connection stays open, and that holds."""
+    table, sidecar = await database.create("t"), await start_sidecar()
+    reader, writer = await asyncio.open_connection("127.0.0.1", int(sidecar.url.rpartition(":")[2]))
+    head = f"POST {entrance.format(table)} HTTP/{version}\r\nHost: localhost\r\n{header}"
+    for _ in range(1 + stays):
+        writer.write(head.encode() + b'Content-Length: 7\r\n\r\n{"n":1}')
+        reply = (await reader.readuntil(b"\r\n\r\n")).decode()
+        assert reply.startswith("HTTP/1.1 200 ") and ("Connection: close" in reply) != stays
+        await reader.readexactly(int(reply.partition("Content-Length: ")[2].split()[0]))
+    assert stays or await reader.read() == b""
+    writer.close()
+    await eventually(lambda: database.count("t"), 1 + stays)
