@@ -1,12 +1,15 @@
 """Three real nats-servers on loopback, as one JetStream cluster."""
 
 import asyncio
+import base64
 import contextlib
 import json
 import secrets
 
 import nats
 
+from sidecar.queue.members import Member
+from sidecar.queue.state import decode
 from sidecar.testing import eventually
 from sidecar.testing.ports import Port
 from tests.servers import Process
@@ -55,6 +58,13 @@ class Cluster:
     async def streams(self, namespace):
         """What JetStream says of each stream of a namespace's lanes."""
         return (await self._ask("STREAM.LIST", subject=f"sidecar.{namespace}.>"))["streams"]
+
+    async def members(self, namespace):
+        """The sidecars whose heartbeats are in the namespace's bucket."""
+        bucket, pattern = f"KV_sidecar_{namespace}", f"$KV.sidecar_{namespace}.member.*"
+        keys = (await self._ask(f"STREAM.INFO.{bucket}", subjects_filter=pattern))["state"]["subjects"]
+        found = [await self._ask(f"STREAM.MSG.GET.{bucket}", last_by_subj=key) for key in keys]
+        return [decode(base64.b64decode(item["message"]["data"]), Member) for item in found]
 
     async def _is_whole(self):
         with contextlib.suppress(nats.errors.Error, OSError):

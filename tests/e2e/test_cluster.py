@@ -8,6 +8,9 @@ import aiohttp
 import psutil
 import pytest
 
+from sidecar.model import LaneKey, Table
+from sidecar.queue.members import choose
+from sidecar.queue.stream import lane_id
 from sidecar.testing import eventually
 from tests.e2e.cluster import Cluster
 
@@ -96,14 +99,17 @@ async def test_leader_and_sidecar_killed_under_load(cluster, sidecars, database,
         assert await database.column(table) == list(range(load.sent[table]))
 
 
-async def test_frozen_and_killed_sidecars_are_taken_over(sidecars, database, proxy):
+async def test_frozen_and_killed_sidecars_are_taken_over(cluster, sidecars, database, proxy):
     """A lane is taken over with no new request, also in mid-insert. A sidecar that thaws repeats nothing."""
     await database.create("t")
     await sidecars["sidecar-1"].ingest("t", [{"n": 0}], wait=True)
+    # Just after the start, a sidecar that has not seen the others yet may hold the lane for a moment.
+    lane = lane_id(database.name, LaneKey("default", Table(database.name, "t")))
+    name = choose(await cluster.members(database.name), lane).name
 
     async def strand(n):
         """Returns the sidecar that is in the middle of inserting row `n`, and the others."""
-        name = await worker_of(sidecars["sidecar-1"], "t", among=sidecars)
+        await worker_of(sidecars[name], "t", among=[name])
         proxy.hang()
         seen = len(proxy.requests)
         await sidecars[name].ingest("t", [{"n": n}])
@@ -121,8 +127,7 @@ async def test_frozen_and_killed_sidecars_are_taken_over(sidecars, database, pro
     await frozen.ingest("t", [{"n": 3}], wait=True)
     assert await database.column("t") == [0, 1, 2, 3]
 
-    await worker_of(witness, "t", among=sidecars.keys() - others.keys())  # its lane returns to it
-    killed, _ = await strand(4)
+    killed, _ = await strand(4)  # once its lane has returned to it
     await killed.kill()
     await proxy.stop()  # that insert never reaches ClickHouse
     proxy.release()

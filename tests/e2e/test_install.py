@@ -41,7 +41,7 @@ def install(source, repository, directory):
         run(*pip, "wheel", "--no-deps", "-w", directory, repository)
         url = next(directory.glob("*.whl")).as_uri()
     else:
-        url = f"git+{repository.as_uri()}"
+        url = f"git+file://localhost{repository}"
     pins = ROOT / "requirements-dev.txt"
     run(*pip, "--python", python, "install", "--no-compile", "-c", pins, f"ingest-sidecar[embedded] @ {url}")
     return python
