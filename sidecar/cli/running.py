@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import resource
 import signal
 from collections.abc import Awaitable, Callable
@@ -91,6 +92,9 @@ async def _run(source: Source, started: Callable[[Sidecar], Awaitable[None]] | N
                 if sidecar.context.opened:
                     await sidecar.context.reloader.reload()
 
+        # Requests wait for their fsync and so survive collections, which would be frequent and in vain.
+        gc.freeze()
+        gc.set_threshold(20_000)
         if started:
             await started(sidecar)
         tasks.spawn(reload_on_hangup(), "reload on SIGHUP")
