@@ -20,8 +20,8 @@ MAX_RSS = 200e6
 def parse():
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"any of {', '.join(WORKS)}; by default all")
-    parser.add_argument("--rounds", type=int, default=5, help="the median is taken over these")
-    parser.add_argument("--seconds", type=int, default=3, help="of load in each measurement")
+    parser.add_argument("--rounds", type=int, default=3, help="the median is taken over these")
+    parser.add_argument("--seconds", type=int, default=2, help="of load in each measurement")
     parser.add_argument("--backlog", type=float, default=2, help="in GB before compression")
     parser.add_argument("--peer", metavar="URL", help="a proxy of yours to measure too; point it at the sink")
     parser.add_argument("--sink-port", type=int, default=0, help="where the sink listens on 127.0.0.1")

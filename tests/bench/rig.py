@@ -103,15 +103,16 @@ class Rig:
             await flush()
             seconds += time.monotonic() - started
         if delivered:
-            count = min(count, await self._settled(delivered) - before)
+            count = min(count, await (delivered() if flush else self._settled(delivered)) - before)
         return count / seconds
 
-    async def through(self, sidecar, entrance, load, delivered, flush=None):
+    async def warmed(self, sidecar, entrance, load, delivered, flush=None):
+        """A function that measures this sidecar once."""
         url = sidecar.url + entrance.format("events")
         await self.wrk(url, load, 1)  # the lane is made, and its table described
         flush = flush or (lambda: drain(sidecar))
         await flush()
-        return await self.rate(url, load, delivered, flush)
+        return lambda: self.rate(url, load, delivered, flush)
 
     async def sunk(self):
         return int((await self.http.request("GET", f"{self.sink_url}/rows")).body)

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from functools import partial
 from typing import NamedTuple
 from urllib.parse import urlencode
 
@@ -14,6 +15,8 @@ from sidecar.tasks import cancel
 from tests.bench import rows
 from tests.bench.rig import BULK, INGEST, PROTOCOL, SINGLE, drain
 
+_TURNS = 4
+
 
 class Result(NamedTuple):
     work: str
@@ -24,24 +27,24 @@ class Result(NamedTuple):
     at_most: bool = False
 
 
+async def _in_turns(ours, baseline):
+    """Short turns, each beside the baselines before and after it, since a shared machine's speed drifts."""
+    before = await baseline()
+    for _ in range(_TURNS):
+        measured, after = await ours(), await baseline()
+        yield measured, (before + after) / 2
+        before = after
+
+
 async def _into_sink(rig, options, load, title, targets):
-    """The baseline is taken just before and after each measurement, since a shared machine's speed drifts."""
-
-    async def beside_bare(name, measuring, target=None):
-        before, ours, after = (
-            await rig.rate(rig.bare_url, load),
-            await measuring,
-            await rig.rate(rig.bare_url, load),
-        )
-        return Result(f"{title}, sink, {name}", ours, (before + after) / 2, target)
-
+    bare = partial(rig.rate, rig.bare_url, load)
     async with rig.sidecar(rig.sink_url) as sidecar:
         for name, entrance, target in zip(("/", "/v1/ingest"), (PROTOCOL, INGEST), targets, strict=True):
-            yield await beside_bare(name, rig.through(sidecar, entrance, load, rig.sunk), target)
+            async for pair in _in_turns(await rig.warmed(sidecar, entrance, load, rig.sunk), bare):
+                yield Result(f"{title}, sink, {name}", *pair, target)
     if options.peer:
-        yield await beside_bare(
-            "the peer", rig.rate(options.peer + PROTOCOL.format("events"), load, rig.sunk)
-        )
+        peer = await rig.rate(options.peer + PROTOCOL.format("events"), load, rig.sunk)
+        yield Result(f"{title}, sink, the peer", peer, await bare(), None)
 
 
 def single(rig, options):
@@ -64,9 +67,8 @@ async def engine(rig, options):
         )
         await rig.new_table("events")
         async with rig.sidecar(rig.engine.url) as sidecar:
-            yield Result(
-                f"{title}, engine", await rig.through(sidecar, PROTOCOL, load, rig.inserted), direct, target
-            )
+            measure = await rig.warmed(sidecar, PROTOCOL, load, rig.inserted)
+            yield Result(f"{title}, engine", await measure(), direct, target)
 
 
 async def backlog(rig, options):
@@ -114,19 +116,23 @@ async def broken(rig, options):
                 while await sidecar.field("events", "backlog_rows"):
                     await sidecar.ops("POST", "drain", timeout=0.01)  # it would wait for the broken ones
 
-            return rig.through(sidecar, INGEST, SINGLE, rig.inserted, flush)
+            return rig.warmed(sidecar, INGEST, SINGLE, rig.inserted, flush)
 
         for name in names:
             await rig.new_table(name)
             await rig.engine.break_table(name)
             while (await ill.post(name, body)).status == 200:
                 pass
-        before, trying = await measure(well), asyncio.create_task(keep_trying())
-        ours = await measure(ill)
-        await cancel(trying)
-        yield Result(
-            "A healthy table beside 10 broken and full ones", ours, (before + await measure(well)) / 2, 0.95
-        )
+        alone, beside = await measure(well), await measure(ill)
+
+        async def while_they_try():
+            trying = asyncio.create_task(keep_trying())
+            rate = await beside()
+            await cancel(trying)
+            return rate
+
+        async for pair in _in_turns(while_they_try, alone):
+            yield Result("A healthy table beside 10 broken and full ones", *pair, 0.95)
 
 
 async def tables(rig, options):
