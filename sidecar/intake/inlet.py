@@ -15,11 +15,13 @@ from sidecar.queue.lane import Lane
 from sidecar.queue.namespace import Namespace
 from sidecar.queue.stream import Pool
 from sidecar.queue.writer import Receipt, Writer
-from sidecar.tasks import THREAD_BYTES, Tasks, crunch
+from sidecar.tasks import Tasks
 from sidecar.tenants import Tenants
 
-_GROUP_BYTES = THREAD_BYTES
-"""A group of this size goes at once: another fsync costs little beside it, and another core compresses it."""
+_GROUP_BYTES = 512 << 10
+"""A group of this size goes at once, since another fsync costs little beside it."""
+_THREAD_BYTES = 128 << 10
+"""zstd lets go of the interpreter, so a thread pays sooner than it does for other work."""
 _WRITES_AT_ONCE = 16
 """Well under the 50 atomic batches that a stream lets be in flight."""
 _FULL_SECONDS = 0.5
@@ -114,7 +116,7 @@ class Inlet:
         if not tenant:
             raise NatsAway("its tenant was removed by a reload")
         async with self._slots:
-            chunks = [Chunk(header, await crunch(len(data), compress, data)) for header, data in parts]
+            chunks = [Chunk(header, await _compress(data)) for header, data in parts]
             started = time.monotonic()
             try:
                 receipt = await self._writer.append(chunks, tenant.settings.queue, key)
@@ -154,3 +156,7 @@ class Inlet:
             result = Full(str(error)) if isinstance(error, TooLarge) and len(group.bodies) > 1 else error
         group.answer(result)
         return result
+
+
+async def _compress(data: bytes) -> bytes:
+    return compress(data) if len(data) < _THREAD_BYTES else await asyncio.to_thread(compress, data)

@@ -8,6 +8,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from sidecar.schema import columns
 from sidecar.schema.options import Options
 from sidecar.schema.values import Mismatch, Number, Rule, Value
 
@@ -81,9 +82,10 @@ def integer(name: str, bits: int, options: Options) -> Rule:
             raise Mismatch(value, expected)
         return str(int(number))
 
-    # msgspec's bounds end at 64 signed bits.
-    annotation = Annotated[int, Meta(ge=low, le=high)] if high < 2**63 else None
-    return Rule(convert, annotation, f'{digits}|"(?:{digits})"')
+    pattern = f'{digits}|"(?:{digits})"'
+    if high >= 2**63:  # where msgspec's bounds end
+        return Rule(convert, None, pattern, columns.naturals(len(str(high)) - 1))
+    return Rule(convert, Annotated[int, Meta(ge=low, le=high)], pattern)
 
 
 def _up_to(limit: int) -> str:

@@ -10,7 +10,7 @@ from uuid import UUID
 
 from msgspec import Raw
 
-from sidecar.schema import numbers, times
+from sidecar.schema import columns, numbers, times
 from sidecar.schema.names import Names
 from sidecar.schema.options import Options
 from sidecar.schema.types import labelled, take_apart, unquote
@@ -63,7 +63,7 @@ def _known_rule(type_name: str, options: Options, timezone: str) -> Rule | None:
             return Rule(_bool, bool, "true|false")
         case "UUID", []:
             dashed = "-".join(f"[0-9a-fA-F]{{{n}}}" for n in (8, 4, 4, 4, 12))
-            return Rule(_uuid, UUID, f'"(?:{dashed}|[0-9a-fA-F]{{32}})"', f'"{UUID(int=0)}"'.encode())
+            return Rule(_uuid, UUID, f'"(?:{dashed}|[0-9a-fA-F]{{32}})"', columns.dashed_uuids)
         case "IPv4", []:
             return Rule(_ipv4, pattern=f'"{_IPV4}"')
         case "IPv6", []:

@@ -1,7 +1,6 @@
 """Proves quickly that rows are good as they stand. A row that it cannot vouch for may still be good."""
 
 import re
-import string
 from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any, get_args
@@ -10,7 +9,8 @@ import msgspec
 
 from sidecar.schema.values import Rule
 
-_HEX_TO_ZERO = bytes.maketrans(string.hexdigits.encode(), b"0" * len(string.hexdigits))
+_MANY = 32
+"""For fewer rows than this, a proof costs more than it saves."""
 
 
 class Shortcut:
@@ -26,13 +26,12 @@ class Shortcut:
                 continue
             field = f"f{number}"
             keys[field] = name
-            if rule.annotation is not None and not rule.template:
+            if rule.annotation is not None and not rule.proof:
                 fields.append((field, rule.annotation, None))
             else:
                 fields.append((field, msgspec.Raw, b""))
-                # JSON holds no NUL, so one can stand before each value. An absent value is empty.
                 bad_value = re.compile(rf"\x00(?!(?:{rule.pattern}|)(?![^\x00]))".encode())
-                self._searches.append((attrgetter(field), bad_value.search, rule.template))
+                self._searches.append((attrgetter(field), bad_value.search, rule.proof))
         row = msgspec.defstruct("Row", fields, rename=keys, forbid_unknown_fields=True, gc=False)
         self._decode = msgspec.json.Decoder(row).decode_lines
         self.is_thorough = not any(_has_raw(rule.annotation) for rule in rules.values())
@@ -44,13 +43,12 @@ class Shortcut:
             rows = self._decode(data)
         except (ValueError, RecursionError):
             return 0
-        for get, find_bad_value, template in self._searches:
-            values = b"\0" + (get(rows[0]) if len(rows) == 1 else b"\0".join(map(get, rows)))
-            if template and values.translate(_HEX_TO_ZERO) == (b"\0" + template) * len(rows):
-                continue
-            if find_bad_value(values):
+        count = len(rows)
+        for get, find_bad_value, proof in self._searches:
+            column = b"\0" + (get(rows[0]) if count == 1 else b"\0".join(map(get, rows)))
+            if not (count >= _MANY and proof and proof(column, count)) and find_bad_value(column):
                 return 0
-        return len(rows)
+        return count
 
 
 def _has_raw(annotation: Any) -> bool:

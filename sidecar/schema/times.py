@@ -6,6 +6,7 @@ from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from functools import cache
 from zoneinfo import ZoneInfo
 
+from sidecar.schema import columns
 from sidecar.schema.options import Options
 from sidecar.schema.values import Mismatch, Rule, TooFine, Value, quote
 
@@ -164,7 +165,9 @@ def moment(scale: int | None, zone_name: str, options: Options) -> Rule:
             raise Mismatch(value, expected, f"the clocks of {zone_name} skip that time, so give its offset")
         return f'"{moment}{fraction}"'
 
-    return _rule(convert, _pattern(scale, zone, options))
+    pattern = _pattern(scale, zone, options)
+    proof = columns.times_of_one_hour(pattern, 9 if options.truncate_times else places)
+    return _rule(convert, pattern)._replace(proof=proof)
 
 
 def _rule(convert: Callable[[Value], str], pattern: str) -> Rule:

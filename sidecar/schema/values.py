@@ -5,6 +5,8 @@ from collections.abc import Callable
 from json.encoder import encode_basestring as quote
 from typing import Any, NamedTuple, TypeAlias
 
+from sidecar.schema.columns import Proof
+
 __all__ = ["Mismatch", "Number", "Rule", "TooFine", "Value", "dump", "load", "quote", "shorten"]
 
 
@@ -49,8 +51,8 @@ class Rule(NamedTuple):
     """A type for msgspec to decode into."""
     pattern: str | None = None
     """A regular expression over the value's JSON, which is known to be well formed."""
-    template: bytes = b""
-    """The usual value's JSON with 0 for each hex digit, if every value that looks so matches `pattern`."""
+    proof: Proof | None = None
+    """Shows, sooner than `pattern` or `annotation` would, that many values all match `pattern`."""
 
 
 load: Callable[[str], Value] = json.JSONDecoder(
