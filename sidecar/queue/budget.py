@@ -8,13 +8,15 @@ from msgspec.structs import replace
 from sidecar.allowance import share
 from sidecar.queue.errors import Full, Refused, TooLarge, TooManyTables
 from sidecar.queue.jetstream import STORE_FULL
-from sidecar.queue.state import Record, State
+from sidecar.queue.state import BusyRecord, State
 from sidecar.queue.stream import Pool, Stream
 from sidecar.settings.types import QueueSettings
 from sidecar.units import Size
 
 _IDLE_SECONDS = 10
 _DISK_RESERVE = 128 << 20
+_LOAN_PARTS = 5
+"""A lane may stick with its loan full. At this part of its share, dozens can do so and still leave room."""
 
 
 class Ledger(Struct, frozen=True, omit_defaults=True):
@@ -47,7 +49,7 @@ def allowed(ledger: Ledger, lane: str, *, delivering: bool, granted: int | None 
 
 class Budget:
     def __init__(self, state: State, tenant: str, pool: Pool, free_disk: Callable[[], int] | None) -> None:
-        self.ledger = Record(state, f"ledger.{tenant}.{pool}", Ledger())
+        self.ledger = BusyRecord(state, f"ledger.{tenant}.{pool}", Ledger())
         self._pool = pool
         self._free_disk = free_disk
 
@@ -65,11 +67,26 @@ class Budget:
                     _check_table_count(ledger, settings)
                 if need > allowed(ledger, stream.id, delivering=delivering):
                     raise self._refusal(ledger, stream, size)
-                # Doubling keeps resizes rare. The reserve is lent only as far as it is needed.
+                # Doubling keeps resizes rare. Of the last tenth, it gets only what it needs.
                 generous = min(2 * need, ceiling, limit(ledger, stream.id, delivering=False))
                 return _with(ledger, stream.id, max(need, generous, floor(ledger.budget)))
 
             await self._reserve(stream, (await self.ledger.update(grant)).grants[stream.id], settings)
+
+    async def lend(self, stream: Stream, size: int, settings: QueueSettings) -> None:
+        """Widens a stream that has just been delivered from towards `size`, out of the last tenth."""
+
+        def loan(ledger: Ledger) -> int:
+            return min(size, limit(ledger, stream.id, delivering=True) // _LOAN_PARTS)
+
+        def grant(ledger: Ledger) -> Ledger:
+            return _with(ledger, stream.id, max(loan(ledger), ledger.grants.get(stream.id, 0)))
+
+        async with stream.resizing:
+            if stream.info and loan(self.ledger.value) > stream.info.max_bytes:
+                self._disk_limit(stream, size)  # raises `Full` if the disk is
+                if (granted := loan(await self.ledger.update(grant))) > stream.info.max_bytes:
+                    await self._reserve(stream, granted, settings)
 
     async def overdraw(self, stream: Stream, size: int, settings: QueueSettings) -> None:
         """Makes room whatever the budget, for a write that was recorded before the room shrank."""

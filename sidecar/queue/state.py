@@ -4,6 +4,7 @@ import asyncio
 import math
 import random
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import msgspec
@@ -136,3 +137,50 @@ class Record(Generic[T]):
             return False
         self.value, self.revision = decode(message.data, type(self._default)), message.seq
         return True
+
+
+@dataclass(eq=False)
+class _Wish(Generic[T]):
+    change: Callable[[T], T]
+    outcome: T | Exception
+    done: bool = False
+
+
+class BusyRecord(Record[T]):
+    """One that many change at once. Changes that wait share a write, and must be harmless to make twice."""
+
+    def __init__(self, state: State, key: str, default: T) -> None:
+        super().__init__(state, key, default)
+        self._wishes: list[_Wish[T]] = []
+        self._writing: asyncio.Event | None = None
+
+    async def update(self, change: Callable[[T], T]) -> T:
+        self._wishes.append(wish := _Wish(change, self._default))
+        try:
+            while not wish.done:
+                await (self._writing.wait() if self._writing else self._write_all())
+        finally:
+            self._wishes.remove(wish)
+        if isinstance(wish.outcome, Exception):
+            raise wish.outcome
+        return wish.outcome
+
+    async def _write_all(self) -> None:
+        wishes = [wish for wish in self._wishes if not wish.done]
+
+        def change_all(value: T) -> T:
+            for wish in wishes:
+                try:
+                    wish.outcome = value = wish.change(value)
+                except Exception as error:
+                    wish.outcome = error
+            return value
+
+        self._writing = writing = asyncio.Event()
+        try:
+            await super().update(change_all)
+            for wish in wishes:
+                wish.done = True
+        finally:
+            self._writing = None
+            writing.set()

@@ -108,10 +108,14 @@ class Writer:
             await budget.grow(lane.rows, write.size, settings, delivering=False)
             return
         except Full:
-            before = await lane.cursor.load()
+            needed, before = lane.rows.held + write.size, await lane.cursor.load()
             await lane.orders.load()
-            if not lane.delivering or (lane.has_backlog and not await self._delivers(before)):
+            busy = lane.has_backlog
+            if not lane.delivering or (busy and not await self._delivers(before)):
                 raise
+        if busy:  # or it would go on filling up at once, and send its rows in crumbs
+            with contextlib.suppress(Full):
+                await budget.lend(lane.rows, 2 * needed, settings)
         try:
             await budget.grow(lane.rows, write.size, settings, delivering=True)
         except Full:

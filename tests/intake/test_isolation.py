@@ -108,6 +108,20 @@ async def test_ten_tables_stick_in_turn(start_sidecar, database, monkeypatch, bu
         await eventually(lambda table=table: database.column(table), list(range(end)))
 
 
+async def test_a_table_beside_full_ones_still_gathers_batches(start_sidecar, database, monkeypatch):
+    """On the budget's last tenth, it gets more room each time that it fills up and delivers."""
+    monkeypatch.setattr(writer, "_PROOF_SECONDS", 60)
+    sidecar = await start_sidecar(queue={"max_bytes": "32MiB"}, batch={"max_wait": "1h"})
+    for table in ("t0", "t1", "t2", "t3", "t4", "t5", "t6", "well"):
+        await database.create(table, PADDED)
+        if table != "well":
+            await sidecar.ops("POST", "pause", table=table)
+            await fill(sidecar, table, 0, rows=500)
+    for start in range(0, 40_000, 200):
+        await sidecar.ingest("well", numbered(range(start, start + 200), pad=100))
+    assert await database.parts_written("well") < 25  # it is 66 if the lane stays at its first 64 KiB
+
+
 async def test_a_flood_for_a_full_table_is_turned_away(start_sidecar, database):
     """Many clients at once cannot push a stuck table past its share, and each 200 among them is kept."""
     await database.create("t", PADDED)

@@ -3,11 +3,12 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from sidecar.queue.errors import Conflict, TooLarge, UnknownFormat
+from sidecar.queue.budget import Ledger
+from sidecar.queue.errors import Conflict, Full, TooLarge, UnknownFormat
 from sidecar.queue.lane import Signal
 from sidecar.queue.members import Member, worker_for
 from sidecar.queue.records import Orders
-from sidecar.queue.state import decode
+from sidecar.queue.state import BusyRecord, decode
 from sidecar.testing import eventually
 from tests.queue.support import SETTINGS, MiB, joined, key, noise
 
@@ -26,6 +27,29 @@ async def test_compare_and_set(namespace, other):
         await theirs.write(Orders(), 0)
     await asyncio.gather(*(r.update(lambda o: replace(o, nudges=o.nudges + 1)) for r in [ours, theirs] * 15))
     assert (await ours.load()).nudges == 31
+
+
+async def test_changes_of_a_busy_record_share_writes(namespace, other):
+    """Each gets its own outcome. One that fails or is cancelled costs no other, nor does another sidecar."""
+    ours, theirs = (BusyRecord(member.state, "busy", Ledger()) for member in (namespace, other))
+
+    def grant(number):
+        def change(ledger):
+            if number == 7:
+                raise Full("no room for 7")
+            return replace(ledger, grants=ledger.grants | {str(number): number})
+
+        return change
+
+    tasks = [asyncio.create_task((ours, theirs)[n % 2].update(grant(n))) for n in range(100)]
+    await asyncio.sleep(0)
+    tasks[0].cancel()  # it is the one that writes for the rest
+    _, *outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+    assert isinstance(outcomes.pop(6), Full)
+    granted = [n for n in range(1, 100) if n != 7]
+    assert [ledger.grants[str(n)] for n, ledger in zip(granted, outcomes, strict=True)] == granted
+    ledger, writes = await ours.read()
+    assert sorted(ledger.grants.values()) == granted and writes <= 4
 
 
 async def test_large_records(namespace):
