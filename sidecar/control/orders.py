@@ -72,7 +72,7 @@ class Orders:
 
     async def drain(self, seconds: float) -> dict[Lane, Holding]:
         """Waits until NATS holds no row or dead letter. Returns the lanes that still do in the end."""
-        deadline, pause = time.monotonic() + seconds, 0.01
+        deadline = time.monotonic() + seconds
         while True:
             await self._namespace.survey()
             waiting = {lane: held for lane in self._namespace.existing() if (held := _holding(lane))}
@@ -80,8 +80,10 @@ class Orders:
                 return waiting
             for lane in waiting:
                 self._namespace.signal(lane, Signal.HURRY)
-            await asyncio.sleep(pause)
-            pause = min(1.5 * pause, 0.2)
+            # A survey is dear among many lanes, and those that are worked here show their progress without.
+            again = min(deadline, time.monotonic() + 0.2 + len(waiting) / 500)
+            while time.monotonic() < again and any(map(_holding, waiting)):  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
 
     async def _require_table(self, key: LaneKey) -> None:
         """A misspelt name must not pass for the table. A server that is away proves nothing."""

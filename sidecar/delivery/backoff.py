@@ -6,6 +6,7 @@ import time
 
 from sidecar.clickhouse.classify import LOGIN_CODES
 from sidecar.clickhouse.client import Client
+from sidecar.delivery.turns import Turns
 from sidecar.model import Failure
 from sidecar.settings import BackoffSettings
 
@@ -33,6 +34,7 @@ class Gate:
     def __init__(self) -> None:
         self.failure: Failure | None = None
         self.retry_at = 0.0
+        self.turns = Turns()
         self._attempts = 0
         self._probed = float("-inf")
         self._lock = asyncio.Lock()

@@ -72,6 +72,12 @@ class Worker:
                 await self._reader.forget()
                 await asyncio.sleep(0.25)
 
+    async def _deliver_in_turn(self) -> None:
+        async with self._shift.shared.gate(self._shift.tenant.client).turns.take() as waited:
+            if not waited or await self._due_in() is not None:  # which also sees the rows that came meanwhile
+                await self._recovery.check_server()
+                await self._deliver()
+
     async def _deliver(self, dump: Cause | None = None) -> None:
         shift, progress = self._shift, self._progress
         intent = progress.cursor.intent
@@ -150,8 +156,7 @@ class Worker:
             await self._recovery.probe()
         due = await self._due_in()
         if due == 0 or (failing and due):
-            await self._recovery.check_server()
-            return await self._deliver()
+            return await self._deliver_in_turn()
         if self._progress.cursor.trouble:
             self._shift.end_trouble()
             await self._progress.save()
