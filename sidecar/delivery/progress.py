@@ -23,6 +23,8 @@ class Progress:
 
     def __init__(self, lane: Lane) -> None:
         self.cursor = Cursor()
+        self.owes_purge = False
+        """A batch has been committed, and is left to `purge`."""
         self._lane = lane
         self._revision = 0
 
@@ -32,6 +34,7 @@ class Progress:
         return self.cursor.intent
 
     async def load(self) -> None:
+        self.owes_purge = False
         self.cursor, self._revision = await self._lane.cursor.read()
 
     def note(self, **changes: Any) -> None:
@@ -47,6 +50,12 @@ class Progress:
         self.cursor = cursor
         self._lane.moved()
 
+    async def purge(self) -> None:
+        """Clean-up only: if it fails, `reconcile` makes up for it."""
+        if self.owes_purge:
+            self.owes_purge = False
+            await self._lane.rows.purge(self.cursor.epoch, self.cursor.seq)
+
     async def reconcile(self) -> StreamInfo | None:
         """Looks at the stream. A cursor that it contradicts starts again from what is held."""
         stream = self._lane.rows
@@ -58,7 +67,7 @@ class Progress:
             await asyncio.sleep(_SECOND_LOOK_SECONDS)  # a deposed leader may have answered
             if (info := await stream.refresh()) and (how := await self._contradiction(info)):
                 await self.start_again(how, seq=0)
-        if info and info.state.messages and info.state.first_seq <= self.cursor.seq:
+        if info and info.state.messages and info.state.first_seq <= self.cursor.seq and not self.owes_purge:
             await stream.purge(self.cursor.epoch, self.cursor.seq)
             info = await stream.refresh()
         return info

@@ -1,4 +1,4 @@
-"""Reads a lane's batches within the allowance. In a backlog, it reads the next while one is inserted."""
+"""Reads a lane's batches within the allowance. In a backlog, it purges and reads on during an insert."""
 
 import asyncio
 import contextlib
@@ -17,6 +17,10 @@ class Reader:
         self._shift = shift
         self._ahead: tuple[object, asyncio.Task[Batch], contextlib.AsyncExitStack] | None = None
 
+    @property
+    def is_ahead(self) -> bool:
+        return self._ahead is not None
+
     @contextlib.asynccontextmanager
     async def batch(self) -> AsyncIterator[Batch]:
         """The chunks of the intent, if there is one; else as many after the cursor as the limits allow."""
@@ -32,7 +36,7 @@ class Reader:
                 batch = await self._read(cursor.seq, cursor.replayed, cursor.intent, memory)
             if batch.is_cut and not cursor.trouble:
                 held = contextlib.AsyncExitStack()
-                reading = asyncio.create_task(self._read(batch.last, batch.replayed, None, held))
+                reading = asyncio.create_task(self._read_after(batch, held))
                 self._ahead = (self._place(batch.last, batch.replayed), reading, held)
             yield batch
 
@@ -44,6 +48,12 @@ class Reader:
             if not reading.cancelled():
                 reading.exception()  # it is met again when that batch is read in its turn
             await held.aclose()
+
+    async def _read_after(self, batch: Batch, memory: contextlib.AsyncExitStack) -> Batch:
+        """Waits until `batch` is on its way, since the write of its intent would queue behind these."""
+        await self._shift.lane.until(lambda cursor: bool(cursor.intent) or cursor.seq >= batch.last)
+        await self._shift.progress.purge()
+        return await self._read(batch.last, batch.replayed, None, memory)
 
     def _place(self, after: int, replayed: tuple[int, int]) -> object:
         """All that decides what is read there. After a reconnection, sequences may have been used again."""

@@ -116,7 +116,9 @@ class Worker:
             outcomes=tuple(outcome for outcome in cursor.outcomes if outcome not in old),
             forgotten=max([cursor.forgotten, *(outcome.seq for outcome in old)]),
         )
-        await self._lane.rows.purge(cursor.epoch, batch.last)
+        self._progress.owes_purge = True
+        if not self._reader.is_ahead:  # in a backlog, it is done during the next insert
+            await self._progress.purge()
         if batch.rows:
             shift.shared.metrics.delivery_seconds.labels(shift.tenant.name).observe(
                 max(0, now - batch.oldest)
@@ -229,6 +231,7 @@ class Worker:
 
     async def _rest(self, seconds: float | None) -> None:
         await self._reader.forget()
+        await self._progress.purge()
         self.resting = not self._wake.is_set()
         await wait_for_event(self._wake, seconds)
         self.resting = False
