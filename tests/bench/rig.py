@@ -38,7 +38,7 @@ class Rig:
         self._directory = directory
         self._numbers = itertools.count()
         self._sink_port = sink_port
-        self._ports = Port(), Port()
+        self._ports = Port(), Port(), Port()
         self._exit = contextlib.AsyncExitStack()
 
     async def __aenter__(self):
@@ -50,6 +50,7 @@ class Rig:
         self._exit.push_async_callback(self.http.close)
         await self.new_table("events")
         self.bare_url = await self._standin("bare", self._ports[0].number)
+        self.least_url = await self._standin("least", self._ports[2].number)
         self.sink_url = await self._standin("sink", self._sink_port or self._ports[1].number, engine.url)
         for load, count in ((SINGLE, 20_000), (BULK, 64)):
             self._file(load).write_bytes(

@@ -1,5 +1,6 @@
-"""Two small servers: `bare PORT` only reads each body; `sink PORT ENGINE_URL` counts and discards rows."""
+"""Small servers to measure against, run as `KIND PORT [ENGINE_URL]`."""
 
+import asyncio
 import re
 import sys
 
@@ -7,10 +8,13 @@ import aiohttp
 import uvloop
 from aiohttp import web
 
-from sidecar.formats.compression import decompress
+from sidecar.formats import get_format
+from sidecar.formats.compression import compress, decompress
 
 
 def bare():
+    """Only reads each body."""
+
     async def read(request):
         await request.read()
         return web.Response()
@@ -18,7 +22,19 @@ def bare():
     return [web.post("/{path:.*}", read)]
 
 
+def least():
+    """Frames and compresses each body, as the sidecar must, and then drops it."""
+    frame = get_format("JSONEachRow").frame_as_clickhouse
+
+    async def read(request):
+        await asyncio.to_thread(compress, frame(await request.read()).data)
+        return web.Response()
+
+    return [web.post("/{path:.*}", read)]
+
+
 def sink(engine_url):
+    """Counts rows and discards them."""
     rows, frames, replies = 0, [], {}
 
     async def count(request):
@@ -52,6 +68,6 @@ def sink(engine_url):
 if __name__ == "__main__":
     kind, port, *arguments = sys.argv[1:]
     app = web.Application(client_max_size=1 << 30)
-    app.add_routes({"bare": bare, "sink": sink}[kind](*arguments))
+    app.add_routes({"bare": bare, "least": least, "sink": sink}[kind](*arguments))
     options = {"access_log": None, "auto_decompress": False, "print": None}
     web.run_app(app, host="127.0.0.1", port=int(port), loop=uvloop.new_event_loop(), **options)

@@ -51,8 +51,13 @@ def single(rig, options):
     return _into_sink(rig, options, SINGLE, "1 row a request", (0.7, 0.7))
 
 
-def bulk(rig, options):
-    return _into_sink(rig, options, BULK, "1,000 rows a request", (0.17, 0.10))
+async def bulk(rig, options):
+    async for result in _into_sink(rig, options, BULK, "1,000 rows a request", (0.17, 0.10)):
+        yield result
+    async for pair in _in_turns(
+        partial(rig.rate, rig.least_url, BULK), partial(rig.rate, rig.bare_url, BULK)
+    ):
+        yield Result("1,000 rows a request, only framed and compressed", *pair, None)
 
 
 async def engine(rig, options):
@@ -135,31 +140,48 @@ async def broken(rig, options):
             yield Result("A healthy table beside 10 broken and full ones", *pair, 0.95)
 
 
+async def _fill_tables(rig, sidecar, count):
+    """From nothing, each table gets ten requests of ten rows. Gives the seconds until all are delivered."""
+    work = ((f"events_{number}", body) for body in rows.bodies(10, 10) for number in range(count))
+
+    async def write():
+        for table, body in work:
+            await sidecar.ingest(table, body)
+
+    before, started = await rig.sunk(), time.monotonic()
+    await asyncio.gather(*(write() for _ in range(64)))
+    await drain(sidecar)
+    seconds = time.monotonic() - started
+    assert await rig.sunk() - before == count * 100
+    return seconds
+
+
+async def _idle_share(sidecar, seconds=30):
+    await asyncio.sleep(2)
+    process = psutil.Process(sidecar.pid)
+    used = sum(process.cpu_times()[:2])
+    await asyncio.sleep(seconds)
+    return sum(process.cpu_times()[:2]) - used, seconds
+
+
 async def tables(rig, options):
-    """From nothing: each table gets ten requests of ten rows, and then the sidecar is left idle."""
-    bodies, found = rows.bodies(10, 10), []
-    for count in (100, 1000):
-        async with rig.sidecar(rig.sink_url) as sidecar:
-            work = ((f"events_{number}", body) for body in bodies for number in range(count))
+    """A longer run outlasts `max_wait` more often, so only with a long one is each table the same work."""
+    title = "1,000 tables against 100"
+    for kind, batch in (("one batch a table", {"max_wait": "1h"}), ("default max_wait", {})):
 
-            async def write(work=work, sidecar=sidecar):
-                for table, body in work:
-                    await sidecar.ingest(table, body)
+        async def few(batch=batch):
+            async with rig.sidecar(rig.sink_url, batch=batch) as sidecar:
+                return await _fill_tables(rig, sidecar, 100), sidecar.peak_rss / 1e6
 
-            before, started = await rig.sunk(), time.monotonic()
-            await asyncio.gather(*(write() for _ in range(64)))
-            await drain(sidecar)
-            seconds = time.monotonic() - started
-            assert await rig.sunk() - before == count * 100
-            await asyncio.sleep(2)
-            process, idle = psutil.Process(sidecar.pid), 30 if count == 1000 else 0
-            used = sum(process.cpu_times()[:2])
-            await asyncio.sleep(idle)
-            found.append((seconds, sidecar.peak_rss / 1e6, sum(process.cpu_times()[:2]) - used, idle))
-    few, many = found
-    yield Result("1,000 tables against 100: time", many[0], few[0], 10, "s", at_most=True)
-    yield Result("1,000 tables against 100: memory", many[1], few[1], 10, "MB", at_most=True)
-    yield Result("1,000 tables, idle: CPU time against wall time", many[2], many[3], 0.02, "s", at_most=True)
+        before, memory = await few()
+        async with rig.sidecar(rig.sink_url, batch=batch) as sidecar:
+            seconds = await _fill_tables(rig, sidecar, 1000)
+            if not batch:
+                idle = await _idle_share(sidecar)
+                yield Result("1,000 tables, idle: CPU time against wall time", *idle, 0.02, "s", at_most=True)
+                yield Result(f"{title}: memory", sidecar.peak_rss / 1e6, memory, 10, "MB", at_most=True)
+        after, _ = await few()
+        yield Result(f"{title}: time, {kind}", seconds, (before + after) / 2, 10, "s", at_most=True)
 
 
 WORKS = {work.__name__: work for work in (single, bulk, engine, backlog, broken, tables)}
