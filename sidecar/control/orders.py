@@ -82,8 +82,9 @@ class Orders:
                 self._namespace.signal(lane, Signal.HURRY)
             # A survey is dear among many lanes, and those that are worked here show their progress without.
             again = min(deadline, time.monotonic() + 0.2 + len(waiting) / 500)
-            while time.monotonic() < again and any(map(_holding, waiting)):  # noqa: ASYNC110
-                await asyncio.sleep(0.005)
+            for lane in waiting:
+                while time.monotonic() < again and _holding(lane):  # noqa: ASYNC110
+                    await asyncio.sleep(0.005)
 
     async def _require_table(self, key: LaneKey) -> None:
         """A misspelt name must not pass for the table. A server that is away proves nothing."""
