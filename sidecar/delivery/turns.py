@@ -12,15 +12,35 @@ LONGEST_SECONDS = 1.0
 
 class Turns:
     def __init__(self) -> None:
-        self._free = asyncio.Semaphore(AT_ONCE)
+        self._waiting: dict[asyncio.Event, None] = {}
+        self._holding: set[asyncio.Event] = set()
 
     @contextlib.asynccontextmanager
-    async def take(self) -> AsyncIterator[bool]:
-        """Yields whether it had to wait."""
-        waited = self._free.locked()
-        await self._free.acquire()
-        turn = contextlib.ExitStack()
-        turn.callback(self._free.release)
-        turn.callback(asyncio.get_running_loop().call_later(LONGEST_SECONDS, turn.close).cancel)
-        with turn:
+    async def take(self, go: asyncio.Event) -> AsyncIterator[bool]:
+        """Yields whether it had to wait. `go` is the lane's own, which it may set to go out of turn."""
+        self._waiting[go] = None
+        self._admit()
+        timer = None
+        try:
+            waited = not go.is_set()
+            await go.wait()
+            self._waiting.pop(go, None)
+            timer = asyncio.get_running_loop().call_later(LONGEST_SECONDS, self._leave, go)
             yield waited
+        finally:
+            if timer:
+                timer.cancel()
+            go.clear()
+            self._leave(go)
+
+    def _leave(self, go: asyncio.Event) -> None:
+        self._waiting.pop(go, None)
+        self._holding.discard(go)
+        self._admit()
+
+    def _admit(self) -> None:
+        while self._waiting and len(self._holding) < AT_ONCE:
+            go = next(iter(self._waiting))
+            del self._waiting[go]
+            self._holding.add(go)
+            go.set()

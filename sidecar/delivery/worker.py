@@ -33,6 +33,7 @@ class Worker:
         self._lane = shift.lane
         self._progress = shift.progress
         self._wake = asyncio.Event()
+        self._go = asyncio.Event()
         self._recovery = Recovery(shift, self._wake.set)
         self._reader = Reader(shift)
         self._diverter = Diverter(shift)
@@ -46,6 +47,8 @@ class Worker:
         """Works the lane until `retire`. Raises `UnknownFormat` if this release cannot."""
         try:
             await self._work()
+            with contextlib.suppress(NatsAway):
+                await self._progress.purge()
         finally:
             await self._reader.forget()
 
@@ -73,7 +76,7 @@ class Worker:
                 await asyncio.sleep(0.25)
 
     async def _deliver_in_turn(self) -> None:
-        async with self._shift.shared.gate(self._shift.tenant.client).turns.take() as waited:
+        async with self._shift.shared.gate(self._shift.tenant.client).turns.take(self._go) as waited:
             if not waited or await self._due_in() is not None:  # which also sees the rows that came meanwhile
                 await self._recovery.check_server()
                 await self._deliver()
@@ -85,6 +88,8 @@ class Worker:
         self._lane.fresh_rows = self._lane.fresh_bytes = 0
         async with self._reader.batch() as batch:
             self._hurry |= batch.is_cut
+            if not self._reader.is_ahead:
+                await progress.purge()
             if intent and batch.digest != intent.digest:
                 return await progress.start_again(
                     "the chunks of the open batch have changed", progress.cursor.seq
@@ -246,7 +251,9 @@ class Worker:
             self._no_room = False
             if trouble and trouble.needs_room:
                 self._recovery.retry_soon()
-        self._hurry |= signal is Signal.HURRY
+        if signal is Signal.CRAMPED:
+            self._go.set()
+        self._hurry |= signal in (Signal.HURRY, Signal.CRAMPED)
         self._shift.orders_changed |= signal is Signal.ORDERS
         self.rouse()
 

@@ -15,8 +15,6 @@ from sidecar.units import Size
 
 _IDLE_SECONDS = 10
 _DISK_RESERVE = 128 << 20
-_LOAN_PARTS = 5
-"""A lane may stick with its loan full. At this part of its share, dozens can do so and still leave room."""
 
 
 class Ledger(Struct, frozen=True, omit_defaults=True):
@@ -77,15 +75,17 @@ class Budget:
         """Widens a stream that has just been delivered from towards `size`, out of the last tenth."""
 
         def loan(ledger: Ledger) -> int:
-            return min(size, limit(ledger, stream.id, delivering=True) // _LOAN_PARTS)
+            # A lane may stick with its loan full. So loans are small, and leave half of the tenth alone.
+            others = sum(ledger.grants.values()) - ledger.grants.get(stream.id, 0)
+            return min(size, share(ledger.budget * 19 // 20, others) // 3)
 
         def grant(ledger: Ledger) -> Ledger:
             return _with(ledger, stream.id, max(loan(ledger), ledger.grants.get(stream.id, 0)))
 
         async with stream.resizing:
-            if stream.info and loan(self.ledger.value) > stream.info.max_bytes:
+            if (info := await stream.refresh()) and loan(self.ledger.value) > info.max_bytes:
                 self._disk_limit(stream, size)  # raises `Full` if the disk is
-                if (granted := loan(await self.ledger.update(grant))) > stream.info.max_bytes:
+                if (granted := loan(await self.ledger.update(grant))) > info.max_bytes:
                     await self._reserve(stream, granted, settings)
 
     async def overdraw(self, stream: Stream, size: int, settings: QueueSettings) -> None:

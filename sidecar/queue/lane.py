@@ -19,6 +19,8 @@ class Signal(StrEnum):
 
     ROWS = "rows"
     HURRY = "hurry"
+    CRAMPED = "cramped"
+    """A request is waiting for the lane to deliver, and will be refused if it does not soon."""
     ORDERS = "orders"
     LETTERS = "letters"
     ROOM = "room"

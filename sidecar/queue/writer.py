@@ -123,7 +123,7 @@ class Writer:
             await budget.grow(lane.rows, write.size, settings, delivering=True)
 
     async def _delivers(self, before: Cursor) -> bool:
-        self._namespace.signal(self._lane, Signal.HURRY)
+        self._namespace.signal(self._lane, Signal.CRAMPED)
         # Requests that each waited for a hung insert would hold the memory that other tables need.
         if self._stalled_at == (before.epoch, before.seq):
             return False

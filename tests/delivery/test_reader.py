@@ -2,8 +2,12 @@
 
 import asyncio
 
+import pytest
+from msgspec.structs import replace
+
+from sidecar.clickhouse.client import Client
+from sidecar.queue.lane import Signal
 from sidecar.testing import eventually
-from sidecar.testing.proxy import writes_rows
 from tests.delivery.support import lane_of
 
 
@@ -25,19 +29,47 @@ async def test_reading_ahead_keeps_order_through_failures(start_sidecar, databas
     await eventually(lambda: sidecar.app.context.crew._shared.batches.used, 0)
 
 
-async def test_a_pause_within_a_backlog_leaves_no_delivered_row_held(start_sidecar, database, proxy):
-    """The purge that was left for the next insert is made although none comes."""
-    await database.create("t")
-    sidecar = await start_sidecar(clickhouse={"url": proxy.url}, batch={"max_rows": 20})
-    await sidecar.ops("POST", "pause", table="t")
-    for start in range(0, 100, 10):
-        await sidecar.ingest("t", [{"n": n} for n in range(start, start + 10)])
-    proxy.hang()
-    await sidecar.ops("POST", "resume", table="t")
-    await eventually(lambda: any(map(writes_rows, proxy.requests)))
-    pausing = asyncio.create_task(sidecar.ops("POST", "pause", table="t"))
-    await eventually(lambda: lane_of(sidecar, "t").orders.value.paused)
-    proxy.release()
-    await pausing
-    await eventually(lambda: sidecar.field("t", "backlog_rows"), 80)
+@pytest.fixture
+async def backlog(start_sidecar, database, monkeypatch):
+    """Starts on three batches of 20 rows, and returns once the insert of one hangs until the event is set."""
+    insert, inserts, freed = Client.insert, [], asyncio.Event()
+
+    async def start(hanging):
+        async def held(*arguments):
+            inserts.append(arguments)
+            if len(inserts) == hanging:
+                await freed.wait()
+            await insert(*arguments)
+
+        await database.create("t")
+        sidecar = await start_sidecar(batch={"max_rows": 20})
+        await sidecar.ops("POST", "pause", table="t")
+        for first in range(0, 60, 10):
+            await sidecar.ingest("t", [{"n": n} for n in range(first, first + 10)])
+        monkeypatch.setattr(Client, "insert", held)
+        await sidecar.ops("POST", "resume", table="t")
+        await eventually(lambda: len(inserts), hanging)
+        return sidecar, freed
+
+    yield start
+    freed.set()
+
+
+@pytest.mark.parametrize(("hanging", "left"), [(2, 40), (3, 20)])
+async def test_a_batch_is_purged_although_the_next_insert_hangs(backlog, hanging, left):
+    sidecar, _ = await backlog(hanging)
+    await eventually(lambda: sidecar.field("t", "backlog_rows"), left)
+
+
+@pytest.mark.parametrize("handed_over", [False, True])
+async def test_a_batch_is_purged_although_no_insert_follows(backlog, database, handed_over):
+    sidecar, freed = await backlog(1)
+    lane = lane_of(sidecar, "t")
+    await lane.orders.update(lambda orders: replace(orders, paused=True))
+    if handed_over:
+        sidecar.app.context.crew._jobs[lane].dismiss()
+    else:
+        lane.tell(Signal.ORDERS)
+    freed.set()
+    await eventually(lambda: sidecar.field("t", "backlog_rows"), 40)
     assert await database.count("t") == 20

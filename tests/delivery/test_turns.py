@@ -6,8 +6,11 @@ import pytest
 
 from sidecar.clickhouse.client import Client
 from sidecar.delivery import turns
+from sidecar.queue import writer
+from sidecar.tasks import cancel
 from sidecar.testing import eventually
 from tests.delivery.support import lines, store
+from tests.intake.support import PADDED, numbered
 
 SLOW = ["slow_0", "slow_1"]
 
@@ -23,13 +26,13 @@ async def crowded(start_sidecar, database, monkeypatch):
             await freed.wait()
         await insert(client, statement, *rest)
 
-    async def start(longest_seconds):
+    async def start(longest_seconds, **sections):
         monkeypatch.setattr(Client, "insert", slow)
         monkeypatch.setattr(turns, "AT_ONCE", len(SLOW))
         monkeypatch.setattr(turns, "LONGEST_SECONDS", longest_seconds)
         for table in (*SLOW, "well"):
             await database.create(table)
-        sidecar = await start_sidecar(batch={"max_wait": "0s"})
+        sidecar = await start_sidecar(batch={"max_wait": "0s"}, **sections)
         for table in SLOW:
             await store(sidecar, table, lines([1]))
         await eventually(lambda: len(hanging), len(SLOW))
@@ -56,11 +59,36 @@ async def test_hung_tables_do_not_keep_the_turns(crowded, database):
     assert [await database.count(table) for table in SLOW] == [0, 0]
 
 
-async def test_a_turn_that_ran_out_is_given_back_once(monkeypatch):
+async def test_a_lane_whose_writer_needs_room_goes_out_of_turn(crowded, database, monkeypatch):
+    """It takes twice its tenant's budget with no 503, although it never gets a turn."""
+    monkeypatch.setattr(writer, "_PROOF_SECONDS", 60)
+    sidecar, _ = await crowded(600, queue={"max_bytes": "1MiB"})
+    await database.create("busy", PADDED)
+    for start in range(0, 20_000, 500):
+        await sidecar.ingest("busy", numbered(range(start, start + 500), pad=100))
+    assert await database.count("busy") > 10_000
+
+
+async def test_no_turn_is_lost_or_doubled(monkeypatch):
+    """Not by one that runs out, nor by a lane that goes out of turn or is cancelled while it waits."""
     monkeypatch.setattr(turns, "AT_ONCE", 1)
+    queue, entered = turns.Turns(), []
+
+    async def lane(name, go):
+        async with queue.take(go):
+            entered.append(name)
+            await asyncio.Event().wait()
+
     monkeypatch.setattr(turns, "LONGEST_SECONDS", 0)
-    queue = turns.Turns()
-    async with queue.take() as first, queue.take() as second:
+    async with queue.take(asyncio.Event()) as first, queue.take(asyncio.Event()) as second:
         assert (first, second) == (False, True)
-    async with queue.take() as first, queue.take() as second:
-        assert (first, second) == (False, True)
+    monkeypatch.setattr(turns, "LONGEST_SECONDS", 600)
+    events = {name: asyncio.Event() for name in "abcde"}
+    tasks = {name: asyncio.create_task(lane(name, go)) for name, go in events.items()}
+    events["d"].set()
+    await eventually(lambda: entered, ["a", "d"])
+    await cancel(tasks["b"], tasks["d"])
+    assert entered == ["a", "d"]
+    await cancel(tasks["a"])
+    await eventually(lambda: entered, ["a", "d", "c"])
+    await cancel(*tasks.values())

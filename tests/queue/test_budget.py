@@ -178,3 +178,23 @@ async def test_a_slow_stream_delays_no_other(namespace):
     await asyncio.sleep(0)
     await writer(namespace).append([chunk(noise(MiB))], SETTINGS)
     assert hung.cancel()
+
+
+async def test_loans_leave_half_of_the_last_tenth(namespace):
+    """However many lanes borrow all that they can."""
+    await set_budget(namespace, 64 * MiB)
+    budget = namespace.budget("default", Pool.QUEUE)
+    lanes = [await namespace.ensure(key(f"t{n}"), SETTINGS) for n in range(40)]
+    for lane in lanes:
+        await budget.lend(lane.rows, 64 * MiB, SETTINGS)
+    assert 64 * MiB * 0.9 < sum((await grants(namespace)).values()) <= 64 * MiB * 0.95
+
+
+async def test_a_smaller_loan_does_not_undo_another_sidecars(nats_server, namespace):
+    await set_budget(namespace, 64 * MiB)
+    async with joined(nats_server, namespace.name) as other:
+        lanes = [await member.ensure(key(), SETTINGS) for member in (namespace, other)]
+        for member, lane, size in zip((namespace, other), lanes, (4 * MiB, MiB), strict=True):
+            await member.budget("default", Pool.QUEUE).ledger.load()
+            await member.budget("default", Pool.QUEUE).lend(lane.rows, size, SETTINGS)
+    assert (await lanes[0].rows.refresh()).max_bytes == 4 * MiB
