@@ -38,6 +38,8 @@ class Reader:
                 held = contextlib.AsyncExitStack()
                 reading = asyncio.create_task(self._read_after(batch, held))
                 self._ahead = (self._place(batch.last, batch.replayed), reading, held)
+            else:  # no read-ahead will purge the batch before this one
+                await self._shift.progress.purge()
             yield batch
 
     async def forget(self) -> None:

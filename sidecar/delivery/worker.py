@@ -88,8 +88,6 @@ class Worker:
         self._lane.fresh_rows = self._lane.fresh_bytes = 0
         async with self._reader.batch() as batch:
             self._hurry |= batch.is_cut
-            if not self._reader.is_ahead:
-                await progress.purge()
             if intent and batch.digest != intent.digest:
                 return await progress.start_again(
                     "the chunks of the open batch have changed", progress.cursor.seq

@@ -15,7 +15,7 @@ from sidecar.queue.lane import Lane
 from sidecar.queue.namespace import Namespace
 from sidecar.queue.stream import Pool
 from sidecar.queue.writer import Receipt, Writer
-from sidecar.tasks import Tasks
+from sidecar.tasks import Tasks, crunch
 from sidecar.tenants import Tenants
 
 _GROUP_BYTES = 512 << 10
@@ -116,7 +116,10 @@ class Inlet:
         if not tenant:
             raise NatsAway("its tenant was removed by a reload")
         async with self._slots:
-            chunks = [Chunk(header, await _compress(data)) for header, data in parts]
+            chunks = [
+                Chunk(header, await crunch(len(data), compress, data, thread_from=_THREAD_BYTES))
+                for header, data in parts
+            ]
             started = time.monotonic()
             try:
                 receipt = await self._writer.append(chunks, tenant.settings.queue, key)
@@ -156,7 +159,3 @@ class Inlet:
             result = Full(str(error)) if isinstance(error, TooLarge) and len(group.bodies) > 1 else error
         group.answer(result)
         return result
-
-
-async def _compress(data: bytes) -> bytes:
-    return compress(data) if len(data) < _THREAD_BYTES else await asyncio.to_thread(compress, data)

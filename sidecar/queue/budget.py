@@ -76,8 +76,8 @@ class Budget:
 
         def loan(ledger: Ledger) -> int:
             # A lane may stick with its loan full. So loans are small, and leave half of the tenth alone.
-            others = sum(ledger.grants.values()) - ledger.grants.get(stream.id, 0)
-            return min(size, share(ledger.budget * 19 // 20, others) // 3)
+            lendable = replace(ledger, budget=ledger.budget * 19 // 20)
+            return min(size, limit(lendable, stream.id, delivering=True) // 3)
 
         def grant(ledger: Ledger) -> Ledger:
             return _with(ledger, stream.id, max(loan(ledger), ledger.grants.get(stream.id, 0)))
