@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 
+from sidecar.clickhouse.client import Client
 from sidecar.formats import get_format
 from sidecar.model import LaneKey, Shape, Table
 from sidecar.plugin import Park, hookimpl
@@ -97,6 +98,20 @@ def reasons_of(letters):
 
 def tokens_sent(proxy):
     return [sent.params["insert_deduplication_token"] for sent in proxy.requests if writes_rows(sent)]
+
+
+def hang_inserts(monkeypatch, freed, hangs):
+    """Holds an insert until `freed` if `hangs` accepts the statements so far. Returns that growing list."""
+    insert, statements = Client.insert, []
+
+    async def held(client, statement, *rest):
+        statements.append(statement)
+        if hangs(statements):
+            await freed.wait()
+        await insert(client, statement, *rest)
+
+    monkeypatch.setattr(Client, "insert", held)
+    return statements
 
 
 class ParkAtOnce:

@@ -5,10 +5,9 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from sidecar.clickhouse.client import Client
 from sidecar.queue.lane import Signal
 from sidecar.testing import eventually
-from tests.delivery.support import lane_of
+from tests.delivery.support import hang_inserts, lane_of
 
 
 async def test_reading_ahead_keeps_order_through_failures(start_sidecar, database, proxy):
@@ -32,21 +31,15 @@ async def test_reading_ahead_keeps_order_through_failures(start_sidecar, databas
 @pytest.fixture
 async def backlog(start_sidecar, database, monkeypatch):
     """Starts on three batches of 20 rows, and returns once the insert of one hangs until the event is set."""
-    insert, inserts, freed = Client.insert, [], asyncio.Event()
+    freed = asyncio.Event()
 
     async def start(hanging):
-        async def held(*arguments):
-            inserts.append(arguments)
-            if len(inserts) == hanging:
-                await freed.wait()
-            await insert(*arguments)
-
         await database.create("t")
         sidecar = await start_sidecar(batch={"max_rows": 20})
         await sidecar.ops("POST", "pause", table="t")
         for first in range(0, 60, 10):
             await sidecar.ingest("t", [{"n": n} for n in range(first, first + 10)])
-        monkeypatch.setattr(Client, "insert", held)
+        inserts = hang_inserts(monkeypatch, freed, lambda sent: len(sent) == hanging)
         await sidecar.ops("POST", "resume", table="t")
         await eventually(lambda: len(inserts), hanging)
         return sidecar, freed

@@ -4,12 +4,11 @@ import asyncio
 
 import pytest
 
-from sidecar.clickhouse.client import Client
 from sidecar.delivery import turns
 from sidecar.queue import writer
 from sidecar.tasks import cancel
 from sidecar.testing import eventually
-from tests.delivery.support import lines, store
+from tests.delivery.support import hang_inserts, lines, store
 from tests.intake.support import PADDED, numbered
 
 SLOW = ["slow_0", "slow_1"]
@@ -18,16 +17,10 @@ SLOW = ["slow_0", "slow_1"]
 @pytest.fixture
 async def crowded(start_sidecar, database, monkeypatch):
     """Starts a sidecar with two turns, and has both taken by inserts that hang until the event is set."""
-    insert, hanging, freed = Client.insert, [], asyncio.Event()
-
-    async def slow(client, statement, *rest):
-        if "`slow_" in statement:
-            hanging.append(statement)
-            await freed.wait()
-        await insert(client, statement, *rest)
+    freed = asyncio.Event()
 
     async def start(longest_seconds, **sections):
-        monkeypatch.setattr(Client, "insert", slow)
+        inserts = hang_inserts(monkeypatch, freed, lambda sent: "`slow_" in sent[-1])
         monkeypatch.setattr(turns, "AT_ONCE", len(SLOW))
         monkeypatch.setattr(turns, "LONGEST_SECONDS", longest_seconds)
         for table in (*SLOW, "well"):
@@ -35,7 +28,7 @@ async def crowded(start_sidecar, database, monkeypatch):
         sidecar = await start_sidecar(batch={"max_wait": "0s"}, **sections)
         for table in SLOW:
             await store(sidecar, table, lines([1]))
-        await eventually(lambda: len(hanging), len(SLOW))
+        await eventually(lambda: sum("`slow_" in statement for statement in inserts), len(SLOW))
         return sidecar, freed
 
     yield start
