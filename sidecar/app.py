@@ -14,19 +14,19 @@ from typing import Any
 import structlog
 from msgspec.structs import replace
 
-from sidecar.allowance import Allowance
 from sidecar.api.context import Context
 from sidecar.api.server import Port, ingest_app, ops_app
 from sidecar.catalog import Catalog
-from sidecar.control.orders import Orders
+from sidecar.control.lanes import LaneControl
 from sidecar.control.reload import Reloader
 from sidecar.control.status import Status
-from sidecar.deadletters.keeper import Keeper
-from sidecar.deadletters.office import Office
-from sidecar.delivery.crew import Crew
-from sidecar.delivery.shift import Shared
+from sidecar.deadletters.service import DeadLetterService
+from sidecar.deadletters.worker import DeadLetterWorker
+from sidecar.delivery.context import Shared
+from sidecar.delivery.supervisor import LaneSupervisor
 from sidecar.embedded import EmbeddedNats, lock_data_dir
 from sidecar.intake.intake import Intake
+from sidecar.limiter import MemoryLimiter
 from sidecar.logs import Throttle
 from sidecar.metrics import Metrics
 from sidecar.model import UserError
@@ -135,19 +135,23 @@ class Sidecar:
 
     def _wire(self, settings: Settings, namespace: Namespace) -> Context:
         metrics, tenants, plugins, server = Metrics(), Tenants(settings), self._plugins, settings.server
-        catalog, office = Catalog(namespace, tenants), Office(namespace, plugins)
-        memory = Allowance(server.intake_memory)
-        batches, unpacked = Allowance(server.delivery_memory), Allowance(server.delivery_memory)
+        catalog, dead_letters = Catalog(namespace, tenants), DeadLetterService(namespace, plugins)
+        memory = MemoryLimiter(server.intake_memory)
+        batches, unpacked = MemoryLimiter(server.delivery_memory), MemoryLimiter(server.delivery_memory)
         shared = Shared(namespace, tenants, catalog, plugins, metrics, batches, unpacked)
-        crew = Crew(shared, functools.partial(Keeper, shared, office), delivers=server.role != "ingest")
-        status = Status(namespace, tenants, office, metrics)
+        supervisor = LaneSupervisor(
+            shared,
+            functools.partial(DeadLetterWorker, shared, dead_letters),
+            delivers=server.role != "ingest",
+        )
+        status = Status(namespace, tenants, dead_letters, metrics)
 
         def adopted(new: Settings) -> None:
             memory.total = new.server.intake_memory
             batches.total = unpacked.total = new.server.delivery_memory
             if new.nats.urls:
                 namespace.connection.use_login(new.nats)
-            crew.settings_changed()
+            supervisor.settings_changed()
             self._on_settings(new)
 
         services = Services(namespace, tenants, metrics, status.lanes)
@@ -156,10 +160,10 @@ class Sidecar:
             namespace=namespace,
             catalog=catalog,
             intake=Intake(namespace, tenants, metrics),
-            crew=crew,
-            office=office,
+            supervisor=supervisor,
+            dead_letters=dead_letters,
             status=status,
-            orders=Orders(namespace, tenants),
+            orders=LaneControl(namespace, tenants),
             reloader=Reloader(self._source, namespace, tenants, plugins, services, adopted),
             plugins=plugins,
             metrics=metrics,
@@ -191,7 +195,7 @@ class Sidecar:
         await namespace.members.beat()  # to be seen by a sidecar that starts now with another ClickHouse
         await namespace.survey()
         await context.reloader.start(plan)
-        await context.crew.start()
+        await context.supervisor.start()
         self._tasks.spawn(namespace.carry_signals(), "carry signals")
         self._tasks.spawn(context.reloader.watch(), "watch the settings")
         self._tasks.spawn(context.reloader.keep_asking(), "retry deferred budgets")
@@ -203,11 +207,11 @@ class Sidecar:
         deadline = time.monotonic() + seconds
         context.stopping = True
         ingest.stop_listening()
-        context.crew.hurry()  # some of those requests are waiting for delivery
+        context.supervisor.hurry()  # some of those requests are waiting for delivery
         while context.in_hand and time.monotonic() < deadline - seconds / 2:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         await self._plugins.resign()
-        await context.crew.stop(deadline - time.monotonic())
+        await context.supervisor.stop(deadline - time.monotonic())
         context.intake.stop_waiting()
         if context.opened:
             left = [str(lane.key.table) for lane in context.namespace.existing() if lane.has_backlog]

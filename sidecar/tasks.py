@@ -53,6 +53,6 @@ async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
     event.clear()
 
 
-async def crunch(size: int, work: Callable[..., T], *args: Any, thread_from: int = THREAD_BYTES) -> T:
+async def offload(size: int, work: Callable[..., T], *args: Any, thread_from: int = THREAD_BYTES) -> T:
     """Runs CPU work on `size` bytes: in place if small, else in a thread."""
     return work(*args) if size < thread_from else await asyncio.to_thread(work, *args)

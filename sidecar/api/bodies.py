@@ -10,9 +10,9 @@ from typing import Self
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from sidecar.allowance import Allowance
 from sidecar.api.refusals import Refusal
 from sidecar.formats.compression import decoder
+from sidecar.limiter import MemoryLimiter
 from sidecar.settings.types import ServerSettings
 
 REQUEST_BYTES = 8 << 10
@@ -26,7 +26,7 @@ class Arrival:
 
     __slots__ = ("_charged", "_holder", "_memory", "_request")
 
-    def __init__(self, request: web.BaseRequest, tenant: str, memory: Allowance) -> None:
+    def __init__(self, request: web.BaseRequest, tenant: str, memory: MemoryLimiter) -> None:
         self._request = request
         self._memory = memory
         # Bodies that have already arrived have a share of their own, which slow uploads cannot use up.
@@ -56,7 +56,7 @@ class Body(Arrival):
     __slots__ = ("_settings",)
 
     def __init__(
-        self, request: web.BaseRequest, tenant: str, memory: Allowance, settings: ServerSettings
+        self, request: web.BaseRequest, tenant: str, memory: MemoryLimiter, settings: ServerSettings
     ) -> None:
         super().__init__(request, tenant, memory)
         self._settings = settings

@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 from dataclasses import dataclass, field
 
-from sidecar.allowance import Allowance
 from sidecar.catalog import Catalog
-from sidecar.control.orders import Orders
+from sidecar.control.lanes import LaneControl
 from sidecar.control.reload import Reloader
 from sidecar.control.status import Status
-from sidecar.deadletters.office import Office
-from sidecar.delivery.crew import Crew
+from sidecar.deadletters.service import DeadLetterService
+from sidecar.delivery.supervisor import LaneSupervisor
 from sidecar.intake.intake import Intake
+from sidecar.limiter import MemoryLimiter
 from sidecar.metrics import Metrics
 from sidecar.plugin_host.plugins import Plugins
 from sidecar.queue.errors import NatsAway
@@ -27,14 +27,14 @@ class Context:
     namespace: Namespace
     catalog: Catalog
     intake: Intake
-    crew: Crew
-    office: Office
+    supervisor: LaneSupervisor
+    dead_letters: DeadLetterService
     status: Status
-    orders: Orders
+    orders: LaneControl
     reloader: Reloader
     plugins: Plugins
     metrics: Metrics
-    memory: Allowance
+    memory: MemoryLimiter
     """For the bodies of requests in hand."""
     opening: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once NATS has been reached, and the lanes, budgets and plugins are set up."""
@@ -48,7 +48,7 @@ class Context:
 
     @property
     def ready(self) -> bool:
-        return self.opened and not self.stopping and self.namespace.connection.up and self.crew.healthy
+        return self.opened and not self.stopping and self.namespace.connection.up and self.supervisor.healthy
 
     async def wait_for_opening(self) -> None:
         """The port opens first, and an application that starts beside us may write at once."""

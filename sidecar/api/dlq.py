@@ -9,7 +9,7 @@ from aiohttp import web
 from sidecar.api.context import Context
 from sidecar.api.ops import flag, number, parameters, tenant_of
 from sidecar.api.refusals import Refusal, json_reply
-from sidecar.deadletters.office import PAGE_BYTES, Counts
+from sidecar.deadletters.service import PAGE_BYTES, Counts
 from sidecar.model import DeadLetter, Reason, Selection, Table
 
 MAX_PAGE = 10_000
@@ -19,7 +19,7 @@ _FILTERS = ("table", "reason", "code", "since", "until", "id")
 class Dlq:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._office = context.office
+        self._dead_letters = context.dead_letters
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -30,12 +30,12 @@ class Dlq:
         ]
 
     async def stats(self, request: web.Request) -> web.Response:
-        return _counted("total", await self._office.count(self._selection(request)))
+        return _counted("total", await self._dead_letters.count(self._selection(request)))
 
     async def page(self, request: web.Request) -> web.Response:
         selection = self._selection(request, "limit", "next")
         limit = max(1, int(number(request, "limit", 100, MAX_PAGE)))
-        found, following = await self._office.browse(
+        found, following = await self._dead_letters.browse(
             selection, request.query.get("next", ""), limit, PAGE_BYTES
         )
         warning = {"warning": found.warning} if found.warning else {}
@@ -44,20 +44,21 @@ class Dlq:
     async def replay(self, request: web.Request) -> web.Response:
         selection = self._selection(request, "dry_run")
         if flag(request, "dry_run"):
-            return _counted("would_queue", await self._office.count(selection), queued=0)
+            return _counted("would_queue", await self._dead_letters.count(selection), queued=0)
         return _counted(
-            "queued", await self._office.replay(selection, tenant_of(request, self._context).settings.queue)
+            "queued",
+            await self._dead_letters.replay(selection, tenant_of(request, self._context).settings.queue),
         )
 
     async def purge(self, request: web.Request) -> web.Response:
         selection = self._selection(request, "dry_run", "all")
         if flag(request, "dry_run"):
-            return _counted("would_purge", await self._office.count(selection), purged=0)
+            return _counted("would_purge", await self._dead_letters.count(selection), purged=0)
         if not (flag(request, "all") or request.query.keys() & _FILTERS):
             raise Refusal(
                 400, "this would delete every dead letter of the tenant: give a filter, or all=true"
             )
-        counts = await self._office.purge(selection)
+        counts = await self._dead_letters.purge(selection)
         self._context.status.letters_changed(selection.tenant)
         return _counted("purged", counts)
 

@@ -18,7 +18,7 @@ from sidecar.model import LaneKey, Reason, Table
 from sidecar.queue.chunk import Cause
 from sidecar.schema import Options, Reject
 from sidecar.settings import Settings
-from sidecar.tasks import crunch
+from sidecar.tasks import offload
 from sidecar.tenants import Tenant
 
 MAX_ERRORS = 100
@@ -93,7 +93,7 @@ class Ingest:
             if (grown := min(len(good.data), server.max_body) - len(body)) > 0:  # as CSV does
                 upload.charge(grown)
             if idempotency:
-                idempotency = await crunch(len(body), fingerprint, idempotency, body)
+                idempotency = await offload(len(body), fingerprint, idempotency, body)
             stored = await context.intake.store(
                 key, screened.shape, good, idempotency=idempotency, invalid=invalid, awaited=wait
             )

@@ -108,7 +108,9 @@ class Ops:
     async def metrics(self, request: web.Request) -> web.Response:
         context = self._context
         if context.opened:
-            await context.status.export(nats_up=context.namespace.connection.up and context.crew.healthy)
+            await context.status.export(
+                nats_up=context.namespace.connection.up and context.supervisor.healthy
+            )
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
         return web.Response(body=encode(context.metrics.registry), headers={"Content-Type": content_type})
 

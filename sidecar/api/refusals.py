@@ -6,7 +6,7 @@ import msgspec
 import structlog
 from aiohttp import web
 
-from sidecar.control.orders import NoSuchLane
+from sidecar.control.lanes import NoSuchLane
 from sidecar.formats.compression import UnknownEncoding
 from sidecar.intake.screen import UnknownTable
 from sidecar.model import UserError

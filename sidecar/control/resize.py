@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from sidecar import ranges
 from sidecar.deadletters import dropping
-from sidecar.deadletters.held import Held
+from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.metrics import Metrics
 from sidecar.plugin import Allow, Defer, Resize, ResizeVerdict
 from sidecar.plugin_host.plugins import Plugins
@@ -126,10 +126,10 @@ class Resizer:
             floor(budget), dropping.level({lane.id: lane.dead.held for lane in lanes}, droppable, budget)
         )
         over = [lane for lane in lanes if lane.id in droppable and lane.dead.held > level]
-        return tuple([await _oldest(Held(lane), lane.dead.held - level) for lane in over])
+        return tuple([await _oldest(DeadLetterStream(lane), lane.dead.held - level) for lane in over])
 
 
-async def _oldest(held: Held, size: int) -> dropping.Drop:
+async def _oldest(held: DeadLetterStream, size: int) -> dropping.Drop:
     """The letters in the oldest `size` bytes.
 
     Room comes back by whole chunks, but one chunk can hold every letter of a table. So the chunk that

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from sidecar.control.remedies import remedy
-from sidecar.deadletters.held import Held
-from sidecar.deadletters.office import Office
+from sidecar.deadletters.service import DeadLetterService
+from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.metrics import Metrics
 from sidecar.model import Selection
 from sidecar.plugin import LaneStatus, ReplayStatus
@@ -27,10 +27,12 @@ _STORE_SECONDS = 60
 
 
 class Status:
-    def __init__(self, namespace: Namespace, tenants: Tenants, office: Office, metrics: Metrics) -> None:
+    def __init__(
+        self, namespace: Namespace, tenants: Tenants, dead_letters: DeadLetterService, metrics: Metrics
+    ) -> None:
         self._namespace = namespace
         self._tenants = tenants
-        self._office = office
+        self._dead_letters = dead_letters
         self._metrics = metrics
         self._tasks = Tasks()
         self._counting: dict[str, asyncio.Task[None]] = {}
@@ -99,7 +101,7 @@ class Status:
     def _count_letters(self, tenant: str) -> asyncio.Task[None] | None:
         """Asks the store only if it has ever been used and something has moved since it was last asked."""
         lanes = self._namespace.existing(tenant)
-        if not self._office.has_store or not any(
+        if not self._dead_letters.has_store or not any(
             x.letters.value.store.seq or x.letters.value.pages for x in lanes
         ):
             self._stored = {key: rows for key, rows in self._stored.items() if key[0] != tenant}
@@ -113,7 +115,7 @@ class Status:
             started = time.monotonic()
             self._counted[tenant] = (moves, started - _STORE_SECONDS + _STORE_RETRY_SECONDS)
             with contextlib.suppress(NatsAway, UnknownFormat):
-                if not (counts := await self._office.count(Selection(tenant=tenant))).warning:
+                if not (counts := await self._dead_letters.count(Selection(tenant=tenant))).warning:
                     others = {key: rows for key, rows in self._stored.items() if key[0] != tenant}
                     self._stored = others | {(tenant, table): rows for table, rows in counts.stored.items()}
                     if tenant in self._counted:  # else a purge came meanwhile
@@ -164,7 +166,7 @@ class Status:
             backlog_rows=self._backlog.get(lane, (None, 0))[1] if backlog else 0,
             backlog_bytes=backlog.state.bytes if backlog else 0,
             oldest_seconds=round(backlog.oldest_seconds, 3) if backlog else 0,
-            dead_letters=Held(lane).count() + self._stored.get(lane.labels, 0),
+            dead_letters=DeadLetterStream(lane).count() + self._stored.get(lane.labels, 0),
             last_error=error,
             remedy=advice,
             scope=trouble.scope if trouble else None,

@@ -8,9 +8,9 @@ import structlog
 from msgspec.structs import replace
 
 from sidecar import ranges
-from sidecar.allowance import share
-from sidecar.deadletters.held import Held, with_gone
 from sidecar.deadletters.positions import letters_in, rows_of
+from sidecar.deadletters.stream import DeadLetterStream, with_gone
+from sidecar.limiter import share
 from sidecar.metrics import Metrics
 from sidecar.model import Reason
 from sidecar.queue.records import Handoff, Letters
@@ -25,7 +25,7 @@ _IDS_A_LINE = 100
 class Drop:
     """The oldest chunks of one lane, chosen but not yet dropped."""
 
-    held: Held
+    held: DeadLetterStream
     epoch: str
     chunks: dict[int, Ranges] = field(default_factory=dict)
     """By first sequence: the rows that would go."""
@@ -51,7 +51,7 @@ def level(sizes: Mapping[str, int], droppable: Collection[str], budget: int) -> 
     return low
 
 
-async def choose(held: Held, size: int) -> Drop:
+async def choose(held: DeadLetterStream, size: int) -> Drop:
     """Enough of the oldest to free `size` bytes, or all that may be dropped."""
     state = await held.state()
     drop = Drop(held, state.epoch)

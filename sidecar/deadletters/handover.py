@@ -5,8 +5,8 @@ import hashlib
 from msgspec.structs import replace
 
 from sidecar import ranges
-from sidecar.deadletters.held import Held
 from sidecar.deadletters.positions import Position, letters_in, rows_of
+from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.model import DeadLetter, Selection
 from sidecar.plugin import DeadLetters
 from sidecar.plugin_host.plugins import GuardedStore
@@ -19,7 +19,7 @@ _MAX_BYTES = 4 << 20
 
 
 class Handover:
-    def __init__(self, held: Held, plugin: Running) -> None:
+    def __init__(self, held: DeadLetterStream, plugin: Running) -> None:
         self._held = held
         self._plugin = plugin
         self._store = GuardedStore(plugin, plugin.store) if plugin.store else None

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import structlog
 from msgspec.structs import replace
 
-from sidecar.deadletters.held import Held
-from sidecar.deadletters.office import PAGE_BYTES, PAGE_LETTERS, Office
 from sidecar.deadletters.positions import Position
-from sidecar.delivery.shift import Shared
+from sidecar.deadletters.service import PAGE_BYTES, PAGE_LETTERS, DeadLetterService
+from sidecar.deadletters.stream import DeadLetterStream
+from sidecar.delivery.context import Shared
 from sidecar.formats import get_format
 from sidecar.formats.compression import compress
 from sidecar.model import DeadLetter, Reason, Selection
@@ -24,15 +24,15 @@ from sidecar.queue.lane import Lane, Signal
 from sidecar.queue.records import Cursor, Letters, Page, Replay
 from sidecar.queue.stream import Pool
 from sidecar.queue.writer import Writer
-from sidecar.tasks import crunch
+from sidecar.tasks import offload
 
 log = structlog.get_logger()
 
 
 class Replayer:
-    def __init__(self, shared: Shared, office: Office, held: Held) -> None:
+    def __init__(self, shared: Shared, dead_letters: DeadLetterService, held: DeadLetterStream) -> None:
         self._shared = shared
-        self._office = office
+        self._dead_letters = dead_letters
         self._held = held
         self._lane = held.lane
         self._writer = Writer(shared.namespace, held.lane)
@@ -79,7 +79,7 @@ class Replayer:
                 number, tuple(letter.position for letter in letters), tuple(letter.rows for letter in letters)
             )
             job = await self._advance(job, replace(job, page=page))
-            chunks = await crunch(
+            chunks = await offload(
                 sum(len(letter.payload) for letter in letters), replay_chunks, letters, number
             )
             settings = self._shared.tenants.by_name[lane.key.tenant].settings.queue
@@ -87,7 +87,7 @@ class Replayer:
             self._shared.namespace.signal(lane, Signal.HURRY)
             self._shared.metrics.rows_replayed.labels(*lane.labels).inc(sum(page.rows))
             job = await self._advance(job, replace(job, page=replace(page, staged=True)))
-        await self._office.resolve(lane, page.positions, page.rows)
+        await self._dead_letters.resolve(lane, page.positions, page.rows)
         epoch = lane.rows.epoch
         await lane.until(
             lambda cursor: (
@@ -103,14 +103,16 @@ class Replayer:
         if not job.page:
             budget = self._shared.namespace.budget(self._lane.key.tenant, Pool.QUEUE).ledger.value.budget
             size = min(PAGE_BYTES, max(1, budget // 16))
-            return await self._office.page(self._lane, job.selection, min(PAGE_LETTERS, 1 + size // 64), size)
+            return await self._dead_letters.page(
+                self._lane, job.selection, min(PAGE_LETTERS, 1 + size // 64), size
+            )
         # Recorded, and perhaps staged, before a crash: these letters and no others.
         wanted = set(job.page.positions)
         found: list[DeadLetter] = []
         first, last = Position.parse(job.page.positions[0]), job.page.positions[-1]
         within = replace(job.selection, after=_just_before(first), before=f"{last}~")
         while wanted:
-            letters, warning = await self._office.page(self._lane, within, PAGE_LETTERS, PAGE_BYTES)
+            letters, warning = await self._dead_letters.page(self._lane, within, PAGE_LETTERS, PAGE_BYTES)
             found += (letter for letter in letters if letter.position in wanted)
             wanted -= {letter.position for letter in letters}
             if wanted and warning:
@@ -143,7 +145,7 @@ class Replayer:
         if healed == state.returned:
             return state
         selection = parked_by(self._lane, state)
-        total = (await self._office.count(selection)).tables.get(self._lane.labels[1], 0)
+        total = (await self._dead_letters.count(selection)).tables.get(self._lane.labels[1], 0)
 
         def order(now: Letters) -> Letters:
             if not now.epoch or any(job.selection.before == selection.before for job in now.replays):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from sidecar import ranges
 from sidecar.delivery import search
 from sidecar.delivery.batch import Doubt, Pieces
-from sidecar.delivery.shift import Shift
+from sidecar.delivery.context import LaneContext
 from sidecar.formats.compression import compress
 from sidecar.logs import Throttle
 from sidecar.model import Reason
@@ -20,7 +20,7 @@ from sidecar.queue.lane import Signal
 from sidecar.queue.records import Diversion, Outcome, Search, Verdict
 from sidecar.queue.stream import Pool, Write
 from sidecar.ranges import Ranges
-from sidecar.tasks import crunch
+from sidecar.tasks import offload
 
 _PORTION_ROWS = 10_000
 _PORTION_BYTES = 2 << 20
@@ -38,10 +38,10 @@ class Diverter:
     It is appended only if the dead-letter lane has not moved, and this worker is its only writer.
     """
 
-    def __init__(self, shift: Shift) -> None:
-        self._shift = shift
-        self._progress = shift.progress
-        self._dead = shift.lane.dead
+    def __init__(self, context: LaneContext) -> None:
+        self._context = context
+        self._progress = context.progress
+        self._dead = context.lane.dead
         self._complaints = Throttle(10)
 
     async def divert(
@@ -80,7 +80,7 @@ class Diverter:
 
     async def finish(self, pieces: Pieces, write: Write | None = None) -> None:
         """Completes the recorded diversion."""
-        settings = self._shift.tenant.settings.queue
+        settings = self._context.tenant.settings.queue
         while diversion := self._progress.intent.diversion:
             write = write or await self._encode(pieces, diversion)
             info = await self._dead.refresh()
@@ -104,13 +104,13 @@ class Diverter:
         async with contextlib.aclosing(self._dead.read(diversion.after, last)) as chunks:
             if await anext(chunks, None):
                 return True
-        letters, ordinal = await self._shift.lane.letters.load(), diversion.ordinal
+        letters, ordinal = await self._context.lane.letters.load(), diversion.ordinal
         left = letters.store.ordinal > ordinal or ranges.within(letters.gone, ordinal, ordinal + 1)
         return letters.epoch == diversion.epoch and bool(left)
 
     @property
     def _budget(self) -> Budget:
-        return self._shift.shared.namespace.budget(self._shift.tenant.name, Pool.DEAD_LETTERS)
+        return self._context.shared.namespace.budget(self._context.tenant.name, Pool.DEAD_LETTERS)
 
     async def _store(
         self,
@@ -124,7 +124,7 @@ class Diverter:
         diversion = await self._aim(Diversion(tuple(verdicts), "", 0, 0, time.time(), whole, doubt))
         write = await self._encode(pieces, diversion)
         # Room comes first: once recorded, a diversion must be completed even if the table heals.
-        await self._shift.home.make_room(write.size, parking=verdicts[0].cause.reason == Reason.PARKED)
+        await self._context.home.make_room(write.size, parking=verdicts[0].cause.reason == Reason.PARKED)
         rows = ranges.union(*(verdict.rows for verdict in verdicts))
         intent = replace(
             self._progress.intent,
@@ -146,10 +146,10 @@ class Diverter:
 
     async def _encode(self, pieces: Pieces, diversion: Diversion) -> Write:
         size = sum(pieces.size(verdict.rows) for verdict in diversion.verdicts)
-        return self._dead.encode(await crunch(size, letters_chunk, pieces, diversion))
+        return self._dead.encode(await offload(size, letters_chunk, pieces, diversion))
 
     async def _done(self, pieces: Pieces, diversion: Diversion) -> None:
-        shift, cursor, metrics = self._shift, self._progress.cursor, self._shift.shared.metrics
+        context, cursor, metrics = self._context, self._progress.cursor, self._context.shared.metrics
         counts = [(verdict.cause, pieces.rows(verdict.rows)) for verdict in diversion.verdicts]
         rows, cause = sum(count for _, count in counts), counts[0][0]
         parked = cause.reason == Reason.PARKED
@@ -169,15 +169,15 @@ class Diverter:
             outcomes=outcomes[-_MAX_OUTCOMES:],
             forgotten=max([cursor.forgotten, *(outcome.seq for outcome in outcomes[:-_MAX_OUTCOMES])]),
         )
-        shift.lane.tell(Signal.LETTERS)
+        context.lane.tell(Signal.LETTERS)
         if parked:
-            metrics.rows_parked.labels(*shift.lane.labels).inc(rows)
+            metrics.rows_parked.labels(*context.lane.labels).inc(rows)
             return
         for each, count in counts:
-            metrics.rows_dead_lettered.labels(*shift.lane.labels, each.reason).inc(count)
+            metrics.rows_dead_lettered.labels(*context.lane.labels, each.reason).inc(count)
         if self._complaints.allows(cause.reason):
             # Not the message: it echoes the row, which is for those who may read dead letters.
-            shift.log.warning("rows became dead letters", rows=rows, reason=cause.reason, code=cause.code)
+            context.log.warning("rows became dead letters", rows=rows, reason=cause.reason, code=cause.code)
 
 
 def _fitting(verdicts: Sequence[Verdict]) -> Sequence[Verdict]:

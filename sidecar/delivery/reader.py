@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from sidecar.delivery.batch import Batch
-from sidecar.delivery.shift import Shift
+from sidecar.delivery.context import LaneContext
 from sidecar.queue.records import Intent
 from sidecar.tasks import cancel
 
@@ -13,8 +13,8 @@ _MAX_CHUNKS = 20_000
 
 
 class Reader:
-    def __init__(self, shift: Shift) -> None:
-        self._shift = shift
+    def __init__(self, context: LaneContext) -> None:
+        self._context = context
         self._ahead: tuple[object, asyncio.Task[Batch], contextlib.AsyncExitStack] | None = None
 
     @property
@@ -24,7 +24,7 @@ class Reader:
     @contextlib.asynccontextmanager
     async def batch(self) -> AsyncIterator[Batch]:
         """The chunks of the intent, if there is one; else as many after the cursor as the limits allow."""
-        cursor = self._shift.progress.cursor
+        cursor = self._context.progress.cursor
         if self._ahead and (cursor.intent or self._ahead[0] != self._place(cursor.seq, cursor.replayed)):
             await self.forget()
         async with contextlib.AsyncExitStack() as memory:
@@ -39,7 +39,7 @@ class Reader:
                 reading = asyncio.create_task(self._read_after(batch, held))
                 self._ahead = (self._place(batch.last, batch.replayed), reading, held)
             else:  # no read-ahead will purge the batch before this one
-                await self._shift.progress.purge()
+                await self._context.progress.purge()
             yield batch
 
     async def forget(self) -> None:
@@ -53,32 +53,32 @@ class Reader:
 
     async def _read_after(self, batch: Batch, memory: contextlib.AsyncExitStack) -> Batch:
         """Waits until `batch` is on its way, since the write of its intent would queue behind these."""
-        await self._shift.lane.until(lambda cursor: bool(cursor.intent) or cursor.seq >= batch.last)
-        await self._shift.progress.purge()
+        await self._context.lane.until(lambda cursor: bool(cursor.intent) or cursor.seq >= batch.last)
+        await self._context.progress.purge()
         return await self._read(batch.last, batch.replayed, None, memory)
 
     def _place(self, after: int, replayed: tuple[int, int]) -> object:
         """All that decides what is read there. After a reconnection, sequences may have been used again."""
-        shift = self._shift
-        generation = shift.shared.namespace.connection.generation
+        context = self._context
+        generation = context.shared.namespace.connection.generation
         return (
             generation,
-            shift.progress.cursor.epoch,
-            shift.lane.rows.epoch,
+            context.progress.cursor.epoch,
+            context.lane.rows.epoch,
             after,
             replayed,
-            shift.table.batch,
+            context.table.batch,
         )
 
     async def _read(
         self, after: int, replayed: tuple[int, int], intent: Intent | None, memory: contextlib.AsyncExitStack
     ) -> Batch:
-        shift, stream, limits = self._shift, self._shift.lane.rows, self._shift.table.batch
-        batch = Batch(shift.progress.cursor.epoch, replayed)
+        context, stream, limits = self._context, self._context.lane.rows, self._context.table.batch
+        batch = Batch(context.progress.cursor.epoch, replayed)
         # Failing lanes have a share of their own, since their inserts are the ones that hang.
-        holder = (shift.tenant.server, shift.progress.cursor.trouble is not None)
+        holder = (context.tenant.server, context.progress.cursor.trouble is not None)
         size = intent.size if intent else min(stream.held, limits.max_bytes)
-        holding = shift.shared.batches.hold(holder, size, least=size if intent else 0)
+        holding = context.shared.batches.hold(holder, size, least=size if intent else 0)
         granted = await memory.enter_async_context(holding)
         through = intent.last if intent else stream.info.state.last_seq if stream.info else 0
         async with contextlib.aclosing(stream.read(after, through, max(granted, 1 << 16))) as parts:

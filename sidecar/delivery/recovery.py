@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from sidecar.clickhouse.classify import MISSING_CODES
 from sidecar.delivery import backoff
 from sidecar.delivery.batch import Doubt
-from sidecar.delivery.shift import NoRoom, Shift, Stuck
+from sidecar.delivery.context import LaneContext, NoRoom, Stuck
 from sidecar.formats import Framed, get_format
 from sidecar.formats.compression import compress
 from sidecar.logs import Throttle
@@ -29,9 +29,9 @@ _MAY_ECHO_ROWS = (Kind.ROW, Kind.VIEW, Kind.STATEMENT)
 
 
 class Recovery:
-    def __init__(self, shift: Shift, wake: Callable[[], None]) -> None:
-        self._shift = shift
-        self._progress = shift.progress
+    def __init__(self, context: LaneContext, wake: Callable[[], None]) -> None:
+        self._context = context
+        self._progress = context.progress
         self._wake = wake
         self._retry_at = 0.0
         self._forced = False
@@ -50,24 +50,24 @@ class Recovery:
 
     async def check_server(self) -> None:
         """Costs nothing while the server is well."""
-        shift, client = self._shift, self._shift.tenant.client
-        gate = shift.shared.gate(client)
-        probed = await gate.check(client, shift.shared.tenants.settings.backoff)
+        context, client = self._context, self._context.tenant.client
+        gate = context.shared.gate(client)
+        probed = await gate.check(client, context.shared.tenants.settings.backoff)
         if gate.failure:
             if probed:
-                shift.count_failure(gate.failure, 0)
+                context.count_failure(gate.failure, 0)
             raise _ServerDown(gate.failure, probed)
 
     async def probe(self) -> None:
         """Raises `Stuck` unless the table seems to take inserts again. It reads nothing from the lane."""
-        shift, cursor = self._shift, self._progress.cursor
+        context, cursor = self._context, self._progress.cursor
         self._forced = False
         await self.check_server()
-        if failure := await shift.inserter.probe():
+        if failure := await context.inserter.probe():
             if failure.code in MISSING_CODES and await self._is_abandoned():
                 await self._stand_down()
                 return
-            shift.count_failure(failure, 0)
+            context.count_failure(failure, 0)
             raise Stuck(failure)
         if parking := cursor.parking:
             if parking.witness:
@@ -75,20 +75,20 @@ class Recovery:
             elif cursor.intent and cursor.trouble and cursor.trouble.kind is Kind.VIEW:
                 return  # the batch that failed is not parked yet, and its next try is the proof
             self._verdicts = {}
-            shift.end_trouble()
+            context.end_trouble()
             await self._progress.save(parking=None, healed=self._progress.cursor.healed + parking.returns)
-            shift.log.info(
+            context.log.info(
                 "the table has healed", parked_rows="return now" if parking.returns else "await a replay"
             )
-            shift.lane.tell(Signal.LETTERS)
+            context.lane.tell(Signal.LETTERS)
 
     async def _is_abandoned(self) -> bool:
         """Whether no row waits for the table, in the lane or parked."""
         await self._progress.reconcile()
-        if self._shift.lane.has_backlog:
+        if self._context.lane.has_backlog:
             return False
         try:
-            return not (self._progress.cursor.parking and await self._shift.home.find_parked())
+            return not (self._progress.cursor.parking and await self._context.home.find_parked())
         except PluginFailed:
             return False
 
@@ -96,14 +96,18 @@ class Recovery:
         """A table that is gone for good must not keep its alerts firing, nor `drain` waiting."""
         self._verdicts = {}
         await self._progress.save(trouble=None, parking=None)
-        self._shift.log.info("the table is missing, and no rows wait for it any more")
+        self._context.log.info("the table is missing, and no rows wait for it any more")
 
     async def back_off(self, stuck: Stuck) -> None:
-        shift, failure, settings = self._shift, stuck.failure, self._shift.shared.tenants.settings.backoff
-        gate = shift.shared.gate(shift.tenant.client)
+        context, failure, settings = (
+            self._context,
+            stuck.failure,
+            self._context.shared.tenants.settings.backoff,
+        )
+        gate = context.shared.gate(context.tenant.client)
         probed = isinstance(stuck, _ServerDown) and stuck.probed
         if failure.kind is Kind.SERVER and not isinstance(stuck, _ServerDown):
-            probed = await gate.check(shift.tenant.client, settings, suspect=True)
+            probed = await gate.check(context.tenant.client, settings, suspect=True)
         scope: Literal["table", "server"] = (
             "server" if failure.kind is Kind.SERVER and gate.failure else "table"
         )
@@ -125,7 +129,7 @@ class Recovery:
         if scope == "server" and goes_on and not probed and isinstance(stuck, _ServerDown):
             return  # another lane made this window's probe, and nothing is new
         definition = (
-            shift.shared.catalog.peek(shift.lane.key).definition if failure.kind is Kind.VIEW else None
+            context.shared.catalog.peek(context.lane.key).definition if failure.kind is Kind.VIEW else None
         )
         if definition and not definition.deduplicates:
             trouble = replace(trouble, not_before=time.time() + backoff.costly_delay(settings, attempts))
@@ -133,8 +137,8 @@ class Recovery:
             self._verdicts = {}
         await self._progress.save(trouble=trouble)
         if not old:
-            await shift.shared.namespace.budget(shift.tenant.name, Pool.QUEUE).trim(
-                shift.lane.rows, delivering=False
+            await context.shared.namespace.budget(context.tenant.name, Pool.QUEUE).trim(
+                context.lane.rows, delivering=False
             )
         if scope == "table" or probed:
             self._announce(trouble)
@@ -142,10 +146,10 @@ class Recovery:
     async def parking_cause(self) -> Cause | None:
         """Set if the lane's rows are to be parked now. Records each change of that."""
         cursor, trouble = self._progress.cursor, self._progress.cursor.trouble
-        running = self._shift.shared.plugins.running
+        running = self._context.shared.plugins.running
         answers = [verdict for name, verdict in self._verdicts.items() if name in running]
         verdict = next(filter(None, answers), None)
-        allowed = trouble and trouble.kind in _TABLE_FAULTS and self._shift.table.dead_letters.enabled
+        allowed = trouble and trouble.kind in _TABLE_FAULTS and self._context.table.dead_letters.enabled
         parking = cursor.parking
         if allowed and verdict:
             parking = replace(parking or Parking(), active=True, returns=verdict.return_when_healed)
@@ -153,7 +157,7 @@ class Recovery:
             parking = replace(parking, active=False)
         if parking != cursor.parking:
             if not cursor.parking:
-                self._shift.log.warning(
+                self._context.log.warning(
                     "parking this table's rows until it heals", code=trouble and trouble.code
                 )
             await self._progress.save(parking=parking)
@@ -162,7 +166,7 @@ class Recovery:
         )
 
     def _announce(self, trouble: Trouble) -> None:
-        shift, (tenant, table) = self._shift, self._shift.lane.labels
+        context, (tenant, table) = self._context, self._context.lane.labels
         if self._complaints.allows((trouble.scope, trouble.code)):
             what = (
                 "ClickHouse is not taking inserts"
@@ -170,7 +174,7 @@ class Recovery:
                 else "a table is not taking inserts"
             )
             error = "see `sidecar status`" if trouble.kind in _MAY_ECHO_ROWS else trouble.message
-            shift.log.warning(
+            context.log.warning(
                 f"{what}; its rows are kept", kind=str(trouble.kind), code=trouble.code, error=error
             )
         event = BackoffOpen(
@@ -183,7 +187,7 @@ class Recovery:
             open_for=max(0, time.time() - trouble.since),
             attempts=trouble.attempts,
             other_tables=self._others_with(trouble.code),
-            dead_letters_enabled=shift.table.dead_letters.enabled,
+            dead_letters_enabled=context.table.dead_letters.enabled,
         )
 
         def heed(plugin: str, verdict: Park | None) -> None:
@@ -192,29 +196,29 @@ class Recovery:
                 self._verdicts[plugin] = verdict
                 self._wake()
 
-        shift.shared.plugins.backoff_open(event, heed)
+        context.shared.plugins.backoff_open(event, heed)
 
     def _others_with(self, code: int) -> tuple[str, ...]:
-        shift = self._shift
+        context = self._context
         tenants = {
             name
-            for name, other in shift.shared.tenants.by_name.items()
-            if other.server == shift.tenant.server
+            for name, other in context.shared.tenants.by_name.items()
+            if other.server == context.tenant.server
         }
         failing = {
             key.table
-            for key, lane in shift.shared.namespace.lanes.items()
+            for key, lane in context.shared.namespace.lanes.items()
             if key.tenant in tenants and (trouble := lane.cursor.value.trouble) and trouble.code == code
         }
-        return tuple(sorted(map(str, failing - {shift.lane.key.table})))
+        return tuple(sorted(map(str, failing - {context.lane.key.table})))
 
     async def _insert_witness(self, letter_id: str) -> None:
         """An empty insert runs no view. Only the parked batch itself, under its own token, can tell."""
-        shift = self._shift
+        context = self._context
         try:
-            letter = await shift.home.find_parked(letter_id)
+            letter = await context.home.find_parked(letter_id)
         except PluginFailed as error:
-            shift.log.warning(
+            context.log.warning(
                 "cannot read the parked batch; trying the table with new rows", error=str(error)
             )
             return
@@ -222,24 +226,24 @@ class Recovery:
             return
         if (body := await self._body(letter)) is None:
             return
-        failure = await shift.inserter.insert(letter.shape, compress(body), doubt.token)
+        failure = await context.inserter.insert(letter.shape, compress(body), doubt.token)
         if failure:
-            shift.count_failure(failure, letter.rows)
+            context.count_failure(failure, letter.rows)
             if failure.kind in (Kind.SERVER, Kind.TABLE, Kind.VIEW):
                 raise Stuck(failure)
             return  # the table works, and the batch is judged when it returns
-        shift.count_delivery(letter.rows)
+        context.count_delivery(letter.rows)
         try:
-            await shift.home.forget(letter)
+            await context.home.forget(letter)
         except PluginFailed:
-            shift.log.info(
+            context.log.info(
                 "the parked batch stays a dead letter for now; its token keeps it from being repeated"
             )
 
     async def _body(self, letter: DeadLetter) -> bytes | None:
         shape, data = letter.shape, letter.payload
         if shape.check is not None:
-            known = await self._shift.shared.catalog.look(self._shift.lane.key)
+            known = await self._context.shared.catalog.look(self._context.lane.key)
             checker = known.checker(Options.from_pairs(shape.check))
             if not checker or (checked := checker.check(Framed(data, letter.rows))).rejects:
                 return None

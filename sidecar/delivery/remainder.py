@@ -6,23 +6,27 @@ from collections.abc import Iterable, Sequence
 from sidecar import ranges
 from sidecar.delivery import search
 from sidecar.delivery.batch import Doubt, Pieces, Statement
+from sidecar.delivery.context import LaneContext
 from sidecar.delivery.diverter import Advance, Diverter
-from sidecar.delivery.shift import Shift
 from sidecar.model import Failure, Reason
 from sidecar.queue.chunk import Cause
 from sidecar.queue.records import Search, Verdict
-from sidecar.tasks import crunch
+from sidecar.tasks import offload
 
 
 class Remainder:
     """Each `divert` method may raise `Full` or `TooLarge`. What it had stored by then stays stored."""
 
     def __init__(
-        self, shift: Shift, diverter: Diverter, statement: Statement, memory: contextlib.AsyncExitStack
+        self,
+        context: LaneContext,
+        diverter: Diverter,
+        statement: Statement,
+        memory: contextlib.AsyncExitStack,
     ) -> None:
         self.statement = statement
-        self._shift = shift
-        self._progress = shift.progress
+        self._context = context
+        self._progress = context.progress
         self._diverter = diverter
         self._memory = memory
         self._pieces: Pieces | None = None
@@ -35,9 +39,9 @@ class Remainder:
     async def pieces(self) -> Pieces:
         """Decompresses the statement at the first call, which the healthy path never makes."""
         if self._pieces is None:
-            size, unpacked = self.statement.size, self._shift.shared.unpacked
-            await self._memory.enter_async_context(unpacked.hold(self._shift.lane.id, size, least=size))
-            self._pieces = await crunch(size, Pieces, self.statement)
+            size, unpacked = self.statement.size, self._context.shared.unpacked
+            await self._memory.enter_async_context(unpacked.hold(self._context.lane.id, size, least=size))
+            self._pieces = await offload(size, Pieces, self.statement)
         return self._pieces
 
     async def state(self) -> Search:

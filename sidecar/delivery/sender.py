@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from sidecar import ranges
 from sidecar.clickhouse.classify import TOO_MANY_PARTS
 from sidecar.delivery import definitions, grace, search
+from sidecar.delivery.context import LaneContext, NoRoom, Stuck
 from sidecar.delivery.remainder import Remainder, cause_of
-from sidecar.delivery.shift import NoRoom, Shift, Stuck
 from sidecar.delivery.sifter import Sifter
 from sidecar.formats import Framed
 from sidecar.formats.compression import compress
@@ -18,18 +18,18 @@ from sidecar.queue.errors import Full, TooLarge
 from sidecar.queue.records import Search
 from sidecar.ranges import Ranges
 from sidecar.schema import Options
-from sidecar.tasks import crunch
+from sidecar.tasks import offload
 
 
 class Sender:
     """What an attempt covers is in the cursor before it is sent, so after a crash the same is sent."""
 
-    def __init__(self, shift: Shift, remainder: Remainder) -> None:
-        self._shift = shift
-        self._progress = shift.progress
+    def __init__(self, context: LaneContext, remainder: Remainder) -> None:
+        self._context = context
+        self._progress = context.progress
         self._remainder = remainder
         self._statement = remainder.statement
-        self._sifter = Sifter(shift, remainder)
+        self._sifter = Sifter(context, remainder)
         self._last_failure = Failure(Kind.ROW, 0, "a row is not valid")
 
     async def send(self, dump: Cause | None = None) -> None:
@@ -44,7 +44,7 @@ class Sender:
             elif dump:
                 await remainder.divert_all(dump)
             while not remainder.is_empty:
-                self._shift.checkpoint()
+                self._context.checkpoint()
                 await self._attempt()
         except (Full, TooLarge) as error:
             if dump:
@@ -61,20 +61,20 @@ class Sender:
         else:
             pieces, which = await self._remainder.pieces(), search.attempt(await self._remainder.state())
             if (body := await self._body(which)) is not None:
-                frames = await crunch(len(body), compress, body)
+                frames = await offload(len(body), compress, body)
                 await self._insert(frames, pieces.token(which), pieces.rows(which))
 
     async def _insert(self, frames: bytes, token: str, rows: int) -> None:
-        shift, progress, shape = self._shift, self._progress, self._statement.shape
-        definition = await definitions.known(shift)
+        context, progress, shape = self._context, self._progress, self._statement.shape
+        definition = await definitions.known(context)
         if first_try := progress.intent.doubt is None:
-            progress.note_intent(doubt=definitions.fingerprint(shift, definition))
+            progress.note_intent(doubt=definitions.fingerprint(context, definition))
         await progress.save()
         started = time.monotonic()
-        failure = await shift.inserter.insert(shape, frames, token)
-        shift.shared.metrics.insert_seconds.labels(shift.tenant.name).observe(time.monotonic() - started)
+        failure = await context.inserter.insert(shape, frames, token)
+        context.shared.metrics.insert_seconds.labels(context.tenant.name).observe(time.monotonic() - started)
         if failure:
-            shift.count_failure(failure, rows)
+            context.count_failure(failure, rows)
             if failure.refused and first_try:
                 progress.note_intent(doubt=None)
             await self._react(failure)
@@ -82,7 +82,7 @@ class Sender:
             state = progress.intent.search
             progress.note_intent(search=search.inserted(state) if state else Search(()), doubt=None)
             progress.note(bad_shapes=grace.restore(progress.cursor.bad_shapes, shape))
-            shift.count_delivery(rows)
+            context.count_delivery(rows)
 
     async def _react(self, failure: Failure) -> None:
         self._last_failure = failure
@@ -106,7 +106,7 @@ class Sender:
     async def _clear_doubt(self) -> bool:
         """If the table is as it was, the attempt in doubt met the same refusal and wrote nothing."""
         if (doubt := self._progress.intent.doubt) is not None:
-            if doubt != definitions.fingerprint(self._shift, await definitions.fresh(self._shift)):
+            if doubt != definitions.fingerprint(self._context, await definitions.fresh(self._context)):
                 return False
             self._progress.note_intent(doubt=None, search=await self._remainder.state())
         return True
@@ -124,40 +124,40 @@ class Sender:
         self._need_dead_letters(failure)
         if not grace.is_spent(entries, shape, failure):
             self._hold(failure)
-        if refusal := await self._shift.inserter.probe():
+        if refusal := await self._context.inserter.probe():
             raise Stuck(refusal)  # not this shape's fault: a setting of ours is wrong
         self._progress.note(bad_shapes=grace.spend(entries, shape, failure))
         await self._remainder.divert_all(cause_of(Reason.BAD_STATEMENT, failure))
-        self._shift.end_trouble()
+        self._context.end_trouble()
 
     async def _divert_doubt(self, failure: Failure) -> None:
         self._need_dead_letters(failure)
         self._last_failure = held = replace(failure, kind=Kind.STATEMENT)
         self._hold(held, "the batch may be in the table already, and the table has changed since")
         await self._remainder.divert_doubt(cause_of(Reason.IN_DOUBT, failure))
-        self._shift.end_trouble()
+        self._context.end_trouble()
 
     def _hold(self, failure: Failure, why: str = "") -> None:
         """Raises `Stuck` until the grace is over: a replica may only be lagging an ALTER."""
         trouble = self._progress.cursor.trouble
-        seconds = self._shift.tenant.settings.dead_letters.statement_grace
+        seconds = self._context.tenant.settings.dead_letters.statement_grace
         if not trouble or trouble.kind is not Kind.STATEMENT or time.time() - trouble.since < seconds:
             raise Stuck(failure, why)
 
     async def _body(self, which: Ranges) -> bytes | None:
         """What to send, after any check that intake could not make. None if that check diverted rows."""
-        shift, pieces = self._shift, await self._remainder.pieces()
+        context, pieces = self._context, await self._remainder.pieces()
         if (options := self._statement.shape.check) is None:
             return pieces.body(which)
-        await definitions.fresh(shift)
-        checker = shift.shared.catalog.peek(shift.lane.key).checker(Options.from_pairs(options))
+        await definitions.fresh(context)
+        checker = context.shared.catalog.peek(context.lane.key).checker(Options.from_pairs(options))
         assert checker
         framed = Framed(pieces.data(which), ranges.count(which))
-        checked = await crunch(len(framed.data), checker.check, framed)
+        checked = await offload(len(framed.data), checker.check, framed)
         if not checked.rejects:
             if checked.truncated:  # the reply that would have said so has long gone
                 columns = sorted(checked.truncated)
-                self._shift.log.warning(
+                self._context.log.warning(
                     "times lost the digits that their columns do not keep", columns=columns
                 )
             return checked.data
@@ -173,5 +173,5 @@ class Sender:
         return None
 
     def _need_dead_letters(self, failure: Failure) -> None:
-        if not self._shift.table.dead_letters.enabled:
+        if not self._context.table.dead_letters.enabled:
             raise Stuck(failure, "rows were refused, and dead letters are off for this table")

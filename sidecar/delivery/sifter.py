@@ -3,9 +3,9 @@
 from sidecar import ranges
 from sidecar.clickhouse.classify import row_hint
 from sidecar.delivery import definitions, search
+from sidecar.delivery.context import LaneContext, Stuck
 from sidecar.delivery.dry_run import Parse, find_unparsable
 from sidecar.delivery.remainder import Remainder, cause_of
-from sidecar.delivery.shift import Shift, Stuck
 from sidecar.model import Failure, Kind, Reason
 from sidecar.queue.chunk import Cause
 from sidecar.queue.records import Verdict
@@ -13,8 +13,8 @@ from sidecar.ranges import Ranges
 
 
 class Sifter:
-    def __init__(self, shift: Shift, remainder: Remainder) -> None:
-        self._shift = shift
+    def __init__(self, context: LaneContext, remainder: Remainder) -> None:
+        self._context = context
         self._remainder = remainder
         # Rows under a check are not sent as they are stored, and the check has parsed them already.
         self._dry_run_helps = remainder.statement.shape.check is None
@@ -29,7 +29,7 @@ class Sifter:
         elif not (self._dry_run_helps and await self._divert_unparsable(state.rows, failure)):
             self._dry_run_helps = False
             hint = row_hint(failure) if (await remainder.pieces()).format.has_records else None
-            self._shift.progress.note_intent(search=search.refused(state, hint))
+            self._context.progress.note_intent(search=search.refused(state, hint))
 
     async def give_up(self, rows: Ranges, bad: int, last: Failure) -> None:
         error = (
@@ -59,11 +59,11 @@ class Sifter:
         return bool(found.bad)
 
     async def _parser(self) -> Parse:
-        shift, shape = self._shift, self._remainder.statement.shape
-        pieces, columns = await self._remainder.pieces(), (await definitions.fresh(shift)).columns
+        context, shape = self._context, self._remainder.statement.shape
+        pieces, columns = await self._remainder.pieces(), (await definitions.fresh(context)).columns
 
         async def parse(which: Ranges) -> Failure | None:
-            shift.checkpoint()
-            return await shift.inserter.dry_run(shape, pieces.body(which), columns)
+            context.checkpoint()
+            return await context.inserter.dry_run(shape, pieces.body(which), columns)
 
         return parse

@@ -5,12 +5,12 @@ import contextlib
 import time
 
 from sidecar.delivery.batch import Batch
+from sidecar.delivery.context import Interrupted, LaneContext, Stuck, own_fault
 from sidecar.delivery.diverter import Diverter
 from sidecar.delivery.reader import Reader
 from sidecar.delivery.recovery import Recovery
 from sidecar.delivery.remainder import Remainder
 from sidecar.delivery.sender import Sender
-from sidecar.delivery.shift import Interrupted, Shift, Stuck, own_fault
 from sidecar.formats.compression import compress
 from sidecar.logs import Throttle
 from sidecar.model import Failure, Kind, Reason, Shape
@@ -26,17 +26,17 @@ _OUTCOME_SECONDS = 60
 
 
 class Worker:
-    def __init__(self, shift: Shift) -> None:
+    def __init__(self, context: LaneContext) -> None:
         self.resting = False
         """It has nothing that it could deliver now."""
-        self._shift = shift
-        self._lane = shift.lane
-        self._progress = shift.progress
+        self._context = context
+        self._lane = context.lane
+        self._progress = context.progress
         self._wake = asyncio.Event()
         self._go = asyncio.Event()
-        self._recovery = Recovery(shift, self._wake.set)
-        self._reader = Reader(shift)
-        self._diverter = Diverter(shift)
+        self._recovery = Recovery(context, self._wake.set)
+        self._reader = Reader(context)
+        self._diverter = Diverter(context)
         self._complaints = Throttle(60)
         self._orders = Orders()
         self._nudges: int | None = None
@@ -54,11 +54,11 @@ class Worker:
 
     async def _work(self) -> None:
         loaded = False
-        while not self._shift.retiring:
+        while not self._context.retiring:
             try:
                 if not loaded:
                     await self._progress.load()
-                    loaded = self._shift.orders_changed = True
+                    loaded = self._context.orders_changed = True
                 try:
                     await self._turn()
                 except Stuck as stuck:
@@ -76,13 +76,13 @@ class Worker:
                 await asyncio.sleep(0.25)
 
     async def _deliver_in_turn(self) -> None:
-        async with self._shift.shared.gate(self._shift.tenant.client).turns.take(self._go) as waited:
+        async with self._context.shared.gate(self._context.tenant.client).turns.take(self._go) as waited:
             if not waited or await self._due_in() is not None:  # which also sees the rows that came meanwhile
                 await self._recovery.check_server()
                 await self._deliver()
 
     async def _deliver(self, dump: Cause | None = None) -> None:
-        shift, progress = self._shift, self._progress
+        context, progress = self._context, self._progress
         intent = progress.cursor.intent
         self._hurry = False
         self._lane.fresh_rows = self._lane.fresh_bytes = 0
@@ -98,17 +98,17 @@ class Worker:
                 progress.note(intent=Intent(batch.last, batch.digest, batch.stored_bytes))
             for statement in batch.statements[progress.intent.done :]:
                 async with contextlib.AsyncExitStack() as memory:
-                    await Sender(shift, Remainder(shift, self._diverter, statement, memory)).send(dump)
+                    await Sender(context, Remainder(context, self._diverter, statement, memory)).send(dump)
                 progress.note_intent(done=progress.intent.done + 1, search=None, doubt=None)
         if not dump:
-            shift.end_trouble()
+            context.end_trouble()
         return await self._commit(batch)
 
     async def _commit(self, batch: Batch) -> None:
-        shift, cursor, now = self._shift, self._progress.cursor, time.time()
-        window = shift.tenant.settings.queue.idempotency_window
+        context, cursor, now = self._context, self._progress.cursor, time.time()
+        window = context.tenant.settings.queue.idempotency_window
         await note_keys(
-            shift.shared.namespace, self._lane, batch.last, {k: at + window for k, at in batch.keys.items()}
+            context.shared.namespace, self._lane, batch.last, {k: at + window for k, at in batch.keys.items()}
         )
         old = [o for o in cursor.outcomes if o.at < now - _OUTCOME_SECONDS and o.seq <= cursor.seq]
         await self._progress.save(
@@ -123,31 +123,31 @@ class Worker:
         if not self._reader.is_ahead:  # in a backlog, it is done during the next insert
             await self._progress.purge()
         if batch.rows:
-            shift.shared.metrics.delivery_seconds.labels(shift.tenant.name).observe(
+            context.shared.metrics.delivery_seconds.labels(context.tenant.name).observe(
                 max(0, now - batch.oldest)
             )
 
     async def _close_torn_write(self) -> None:
         """Adds an empty chunk, which the cursor can move to. It cannot land within a write under way."""
-        shift, stream = self._shift, self._lane.rows
+        context, stream = self._context, self._lane.rows
         write = stream.encode(Chunk(Header(shape=Shape(), rows=0, size=0, at=time.time()), compress(b"")))
-        budget = shift.shared.namespace.budget(shift.tenant.name, Pool.QUEUE)
+        budget = context.shared.namespace.budget(context.tenant.name, Pool.QUEUE)
         with contextlib.suppress(Full, NatsAway):
-            await budget.overdraw(stream, write.size, shift.tenant.settings.queue)
+            await budget.overdraw(stream, write.size, context.tenant.settings.queue)
             await stream.append(write)
         await self._rest(1)
 
     async def _survive(self, error: Exception) -> None:
         """A fault of our own is met like any unknown one: the rows are kept, and status says so."""
         if self._complaints.allows(type(error).__name__):
-            self._shift.log.error("delivery met a fault, and will try again", exc_info=error)
+            self._context.log.error("delivery met a fault, and will try again", exc_info=error)
         await self._recovery.back_off(Stuck(Failure(Kind.TABLE, 0, own_fault(error))))
         self._wants_rows = False
         await self._rest(self._recovery.seconds_left)  # or a skip that meets the fault would spin
 
     async def _turn(self) -> None:
         """Does the one thing that is due, or rests until something may be."""
-        self._shift.take_settings()
+        self._context.take_settings()
         if await self._is_paused():
             self._wants_rows = False
             return await self._rest(None)
@@ -163,7 +163,7 @@ class Worker:
         if due == 0 or (failing and due):
             return await self._deliver_in_turn()
         if self._progress.cursor.trouble:
-            self._shift.end_trouble()
+            self._context.end_trouble()
             await self._progress.save()
         return await self._rest(due)
 
@@ -171,7 +171,7 @@ class Worker:
         """Seconds until the next batch should go; None if nothing waits."""
         self._wants_rows = True
         info = await self._progress.reconcile()
-        cursor, limits = self._progress.cursor, self._shift.table.batch
+        cursor, limits = self._progress.cursor, self._context.table.batch
         if not info or not (cursor.intent or (info.state.messages and info.state.last_seq > cursor.seq)):
             self._hurry = False
             return None
@@ -187,7 +187,7 @@ class Worker:
         return max(0, limits.max_wait - info.oldest_seconds)
 
     def _is_full(self) -> bool:
-        limits = self._shift.table.batch
+        limits = self._context.table.batch
         return self._lane.fresh_rows >= limits.max_rows or self._lane.fresh_bytes >= limits.max_bytes
 
     async def _park_or_rest(self, left: float) -> None:
@@ -212,11 +212,13 @@ class Worker:
         except (Full, TooLarge) as error:
             self._no_room = True
             await self._progress.save()
-            self._shift.log.debug("rows stay in the lane, since the dead letters are full", error=str(error))
+            self._context.log.debug(
+                "rows stay in the lane, since the dead letters are full", error=str(error)
+            )
 
     async def _is_paused(self) -> bool:
-        if self._shift.orders_changed:
-            self._shift.orders_changed = False
+        if self._context.orders_changed:
+            self._context.orders_changed = False
             self._orders = await self._lane.orders.load()
             if self._nudges is not None and self._nudges != self._orders.nudges:
                 self._recovery.retry_soon(even_if_costly=True)
@@ -226,9 +228,9 @@ class Worker:
             # A pause is no part of a failure: the clock that leads to parking starts again after it.
             await self._progress.save(paused=paused, trouble=None)
             self._recovery.retry_soon()
-            self._shift.log.info("delivery is paused" if paused else "delivery is no longer paused")
+            self._context.log.info("delivery is paused" if paused else "delivery is no longer paused")
             if paused:
-                budget = self._shift.shared.namespace.budget(self._shift.tenant.name, Pool.QUEUE)
+                budget = self._context.shared.namespace.budget(self._context.tenant.name, Pool.QUEUE)
                 await budget.trim(self._lane.rows, delivering=False)
         return paused
 
@@ -252,7 +254,7 @@ class Worker:
         if signal is Signal.CRAMPED:
             self._go.set()
         self._hurry |= signal in (Signal.HURRY, Signal.CRAMPED)
-        self._shift.orders_changed |= signal is Signal.ORDERS
+        self._context.orders_changed |= signal is Signal.ORDERS
         self.rouse()
 
     def rouse(self, *, retry: bool = False) -> None:
@@ -268,5 +270,5 @@ class Worker:
 
     def retire(self) -> None:
         """Makes `run` return once no insert is under way."""
-        self._shift.retiring = True
+        self._context.retiring = True
         self.rouse()

@@ -15,7 +15,7 @@ from sidecar.queue.lane import Lane
 from sidecar.queue.namespace import Namespace
 from sidecar.queue.stream import Pool
 from sidecar.queue.writer import Receipt, Writer
-from sidecar.tasks import Tasks, crunch
+from sidecar.tasks import Tasks, offload
 from sidecar.tenants import Tenants
 
 _GROUP_BYTES = 512 << 10
@@ -117,7 +117,7 @@ class Inlet:
             raise NatsAway("its tenant was removed by a reload")
         async with self._slots:
             chunks = [
-                Chunk(header, await crunch(len(data), compress, data, thread_from=_THREAD_BYTES))
+                Chunk(header, await offload(len(data), compress, data, thread_from=_THREAD_BYTES))
                 for header, data in parts
             ]
             started = time.monotonic()

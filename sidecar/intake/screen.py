@@ -17,7 +17,7 @@ from sidecar.intake.intake import Intake, Invalid
 from sidecar.model import ClickHouseError, LaneKey, Shape, Table, UserError
 from sidecar.schema import Options, insert_settings, read_rows
 from sidecar.schema.bodies import may_be_clean
-from sidecar.tasks import THREAD_BYTES, crunch
+from sidecar.tasks import THREAD_BYTES, offload
 from sidecar.tenants import Tenants
 
 MAX_REJECTS = 200_000
@@ -68,7 +68,7 @@ class Screen:
             clean = (
                 checker.clean(body)
                 if len(body) < THREAD_BYTES
-                else await crunch(len(body), checker.clean, body)
+                else await offload(len(body), checker.clean, body)
             )
             if clean:
                 return Screened(_shape(options, checked=True), clean)
@@ -88,7 +88,7 @@ class Screen:
     async def _check(self, known: Known, body: bytes, content_type: str, options: Options) -> Screened:
         async with self._heavy if len(body) >= THREAD_BYTES else contextlib.nullcontext():
             most = min(64 * len(body) + (8 << 20), 4 * self._tenants.settings.server.max_body)
-            return await crunch(16 * len(body), _check, known, body, content_type, options, most)
+            return await offload(16 * len(body), _check, known, body, content_type, options, most)
 
     async def _is_unchanged(self, key: LaneKey, known: Known, definition: object) -> bool:
         """Looks again before anything is rejected, so that an ALTER works at once."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sidecar.allowance import share
+from sidecar.limiter import share
 from sidecar.queue.errors import Full, Refused, TooLarge, TooManyTables
 from sidecar.queue.jetstream import STORE_FULL
 from sidecar.queue.state import BusyRecord, State

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import pytest
 
 from sidecar.clickhouse.client import Client
-from sidecar.deadletters.keeper import Keeper
+from sidecar.deadletters.worker import DeadLetterWorker
 from sidecar.delivery.worker import Worker
 from sidecar.queue.connection import Connection
 from sidecar.testing import eventually
@@ -53,7 +53,7 @@ class Reaper:
 
     def __init__(self, monkeypatch):
         self.fates = {}
-        request, insert, work, keep = Connection.request, Client.insert, Worker.run, Keeper.run
+        request, insert, work, keep = Connection.request, Client.insert, Worker.run, DeadLetterWorker.run
 
         async def mortal_request(connection, subject, *args, **options):
             def send():
@@ -84,7 +84,7 @@ class Reaper:
         monkeypatch.setattr(Connection, "request", mortal_request)
         monkeypatch.setattr(Client, "insert", mortal_insert)
         monkeypatch.setattr(Worker, "run", mortal_work)
-        monkeypatch.setattr(Keeper, "run", mortal_keep)
+        monkeypatch.setattr(DeadLetterWorker, "run", mortal_keep)
 
     async def step(self, action, writes=True):
         fate = self.fates.get(_table.get(), Fate())

@@ -25,7 +25,7 @@ async def test_reading_ahead_keeps_order_through_failures(start_sidecar, databas
     rows = await database.query("SELECT n FROM t ORDER BY _block_number, n")
     assert [row["n"] for row in rows] == [n for n in range(200) if n != 55]
     assert len(set(await database.column("t", "_part"))) == 10
-    await eventually(lambda: sidecar.app.context.crew._shared.batches.used, 0)
+    await eventually(lambda: sidecar.app.context.supervisor._shared.batches.used, 0)
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ async def test_a_batch_is_purged_although_no_insert_follows(backlog, database, h
     lane = lane_of(sidecar, "t")
     await lane.orders.update(lambda orders: replace(orders, paused=True))
     if handed_over:
-        sidecar.app.context.crew._jobs[lane].dismiss()
+        sidecar.app.context.supervisor._jobs[lane].dismiss()
     else:
         lane.tell(Signal.ORDERS)
     freed.set()

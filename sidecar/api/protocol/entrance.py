@@ -22,7 +22,7 @@ from sidecar.clickhouse.passthrough import Passthrough, Unreachable
 from sidecar.intake.intake import fingerprint
 from sidecar.model import LaneKey
 from sidecar.queue.errors import TooLarge, TooManyTables
-from sidecar.tasks import THREAD_BYTES, Tasks, crunch
+from sidecar.tasks import THREAD_BYTES, Tasks, offload
 
 
 class Entrance:
@@ -104,7 +104,7 @@ class Entrance:
         shape, merges, framed = (
             plan.frame(body, columns)
             if size < THREAD_BYTES
-            else await crunch(size, plan.frame, body, columns)
+            else await offload(size, plan.frame, body, columns)
         )
         if (key, shape) not in self._trials.passed:
             await self._trials.require(call.caller.tenant, key, shape)
@@ -113,7 +113,7 @@ class Entrance:
                 return replies.buffered(0, 0)
             raise PassThrough("empty")
         if idempotency := headers.get("Idempotency-Key", ""):
-            idempotency = await crunch(size, fingerprint, f"{idempotency}\0{shape!r}", framed.data)
+            idempotency = await offload(size, fingerprint, f"{idempotency}\0{shape!r}", framed.data)
         else:  # a retry must hear that it was stored, even by a lane that is full
             context.intake.admit(key, size)
         wait = plan.wait or headers.get("X-Sidecar-Wait") in ("1", "true")

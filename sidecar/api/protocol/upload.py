@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator
 
 from aiohttp import web
 
-from sidecar.allowance import Allowance, share
 from sidecar.api.bodies import REQUEST_BYTES, Arrival
 from sidecar.api.protocol.plan import PassThrough
 from sidecar.formats.compression import CorruptBody, Decoder, UnknownEncoding, decoder
+from sidecar.limiter import MemoryLimiter, share
 from sidecar.settings.types import ServerSettings
 
 _PIECE_BYTES = 256 << 10
@@ -22,7 +22,7 @@ class Upload(Arrival):
 
     __slots__ = ("_deadline", "_decoders", "_raw", "_text")
 
-    def __init__(self, request: web.BaseRequest, tenant: str, memory: Allowance) -> None:
+    def __init__(self, request: web.BaseRequest, tenant: str, memory: MemoryLimiter) -> None:
         super().__init__(request, tenant, memory)
         self._deadline = 0.0
         self._decoders: list[Decoder] = []

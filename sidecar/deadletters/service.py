@@ -9,8 +9,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from sidecar import ranges
-from sidecar.deadletters.held import Held
 from sidecar.deadletters.positions import Position
+from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.model import DeadLetter, LaneKey, Selection, Table, UserError
 from sidecar.plugin_host.calls import PluginFailed
 from sidecar.plugin_host.plugins import Plugins
@@ -37,7 +37,7 @@ class Counts(NamedTuple):
     """The part of `tables` that is in the store."""
 
 
-class Office:
+class DeadLetterService:
     def __init__(self, namespace: Namespace, plugins: Plugins) -> None:
         self._namespace = namespace
         self._plugins = plugins
@@ -50,7 +50,7 @@ class Office:
         states: dict[str, Letters] = {}
         for lane in lanes:
             if selection.table in (None, table := str(lane.key.table)):
-                held = Held(lane)
+                held = DeadLetterStream(lane)
                 states[table] = state = await held.state()
                 if selection == Selection(tenant=selection.tenant, table=selection.table):
                     here[table] = held.count(state)
@@ -65,7 +65,7 @@ class Office:
 
     async def page(self, lane: Lane, selection: Selection, limit: int, max_bytes: int) -> Found:
         """One table's first letters, by position."""
-        held, store, warning = Held(lane), self._plugins.store, ""
+        held, store, warning = DeadLetterStream(lane), self._plugins.store, ""
         selection = replace(selection, table=str(lane.key.table))
         found: list[DeadLetter] = []
         while len(found) < limit and max_bytes > 0:
@@ -114,7 +114,7 @@ class Office:
 
     async def resolve(self, lane: Lane, positions: Sequence[str], rows: Sequence[int]) -> None:
         """Removes these letters from wherever they are. It is safe to repeat."""
-        held = Held(lane)
+        held = DeadLetterStream(lane)
         elsewhere = (
             await held.mark_gone(positions, rows)
             if lane.dead.info or await lane.dead.refresh()
@@ -164,7 +164,7 @@ class Office:
                     )
                 return replace(state, replays=(*state.replays, job))
 
-            await Held(lane).change(add)
+            await DeadLetterStream(lane).change(add)
             self._namespace.signal(lane, Signal.LETTERS)
         return counts
 

@@ -8,12 +8,12 @@ from typing import Protocol
 import structlog
 from msgspec.structs import replace
 
-from sidecar.allowance import Allowance
 from sidecar.catalog import Catalog
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.inserts import Inserter
 from sidecar.delivery.backoff import Gate
 from sidecar.delivery.progress import Progress
+from sidecar.limiter import MemoryLimiter
 from sidecar.metrics import Metrics
 from sidecar.model import DeadLetter, Failure
 from sidecar.plugin import InsertError
@@ -65,9 +65,9 @@ class Shared:
     catalog: Catalog
     plugins: Plugins
     metrics: Metrics
-    batches: Allowance
+    batches: MemoryLimiter
     """For batches as stored."""
-    unpacked: Allowance
+    unpacked: MemoryLimiter
     """For statements that have been decompressed, to be searched or dead-lettered."""
     gates: weakref.WeakKeyDictionary[Client, Gate] = field(default_factory=weakref.WeakKeyDictionary)
 
@@ -77,7 +77,7 @@ class Shared:
         return self.gates[client]
 
 
-class Shift:
+class LaneContext:
     def __init__(self, shared: Shared, lane: Lane, home: Home) -> None:
         self.shared = shared
         self.lane = lane

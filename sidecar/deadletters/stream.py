@@ -19,7 +19,7 @@ from sidecar.queue.records import Handoff, Letters
 _MAX_GAPS = 50_000
 
 
-class Held:
+class DeadLetterStream:
     def __init__(self, lane: Lane) -> None:
         self.lane = lane
         self._dead = lane.dead

@@ -4,14 +4,14 @@ import contextlib
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sidecar.allowance import Allowance
+from sidecar.limiter import MemoryLimiter
 
 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 700), st.booleans()), max_size=30))
 def test_the_count_is_exact_and_never_reaches_the_total(steps):
     """Whatever is taken and given back, and no holder has over two thirds."""
-    allowance, held = Allowance(900), []
+    allowance, held = MemoryLimiter(900), []
     for holder, size, gives_back in steps:
         if allowance.take(holder, size):
             held.append((holder, size))
@@ -23,7 +23,7 @@ def test_the_count_is_exact_and_never_reaches_the_total(steps):
 
 async def test_a_hung_holder_leaves_room_for_others():
     """Its own next turn waits until something is given back; another holder's does not."""
-    allowance, grants = Allowance(9000), []
+    allowance, grants = MemoryLimiter(9000), []
 
     async def hang():
         async with allowance.hold("hung", 9000) as granted:
@@ -44,5 +44,5 @@ async def test_a_hung_holder_leaves_room_for_others():
 
 async def test_more_than_there_is_does_not_wait_for_ever():
     """A batch recorded under a larger allowance must still go."""
-    async with Allowance(9000).hold("a", 10**6, least=10**6) as granted:
+    async with MemoryLimiter(9000).hold("a", 10**6, least=10**6) as granted:
         assert 0 < granted < 9000

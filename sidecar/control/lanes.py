@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from sidecar.clickhouse.classify import MISSING_CODES
 from sidecar.clickhouse.describe import describe_columns
-from sidecar.deadletters.held import Held
+from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.model import ClickHouseError, LaneKey, UserError
 from sidecar.queue.lane import Lane, Signal
 from sidecar.queue.namespace import Namespace
@@ -32,7 +32,7 @@ class Holding(NamedTuple):
     remedy: str
 
 
-class Orders:
+class LaneControl:
     def __init__(self, namespace: Namespace, tenants: Tenants) -> None:
         self._namespace = namespace
         self._tenants = tenants
@@ -129,7 +129,7 @@ def _holding(lane: Lane) -> Holding | None:
         return Holding("parked rows that have not returned", "mend the table, and wait for them")
     if letters.replays:
         return Holding("a replay that has not finished", "wait longer")
-    if Held(lane).count():
+    if DeadLetterStream(lane).count():
         remedy = "let a store such as dlq-clickhouse take them; or `sidecar dlq export`, then `purge`"
         return Holding("dead letters that are only in NATS", remedy)
     return None

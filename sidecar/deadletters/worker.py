@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from sidecar import ranges
 from sidecar.deadletters import dropping
 from sidecar.deadletters.handover import Handover
-from sidecar.deadletters.held import Held
-from sidecar.deadletters.office import Office
 from sidecar.deadletters.replay import Replayer, parked_by
+from sidecar.deadletters.service import DeadLetterService
+from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.delivery import backoff
-from sidecar.delivery.shift import Shared, own_fault
+from sidecar.delivery.context import Shared, own_fault
 from sidecar.model import DeadLetter, UserError
 from sidecar.plugin_host.calls import PluginFailed
 from sidecar.queue import budget as budgets
@@ -33,14 +33,14 @@ _STORE_PATIENCE_SECONDS = 2
 _FORESEEN = (PluginFailed, NatsAway, Conflict, Full, UserError)
 
 
-class Keeper:
+class DeadLetterWorker:
     """Each plugin's hand-over is a chore of its own, as is replaying, so that none waits for another."""
 
-    def __init__(self, shared: Shared, office: Office, lane: Lane) -> None:
+    def __init__(self, shared: Shared, dead_letters: DeadLetterService, lane: Lane) -> None:
         self._shared = shared
-        self._office = office
+        self._dead_letters = dead_letters
         self._lane = lane
-        self._held = Held(lane)
+        self._held = DeadLetterStream(lane)
         self._wake = asyncio.Event()
         self._tasks = Tasks()
         self._chores: dict[str, asyncio.Task[None]] = {}
@@ -53,7 +53,7 @@ class Keeper:
 
     async def run(self) -> None:
         lane, plugins = self._lane, self._shared.plugins
-        replayer = Replayer(self._shared, self._office, self._held)
+        replayer = Replayer(self._shared, self._dead_letters, self._held)
         try:
             while True:
                 letters = lane.letters.value
@@ -97,19 +97,19 @@ class Keeper:
             excess = lane.dead.held + size - budgets.allowed(budget.ledger.value, lane.id, delivering=False)
             if (drop := await dropping.choose(self._held, excess)).freed < excess:
                 raise
-        await dropping.carry_out(drop, self._shared.metrics, self._office.observers)
+        await dropping.carry_out(drop, self._shared.metrics, self._dead_letters.observers)
         await grow()
 
     async def find_parked(self, letter_id: str = "") -> DeadLetter | None:
         ids = frozenset([letter_id]) if letter_id else None
         selection = replace(parked_by(self._lane, await self._held.state()), ids=ids)
-        found = await self._office.page(self._lane, selection, 1, 1)
+        found = await self._dead_letters.page(self._lane, selection, 1, 1)
         if found.warning and not found.letters:
             raise PluginFailed(found.warning)
         return found.letters[0] if found.letters else None
 
     async def forget(self, letter: DeadLetter) -> None:
-        await self._office.resolve(self._lane, [letter.position], [letter.rows])
+        await self._dead_letters.resolve(self._lane, [letter.position], [letter.rows])
 
     async def _hand_over(self, name: str) -> bool:
         plugin = self._shared.plugins.running.get(name)
@@ -123,7 +123,7 @@ class Keeper:
         return True
 
     async def _tidy(self) -> bool:
-        if await self._held.tidy(self._office.observers):
+        if await self._held.tidy(self._dead_letters.observers):
             self._lane.tell(Signal.ROOM)
         return False
 
@@ -139,7 +139,7 @@ class Keeper:
 
     async def _stop_waiting_for_observers(self) -> None:
         """Letters that have gone, or that the store has, wait for other plugins only while there is room."""
-        names, missed = self._office.observers, dict[str, int]()
+        names, missed = self._dead_letters.observers, dict[str, int]()
         await self._held.state()
         async with self._held.chunks(0) as chunks:
             oldest = await anext(chunks, None)

@@ -10,7 +10,7 @@ from typing import Protocol
 import structlog
 from msgspec.structs import replace
 
-from sidecar.delivery.shift import Home, Shared, Shift
+from sidecar.delivery.context import Home, LaneContext, Shared
 from sidecar.delivery.worker import Worker
 from sidecar.logs import Throttle
 from sidecar.queue.errors import NatsAway, UnknownFormat
@@ -48,7 +48,7 @@ class _Job:
             self.worker.retire()
 
 
-class Crew:
+class LaneSupervisor:
     def __init__(self, shared: Shared, keeper_for: Callable[[Lane], Keeper], *, delivers: bool) -> None:
         self.healthy = False
         """Whether JetStream took our last heartbeat."""
@@ -186,7 +186,7 @@ class Crew:
 
     async def _run_shift(self, lane: Lane, job: _Job) -> None:
         keeper = self._keeper_for(lane)
-        job.worker = worker = Worker(Shift(self._shared, lane, keeper))
+        job.worker = worker = Worker(LaneContext(self._shared, lane, keeper))
         if self._draining:
             worker.drain()
         lane.listeners = [worker.hear, keeper.hear]

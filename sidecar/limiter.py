@@ -10,7 +10,7 @@ def share(total: int, others: int) -> int:
     return max(0, 2 * (total - others) // 3)
 
 
-class Allowance:
+class MemoryLimiter:
     """Bytes in memory, counted by holder, of which no holder can take all."""
 
     def __init__(self, total: int) -> None:
