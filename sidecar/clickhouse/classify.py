@@ -2,28 +2,12 @@
 
 import re
 
+from sidecar.clickhouse import codes
 from sidecar.model import Failure, Kind
 
 MAX_MESSAGE = 2000
 
-LOGIN_CODES = frozenset({192, 193, 194, 195, 516, 720})
-MISSING_CODES = frozenset({60, 81})
-GRANT_CODES = frozenset({291, 497})
-TOO_MANY_PARTS = 252
-"""Also stands for too many partitions in one insert."""
-
-# Refusals come before anything is written. Any other server error can strike after a part is committed.
-_SERVER_REFUSALS = LOGIN_CODES | {164, 201, 202, 203, 745}
-_SERVER = _SERVER_REFUSALS | {95, 96, 159, 160, 173, 209, 210, 225, 236, 243, 244, 279, 297, 319, 364}
-_SERVER |= {394, 425, 439, 499, 700, 735, 749, 762, 776, 777, 778, 904, 999, 1000}
-_TABLE_REFUSALS = MISSING_CODES | GRANT_CODES | {242, 252, 285, 286, 692, 774}
-_TABLE = _TABLE_REFUSALS | {254, 265, 289, 369, 415, 574}
-_BETWEEN_COMMITS = frozenset({242, 286})
-"""A replicated table can also raise these after it has committed the first of a batch's partitions."""
-_STATEMENT = frozenset({15, 16, 44, 73, 115, 452})
-_ROW = frozenset(
-    {6, 25, 26, 27, 33, 38, 41, 69, 70, 72, 117, 130, 131, 321, 349, 376, 407, 467, 469, 675, 676, 691}
-)
+LOGIN_CODES, MISSING_CODES, GRANT_CODES = codes.LOGIN, codes.MISSING, codes.GRANT
 
 # Rows are echoed inside messages, so a value can imitate any phrase. It cannot imitate the end of
 # one, because ClickHouse closes every echo with a quote or follows it with words of its own.
@@ -68,20 +52,20 @@ def _judge(status: int, code: int, message: str) -> tuple[Kind, bool]:
         return (Kind.SERVER if status in (408, 502, 503, 504) else Kind.TABLE), False
     if _IN_VIEW.search(tail):
         return Kind.VIEW, False
-    if code in _SERVER:
-        return Kind.SERVER, code in _SERVER_REFUSALS
+    if code in codes.SERVER:
+        return Kind.SERVER, code in codes.SERVER_REFUSALS
     if _VIEW_TARGET.search(tail):
         # A target that takes no inserts at all is found before the source is written.
-        return (Kind.TABLE, True) if code in _TABLE_REFUSALS else (Kind.VIEW, False)
-    if code == 241 or (
-        code == TOO_MANY_PARTS and "Too many partitions for single INSERT block" in message[:200]
+        return (Kind.TABLE, True) if code in codes.TABLE_REFUSALS else (Kind.VIEW, False)
+    if code == codes.MEMORY_LIMIT_EXCEEDED or (
+        code == codes.TOO_MANY_PARTS and "Too many partitions for single INSERT block" in message[:200]
     ):
         return Kind.TOO_BIG, True
-    if code in _TABLE:
-        return Kind.TABLE, code in _TABLE_REFUSALS - _BETWEEN_COMMITS
-    if code in _STATEMENT or _BAD_HEADER.match(message) or _IN_SETTING.search(tail):
+    if code in codes.TABLE:
+        return Kind.TABLE, code in codes.TABLE_REFUSALS - codes.BETWEEN_COMMITS
+    if code in codes.STATEMENT or _BAD_HEADER.match(message) or _IN_SETTING.search(tail):
         return Kind.STATEMENT, True
-    if code in _ROW or _IN_INPUT.search(tail) or _IN_EXPRESSION.search(message):
+    if code in codes.ROW or _IN_INPUT.search(tail) or _IN_EXPRESSION.search(message):
         # A message that was cut short may have lost the words that blame a view.
         return Kind.ROW, bool(_CLOSING_NAME.search(tail))
     return Kind.TABLE, False

@@ -10,6 +10,7 @@ import aiochclient
 import aiohttp
 import msgspec
 
+from sidecar.clickhouse import codes
 from sidecar.clickhouse.classify import classify
 from sidecar.model import ClickHouseError, Failure, Kind
 from sidecar.settings import ClickHouseSettings, SettingsError
@@ -113,7 +114,7 @@ class Client:
             yield
         except ClickHouseError as error:
             # A replica that has lost Keeper is read-only while the others are well.
-            if error.failure.kind is Kind.SERVER or error.failure.code == 242:
+            if error.failure.kind is Kind.SERVER or error.failure.code == codes.TABLE_IS_READ_ONLY:
                 self.leave(url)
             raise
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:

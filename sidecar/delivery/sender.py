@@ -5,7 +5,7 @@ import time
 from msgspec.structs import replace
 
 from sidecar import ranges
-from sidecar.clickhouse.classify import TOO_MANY_PARTS
+from sidecar.clickhouse.codes import TOO_MANY_PARTS
 from sidecar.delivery import definitions, grace, search
 from sidecar.delivery.context import LaneContext, NoRoom, Stuck
 from sidecar.delivery.remainder import Remainder, cause_of
