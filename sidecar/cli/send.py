@@ -81,13 +81,13 @@ def send(
     same command resumes it.
     """
     from sidecar.cli.bookmark import bookmark_for
-    from sidecar.cli.upload import Upload
+    from sidecar.cli.upload import FileSender
 
     options = {name: str(value).lower() for name, value in reading.items() if value is not None}
     key = read_secret(key_file, "SIDECAR_KEY")
     endpoint = Endpoint(url, key)
     with bookmark_for(file, (endpoint.url, tenant, table), piece_size, restart=restart) as bookmark:
         bookmark.use_key(key, rotated=new_key)
-        Upload(endpoint, table, tenant, options, bookmark, patience, set_aside).run(file)
+        FileSender(endpoint, table, tenant, options, bookmark, patience, set_aside).run(file)
     if bookmark.place.invalid or bookmark.place.set_aside:
         sys.exit(INVALID_ROWS)

@@ -42,7 +42,7 @@ _USUAL_WINDOW_SECONDS = 120
 _ERRORS_SHOWN = 100
 
 
-class Upload:
+class FileSender:
     def __init__(
         self,
         endpoint: Endpoint,

@@ -8,13 +8,13 @@ from io import BytesIO
 from typing import NamedTuple
 
 from sidecar.formats.base import Format, Framed, FramingError, NotBufferable
-from sidecar.sql import TokenKind, tokenize
+from sidecar.sql import split_call, split_label
 
 MAX_TYPE_DEPTH = 32
 MAX_TYPE_BYTES = 64 * 1024
 
 _WIDTHS = {
-    name.encode(): width
+    name: width
     for width, names in {
         1: "Int8 UInt8 Bool Enum8 Nothing",
         2: "Int16 UInt16 Date Enum16 BFloat16",
@@ -25,7 +25,7 @@ _WIDTHS = {
     }.items()
     for name in names.split()
 }
-_GEO_DEPTHS = {b"Ring": 1, b"LineString": 1, b"Polygon": 2, b"MultiLineString": 2, b"MultiPolygon": 3}
+_GEO_DEPTHS = {"Ring": 1, "LineString": 1, "Polygon": 2, "MultiLineString": 2, "MultiPolygon": 3}
 _HAS_OWN_KEYS = 1 << 9
 _NEW_DICTIONARY = 1 << 10
 
@@ -37,16 +37,16 @@ class Unverifiable(NotBufferable):
         super().__init__("native", f"the blocks cannot be verified: {what}")
 
 
-class _Layout(NamedTuple):
+class _ColumnLayout(NamedTuple):
     """How a type's values lie in a block."""
 
     kind: str
     width: int = 0
-    parts: tuple["_Layout", ...] = ()
+    parts: tuple["_ColumnLayout", ...] = ()
 
 
 class Native(Format):
-    """Pieces are blocks, so a bad value costs its block."""
+    """Splits into blocks, not rows, so one bad value makes a dead letter of its whole block."""
 
     merges = True
 
@@ -62,13 +62,13 @@ class Native(Format):
         return [block for block, _ in _blocks(data)]
 
     def count(self, piece: bytes) -> int:
-        reader = _Reader(piece)
+        reader = _BlockReader(piece)
         reader.varint()
         return reader.varint()
 
 
 def _blocks(body: bytes) -> Iterator[tuple[bytes, int]]:
-    reader = _Reader(body)
+    reader = _BlockReader(body)
     while (start := reader.position) < len(body):
         try:
             rows = reader.block()
@@ -77,7 +77,7 @@ def _blocks(body: bytes) -> Iterator[tuple[bytes, int]]:
         yield body[start : reader.position], rows
 
 
-class _Reader:
+class _BlockReader:
     """Raises IndexError at the end of the body."""
 
     def __init__(self, body: bytes) -> None:
@@ -93,7 +93,10 @@ class _Reader:
             name = self.body[self._skip(self.varint()) : self.position]
             if len(name) > MAX_TYPE_BYTES:
                 raise Unverifiable(f"a type is longer than {MAX_TYPE_BYTES} bytes")
-            layout = _layout_of(name)
+            try:
+                layout = _layout_of(name.decode(errors="replace"))
+            except ValueError:
+                raise Unverifiable("the name of a tuple's element is not UTF-8") from None
             if rows:
                 self._prefix(layout)
                 self._column(layout, rows)
@@ -118,14 +121,14 @@ class _Reader:
     def _uint64(self) -> int:
         return int(struct.unpack_from("<Q", self.body, self._skip(8))[0])
 
-    def _prefix(self, layout: _Layout) -> None:
+    def _prefix(self, layout: _ColumnLayout) -> None:
         """The versions of all dictionaries in a column come before any of its data."""
         if layout.kind == "dictionary" and self._uint64() != 1:
             raise Unverifiable("a LowCardinality column has an unknown version")
         for part in layout.parts:
             self._prefix(part)
 
-    def _column(self, layout: _Layout, rows: int) -> None:
+    def _column(self, layout: _ColumnLayout, rows: int) -> None:
         if not rows:
             return
         if layout.kind == "string":
@@ -152,7 +155,7 @@ class _Reader:
                 position = self.position
         self._skip(position - self.position)
 
-    def _dictionary(self, keys: _Layout, rows: int) -> None:
+    def _dictionary(self, keys: _ColumnLayout, rows: int) -> None:
         index_type = (self._uint64() & ~_NEW_DICTIONARY) ^ _HAS_OWN_KEYS
         if index_type > 3:
             raise Unverifiable("a LowCardinality column does not hold its own dictionary")
@@ -163,50 +166,32 @@ class _Reader:
 
 
 @lru_cache(maxsize=256)
-def _layout_of(name: bytes, depth: int = 0) -> _Layout:
-    found = re.fullmatch(rb"(?s)\s*+(\w++)(?:\((.*)\))?\s*+", name)
-    if not found or depth > MAX_TYPE_DEPTH:
+def _layout_of(name: str, depth: int = 0) -> _ColumnLayout:
+    if depth > MAX_TYPE_DEPTH or not re.fullmatch(r"(?as)\s*+\w++(?:\(.*\))?\s*+", name):
         raise Unverifiable(f"type {name[:80]!r}")
-    family, arguments = found[1], _arguments(found[2] or b"")
-    size = int(arguments[0]) if arguments and re.fullmatch(rb"\d{1,9}", arguments[0]) else 0
+    family, arguments = split_call(name)
+    size = int(arguments[0]) if arguments and re.fullmatch(r"[0-9]{1,9}", arguments[0]) else 0
     match family, arguments:
         case _ if family in _WIDTHS:
-            return _Layout("fixed", _WIDTHS[family])
-        case b"String", []:
-            return _Layout("string")
-        case b"FixedString", [_] if size:
-            return _Layout("fixed", size)
-        case b"Decimal", _ if size:
-            return _Layout("fixed", 4 if size <= 9 else 8 if size <= 18 else 16 if size <= 38 else 32)
-        case b"Nullable", [inner]:
-            return _Layout("nullable", 1, (_layout_of(inner, depth + 1),))
-        case (b"Array", [_]) | (b"Map", [_, _]):
-            return _Layout("array", 8, tuple(_layout_of(inner, depth + 1) for inner in arguments))
-        case b"Tuple" | b"Nested", [_, *_]:
-            parts = tuple(_layout_of(_without_name(inner), depth + 1) for inner in arguments)
-            return _Layout("tuple", 0, parts) if family == b"Tuple" else _Layout("array", 8, parts)
-        case b"LowCardinality", [inner]:
+            return _ColumnLayout("fixed", _WIDTHS[family])
+        case "String", []:
+            return _ColumnLayout("string")
+        case "FixedString", [_] if size:
+            return _ColumnLayout("fixed", size)
+        case "Decimal", _ if size:
+            return _ColumnLayout("fixed", 4 if size <= 9 else 8 if size <= 18 else 16 if size <= 38 else 32)
+        case "Nullable", [inner]:
+            return _ColumnLayout("nullable", 1, (_layout_of(inner, depth + 1),))
+        case ("Array", [_]) | ("Map", [_, _]):
+            return _ColumnLayout("array", 8, tuple(_layout_of(inner, depth + 1) for inner in arguments))
+        case "Tuple" | "Nested", [_, *_]:
+            parts = tuple(_layout_of(split_label(inner)[1], depth + 1) for inner in arguments)
+            return _ColumnLayout("tuple", 0, parts) if family == "Tuple" else _ColumnLayout("array", 8, parts)
+        case "LowCardinality", [inner]:
             keys = _layout_of(inner, depth + 1)
-            return _Layout("dictionary", 0, keys.parts if keys.kind == "nullable" else (keys,))
-        case b"SimpleAggregateFunction", [_, inner]:
+            return _ColumnLayout("dictionary", 0, keys.parts if keys.kind == "nullable" else (keys,))
+        case "SimpleAggregateFunction", [_, inner]:
             return _layout_of(inner, depth + 1)
         case _, [] if family in _GEO_DEPTHS:
-            return _layout_of(b"Array(" * _GEO_DEPTHS[family] + b"Point" + b")" * _GEO_DEPTHS[family])
+            return _layout_of("Array(" * _GEO_DEPTHS[family] + "Point" + ")" * _GEO_DEPTHS[family])
     raise Unverifiable(f"type {name[:80]!r}")
-
-
-def _arguments(text: bytes) -> list[bytes]:
-    arguments, start, depth = [], 0, 0
-    for token in tokenize(text):
-        depth += (token.text == b"(") - (token.text == b")")
-        if token.text == b"," and not depth:
-            arguments.append(text[start : token.start].strip())
-            start = token.end
-    return [*arguments, text[start:].strip()] if text else []
-
-
-def _without_name(element: bytes) -> bytes:
-    """The type of a tuple's element, which may be `name Type`."""
-    tokens = tokenize(element)
-    _, second = next(tokens, None), next(tokens, None)
-    return element[second.start :] if second and second.kind is TokenKind.WORD else element

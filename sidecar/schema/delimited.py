@@ -33,7 +33,7 @@ class Row(NamedTuple):
     source: str
 
 
-class _Layout(NamedTuple):
+class _Candidate(NamedTuple):
     delimiter: str
     spaced: bool
     """Whether a space follows each delimiter."""
@@ -136,7 +136,7 @@ class Sheet:
             )
         return quote(cell)
 
-    def _layout(self, sample: list[str], delimiter: str, spaced: bool = False) -> _Layout | None:
+    def _layout(self, sample: list[str], delimiter: str, spaced: bool = False) -> _Candidate | None:
         rows: list[Row] = []
         # The sample may end inside a quoted cell, and a wrong delimiter misplaces quotes.
         with suppress(FramingError):
@@ -155,7 +155,7 @@ class Sheet:
             ):
                 return self._layout(sample, delimiter, spaced=True)
             regular = sum(len(other.cells) == len(row.cells) for other in below)
-            return _Layout(delimiter, spaced, rows[:place], row, regular)
+            return _Candidate(delimiter, spaced, rows[:place], row, regular)
         return None
 
     def _rows(self, lines: Iterable[str], delimiter: str, spaced: bool) -> Iterator[Row]:
@@ -199,7 +199,7 @@ def _with_one_decimal_mark(rows: Iterable[Row]) -> Iterator[Row]:
         yield row
 
 
-def _merit(layout: _Layout, names: Names | None) -> tuple[int, bool, int, int]:
+def _merit(layout: _Candidate, names: Names | None) -> tuple[int, bool, int, int]:
     header = layout.header
     known = max(_known(row, names) for row in (*layout.titles, header)) if names else 0
     return known, header.reach > 1 and _reads_as_names(header), layout.regular, header.reach

@@ -18,7 +18,7 @@ _SPACES = " \u00a0\u202f\u2009'\u2019"
 _FLAGS = {"true": 1, "false": 0}
 
 
-class _Reader:
+class _NumberReader:
     """Reads a number exactly. Each value is judged alone, so a file reads the same however it is cut."""
 
     def __init__(self, options: Options, expected: str, *, whole: bool = False) -> None:
@@ -69,7 +69,7 @@ def integer(name: str, bits: int, options: Options) -> Rule:
     expected = (
         f"a whole number from {low} to {high} ({name})" if bits <= 64 else f"a whole number that fits {name}"
     )
-    read = _Reader(options, expected, whole=True)
+    read = _NumberReader(options, expected, whole=True)
     digits = f"{'-?' if low else ''}(?:{_up_to(high)})|0"
     is_good = re.compile(digits).fullmatch
 
@@ -104,7 +104,7 @@ def decimal(precision: int, scale: int, options: Options) -> Rule:
         f"a number with at most {before} digits before the point and {scale} after it "
         f"(Decimal({precision}, {scale}))"
     )
-    read = _Reader(options, expected)
+    read = _NumberReader(options, expected)
 
     def convert(value: Value) -> str:
         number = read(value)
@@ -123,7 +123,7 @@ def decimal(precision: int, scale: int, options: Options) -> Rule:
 
 def floating(bits: int, options: Options) -> Rule:
     expected = f"a number that fits Float{bits}"
-    read = _Reader(options, expected)
+    read = _NumberReader(options, expected)
     fraction = r"(?:\.[0-9]+)?" if _point_is_sure(options) else ""
     is_good = re.compile(f"-?(?:0|[1-9][0-9]{{0,6}}){fraction}").fullmatch
     layout, exact, largest = ("<f", 2**24, 3.4e38) if bits == 32 else ("<d", 2**53, 1.79e308)

@@ -13,8 +13,8 @@ from msgspec import Raw
 from sidecar.schema import columns, numbers, times
 from sidecar.schema.names import Names
 from sidecar.schema.options import Options
-from sidecar.schema.types import labelled, take_apart, unquote
 from sidecar.schema.values import Mismatch, Number, Rule, Value, dump, load, quote, shorten
+from sidecar.sql import split_call, split_label, unquote
 
 _ASCII_STRING = r'"(?:[ !#-\[\]-~]|\\[^u])*"'
 _UUID = re.compile(r"(?ai)[0-9a-f]{8}(-?)(?:[0-9a-f]{4}\1){3}[0-9a-f]{12}")
@@ -42,7 +42,7 @@ def _known_rule(type_name: str, options: Options, timezone: str) -> Rule | None:
     def inner(argument: str) -> Rule:
         return rule_for(argument, options, timezone)
 
-    match take_apart(type_name):
+    match split_call(type_name):
         case name, [] if sized := re.fullmatch(r"U?Int(8|16|32|64|128|256)", name):
             return numbers.integer(name, int(sized[1]), options)
         case "Float32" | "Float64" as name, []:
@@ -69,7 +69,7 @@ def _known_rule(type_name: str, options: Options, timezone: str) -> Rule | None:
         case "IPv6", []:
             return Rule(_ipv6, pattern=f'"(?:{_IPV6})"')
         case "Enum8" | "Enum16", members:
-            return _enum({number: name or "" for name, number in map(labelled, members)})
+            return _enum({number: name or "" for name, number in map(split_label, members)})
         case ("LowCardinality", [wrapped]) | ("SimpleAggregateFunction", [_, wrapped]):
             return inner(wrapped)
         case "Nullable", [wrapped]:
@@ -79,7 +79,7 @@ def _known_rule(type_name: str, options: Options, timezone: str) -> Rule | None:
         case "Map", [key, item]:
             return _from_cell(_map(inner(key), inner(item)), options)
         case "Tuple", elements:
-            parts = [labelled(element) for element in elements]
+            parts = [split_label(element) for element in elements]
             names = [name for name, _ in parts if name is not None]
             return _from_cell(_tuple(names, [inner(part) for _, part in parts]), options)
         case "JSON", _:

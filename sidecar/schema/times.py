@@ -36,7 +36,7 @@ class _Unreadable(Exception):
     """Carries the remedy."""
 
 
-class _Reader:
+class _TimeReader:
     """Reads a time as whole seconds, with a zone if it had one, and the digits of its fraction."""
 
     def __init__(self, options: Options, expected: str) -> None:
@@ -116,7 +116,7 @@ def _zone(stamp: re.Match[str]) -> tzinfo | None:
 def day(name: str, options: Options) -> Rule:
     low, high = ("1970-01-01", "2149-06-06") if name == "Date" else ("1900-01-01", "2299-12-31")
     expected = f"a date from {low} to {high} ({name})"
-    read = _Reader(options, expected)
+    read = _TimeReader(options, expected)
 
     years = f"(?:20[0-9]|19[{low[2]}-9])[0-9]"
     pattern = f'"(?:{years}-(?:{_MONTH_DAY})|{_LEAP_DAY})"'
@@ -142,7 +142,7 @@ def moment(scale: int | None, zone_name: str, options: Options) -> Rule:
         high = datetime.fromtimestamp(2**63 // 10**9 - 1, UTC)
     name, places = "DateTime" if scale is None else f"DateTime64({scale})", scale or 0
     expected = f"a time from {low.date()} to {high.date()} ({name})"
-    read = _Reader(options, expected)
+    read = _TimeReader(options, expected)
     zone = _find_zone(zone_name)
 
     def convert(value: Value) -> str:

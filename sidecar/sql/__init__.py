@@ -1,34 +1,44 @@
 """ClickHouse's SQL, as far as the sidecar reads and writes it: tokens, INSERT statements and quoting."""
 
-from sidecar.sql.cursor import MAX_STATEMENT_BYTES
+from sidecar.sql.calls import split_call, split_label, unquote
+from sidecar.sql.cursor import MAX_STATEMENT_BYTES, OutOfText, TokenReader
 from sidecar.sql.format_names import canonical_format
 from sidecar.sql.insert import (
     Incomplete,
     Insert,
     NotInsert,
     Parsed,
-    Reason,
+    PassReason,
     Unbufferable,
     parse_insert,
 )
 from sidecar.sql.lexer import Token, TokenKind, tokenize
 from sidecar.sql.quoting import quote_name, quote_string, quote_table, unescape
 
+Reason = PassReason
+"""Its former name, kept for those who import it."""
+
 __all__ = [
     "MAX_STATEMENT_BYTES",
     "Incomplete",
     "Insert",
     "NotInsert",
+    "OutOfText",
     "Parsed",
+    "PassReason",
     "Reason",
     "Token",
     "TokenKind",
+    "TokenReader",
     "Unbufferable",
     "canonical_format",
     "parse_insert",
     "quote_name",
     "quote_string",
     "quote_table",
+    "split_call",
+    "split_label",
     "tokenize",
     "unescape",
+    "unquote",
 ]

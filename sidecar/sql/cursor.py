@@ -1,4 +1,4 @@
-"""A parser's place in a statement of which only the start may have arrived."""
+"""Reads a statement token by token, even if only its start has arrived."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ class OutOfText(Exception):
     """The next step depends on text that has not arrived, or that lies beyond the limit."""
 
 
-class Cursor:
+class TokenReader:
     """Reads a token only when asked about it. Text that does not fit the grammar raises ValueError."""
 
     def __init__(self, text: bytes, params: Mapping[str, str], complete: bool) -> None:
@@ -84,3 +84,6 @@ class Cursor:
     def _need(self, offset: int) -> None:
         if offset >= self._end and not self._complete:
             raise OutOfText
+
+
+Cursor = TokenReader

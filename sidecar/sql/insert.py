@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sidecar.model import Pairs
-from sidecar.sql.cursor import MAX_STATEMENT_BYTES, Cursor, OutOfText
+from sidecar.sql.cursor import MAX_STATEMENT_BYTES, OutOfText, TokenReader
 from sidecar.sql.format_names import canonical_format
 from sidecar.sql.lexer import TokenKind
 from sidecar.sql.quoting import quote_name, quote_string
@@ -21,8 +21,8 @@ _NOT_A_SETTING = re.compile(
 )
 
 
-class Reason(StrEnum):
-    """Why an insert cannot be buffered. Fit for a metric's label."""
+class PassReason(StrEnum):
+    """Why an insert is passed through instead of buffered. Its values label a metric."""
 
     SELECT = "select"
     FUNCTION = "function"
@@ -44,7 +44,7 @@ class Incomplete(Struct, frozen=True):
 class Unbufferable(Struct, frozen=True):
     """An insert that only ClickHouse can carry out, or refuse."""
 
-    reason: Reason
+    reason: PassReason
     format: str = ""
     data_offset: int | None = None
     """Where the data in `format` begins, if the statement takes any."""
@@ -80,52 +80,56 @@ def parse_insert(text: bytes, params: Mapping[str, str] = {}, *, complete: bool 
     follow, and any answer but `Incomplete` holds whatever follows.
     """
     try:
-        cursor = Cursor(text, params, complete)
-        return _insert(cursor) if cursor.take(b"INSERT") else NotInsert()
+        reader = TokenReader(text, params, complete)
+        return _insert(reader) if reader.take(b"INSERT") else NotInsert()
     except OutOfText:
-        return Unbufferable(Reason.TOO_LONG) if len(text) > MAX_STATEMENT_BYTES else Incomplete()
+        return Unbufferable(PassReason.TOO_LONG) if len(text) > MAX_STATEMENT_BYTES else Incomplete()
     except ValueError:
-        return Unbufferable(Reason.UNPARSABLE)
+        return Unbufferable(PassReason.UNPARSABLE)
 
 
-def _insert(cursor: Cursor) -> Insert | Unbufferable:
-    cursor.expect(b"INTO")
-    cursor.take(b"TABLE")
-    if cursor.take(b"FUNCTION"):
-        return _skip_to_data(cursor, Reason.FUNCTION)
-    database, table = None, cursor.name()
-    if cursor.take(b"."):
-        database, table = table, cursor.name()
+def _insert(reader: TokenReader) -> Insert | Unbufferable:
+    reader.expect(b"INTO")
+    reader.take(b"TABLE")
+    if reader.take(b"FUNCTION"):
+        return _skip_to_data(reader, PassReason.FUNCTION)
+    database, table = None, reader.name()
+    if reader.take(b"."):
+        database, table = table, reader.name()
     try:
-        parsed = _into_table(cursor, database, table)
+        parsed = _into_table(reader, database, table)
     except ValueError:
-        parsed = Unbufferable(Reason.UNPARSABLE)
+        parsed = Unbufferable(PassReason.UNPARSABLE)
     return parsed if isinstance(parsed, Insert) else replace(parsed, database=database, table=table)
 
 
-def _into_table(cursor: Cursor, database: str | None, table: str) -> Insert | Unbufferable:
+def _into_table(reader: TokenReader, database: str | None, table: str) -> Insert | Unbufferable:
     columns: list[tuple[str, str | None]] = []
-    if cursor.take(b"("):
-        if cursor.at(b"SELECT", b"WITH", b"("):
-            return _skip_to_data(cursor, Reason.SELECT, depth=1)
-        while not columns or (cursor.take(b",") and not cursor.at(b")")):
-            columns.append(_column(cursor))
-        if not cursor.take(b")"):
-            return _skip_to_data(cursor, Reason.COLUMNS, depth=1)
+    if reader.take(b"("):
+        if reader.at(b"SELECT", b"WITH", b"("):
+            return _skip_to_data(reader, PassReason.SELECT, depth=1)
+        while not columns or (reader.take(b",") and not reader.at(b")")):
+            columns.append(_column(reader))
+        if not reader.take(b")"):
+            return _skip_to_data(reader, PassReason.COLUMNS, depth=1)
 
     settings: dict[str, str] = {}
-    while cursor.take(b"," if settings else b"SETTINGS"):
-        name = cursor.name()
-        value = _setting_value(cursor) if cursor.take(b"=") else "1"
+    while reader.take(b"," if settings else b"SETTINGS"):
+        name = reader.name()
+        value = _setting_value(reader) if reader.take(b"=") else "1"
         if value is None or _NOT_A_SETTING.fullmatch(name):
-            return _skip_to_data(cursor, Reason.SETTINGS)
+            return _skip_to_data(reader, PassReason.SETTINGS)
         settings[name] = value
 
-    if cursor.take(b"FROM"):
-        return Unbufferable(Reason.INFILE) if cursor.at(b"INFILE") else _skip_to_data(cursor, Reason.SELECT)
-    if cursor.at(b"SELECT", b"WITH", b"("):
-        return _skip_to_data(cursor, Reason.SELECT)
-    format_name, data_offset = _data(cursor)
+    if reader.take(b"FROM"):
+        return (
+            Unbufferable(PassReason.INFILE)
+            if reader.at(b"INFILE")
+            else _skip_to_data(reader, PassReason.SELECT)
+        )
+    if reader.at(b"SELECT", b"WITH", b"("):
+        return _skip_to_data(reader, PassReason.SELECT)
+    format_name, data_offset = _data(reader)
     names = tuple(name for _, name in columns if name)
     return Insert(
         database,
@@ -138,80 +142,80 @@ def _into_table(cursor: Cursor, database: str | None, table: str) -> Insert | Un
     )
 
 
-def _column(cursor: Cursor) -> tuple[str, str | None]:
+def _column(reader: TokenReader) -> tuple[str, str | None]:
     """One element of the column list as SQL, and the column's name unless it is a matcher."""
-    if cursor.take(b"*"):
-        return "*" + _exceptions(cursor), None
-    is_keyword = cursor.at(b"COLUMNS")
-    parts = [cursor.name()]
-    if is_keyword and cursor.take(b"("):
-        matcher = f"COLUMNS({_pattern_or_names(cursor, many=True)})"
-        cursor.expect(b")")
-        return matcher + _exceptions(cursor), None
-    while cursor.take(b"."):
-        parts.append(cursor.name())
+    if reader.take(b"*"):
+        return "*" + _exceptions(reader), None
+    is_keyword = reader.at(b"COLUMNS")
+    parts = [reader.name()]
+    if is_keyword and reader.take(b"("):
+        matcher = f"COLUMNS({_pattern_or_names(reader, many=True)})"
+        reader.expect(b")")
+        return matcher + _exceptions(reader), None
+    while reader.take(b"."):
+        parts.append(reader.name())
     return ".".join(map(quote_name, parts)), ".".join(parts)
 
 
-def _exceptions(cursor: Cursor) -> str:
+def _exceptions(reader: TokenReader) -> str:
     sql = ""
-    while cursor.take(b"EXCEPT"):
-        sql += " EXCEPT STRICT" if cursor.take(b"STRICT") else " EXCEPT"
-        enclosed = cursor.take(b"(")
-        sql += f" ({_pattern_or_names(cursor, many=enclosed)})"
+    while reader.take(b"EXCEPT"):
+        sql += " EXCEPT STRICT" if reader.take(b"STRICT") else " EXCEPT"
+        enclosed = reader.take(b"(")
+        sql += f" ({_pattern_or_names(reader, many=enclosed)})"
         if enclosed:
-            cursor.expect(b")")
+            reader.expect(b")")
     return sql
 
 
-def _pattern_or_names(cursor: Cursor, *, many: bool) -> str:
-    if cursor.peek().kind is TokenKind.STRING:
-        return quote_string(cursor.next().value())
-    names = [cursor.name()]
-    while many and cursor.take(b","):
-        names.append(cursor.name())
+def _pattern_or_names(reader: TokenReader, *, many: bool) -> str:
+    if reader.peek().kind is TokenKind.STRING:
+        return quote_string(reader.next().value())
+    names = [reader.name()]
+    while many and reader.take(b","):
+        names.append(reader.name())
     return ", ".join(map(quote_name, names))
 
 
-def _setting_value(cursor: Cursor) -> str | None:
+def _setting_value(reader: TokenReader) -> str | None:
     """A literal as a URL would carry it. None for anything else, such as DEFAULT or a map."""
-    if cursor.peek().kind is TokenKind.STRING:
-        return cursor.next().value()
-    if cursor.take(b"TRUE"):
+    if reader.peek().kind is TokenKind.STRING:
+        return reader.next().value()
+    if reader.take(b"TRUE"):
         return "1"
-    if cursor.take(b"FALSE"):
+    if reader.take(b"FALSE"):
         return "0"
-    sign = "" if cursor.take(b"+") or not cursor.take(b"-") else "-"
-    if cursor.peek().kind is not TokenKind.NUMBER:
+    sign = "" if reader.take(b"+") or not reader.take(b"-") else "-"
+    if reader.peek().kind is not TokenKind.NUMBER:
         return None
-    number = cursor.next().value().replace("_", "").lower()
+    number = reader.next().value().replace("_", "").lower()
     if number.isdigit():
         return sign + str(int(number))
     # A setting's type decides what becomes of 1e3 or 0x10, and a URL would not be read the same way.
     return sign + number if re.fullmatch(r"\d+\.\d*[1-9]0*", number) else None
 
 
-def _data(cursor: Cursor) -> tuple[str, int]:
+def _data(reader: TokenReader) -> tuple[str, int]:
     """Reads `VALUES` or `FORMAT name`, and gives the format and the offset of the data."""
-    if cursor.take(b"VALUES"):
-        return "Values", cursor.start_of_values()
-    cursor.expect(b"FORMAT")
-    name = cursor.next().value() if cursor.peek().kind in (TokenKind.WORD, TokenKind.NAME) else ""
+    if reader.take(b"VALUES"):
+        return "Values", reader.start_of_values()
+    reader.expect(b"FORMAT")
+    name = reader.next().value() if reader.peek().kind in (TokenKind.WORD, TokenKind.NAME) else ""
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,99}", name):
         raise ValueError("expected a format")
-    return canonical_format(name), cursor.start_of_data()
+    return canonical_format(name), reader.start_of_data()
 
 
-def _skip_to_data(cursor: Cursor, reason: Reason, depth: int = 0) -> Unbufferable:
+def _skip_to_data(reader: TokenReader, reason: PassReason, depth: int = 0) -> Unbufferable:
     """Passes over the rest of a statement that will not be buffered, to see whether data follows it."""
-    selects, reads_input = reason is Reason.SELECT, False
-    while cursor.peek().kind is not TokenKind.ERROR and not cursor.at(b";"):
+    selects, reads_input = reason is PassReason.SELECT, False
+    while reader.peek().kind is not TokenKind.ERROR and not reader.at(b";"):
         if not depth and (
-            (reads_input and cursor.at(b"FORMAT")) or (not selects and cursor.at(b"FORMAT", b"VALUES"))
+            (reads_input and reader.at(b"FORMAT")) or (not selects and reader.at(b"FORMAT", b"VALUES"))
         ):
-            return Unbufferable(reason, *_data(cursor))
-        word = cursor.next().text.upper()
+            return Unbufferable(reason, *_data(reader))
+        word = reader.next().text.upper()
         depth += (word == b"(") - (word == b")")
         selects |= not depth and word in (b"SELECT", b"WITH", b"FROM")
-        reads_input |= word == b"INPUT" and cursor.at(b"(")
+        reads_input |= word == b"INPUT" and reader.at(b"(")
     return Unbufferable(reason)

@@ -8,7 +8,7 @@ import pytest
 
 from sidecar.cli.bookmark import Bookmark, Place
 from sidecar.cli.remote import Reply
-from sidecar.cli.upload import Upload
+from sidecar.cli.upload import FileSender
 from sidecar.formats.compression import compress, decompress
 from sidecar.model import UserError
 from sidecar.testing import Proxy, eventually
@@ -170,7 +170,7 @@ def test_compressed_files_are_read_whole_or_refused(tmp_path, suffix, pack):
 
     def send(content):
         path.write_bytes(content)
-        Upload(taker, "t", "", {}, Bookmark(Place(1000)), 0, None).run(path)
+        FileSender(taker, "t", "", {}, Bookmark(Place(1000)), 0, None).run(path)
 
     send(pack(rows) * 2)
     assert taker.taken == rows * 2
