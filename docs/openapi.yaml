@@ -112,6 +112,11 @@ paths:
     get:
       tags: [ops]
       summary: Every table of the namespace
+      parameters:
+        - name: recount
+          in: query
+          schema: {type: boolean, default: true}
+          description: Count the store's dead letters again if the last count is a minute old. This can wake ClickHouse
       responses:
         "200":
           description: The tables

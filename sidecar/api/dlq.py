@@ -59,7 +59,7 @@ class Dlq:
                 400, "this would delete every dead letter of the tenant: give a filter, or all=true"
             )
         counts = await self._dead_letters.purge(selection)
-        self._context.status.letters_changed(selection.tenant)
+        await self._context.status.letters_changed(selection.tenant)
         return _counted("purged", counts)
 
     def _selection(self, request: web.Request, *more: str) -> Selection:

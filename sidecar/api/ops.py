@@ -52,8 +52,8 @@ def parameters(request: web.Request, *known: str, repeatable: tuple[str, ...] = 
             raise Refusal(400, f"{name} is given twice: give it once")
 
 
-def flag(request: web.Request, name: str) -> bool:
-    if (text := request.query.get(name, "false").lower()) not in ("true", "1", "false", "0"):
+def flag(request: web.Request, name: str, *, default: bool = False) -> bool:
+    if (text := request.query.get(name, str(default)).lower()) not in ("true", "1", "false", "0"):
         raise Refusal(400, f"{name} must be true or false")
     return text in ("true", "1")
 
@@ -115,8 +115,9 @@ class Ops:
         return web.Response(body=encode(context.metrics.registry), headers={"Content-Type": content_type})
 
     async def status(self, request: web.Request) -> web.Response:
-        parameters(request)
-        return json_reply({"tables": await self._context.status.lanes()})
+        parameters(request, "recount")
+        recount = flag(request, "recount", default=True)
+        return json_reply({"tables": await self._context.status.lanes(recount=recount)})
 
     async def plugins(self, request: web.Request) -> web.Response:
         parameters(request)

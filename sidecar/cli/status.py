@@ -45,7 +45,7 @@ def _watch(ops: Ops, state: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield state
         time.sleep(_WATCH_SECONDS)
         try:
-            state = {"tables": ops.lanes()}
+            state = {"tables": ops.lanes(recount=False)}  # a watch that is left open lets ClickHouse sleep
         except Away as error:
             state = {"error": str(error)}
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from sidecar.clickhouse.classify import MISSING_CODES
+from sidecar.clickhouse import codes
 from sidecar.clickhouse.describe import describe_columns
 from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.model import ClickHouseError, LaneKey, UserError
@@ -98,7 +98,7 @@ class LaneControl:
         except TimeoutError:
             pass
         except ClickHouseError as error:
-            if error.failure.code in MISSING_CODES:
+            if error.failure.code in codes.MISSING:
                 raise NoSuchLane(
                     f"there is no table {key.table}: `sidecar status` lists the tables"
                 ) from None

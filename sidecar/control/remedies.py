@@ -1,6 +1,6 @@
 """What to do about a failing lane. Pure."""
 
-from sidecar.clickhouse.classify import GRANT_CODES, LOGIN_CODES, MISSING_CODES
+from sidecar.clickhouse import codes
 from sidecar.model import Failure, Kind, Table
 from sidecar.queue.records import Trouble
 from sidecar.sql import quote_table
@@ -9,9 +9,9 @@ _BY_CODE = {
     242: "the replica has lost Keeper, or its metadata: see system.replicas",
     252: "merges are behind: see system.merges, and raise batch.max_wait so that fewer parts arrive",
     774: "ALTER TABLE {table} MODIFY SETTING table_readonly = 0",
-    **dict.fromkeys(GRANT_CODES, "GRANT INSERT ON {table} to the user that the sidecar logs in as"),
-    **dict.fromkeys(MISSING_CODES, "create {table} again; its rows are kept until then"),
-    **dict.fromkeys(LOGIN_CODES, "correct clickhouse.user and clickhouse.password, and reload"),
+    **dict.fromkeys(codes.GRANT, "GRANT INSERT ON {table} to the user that the sidecar logs in as"),
+    **dict.fromkeys(codes.MISSING, "create {table} again; its rows are kept until then"),
+    **dict.fromkeys(codes.LOGIN, "correct clickhouse.user and clickhouse.password, and reload"),
 }
 _BY_KIND = {
     Kind.SERVER: "see that ClickHouse is up and can be reached; rows are kept until it is",

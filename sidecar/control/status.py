@@ -1,29 +1,22 @@
 """The state of every lane, for the operator, the metrics and the plugins."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Sequence
 from typing import Literal
 
 from sidecar.control.remedies import remedy
+from sidecar.control.store_counts import StoreCounts
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.metrics import Metrics
-from sidecar.model import Selection
 from sidecar.plugin import LaneStatus, ReplayStatus
 from sidecar.queue import budget as budgets
-from sidecar.queue.errors import NatsAway, UnknownFormat
+from sidecar.queue.errors import NatsAway
 from sidecar.queue.lane import Lane
 from sidecar.queue.namespace import Namespace
 from sidecar.queue.stream import Pool
-from sidecar.tasks import Tasks
 from sidecar.tenants import Tenants
-
-_STORE_PATIENCE_SECONDS = 1
-_STORE_RETRY_SECONDS = 5
-_STORE_SECONDS = 60
-"""How long the store's counts are trusted if no lane's dead letters have moved, as a TTL may thin them."""
 
 
 class Status:
@@ -32,23 +25,18 @@ class Status:
     ) -> None:
         self._namespace = namespace
         self._tenants = tenants
-        self._dead_letters = dead_letters
         self._metrics = metrics
-        self._tasks = Tasks()
-        self._counting: dict[str, asyncio.Task[None]] = {}
-        self._stored: dict[tuple[str, str], int] = {}
-        self._counted: dict[str, tuple[int, float]] = {}
+        self._stored = StoreCounts(namespace, dead_letters)
         self._backlog: dict[Lane, tuple[object, int]] = {}
 
-    async def lanes(self) -> Sequence[LaneStatus]:
-        """As they are now. Raises `NatsAway`; a slow store only leaves its counts a little old."""
+    async def lanes(self, *, recount: bool = False) -> Sequence[LaneStatus]:
+        """As they are now. Raises `NatsAway`. Only with `recount` can it wake an idle ClickHouse."""
         await self._namespace.survey()
         lanes = sorted(self._namespace.existing(), key=lambda lane: lane.key)
         waiting = [lane for lane in lanes if lane.has_backlog]
         for start in range(0, len(waiting), 32):
             await asyncio.gather(*map(self._count_backlog, waiting[start : start + 32]))
-        if counting := [task for tenant in self._tenants.by_name if (task := self._count_letters(tenant))]:
-            await asyncio.wait(counting, timeout=_STORE_PATIENCE_SECONDS)
+        await self._stored.refresh(self._tenants.by_name, recount=recount)
         totals = {
             (t, pool): sum(self._ledger(t, pool).grants.values())
             for t in {x.key.tenant for x in lanes}
@@ -56,8 +44,8 @@ class Status:
         }
         return [self._describe(lane, totals) for lane in lanes]
 
-    def letters_changed(self, tenant: str) -> None:
-        self._counted.pop(tenant, None)
+    async def letters_changed(self, tenant: str) -> None:
+        await self._stored.invalidate(tenant)
 
     async def export(self, *, nats_up: bool) -> None:
         """Sets the gauges. Only the sidecar that works a lane reports it, so that sums are true."""
@@ -90,40 +78,13 @@ class Status:
                 metrics.budget_used_bytes.labels(tenant, pool).set(self._namespace.held(tenant, pool))
 
     async def stop(self) -> None:
-        await self._tasks.stop()
+        await self._stored.stop()
 
     async def _count_backlog(self, lane: Lane) -> None:
         assert lane.rows.info
         extent = (lane.rows.epoch, lane.rows.info.state.first_seq, lane.rows.info.state.last_seq)
         if self._backlog.get(lane, (None, 0))[0] != extent:
             self._backlog[lane] = (extent, await lane.rows.count_rows())
-
-    def _count_letters(self, tenant: str) -> asyncio.Task[None] | None:
-        """Asks the store only if it has ever been used and something has moved since it was last asked."""
-        lanes = self._namespace.existing(tenant)
-        if not self._dead_letters.has_store or not any(
-            x.letters.value.store.seq or x.letters.value.pages for x in lanes
-        ):
-            self._stored = {key: rows for key, rows in self._stored.items() if key[0] != tenant}
-            return None
-        moves = sum(lane.letters.revision for lane in lanes)
-        seen, at = self._counted.get(tenant, (-1, 0))
-        if seen == moves and time.monotonic() - at < _STORE_SECONDS:
-            return None
-
-        async def count() -> None:
-            started = time.monotonic()
-            self._counted[tenant] = (moves, started - _STORE_SECONDS + _STORE_RETRY_SECONDS)
-            with contextlib.suppress(NatsAway, UnknownFormat):
-                if not (counts := await self._dead_letters.count(Selection(tenant=tenant))).warning:
-                    others = {key: rows for key, rows in self._stored.items() if key[0] != tenant}
-                    self._stored = others | {(tenant, table): rows for table, rows in counts.stored.items()}
-                    if tenant in self._counted:  # else a purge came meanwhile
-                        self._counted[tenant] = (moves, started)
-
-        if tenant not in self._counting or self._counting[tenant].done():
-            self._counting[tenant] = self._tasks.spawn(count(), "count dead letters")
-        return self._counting[tenant]
 
     def _ledger(self, tenant: str, pool: Pool) -> budgets.Ledger:
         return self._namespace.budget(tenant, pool).ledger.value
@@ -166,7 +127,7 @@ class Status:
             backlog_rows=self._backlog.get(lane, (None, 0))[1] if backlog else 0,
             backlog_bytes=backlog.state.bytes if backlog else 0,
             oldest_seconds=round(backlog.oldest_seconds, 3) if backlog else 0,
-            dead_letters=DeadLetterStream(lane).count() + self._stored.get(lane.labels, 0),
+            dead_letters=DeadLetterStream(lane).count() + self._stored.rows(lane),
             last_error=error,
             remedy=advice,
             scope=trouble.scope if trouble else None,

@@ -38,6 +38,7 @@ _MISSING = (codes.NO_SUCH_TABLE, codes.NO_SUCH_DATABASE)
 _UNUSABLE = (codes.ACCESS_DENIED, codes.NO_SUCH_COLUMN)
 
 _TTL_RETRY_SECONDS = 30
+_TTL_TRIES = 10
 
 
 class TableStore:
@@ -114,9 +115,12 @@ class TableStore:
                     raise
 
     async def apply_ttl(self) -> None:
-        """Brings the setting to the tables that have been filled, without waiting for their next letter."""
+        """Brings the setting to the tables that have been filled, without waiting for their next letter.
+
+        It gives up after a few tries, so that it cannot keep ClickHouse awake. The next letter then does it.
+        """
         waiting = set(await self._filled())
-        while True:
+        for _ in range(_TTL_TRIES):
             for tenant in sorted(waiting):
                 # A server that is away is delivery's to report, and a tenant that is gone needs nothing.
                 with contextlib.suppress(ClickHouseError):

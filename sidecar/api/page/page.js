@@ -232,10 +232,11 @@ $("login").onsubmit = (event) => {
   poll();
 };
 
-async function poll() {
+async function poll(recount = true) {
   const main = document.querySelector("main");
   try {
-    draw((await ask("GET", "status")).tables);
+    // Only the first look may wake ClickHouse, so that a page left open lets it sleep.
+    draw((await ask("GET", "status", { recount })).tables);
     main.hidden = false;
     main.className = "";
     $("problem").hidden = true;
@@ -246,7 +247,7 @@ async function poll() {
     $("problem").hidden = false;
     main.className = "stale";
   }
-  setTimeout(poll, POLL_MS);
+  setTimeout(poll, POLL_MS, false);
 }
 
 poll();

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from sidecar.clickhouse.classify import GRANT_CODES, MISSING_CODES
+from sidecar.clickhouse import codes
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.inserts import Inserter
 from sidecar.control.check.deduplication import Deduplication
@@ -102,7 +102,7 @@ class _Tables:
         inserter = Inserter(self._client, Table("", ""), self._client.settings.settings)
         if not (failure := await inserter.dry_run(Shape(), b'{"n":1}\n', [Column("n", "UInt8")])):
             return Finding("ok", "dry runs", "are allowed, so bad rows are found quickly")
-        if failure.code in GRANT_CODES:
+        if failure.code in codes.GRANT:
             message = "are not allowed, so bad rows are found by halving, which makes many small parts"
             return Finding(
                 "warning", "dry runs", message, f"GRANT CREATE TEMPORARY TABLE ON *.* TO {self._user}"
@@ -129,9 +129,9 @@ class _Tables:
         return findings or [Finding("ok", str(table), "takes inserts, and a retry repeats no row")]
 
     def _remedy(self, failure: Failure, table: Table) -> str:
-        if failure.code in MISSING_CODES:
+        if failure.code in codes.MISSING:
             return "create the table that is named, or correct the name"
-        if failure.code in GRANT_CODES:
+        if failure.code in codes.GRANT:
             return f"GRANT INSERT ON {quote_table(table)} TO {self._user}, and whatever else the error names"
         if failure.kind is Kind.STATEMENT:
             return "correct clickhouse.settings, or the table's own `settings`"

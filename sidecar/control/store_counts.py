@@ -1,0 +1,93 @@
+"""How many dead letters the store holds for each table, remembered so that an idle ClickHouse can sleep."""
+
+import asyncio
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from sidecar.deadletters.service import DeadLetterService
+from sidecar.model import Selection
+from sidecar.queue.errors import Conflict, NatsAway, UnknownFormat
+from sidecar.queue.lane import Lane
+from sidecar.queue.namespace import Namespace
+from sidecar.tasks import Tasks
+
+FRESH_SECONDS = 60
+"""A count that is older may be too high, since the store's TTL deletes letters without telling us."""
+RETRY_SECONDS = 5
+MAX_TRIES = 20
+_PATIENCE_SECONDS = 1
+
+
+@dataclass
+class _TenantCount:
+    rows: Mapping[str, int] = field(default_factory=dict)
+    revision: int = -1
+    """The sum of the revisions of the lanes' dead-letter records when the store was last asked."""
+    delivered: int = 0
+    asked_at: float = 0
+    failures: int = 0
+    task: asyncio.Task[None] | None = None
+
+
+class StoreCounts:
+    """Time alone never makes it ask the store, apart from a few retries of a count that failed.
+
+    It asks when dead letters have moved. It also renews an old count when an operator asks, or when rows
+    have been delivered, which means that ClickHouse is awake anyway.
+    """
+
+    def __init__(self, namespace: Namespace, dead_letters: DeadLetterService) -> None:
+        self._namespace = namespace
+        self._dead_letters = dead_letters
+        self._counts: defaultdict[str, _TenantCount] = defaultdict(_TenantCount)
+        self._tasks = Tasks()
+
+    def rows(self, lane: Lane) -> int:
+        return self._counts[lane.key.tenant].rows.get(str(lane.key.table), 0)
+
+    async def refresh(self, tenants: Iterable[str], *, recount: bool) -> None:
+        """Waits a second at most. The answer of a slower store is there for the next call."""
+        if counting := [task for tenant in tenants if (task := self._refresh(tenant, recount))]:
+            await asyncio.wait(counting, timeout=_PATIENCE_SECONDS)
+
+    async def invalidate(self, tenant: str) -> None:
+        """Makes every sidecar count again, by giving one lane's dead-letter record a new revision."""
+        for lane in self._lanes_with_letters(tenant)[:1]:
+            with contextlib.suppress(Conflict):  # the other write has done the same
+                await lane.letters.write(*await lane.letters.read())
+
+    async def stop(self) -> None:
+        await self._tasks.stop()
+
+    def _refresh(self, tenant: str, recount: bool) -> asyncio.Task[None] | None:
+        if not self._dead_letters.has_store or not self._lanes_with_letters(tenant):
+            self._counts.pop(tenant, None)
+            return None
+        count, lanes = self._counts[tenant], self._namespace.existing(tenant)
+        if count.task and not count.task.done():
+            return count.task
+        revision = sum(lane.letters.revision for lane in lanes)
+        delivered = sum(lane.cursor.value.delivered_total for lane in lanes)
+        is_old = time.monotonic() - count.asked_at >= (RETRY_SECONDS if count.failures else FRESH_SECONDS)
+        is_wanted = recount or delivered != count.delivered or 0 < count.failures < MAX_TRIES
+        if revision != count.revision:
+            count.failures = 0
+        elif not (is_old and is_wanted):
+            return None
+        count.revision, count.delivered, count.asked_at = revision, delivered, time.monotonic()
+        count.task = self._tasks.spawn(self._count(tenant, count), "count dead letters")
+        return count.task
+
+    async def _count(self, tenant: str, count: _TenantCount) -> None:
+        count.failures += 1
+        with contextlib.suppress(NatsAway, UnknownFormat):
+            if not (found := await self._dead_letters.count(Selection(tenant=tenant))).warning:
+                count.rows, count.failures = found.stored, 0
+
+    def _lanes_with_letters(self, tenant: str) -> list[Lane]:
+        """Those that have ever put a letter in the store, or replayed one."""
+        lanes = self._namespace.existing(tenant)
+        return [lane for lane in lanes if lane.letters.value.store.seq or lane.letters.value.pages]
