@@ -158,7 +158,7 @@ class FileSender:
                 problem, untouched = str(error), isinstance(error, Unreachable)
             else:
                 problem = reply.body.get("error", f"{self._endpoint.url} answered {reply.status}")
-                untouched = 300 <= reply.status < 500 or "Nothing was stored" in problem
+                untouched = not reply.body.get("maybe_stored", not 300 <= reply.status < 500)
                 if reply.status not in _TRY_AGAIN:
                     problem = ""
             if untouched and not doubt:

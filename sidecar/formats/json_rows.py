@@ -1,14 +1,15 @@
-"""JSONEachRow and JSONCompactEachRow. Rows are checked by msgspec, but never decoded."""
+"""JSONEachRow and JSONCompactEachRow. msgspec finds where rows end, without decoding their values."""
 
 import re
+from collections.abc import Iterator
 from io import BytesIO
 from operator import itemgetter
 
 from msgspec import DecodeError, Raw, Struct
 from msgspec.json import Decoder
 
-from sidecar.formats.base import BOM, Format, Framed, FramingError, take_header
-from sidecar.formats.brackets import SHORT, RowScanner, check_depth
+from sidecar.formats.base import BOM, Format, Framed, take_header
+from sidecar.formats.brackets import SHORT, RowScanner, is_too_deep, too_deep
 
 # Rows are read a window at a time, so that memory goes by a body's bytes and not by its number of rows.
 _WINDOW = 256 * 1024
@@ -37,47 +38,53 @@ class JSONRows(Format):
         self._up_to_last_gap = re.compile(rb"(?s).*\%s(?=\s*+,?+\s*+\%s)" % (closer, opener))
 
     def frame(self, body: bytes) -> Framed:
-        """Takes only strict JSON in UTF-8, and puts each row on one line."""
-        if not body.isascii():
-            try:
-                body.decode()
-            except UnicodeDecodeError as error:
-                raise FramingError(f"byte {error.start} is not UTF-8, which JSON must be") from None
-        return self._frame(body, strict=True)
+        """Puts each row of valid JSON on one line. Any other well-bracketed row is kept as it is."""
+        return self._frame(body, as_clickhouse=False)
 
     def frame_as_clickhouse(self, body: bytes) -> Framed:
-        """Takes any well-bracketed row. Its line breaks stay: a String column keeps an object's text."""
-        return self._frame(body, strict=False)
+        """Keeps the line breaks in a row, since a String column stores an object's text. Limits nesting."""
+        return self._frame(body, as_clickhouse=True)
 
     def split(self, data: bytes) -> list[bytes]:
         try:
             return [b"%s\n" % row for row in _VALUE.decode_lines(data)]
-        except DecodeError:
+        except (DecodeError, RecursionError):
             return [row + b"\n" for row in iter(RowScanner(data, self._opener).next_row, b"")]
 
-    def _frame(self, body: bytes, *, strict: bool) -> Framed:
+    def windows(self, body: bytes, *, as_clickhouse: bool = False) -> Iterator[Framed]:
+        """The framed rows, about 256 KiB at a time. A fault is raised after the windows before it."""
         if body.startswith(BOM):
             body = b"   " + body[3:]  # Blanked, not cut, so that errors count bytes as the sender does.
         if (
             len(body) <= _WINDOW
             and body[:1] == self._opener
-            and (framed := self._frame_quickly(body, 0, strict))
+            and (framed := self._frame_quickly(body, 0, as_clickhouse))
         ):
-            return framed
-        scanner, out = RowScanner(body, self._opener), BytesIO()
-        while True:
+            yield framed
+            return
+        scanner, row = RowScanner(body, self._opener), b"start"
+        while row:
             start = scanner.position
             end = self._guess_end_of_rows(body, start)
-            if end and (framed := self._frame_quickly(body[start:end], scanner.rows, strict)):
-                out.write(framed.data)
+            if end and (framed := self._frame_quickly(body[start:end], scanner.rows, as_clickhouse)):
                 scanner.pass_rows(framed.rows, end)
+                yield framed
                 continue
-            while (offset := scanner.position) < (end or start + _WINDOW):
-                if not (row := scanner.next_row()):
-                    data = out.getvalue()
-                    return Framed(body if body == data else data, scanner.rows)
-                check_depth(row, scanner.rows)
-                out.write((_strict(row, scanner.rows, offset) if strict else row) + b"\n")
+            rows = []
+            while scanner.position < (end or start + _WINDOW) and (row := scanner.next_row()):
+                if as_clickhouse and is_too_deep(row):
+                    raise too_deep(scanner.rows)
+                rows.append((row if as_clickhouse else _on_one_line(row)) + b"\n")
+            if rows:
+                yield Framed(b"".join(rows), len(rows))
+
+    def _frame(self, body: bytes, *, as_clickhouse: bool) -> Framed:
+        out, rows = BytesIO(), 0
+        for window in self.windows(body, as_clickhouse=as_clickhouse):
+            out.write(window.data)
+            rows += window.rows
+        data = out.getvalue()
+        return Framed(body if body == data else data, rows)
 
     def _guess_end_of_rows(self, body: bytes, start: int) -> int:
         """Where a row near the window's end seems to stop, or 0. A wrong guess does not decode."""
@@ -88,7 +95,7 @@ class JSONRows(Format):
         gap = self._up_to_last_gap.match(body, start, start + _WINDOW)
         return gap.end() if gap else 0
 
-    def _frame_quickly(self, text: bytes, rows_before: int, strict: bool) -> Framed | None:
+    def _frame_quickly(self, text: bytes, rows_before: int, as_clickhouse: bool) -> Framed | None:
         """None unless `text` is rows of valid JSON. While each is on one line, no Python runs for a row."""
         try:
             try:
@@ -100,13 +107,15 @@ class JSONRows(Format):
         data = b"\n".join([*values, b""])
         lines = BytesIO(data).readlines()
         if len(lines) != len(values):
-            lines = [bytes(value).translate(None, b"\r\n" if strict else b"") + b"\n" for value in values]
+            breaks = b"" if as_clickhouse else b"\r\n"
+            lines = [bytes(value).translate(None, breaks) + b"\n" for value in values]
             data = b"".join(lines)
         if bytes(map(_FIRST_BYTE, lines)).strip(self._opener):
             return None
-        if max(map(len, lines)) > SHORT:
+        if as_clickhouse and max(map(len, lines)) > SHORT:
             for number, line in enumerate(lines, rows_before + 1):
-                check_depth(line, number)
+                if is_too_deep(line):
+                    raise too_deep(number)
         return Framed(text if text == data else data, len(lines))
 
 
@@ -116,7 +125,7 @@ class JSONEachRow(JSONRows):
     def __init__(self, name: str) -> None:
         super().__init__(name, b"{", b"}")
 
-    def _frame(self, body: bytes, *, strict: bool) -> Framed:
+    def _frame(self, body: bytes, *, as_clickhouse: bool) -> Framed:
         # One short row is the most frequent request of all.
         if len(body) <= SHORT and body[:1] == b"{":
             data = body + b"\n" if body[-1:] == b"}" else body
@@ -126,7 +135,7 @@ class JSONEachRow(JSONRows):
                     return Framed(data, 1)
                 except (DecodeError, RecursionError):
                     pass
-        return super()._frame(body, strict=strict)
+        return super()._frame(body, as_clickhouse=as_clickhouse)
 
 
 class JSONCompactEachRow(JSONRows):
@@ -136,8 +145,8 @@ class JSONCompactEachRow(JSONRows):
         super().__init__(name, b"[", b"]")
         self._header_rows = header_rows
 
-    def _frame(self, body: bytes, *, strict: bool) -> Framed:
-        framed = super()._frame(body, strict=strict)
+    def _frame(self, body: bytes, *, as_clickhouse: bool) -> Framed:
+        framed = super()._frame(body, as_clickhouse=as_clickhouse)
         if not self._header_rows:
             return framed
         scanner = RowScanner(framed.data, self._opener)
@@ -145,16 +154,10 @@ class JSONCompactEachRow(JSONRows):
         return take_header(framed, records, self._header_rows, self.name)
 
 
-def _strict(row: bytes, number: int, start: int) -> bytes:
-    """The row on one line, if it is JSON."""
+def _on_one_line(row: bytes) -> bytes:
+    """Leaves a row that is not valid JSON alone: without a line break in a string it might become valid."""
     try:
         _VALUE.decode(row)
-    except DecodeError as error:
-        found = re.fullmatch(r"JSON is malformed: (.*) \(byte (\d+)\)", str(error))
-        # The row is well bracketed, so msgspec runs out of input only while it reads an escape.
-        cause, offset = found.groups() if found else ("incomplete \\u escape in the row", 0)
-        problem = f"row {number} is not valid JSON: {cause} at byte {start + int(offset)}"
-        if row.startswith((b"NaN", b"Infinity"), int(offset)):  # as Python's json.dumps writes them
-            problem += '. JSON has no NaN or Infinity: write null, or "nan" and "inf" in quotes'
-        raise FramingError(problem) from None
+    except (DecodeError, RecursionError):
+        return row
     return row.translate(None, b"\r\n")

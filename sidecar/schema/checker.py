@@ -8,7 +8,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sidecar.formats import get_format
-from sidecar.formats.base import Framed, FramingError
+from sidecar.formats.base import Framed
+from sidecar.formats.brackets import MAX_DEPTH, is_too_deep
 from sidecar.model import Column, Pairs, UserError
 from sidecar.schema.names import Names
 from sidecar.schema.options import Options
@@ -85,9 +86,7 @@ class Checker:
             for c in columns
             if options.truncate_times is None and "DateTime" in c.type
         }
-        shortcut = Shortcut(rules)
-        self._count_good = shortcut.count
-        self._needs_framing = not shortcut.is_thorough
+        self._count_good = Shortcut(rules).count
         self._format = get_format("JSONEachRow")
 
     def clean(self, body: bytes) -> Framed | None:
@@ -95,11 +94,6 @@ class Checker:
         rows = self._count_good(body)
         if not rows or body[0] != _OPEN:
             return None
-        if self._needs_framing:
-            try:
-                return self._format.frame(body)
-            except FramingError:
-                return None
         if body[-1] == _CLOSE:
             body += b"\n"
         if rows == 1:
@@ -138,6 +132,8 @@ class Checker:
         return Checked(data, len(good), rejects, frozenset(truncated))
 
     def _rewrite(self, index: int, record: bytes, truncated: set[str]) -> bytes | Reject:
+        if is_too_deep(record):
+            return _unreadable(index, record, f"at most {MAX_DEPTH} levels", "send the deep part as a string")
         key = ""
         try:
             row = load(record.decode())
@@ -168,9 +164,13 @@ class Checker:
             return f"{{{','.join(done.values())}}}\n".encode()
         except Mismatch as mismatch:
             return _reject(index, record, key, mismatch)
-        except UnicodeError:
-            remedy = "send UTF-8 without lone surrogates, or name the encoding, as in charset=windows-1252"
+        except UnicodeEncodeError as error:
+            half = f"\\u{ord(error.object[error.start]):04x}"
+            remedy = f"{half} is a lone surrogate, half of a surrogate pair: cut text between characters"
             return _unreadable(index, record, "Unicode text", remedy)
+        except UnicodeDecodeError as error:
+            remedy = "cut text between characters, or name the encoding, as in charset=windows-1252"
+            return _unreadable(index, record, "UTF-8", f"its byte {error.start} is not, so {remedy}")
         except ValueError as error:
             return _unreadable(index, record, "valid JSON", str(error))
         except RecursionError:

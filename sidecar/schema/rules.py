@@ -8,8 +8,6 @@ from types import GenericAlias
 from typing import Any, Literal
 from uuid import UUID
 
-from msgspec import Raw
-
 from sidecar.schema import columns, numbers, times
 from sidecar.schema.names import Names
 from sidecar.schema.options import Options
@@ -33,9 +31,9 @@ _BOOLS = dict.fromkeys(["true", "t", "yes", "y", "1", "1.0"], "true") | dict.fro
 def rule_for(type_name: str, options: Options, timezone: str) -> Rule:
     """The rule of a type. One that is not known here leaves the verdict to ClickHouse."""
     try:
-        return _known_rule(type_name, options, timezone) or Rule(dump, Raw)
+        return _known_rule(type_name, options, timezone) or Rule(dump)
     except ValueError:  # Such as an enum whose names are not UTF-8.
-        return Rule(dump, Raw)
+        return Rule(dump)
 
 
 def _known_rule(type_name: str, options: Options, timezone: str) -> Rule | None:
@@ -83,7 +81,7 @@ def _known_rule(type_name: str, options: Options, timezone: str) -> Rule | None:
             names = [name for name, _ in parts if name is not None]
             return _from_cell(_tuple(names, [inner(part) for _, part in parts]), options)
         case "JSON", _:
-            return _from_cell(Rule(dump, Raw), options)
+            return _from_cell(Rule(dump), options)
     return None
 
 
@@ -158,7 +156,7 @@ def _nullable(rule: Rule) -> Rule:
                 return "null"
             raise
 
-    annotation = rule.annotation if rule.annotation in (None, Raw) else rule.annotation | None
+    annotation = rule.annotation and rule.annotation | None
     return Rule(convert, annotation, rule.pattern and f"{rule.pattern}|null")
 
 

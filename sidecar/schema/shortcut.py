@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from operator import attrgetter
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 
@@ -34,8 +34,6 @@ class Shortcut:
                 self._searches.append((attrgetter(field), bad_value.search, rule.proof))
         row = msgspec.defstruct("Row", fields, rename=keys, forbid_unknown_fields=True, gc=False)
         self._decode = msgspec.json.Decoder(row).decode_lines
-        self.is_thorough = not any(_has_raw(rule.annotation) for rule in rules.values())
-        """False if a value can pass unread, and so with any encoding and depth."""
 
     def count(self, data: bytes) -> int:
         """The number of objects, if the data is good objects with only white space between them; else 0."""
@@ -49,7 +47,3 @@ class Shortcut:
             if not (count >= _MANY and proof and proof(column, count)) and find_bad_value(column):
                 return 0
         return count
-
-
-def _has_raw(annotation: Any) -> bool:
-    return annotation is msgspec.Raw or any(map(_has_raw, get_args(annotation)))

@@ -56,7 +56,7 @@ class Rule(NamedTuple):
 
 
 load: Callable[[str], Value] = json.JSONDecoder(
-    object_pairs_hook=tuple, parse_int=Number, parse_float=Number, parse_constant=str
+    object_pairs_hook=tuple, parse_int=Number, parse_float=Number, parse_constant=Number
 ).decode
 """Parses JSON, or raises ValueError or RecursionError."""
 

@@ -1,3 +1,4 @@
+import io
 import json
 import tracemalloc
 
@@ -5,7 +6,7 @@ import pytest
 
 from sidecar.formats import Framed, FramingError, NotBufferable, get_format
 from sidecar.formats.base import BOM
-from sidecar.formats.brackets import MAX_DEPTH
+from sidecar.formats.brackets import MAX_DEPTH, RowScanner
 
 ROWS = get_format("JSONEachRow")
 A, B = b'{"a":18446744073709551615}', b'{"b":[0.100000000000000000000000000001,"}\\n{\\""]}'
@@ -98,21 +99,12 @@ def test_broken_bodies(body, message):
 
 
 @pytest.mark.parametrize(
-    ("row", "message"),
-    [
-        (b'{"a":NaN}', "row 2 is not valid JSON: invalid character at byte 8"),
-        (b'{"a":"\xff"}', "byte 9 is not UTF-8"),
-        (b'{"a":"x\ny"}', "row 2 is not valid JSON"),
-        (b'{"a":"\\ud800"}', "row 2 is not valid JSON: incomplete"),
-        (b'{"a":[[[[[1,]]]]]}', "row 2 is not valid JSON: trailing comma"),
-    ],
+    "row", [b'{"a":NaN}', b'{"a":"\xff"}', b'{"a":"x\ny"}', b'{"a":"\\ud800"}', b'{"a":[[[[[1,]]]]]}']
 )
-def test_well_bracketed_rows_are_left_to_clickhouse(row, message):
-    """What is not strict JSON is refused by `frame`, but is a row of its own on ClickHouse's protocol."""
+def test_a_well_bracketed_row_is_a_row(row):
+    """What is not strict JSON is kept as it is, for the row check or ClickHouse to judge alone."""
     body = b"{}\n%s\n{}\n" % row
-    with pytest.raises(FramingError, match=message):
-        ROWS.frame(body)
-    assert ROWS.frame_as_clickhouse(body) == Framed(body, 3)
+    assert ROWS.frame(body) == ROWS.frame_as_clickhouse(body) == Framed(body, 3)
     assert ROWS.split(body) == [b"{}\n", row + b"\n", b"{}\n"]
 
 
@@ -134,3 +126,13 @@ def test_compact_header():
     assert form.frame(b'["a"],["Int8"] [1]\n[\n2]') == Framed(b"[1]\n[2]\n", 2, b'["a"]\n["Int8"]\n')
     with pytest.raises(FramingError, match="needs a row of types"):
         form.frame(b'["a"]')
+
+
+@pytest.mark.parametrize("step", [1, 3, 1000])
+def test_a_file_is_scanned_as_it_is_read(step):
+    """Wherever a read ends, the rows are the same, and a fault is named by its line."""
+    file = io.BytesIO(b" [%s ,\n%s]\n[%s] %s\n{" % (A, B, A, B))
+    scanner = RowScanner(b"", b"{", lambda size: file.read(step))
+    assert [scanner.next_row() for _ in range(4)] == [A, B, A, B]
+    with pytest.raises(FramingError, match=r"^line 4: row 5: .* never closed"):
+        scanner.next_row()

@@ -114,12 +114,14 @@ def check(data):
     if name.startswith("JSON"):
         with patch.object(json_rows, "_WINDOW", data[1] // 8 + 1):
             assert (attempt(form.frame, body), attempt(form.frame_as_clickhouse, body)) == (strict, lenient)
-    if name.startswith("JSON") and strict:
-        assert lenient.rows == strict.rows == strict.data.count(b"\n")
-    # The standard library lets half a surrogate pair pass.
-    if name == "JSONEachRow" and not re.search(rb"\\u[dD]", body):
-        assert (strict and json_objects(strict.data)) == json_objects(body)
-        assert bool(strict) == (json_objects(body) is not None)
+    if name.startswith("JSON") and lenient:
+        assert lenient.rows == strict.rows
+    if name == "JSONEachRow":
+        objects = json_objects(body)
+        assert (strict and json_objects(strict.data)) == objects
+        # The standard library lets half a surrogate pair pass.
+        if objects and not re.search(rb"\\u[dD]", body):
+            assert strict.rows == strict.data.count(b"\n") == len(objects)
     if name in ("CSV", "TSV") and not re.search(rb"(?:^|\n)\r[^\n]", text := body.removeprefix(BOM)):
         text += b"\n" if text and not text.endswith(b"\n") else b""
         assert (strict and strict.rows) == (csv_rows if name == "CSV" else tsv_rows)(text)

@@ -138,13 +138,11 @@ def test_a_body_may_have_no_rows(body):
 @pytest.mark.parametrize(
     ("body", "remedy"),
     [
-        (b'{"price": NaN}', '"nan" and "inf" in quotes'),
-        (b'{"price": -Infinity}', '"nan" and "inf" in quotes'),
         (b"\x1f\x8b\x08", "Content-Encoding"),
         (b"id12", "--data-binary"),
     ],
 )
 def test_the_usual_slips_of_a_sender_are_given_their_remedy(body, remedy):
-    """Python's NaN, a compressed file that does not say so, and a file whose lines curl -d has joined."""
+    """A compressed file that does not say so, and a file whose lines curl -d has joined."""
     with pytest.raises(FramingError, match=remedy):
         load(body)

@@ -45,6 +45,7 @@ def check_value(type_name, value, **options):
         ("Float64", '"1.234"', {}, "1.234"),
         ("Float64", '"0,125"', {}, "0.125"),
         ("Float64", '"-Infinity"', {}, '"-inf"'),
+        ("Float64", "NaN", {}, '"nan"'),
         ("Float32", "1" + "0" * 20, {}, "1" + "0" * 20),
         ("Nullable(UInt8)", '"NULL"', {}, "null"),
         ("Nullable(String)", '"NULL"', {}, '"NULL"'),
@@ -213,3 +214,27 @@ def test_clean_is_as_safe_as_frame_and_check(extra):
             assert clean == framed
             assert checker.check(framed).data is framed.data
     assert passed > 300
+
+
+@pytest.mark.parametrize(
+    ("row", "said"),
+    [
+        (rb'{"s":"cut \ud83d"}', r"\ud83d is a lone surrogate"),
+        (rb'{"s":"\ude00 cut"}', r"\ude00 is a lone surrogate"),
+        (b'{"s":"cut \xc3"}', "expected UTF-8; its byte 10 is not"),
+        (b'{"s":"two\nlines"}', "Invalid control character"),
+        (rb'{"s":"C:\dir"}', "Invalid \\escape"),
+        (b'{"n":1,}', "valid JSON"),
+        (b"{'n':1}", "double quotes"),
+        (b'{"n":NaN}', 'column "n" got NaN'),
+        (b'{"s":' + b"[" * 2000 + b"]" * 2000 + b"}", "at most 256 levels"),
+    ],
+    ids=range(9),
+)
+def test_a_fault_in_one_row_costs_only_that_row(row, said):
+    """It is rejected with its own bytes and the cause, and its neighbours pass."""
+    good = b'{"n":1,"s":"ok"}\n'
+    checked = check(good + row + b"\n" + good, [Column("n", "UInt8"), Column("s", "String")])
+    [reject] = checked.rejects
+    assert (checked.data, reject.index, reject.record) == (good * 2, 1, row + b"\n")
+    assert said in reject.error
