@@ -30,7 +30,7 @@ from sidecar.limiter import MemoryLimiter
 from sidecar.logs import Throttle
 from sidecar.metrics import Metrics
 from sidecar.model import UserError
-from sidecar.plugin_host.plugins import Plan, Plugins
+from sidecar.plugin_host.plugins import PluginPlan, Plugins
 from sidecar.plugin_host.services import Services
 from sidecar.queue.errors import NatsAway
 from sidecar.queue.members import Member
@@ -170,12 +170,12 @@ class Sidecar:
             memory=memory,
         )
 
-    async def _stay_connected(self, plan: Plan) -> None:
+    async def _stay_connected(self, plan: PluginPlan) -> None:
         while True:
             await asyncio.sleep(_RETRY_SECONDS)
             await self._connect(plan)
 
-    async def _connect(self, plan: Plan) -> None:
+    async def _connect(self, plan: PluginPlan) -> None:
         """One try at whatever is not done yet. Until the first success, a fault in the settings is fatal."""
         context, connection = self.context, self.context.namespace.connection
         try:
@@ -189,7 +189,7 @@ class Sidecar:
             if self._complaints.allows():
                 log.warning("waiting for NATS; inserts get 503 meanwhile", error=str(error))
 
-    async def _open(self, plan: Plan) -> None:
+    async def _open(self, plan: PluginPlan) -> None:
         context, namespace = self.context, self.context.namespace
         await namespace.state.create()
         await namespace.members.beat()  # to be seen by a sidecar that starts now with another ClickHouse

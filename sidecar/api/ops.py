@@ -130,10 +130,12 @@ class Ops:
 
     async def reload(self, request: web.Request) -> web.Response:
         parameters(request, "dry_run")
-        report = await self._context.reloader.reload(dry_run=flag(request, "dry_run"))
+        dry_run = flag(request, "dry_run")
+        report = await self._context.reloader.reload(dry_run=dry_run)
+        findings = [{"severity": found.severity, "message": found.message} for found in report.findings]
         return json_reply(
-            {"adopted": report.adopted, "valid": report.valid, "findings": report.findings},
-            200 if report.valid else 422,
+            {"adopted": report.ok and not dry_run, "valid": report.ok, "findings": findings},
+            200 if report.ok else 422,
         )
 
     async def pause(self, request: web.Request) -> web.Response:

@@ -1,4 +1,4 @@
-"""The `sidecar` command. A file a group of commands, which import what is heavy only when they run."""
+"""The `sidecar` command. Each file holds a group of commands, which defer their slow imports."""
 
 import sys
 from typing import Any
@@ -12,7 +12,7 @@ from sidecar.model import UserError
 _INTERRUPTED = 130
 
 
-class _Group(click.Group):
+class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         """A user's mistake gets its message and no traceback."""
         try:
@@ -35,7 +35,7 @@ class _Group(click.Group):
 
 
 @click.group(
-    cls=_Group,
+    cls=_Commands,
     commands=[
         *(serve.serve, serve.dev, check.check, send.send, dlq.dlq),
         *(status.status, status.plugins, status.reload),

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from sidecar.cli.remote import Away, Ops, json_option, tenant_option, with_ops
+from sidecar.cli.remote import Away, OpsClient, json_option, tenant_option, with_ops
 from sidecar.cli.text import Parsed, plain, print_json, report, rows, say
 from sidecar.model import Reason, UserError
 from sidecar.units import Duration
@@ -33,7 +33,7 @@ def _moment(text: str) -> datetime:
 
 
 def _with_filters(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the options that choose letters, and passes the command an `Ops` and those `filters`."""
+    """Adds the options that choose letters, and passes the command an `OpsClient` and those `filters`."""
 
     @with_ops
     @tenant_option
@@ -48,7 +48,7 @@ def _with_filters(command: Callable[..., None]) -> Callable[..., None]:
     )
     @click.option("--id", multiple=True, metavar="ID", help="May be repeated.")
     @functools.wraps(command)
-    def filtered(ops: Ops, **options: Any) -> None:
+    def filtered(ops: OpsClient, **options: Any) -> None:
         names = ("tenant", "table", "reason", "code", "since", "until", "id")
         filters = {name: options.pop(name) for name in names}
         command(ops, filters, **options)
@@ -64,7 +64,7 @@ def dlq() -> None:
 @dlq.command()
 @_with_filters
 @json_option
-def stats(ops: Ops, filters: Json, as_json: bool) -> None:
+def stats(ops: OpsClient, filters: Json, as_json: bool) -> None:
     """Count their rows, by table."""
     reply = ops.call("GET", "dlq/stats", "total", **filters)
     if as_json:
@@ -80,7 +80,7 @@ def stats(ops: Ops, filters: Json, as_json: bool) -> None:
     "--limit", type=click.IntRange(0), default=20, show_default=True, metavar="N", help="0 for all."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object a line.")
-def list_(ops: Ops, filters: Json, limit: int, as_json: bool) -> None:
+def list_(ops: OpsClient, filters: Json, limit: int, as_json: bool) -> None:
     """List them, by table and then from the oldest."""
     from sidecar.cli import views
 
@@ -102,7 +102,7 @@ def list_(ops: Ops, filters: Json, limit: int, as_json: bool) -> None:
 @tenant_option
 @json_option
 @with_ops
-def show(ops: Ops, letter_id: str, tenant: str, as_json: bool) -> None:
+def show(ops: OpsClient, letter_id: str, tenant: str, as_json: bool) -> None:
     """Show one in full."""
     if not (letter := next(_letters(ops, {"tenant": tenant, "id": letter_id}, 1), None)):
         raise UserError(f"tenant {tenant} has no dead letter {letter_id}: `sidecar dlq list` gives the ids")
@@ -124,7 +124,7 @@ def show(ops: Ops, letter_id: str, tenant: str, as_json: bool) -> None:
     type=click.Path(file_okay=False, path_type=Path),
     help="Write a file for each table and shape into this new or empty folder.",
 )
-def export(ops: Ops, filters: Json, output: Path | None, split: Path | None) -> None:
+def export(ops: OpsClient, filters: Json, output: Path | None, split: Path | None) -> None:
     """Write their rows' exact bytes, to mend and send again.
 
     The letters stay until `sidecar dlq purge`.
@@ -144,7 +144,7 @@ def export(ops: Ops, filters: Json, output: Path | None, split: Path | None) -> 
 @_with_filters
 @click.option("--dry-run", is_flag=True, help="Count them, and replay none.")
 @click.option("--wait/--no-wait", default=True, help="Follow the replay, which goes on either way.")
-def replay(ops: Ops, filters: Json, dry_run: bool, wait: bool) -> None:
+def replay(ops: OpsClient, filters: Json, dry_run: bool, wait: bool) -> None:
     """Send them to their tables again."""
     reply = ops.call("POST", "dlq/replay", "queued", **filters, dry_run=dry_run)
     _show_counts(reply["tables"])
@@ -162,7 +162,7 @@ def replay(ops: Ops, filters: Json, dry_run: bool, wait: bool) -> None:
 @_with_filters
 @click.option("--dry-run", is_flag=True, help="Count them, and delete none.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
-def purge(ops: Ops, filters: Json, dry_run: bool, yes: bool) -> None:
+def purge(ops: OpsClient, filters: Json, dry_run: bool, yes: bool) -> None:
     """Delete them for good."""
     if dry_run or not yes:
         # Letters that arrive while the question is open were not asked about.
@@ -181,8 +181,8 @@ def purge(ops: Ops, filters: Json, dry_run: bool, yes: bool) -> None:
     _require_whole(reply)
 
 
-def _letters(ops: Ops, filters: Json, page: int) -> Iterator[Json]:
-    """Raises after the last if some could not be read."""
+def _letters(ops: OpsClient, filters: Json, page: int) -> Iterator[Json]:
+    """Yields every page's letters, and raises at the end if the store could not be read."""
     following, trouble = None, Json()
     while True:
         reply = ops.call("GET", "dlq", "dead_letters", **filters, limit=page, next=following)
@@ -206,7 +206,7 @@ def _show_counts(tables: dict[str, int]) -> None:
     views.show(views.table(("Table", ">Rows"), lines) if lines else _NONE)
 
 
-def _follow(ops: Ops, tenant: str, tables: dict[str, int]) -> None:
+def _follow(ops: OpsClient, tenant: str, tables: dict[str, int]) -> None:
     """Returns when no replay is left for these tables. Says once what holds one up."""
     from sidecar.cli import views
 

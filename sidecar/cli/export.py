@@ -18,7 +18,7 @@ from sidecar.model import UserError
 Letter = Mapping[str, Any]
 
 
-class _Sort(NamedTuple):
+class _FileKind(NamedTuple):
     """Rows can share a file only if all of this is equal."""
 
     table: str
@@ -34,16 +34,16 @@ class _Sort(NamedTuple):
 
 
 def to_file(letters: Iterable[Letter], path: Path | None) -> None:
-    """Writes nothing unless all the letters could be read and are of one sort."""
+    """Writes nothing unless all the letters could be read and fit in one file."""
     first, tally = None, Counter[bool]()
     with tempfile.TemporaryFile() as spool:
         for letter in letters:
-            sort = _sort(letter)
+            sort = _file_kind(letter)
             if not first:
                 first = sort
                 spool.write(sort.header)
             if sort != first:
-                what = next(name for name in _Sort._fields if getattr(sort, name) != getattr(first, name))
+                what = next(name for name in _FileKind._fields if getattr(sort, name) != getattr(first, name))
                 raise UserError(
                     f"these letters cannot share a file, as they differ in {what}: {first}, and {sort}. "
                     "Narrow the filters, or give --split FOLDER"
@@ -69,9 +69,9 @@ def to_folder(letters: Iterable[Letter], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.iterdir()):
         raise UserError(f"{folder} is not empty: name a new folder")
-    paths: dict[_Sort, Path] = {}
-    counts, in_doubt = Counter[_Sort](), 0
-    for sort, run in itertools.groupby(letters, _sort):
+    paths: dict[_FileKind, Path] = {}
+    counts, in_doubt = Counter[_FileKind](), 0
+    for sort, run in itertools.groupby(letters, _file_kind):
         name = re.sub(r"[^\w.-]", "_", f"{len(paths) + 1}-{sort.table[:100]}.{sort.format}", flags=re.ASCII)
         with paths.setdefault(sort, folder / name).open("ab") as file:
             if not file.tell():
@@ -85,10 +85,10 @@ def to_folder(letters: Iterable[Letter], folder: Path) -> None:
     _warn_of_doubt(in_doubt)
 
 
-def _sort(letter: Letter) -> _Sort:
+def _file_kind(letter: Letter) -> _FileKind:
     alone = "" if get_format(letter["format"], letter["settings"]).merges else letter["id"]
     settings = tuple(sorted(letter["settings"].items()))
-    return _Sort(
+    return _FileKind(
         letter["table"], letter["format"], letter["columns"], _bytes(letter, "header"), settings, alone
     )
 

@@ -4,7 +4,7 @@ import time
 
 import click
 
-from sidecar.cli.remote import Ops, tenant_option, with_ops
+from sidecar.cli.remote import OpsClient, tenant_option, with_ops
 from sidecar.cli.text import Parsed, lane_name, say
 from sidecar.model import UserError
 from sidecar.units import Duration
@@ -16,7 +16,7 @@ _DRAIN_STEP_SECONDS = 5
 @click.argument("table")
 @tenant_option
 @with_ops
-def pause(ops: Ops, table: str, tenant: str) -> None:
+def pause(ops: OpsClient, table: str, tenant: str) -> None:
     """Stop a table's delivery, while intake goes on.
 
     It returns once no insert is under way, and lasts through restarts until `sidecar resume`.
@@ -29,7 +29,7 @@ def pause(ops: Ops, table: str, tenant: str) -> None:
 @click.argument("table")
 @tenant_option
 @with_ops
-def resume(ops: Ops, table: str, tenant: str) -> None:
+def resume(ops: OpsClient, table: str, tenant: str) -> None:
     """End a pause, or make a failing table try again now."""
     say(f"Delivery to {_order(ops, 'resume', table, tenant, 'delivery has not started again')} goes on.")
 
@@ -38,7 +38,7 @@ def resume(ops: Ops, table: str, tenant: str) -> None:
 @click.argument("table")
 @tenant_option
 @with_ops
-def skip(ops: Ops, table: str, tenant: str) -> None:
+def skip(ops: OpsClient, table: str, tenant: str) -> None:
     """Send a table's stuck batch to the dead letters."""
     name = _order(
         ops, "skip", table, tenant, "the batch is still there, perhaps as the dead letters are full"
@@ -46,7 +46,7 @@ def skip(ops: Ops, table: str, tenant: str) -> None:
     say(f"{name} is past its stuck batch: see `sidecar dlq list --reason skipped`.")
 
 
-def _order(ops: Ops, route: str, table: str, tenant: str, doubt: str) -> str:
+def _order(ops: OpsClient, route: str, table: str, tenant: str, doubt: str) -> str:
     reply = ops.call("POST", route, "confirmed", table=table, tenant=tenant)
     if not reply["confirmed"]:
         raise UserError(
@@ -63,7 +63,7 @@ def _seconds(text: str) -> Duration:
 @click.command()
 @click.option("--timeout", type=Parsed("duration", _seconds), default="1m", show_default=True)
 @with_ops
-def drain(ops: Ops, timeout: Duration) -> None:
+def drain(ops: OpsClient, timeout: Duration) -> None:
     """Wait until NATS holds no row, so that its store can go.
 
     Intake is not stopped, so stop the writers first. Fails if anything is still held at the timeout.

@@ -79,7 +79,7 @@ class Endpoint:
         return Reply(status, {})
 
 
-class Ops(Endpoint):
+class OpsClient(Endpoint):
     def call(self, method: str, route: str, expect: str, **query: Any) -> dict[str, Any]:
         """The reply of /v1/ops/`route`, which has the field `expect`. Raises `UserError` for any other."""
         hint = "--ops or SIDECAR_OPS must name a running sidecar's server.ops_listen"
@@ -109,9 +109,9 @@ def read_secret(file: Path | None, *variables: str) -> str:
     return file.read_text(errors="replace").strip()
 
 
-def connect(url: str, token_file: Path | None) -> Ops:
+def connect(url: str, token_file: Path | None) -> OpsClient:
     # The server's own variables serve too, so a command run in its container needs no options.
-    return Ops(url, read_secret(token_file, "SIDECAR_OPS_TOKEN", "SIDECAR_SERVER__OPS_TOKEN"))
+    return OpsClient(url, read_secret(token_file, "SIDECAR_OPS_TOKEN", "SIDECAR_SERVER__OPS_TOKEN"))
 
 
 token_option = click.option(
@@ -125,7 +125,7 @@ tenant_option = click.option("--tenant", default="default", show_default=True, m
 
 
 def with_ops(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds `--ops` and `--token-file`, and passes the command an `Ops`."""
+    """Adds `--ops` and `--token-file`, and passes the command an `OpsClient`."""
 
     @click.option(
         "--ops",

@@ -92,7 +92,7 @@ async def _run(source: Source, started: Callable[[Sidecar], Awaitable[None]] | N
                 if sidecar.context.opened:
                     await sidecar.context.reloader.reload()
 
-        # Requests wait for their fsync and so survive collections, which would be frequent and in vain.
+        # Requests that wait for an fsync are not garbage, so frequent collections would free nothing.
         gc.freeze()
         gc.set_threshold(20_000)
         if started:

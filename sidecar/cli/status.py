@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from sidecar.cli.remote import Away, Ops, json_option, with_ops
+from sidecar.cli.remote import Away, OpsClient, json_option, with_ops
 from sidecar.cli.text import print_json, report, say
 
 _WATCH_SECONDS = 1
@@ -17,7 +17,7 @@ _WATCH_SECONDS = 1
 @click.option("--watch", is_flag=True, help="Refresh every second, until Ctrl-C.")
 @json_option
 @with_ops
-def status(ops: Ops, watch: bool, as_json: bool) -> None:
+def status(ops: OpsClient, watch: bool, as_json: bool) -> None:
     """Show each table's state, backlog and dead letters."""
     first = {"tables": ops.lanes()}
     if as_json:
@@ -39,7 +39,7 @@ def status(ops: Ops, watch: bool, as_json: bool) -> None:
         sys.stdout.flush()
 
 
-def _watch(ops: Ops, state: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _watch(ops: OpsClient, state: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Never ends: a sidecar that is away is one more state to show."""
     while True:
         yield state
@@ -53,7 +53,7 @@ def _watch(ops: Ops, state: dict[str, Any]) -> Iterator[dict[str, Any]]:
 @click.command()
 @json_option
 @with_ops
-def plugins(ops: Ops, as_json: bool) -> None:
+def plugins(ops: OpsClient, as_json: bool) -> None:
     """Show the plugins that are installed, and which are on."""
     reply = ops.call("GET", "plugins", "plugins")
     if as_json:
@@ -77,7 +77,7 @@ def plugins(ops: Ops, as_json: bool) -> None:
 @click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 @json_option
 @with_ops
-def reload(ops: Ops, dry_run: bool, as_json: bool) -> None:
+def reload(ops: OpsClient, dry_run: bool, as_json: bool) -> None:
     """Make a running sidecar read its settings again."""
     reply = ops.call("POST", "reload", "adopted", dry_run=dry_run)
     if as_json:

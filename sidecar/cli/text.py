@@ -1,4 +1,4 @@
-"""Words for the terminal. Whatever a user or a server wrote is shown, never obeyed."""
+"""Text for the terminal. Control characters that a user or a server wrote are escaped."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping

@@ -4,18 +4,17 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import structlog
 
 from sidecar.clickhouse.client import tls_context
 from sidecar.control import changes, destinations
+from sidecar.control.check.findings import Finding, Report, Severity
 from sidecar.control.resize import Decision, Resizer
 from sidecar.model import UserError
 from sidecar.plugin import Allow, Defer, Refuse
-from sidecar.plugin_host.plugins import Plan, Plugins
+from sidecar.plugin_host.plugins import PluginPlan, Plugins
 from sidecar.plugin_host.services import Services
 from sidecar.queue.errors import NatsAway
 from sidecar.queue.namespace import Namespace
@@ -30,19 +29,8 @@ _WATCH_SECONDS = 0.5
 _ASK_AGAIN_SECONDS = 2
 
 
-@dataclass(frozen=True)
-class Finding:
-    severity: Literal["info", "warning", "error"]
-    message: str
-
-
-@dataclass(frozen=True)
-class Report:
-    adopted: bool
-    findings: list[Finding]
-    valid: bool = True
-    """Whether the settings were, or in a dry run would be, adopted."""
-    retry: bool = False
+def _finding(severity: Severity, message: str) -> Finding:
+    return Finding(severity, "settings", message)
 
 
 class Reloader:
@@ -65,9 +53,10 @@ class Reloader:
         self._lock = asyncio.Lock()
         self._plugin_files: frozenset[Path] = frozenset()
         self._read = self._contents()
+        self._nats_was_away = False
 
-    async def start(self, plan: Plan) -> None:
-        """The same steps as a reload, but a refusal only keeps the old budget."""
+    async def start(self, plan: PluginPlan) -> None:
+        """Takes the steps of a reload, except that a refused budget does not stop the start."""
         settings = self._tenants.settings
         await destinations.check(self._namespace, settings)
         await destinations.remember(self._namespace, settings)
@@ -80,17 +69,18 @@ class Reloader:
             self._log(await self._resize(decision))
 
     async def reload(self, *, dry_run: bool = False) -> Report:
+        """The report is `ok` if the settings were adopted or, in a dry run, would be."""
         async with self._lock:
             if not dry_run:
                 self._read = self._contents()
             try:
                 report = await self._reload(dry_run)
             except (UserError, NatsAway) as error:
-                finding = Finding("error", f"{error}. Nothing was changed")
-                report = Report(False, [finding], valid=False, retry=isinstance(error, NatsAway))
+                report = Report(False, [_finding("error", f"{error}. Nothing was changed")])
+                self._nats_was_away = isinstance(error, NatsAway)
         if not dry_run:
-            self._services.metrics.reloads.labels("adopted" if report.adopted else "rejected").inc()
-            self._services.metrics.settings_rejected.set(not report.adopted)
+            self._services.metrics.reloads.labels("adopted" if report.ok else "rejected").inc()
+            self._services.metrics.settings_rejected.set(not report.ok)
             self._log(report.findings)
         return report
 
@@ -100,12 +90,12 @@ class Reloader:
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             now = self._contents()
-            # The same twice running, so that a file is not read while it is half written.
+            # Two looks in a row must agree, so that a file is not loaded while it is half written.
             if now == before and (now != self._read or (unreadable and self._is_readable())):
                 report = await self.reload()
                 # The new settings may name a secret's file that is yet to come, and so is not watched.
-                unreadable = not report.valid and not self._is_readable()
-                if report.retry:
+                unreadable = not report.ok and not self._is_readable()
+                if not report.ok and self._nats_was_away:
                     self._read = {}
                     await asyncio.sleep(_ASK_AGAIN_SECONDS)
             before = now
@@ -141,29 +131,29 @@ class Reloader:
             raise UserError("; ".join(f"refused: {d.subject} ({d.verdict.reason})" for d in refused))
 
         did = "would adopt" if dry_run else "adopted"
-        findings = [Finding("warning", f"{name} needs a restart: the running value stays") for name in fixed]
+        findings = [_finding("warning", f"{name} needs a restart: the running value stays") for name in fixed]
         if names := changes.differences(old, new):
-            findings.append(Finding("info", f"{did}: {', '.join(names)}"))
+            findings.append(_finding("info", f"{did}: {', '.join(names)}"))
         for name in old.tenants.keys() - new.tenants.keys():
             if any(lane.has_backlog for lane in self._namespace.existing(name)):
                 findings.append(
-                    Finding(
+                    _finding(
                         "warning", f"tenant {name} has rows waiting: they are kept until it is added again"
                     )
                 )
         changed = self._plugins.changes(plan)
         if dry_run:
-            findings += (finding for decision in decisions for finding in _tell(decision, None))
+            findings += (finding for decision in decisions for finding in _describe_resize(decision, None))
         else:
             findings += await self._adopt(new, plan, decisions)
         for name in changed:
             if name not in plan.plugins:
-                findings.append(Finding("info", f"{did}: plugin {name} is off"))
+                findings.append(_finding("info", f"{did}: plugin {name} is off"))
             elif name in (would_run if dry_run else self._plugins.running):
-                findings.append(Finding("info", f"{did}: plugin {name} is on, with its new settings"))
-        return Report(not dry_run, findings or [Finding("info", "nothing has changed")])
+                findings.append(_finding("info", f"{did}: plugin {name} is on, with its new settings"))
+        return Report(True, findings or [_finding("info", "nothing has changed")])
 
-    async def _adopt(self, new: Settings, plan: Plan, decisions: list[Decision]) -> list[Finding]:
+    async def _adopt(self, new: Settings, plan: PluginPlan, decisions: list[Decision]) -> list[Finding]:
         await destinations.remember(self._namespace, new)
         for decision in decisions:
             if not decision.event.old:  # a new tenant needs its budget before its first request
@@ -174,7 +164,7 @@ class Reloader:
             path: data for path, data in self._read.items() if path in new.files | plan.files
         }
         findings = [
-            Finding("error", f"{fault}: it is off")
+            _finding("error", f"{fault}: it is off")
             for fault in await self._plugins.switch(plan, self._services)
         ]
         self._adopted(new)
@@ -183,12 +173,12 @@ class Reloader:
                 findings += await self._resize(decision)
             except (NatsAway, UserError) as error:
                 findings.append(
-                    Finding("error", f"may not be applied: {decision.subject}. Reload again ({error})")
+                    _finding("error", f"may not be applied: {decision.subject}. Reload again ({error})")
                 )
         return findings
 
     async def _resize(self, decision: Decision) -> list[Finding]:
-        return _tell(decision, await self._resizer.apply(decision, self._plugins))
+        return _describe_resize(decision, await self._resizer.apply(decision, self._plugins))
 
     def _is_readable(self) -> bool:
         try:
@@ -209,7 +199,7 @@ class Reloader:
             getattr(log, finding.severity)("settings", finding=finding.message)
 
 
-def _tell(decision: Decision, deleted: int | None) -> list[Finding]:
+def _describe_resize(decision: Decision, deleted: int | None) -> list[Finding]:
     """`deleted` is None in a dry run."""
     event, verdict, dry_run = decision.event, decision.verdict, deleted is None
     if event.old in (0, event.new):
@@ -218,16 +208,16 @@ def _tell(decision: Decision, deleted: int | None) -> list[Finding]:
         did, would = (
             ("deferred", "would defer") if isinstance(verdict, Defer) else ("ignored", "would ignore")
         )
-        return [Finding("warning", f"{would if dry_run else did}: {decision.subject} ({verdict.reason})")]
+        return [_finding("warning", f"{would if dry_run else did}: {decision.subject} ({verdict.reason})")]
     message = f"{'would adopt' if dry_run else 'adopted'}: {decision.subject}"
     if rows := event.would_delete if dry_run else deleted:
         deletes = "would delete" if dry_run else "deleted"
-        return [Finding("warning", f"{message}, which {deletes} {rows} dead letters")]
+        return [_finding("warning", f"{message}, which {deletes} {rows} dead letters")]
     if event.held > event.new:
         waits = (
             "inserts get 503 until delivery has made room"
             if event.budget == "queue"
             else "no more fit for now"
         )
-        return [Finding("warning", f"{message}. The {Size(event.held)} held are kept, and {waits}")]
-    return [Finding("info", message)]
+        return [_finding("warning", f"{message}. The {Size(event.held)} held are kept, and {waits}")]
+    return [_finding("info", message)]

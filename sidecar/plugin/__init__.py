@@ -1,5 +1,6 @@
 """All that a plugin may import. docs/plugins/hooks.md is the reference."""
 
+from sidecar.clickhouse import codes
 from sidecar.model import (
     ClickHouseError,
     DeadLetter,
@@ -46,6 +47,7 @@ __all__ = [
     "Store",
     "Table",
     "UserError",
+    "codes",
     "hookimpl",
     "quote_name",
     "quote_string",

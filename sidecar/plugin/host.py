@@ -30,7 +30,7 @@ class ClickHouse(Protocol):
 
 
 class Store(Protocol):
-    """The dead letters' home. They reach it through its plugin's `on_dead_letter`.
+    """Where dead letters are kept for good. They reach it through its plugin's `on_dead_letter`.
 
     It must keep one letter for each `position`, however often it is handed over, and give back every field
     unchanged. Each method must see all that returned before it began.
@@ -84,4 +84,4 @@ class Host(Protocol):
         """Keeps a JSON value, of up to about 1 MB, across restarts. It is no place for secrets."""
 
     def add_store(self, store: Store) -> None:
-        """Makes this plugin the dead letters' home. Only one enabled plugin may."""
+        """Makes this plugin the store of dead letters. Only one enabled plugin may."""

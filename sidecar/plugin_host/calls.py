@@ -1,4 +1,4 @@
-"""Runs a stranger's code so that raising or hanging costs only that call."""
+"""Runs a plugin's code so that raising or hanging costs only that call."""
 
 import asyncio
 import concurrent.futures
@@ -21,17 +21,17 @@ _MAX_THREADS = 16
 
 
 class PluginFailed(Exception):
-    """Already logged and counted."""
+    """A plugin's call raised or timed out. That has already been logged and counted."""
 
 
-class Caller:
-    """Makes one plugin's calls."""
+class HookCaller:
+    """Calls one plugin's functions under the timeout, and turns every fault into `PluginFailed`."""
 
     def __init__(self, plugin: str, metrics: Metrics, timeout: Callable[[], float]) -> None:
         self._plugin = plugin
         self._metrics = metrics
         self._timeout = timeout
-        self._complaints = Throttle()
+        self._log_throttle = Throttle()
         # Taken for as long as a thread lives, so that a hook that hangs cannot pile threads up.
         self._threads = asyncio.Semaphore(_MAX_THREADS)
 
@@ -56,7 +56,7 @@ class Caller:
         self._metrics.plugin_failures.labels(self._plugin, hook).inc()
         expected = isinstance(error, TimeoutError | ClickHouseError | UserError | NatsAway)
         text = str(error) if expected and str(error) else f"{type(error).__name__}: {error}"
-        if self._complaints.allows(hook):
+        if self._log_throttle.allows(hook):
             log.error(
                 "a plugin failed", plugin=self._plugin, hook=hook, error=text, exc_info=not expected and error
             )
@@ -72,7 +72,7 @@ class Caller:
             raise RuntimeError(f"it raised {error!r}") from None
 
     async def _in_thread(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        """A daemon thread, since a pool's would keep the process from exiting."""
+        """Uses a daemon thread, since a hung thread of a pool would keep the process from exiting."""
         loop = asyncio.get_running_loop()
         future: concurrent.futures.Future[Any] = concurrent.futures.Future()
         future.set_running_or_notify_cancel()

@@ -1,4 +1,4 @@
-"""The enabled plugins as one: what the core calls."""
+"""The enabled plugins, as the rest of the sidecar calls them."""
 
 import asyncio
 import contextlib
@@ -24,6 +24,7 @@ from sidecar.plugin import (
 from sidecar.plugin_host import discovery
 from sidecar.plugin_host.calls import PluginFailed
 from sidecar.plugin_host.discovery import Prepared
+from sidecar.plugin_host.host import PluginHost
 from sidecar.plugin_host.running import Running
 from sidecar.plugin_host.services import Services
 from sidecar.settings import Settings
@@ -34,8 +35,8 @@ _RESIGN_SECONDS = 3
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Plugins that settings call for, checked and ready to be switched to."""
+class PluginPlan:
+    """The plugins that some settings enable, loaded and checked but not started."""
 
     plugins: dict[str, Prepared]
     files: frozenset[Path]
@@ -67,17 +68,17 @@ class Plugins:
         self._asking: set[tuple[str, str, str]] = set()
         self._tasks = Tasks()
 
-    def plan(self, settings: Settings) -> Plan:
+    def plan(self, settings: Settings) -> PluginPlan:
         """Raises `UserError` for a missing name, a misspelt hook or bad settings. Changes nothing."""
         self._installed = discovery.discover(self._given)
         files: set[Path] = set()
         names = discovery.wanted(settings, self._installed)
-        return Plan(
+        return PluginPlan(
             {name: discovery.prepare(self._installed[name], settings, files) for name in names},
             frozenset(files),
         )
 
-    def changes(self, plan: Plan) -> list[str]:
+    def changes(self, plan: PluginPlan) -> list[str]:
         """The plugins that switching would start, stop or set up again."""
         names = dict.fromkeys((*self.running, *plan.plugins))
         same = {
@@ -85,13 +86,13 @@ class Plugins:
         }
         return [name for name in names if name not in same]
 
-    async def switch(self, plan: Plan, services: Services) -> list[Exception]:
-        """Returns what went wrong in `setup`, whose plugin stays off. A `UserError` is the operator's."""
+    async def switch(self, plan: PluginPlan, services: Services) -> list[Exception]:
+        """Starts and stops plugins to match `plan`. Returns the errors of `setup`, whose plugins stay off."""
         faults: list[Exception] = []
         self._broken = {}
-        # Those that go come first, so that one store can take another's place.
+        # Plugins that are turned off stop first, so that one store can replace another.
         for name in sorted(self.changes(plan), key=lambda name: name in plan.plugins):
-            # It stays listed meanwhile, so that no dead letters leave NATS behind its back.
+            # It stays in `running` meanwhile, so that NATS keeps the dead letters that it has yet to get.
             if old := self.running.get(name):
                 await old.stop()
             if name not in plan.plugins:
@@ -104,9 +105,9 @@ class Plugins:
     async def trial(self, settings: Settings, services: Services) -> AsyncIterator["Plugins"]:
         """The plugins as they would be under `settings`, to be asked about a reload that may not happen.
 
-        Those that would change are set up a second time, beside the running ones, without their tasks. One
-        that is a module cannot be, so it answers as it is. Raises `UserError` if a `setup` fails, unless
-        that plugin is broken already: it must not stand in the way of every reload.
+        A plugin whose settings would change gets a second instance, which runs no tasks. A plugin that is
+        a module has only one instance, so the running one answers. Raises `UserError` if a `setup` fails,
+        unless that plugin was broken already, since it would then block every reload.
         """
         trial, plan = Plugins(self._given), self.plan(settings)
         changed = self.changes(plan)
@@ -131,7 +132,7 @@ class Plugins:
     async def _start(self, prepared: Prepared, services: Services) -> Exception | None:
         plugin = Running(prepared, services)
         try:
-            await plugin.start()
+            await plugin.start(PluginHost(plugin, services))
             self._check_store(plugin)
         except (PluginFailed, UserError) as error:
             await plugin.stop()
@@ -170,21 +171,21 @@ class Plugins:
 
     @property
     def observers(self) -> list[Running]:
-        """Those that take dead letters without being their home."""
+        """The plugins that are handed dead letters, apart from the store."""
         return [plugin for plugin in self._with("on_dead_letter") if not plugin.store]
 
     def insert_error(self, event: InsertError) -> None:
         for plugin in self._with("on_insert_error"):
             plugin.notify(event)
 
-    def backoff_open(self, event: BackoffOpen, heed: Callable[[str, Park | None], None]) -> None:
-        """Asks in the background, so that a plugin that hangs delays neither a retry nor another."""
+    def backoff_open(self, event: BackoffOpen, on_answer: Callable[[str, Park | None], None]) -> None:
+        """Asks in the background, so that a plugin that hangs delays no retry and no other plugin."""
 
         async def ask(plugin: Running, key: tuple[str, str, str]) -> None:
             try:
-                heed(plugin.name, await self._ask(plugin, "on_backoff_open", event, (Park,)))
+                on_answer(plugin.name, await self._ask(plugin, "on_backoff_open", event, (Park,)))
             except PluginFailed:
-                heed(plugin.name, None)
+                on_answer(plugin.name, None)
             finally:
                 self._asking.discard(key)
 

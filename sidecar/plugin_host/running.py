@@ -1,4 +1,4 @@
-"""One plugin from `setup` to stop. This is the `Host` that it is given."""
+"""One plugin from `setup` to stop: its hooks, tasks and metrics."""
 
 import asyncio
 import contextlib
@@ -6,13 +6,11 @@ import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
-import structlog
 from prometheus_client import Counter, Gauge
-from structlog.typing import FilteringBoundLogger
 
 from sidecar.model import UserError
-from sidecar.plugin import ClickHouse, InsertError, LaneStatus, Store
-from sidecar.plugin_host.calls import Caller, PluginFailed
+from sidecar.plugin import Host, InsertError, Store
+from sidecar.plugin_host.calls import HookCaller, PluginFailed
 from sidecar.plugin_host.discovery import Prepared
 from sidecar.plugin_host.services import Services
 from sidecar.tasks import Tasks, cancel
@@ -28,22 +26,20 @@ class Running:
         self.instance = prepared.instance
         self.hooks = prepared.hooks
         self.settings = prepared.settings
-        self.namespace = services.namespace.name
-        self.log: FilteringBoundLogger = structlog.get_logger().bind(plugin=self.name)
         self.store: Store | None = None
-        self.caller = Caller(self.name, services.metrics, services.timeout)
+        self.closers: list[Callable[[], Awaitable[None]]] = []
+        self.caller = HookCaller(self.name, services.metrics, services.timeout)
         self._services = services
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
         self._singletons = Tasks()
         self._errors: asyncio.Queue[InsertError] = asyncio.Queue(_WAITING_EVENTS)
         self._collectors: list[Counter | Gauge] = []
-        self._closers: list[Callable[[], Awaitable[None]]] = []
         self._stopped = self._has_singletons = False
 
-    async def start(self) -> None:
+    async def start(self, host: Host) -> None:
         if "setup" in self.hooks:
-            await self.call("setup", self)
+            await self.call("setup", host)
         if "on_insert_error" in self.hooks:
             self._tasks.spawn(self._pass_errors(), f"{self.name} on_insert_error")
 
@@ -52,14 +48,14 @@ class Running:
         with contextlib.suppress(PluginFailed):
             await self.caller.call("stop", self._tasks.stop)
         await self.resign()
-        while self._closers:
+        while self.closers:
             with contextlib.suppress(PluginFailed):
-                await self.caller.call("stop", self._closers.pop())
+                await self.caller.call("stop", self.closers.pop())
         while self._collectors:
             self._services.metrics.registry.unregister(self._collectors.pop())
 
     async def resign(self) -> None:
-        """Ends its singletons, and only then lets another sidecar start them."""
+        """Ends the plugin's singleton tasks, and only then releases the lease that lets it run them."""
         if self._has_singletons:
             with contextlib.suppress(PluginFailed):
                 await self.caller.call("stop", self._singletons.stop)
@@ -72,24 +68,11 @@ class Running:
         )
 
     def notify(self, event: InsertError) -> None:
+        """Queues the event for `on_insert_error`, or drops it if the plugin is too far behind."""
         try:
             self._errors.put_nowait(event)
         except asyncio.QueueFull:
             self._services.metrics.plugin_events_dropped.labels(self.name).inc()
-
-    # The Host protocol. A plain `setup` calls it from its thread.
-
-    def counter(self, name: str, description: str, labels: Sequence[str] = ()) -> Counter:
-        return self._metric(Counter, name, description, labels)
-
-    def gauge(self, name: str, description: str, labels: Sequence[str] = ()) -> Gauge:
-        return self._metric(Gauge, name, description, labels)
-
-    async def status(self) -> Sequence[LaneStatus]:
-        return await self._services.status()
-
-    def clickhouse(self, tenant: str) -> ClickHouse:
-        return self._services.clickhouse(tenant)
 
     def spawn(self, work: Callable[[], Awaitable[None]], *, singleton: bool = False) -> None:
         if inspect.iscoroutine(work):
@@ -107,20 +90,7 @@ class Running:
 
         self._loop.call_soon_threadsafe(start)
 
-    def on_stop(self, close: Callable[[], Awaitable[None]]) -> None:
-        self._closers.append(close)
-
-    async def recall(self) -> Any:
-        return await self._services.recall(self.name)
-
-    async def remember(self, value: Any) -> None:
-        if not self._services.trial:
-            await self._services.remember(self.name, value)
-
-    def add_store(self, store: Store) -> None:
-        self.store = store
-
-    def _metric(self, kind: type[M], name: str, description: str, labels: Sequence[str]) -> M:
+    def add_metric(self, kind: type[M], name: str, description: str, labels: Sequence[str]) -> M:
         metric = kind(f"sidecar_{name}", description, labels, registry=self._services.metrics.registry)
         self._collectors.append(metric)
         return metric
@@ -131,6 +101,7 @@ class Running:
                 await self.call("on_insert_error", await self._errors.get())
 
     async def _supervise(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Runs `work` until it returns, and again after each failure."""
         pause = 0.25
         while True:
             try:
@@ -145,6 +116,7 @@ class Running:
             pause = min(pause * 2, 10)
 
     async def _lead(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Runs `work` whenever this sidecar holds the plugin's lease."""
         while True:
             while not await self._services.leads(self.name, leading=False):  # noqa: ASYNC110
                 await asyncio.sleep(0.5)

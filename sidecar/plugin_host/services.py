@@ -1,10 +1,11 @@
-"""What the rest of the sidecar lends to plugins."""
+"""The parts of the sidecar that stand behind every plugin's `Host`."""
 
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sidecar.clickhouse.client import Client
 from sidecar.metrics import Metrics
 from sidecar.model import UserError
 from sidecar.plugin import ClickHouse, LaneStatus
@@ -13,7 +14,8 @@ from sidecar.queue.members import choose
 from sidecar.queue.namespace import Namespace
 from sidecar.queue.records import Lease
 from sidecar.queue.state import Record
-from sidecar.tenants import Tenant, Tenants
+from sidecar.settings import ClickHouseSettings
+from sidecar.tenants import Tenants
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class Services:
     def clickhouse(self, tenant: str) -> ClickHouse:
         if tenant not in self.tenants.by_name:
             raise UserError(f"there is no tenant {tenant}")
-        return _Lent(self.tenants.by_name[tenant])
+        own = self.tenants.by_name[tenant]
+        return PluginClickHouse(own.client, own.settings.clickhouse)
 
     async def leads(self, plugin: str, *, leading: bool) -> bool:
         """Whether this sidecar should run a plugin's singletons now. Without NATS, nothing changes."""
@@ -56,13 +59,13 @@ class Services:
         return Record(self.namespace.state, f"plugin.{plugin.encode().hex()}.lease", Lease())
 
 
-class _Lent:
+class PluginClickHouse:
     """A tenant's client without its settings, which hold the password."""
 
-    def __init__(self, tenant: Tenant) -> None:
-        self.database = tenant.settings.clickhouse.database
-        self.replicas = len(tenant.settings.clickhouse.urls)
-        self._client = tenant.client
+    def __init__(self, client: Client, settings: ClickHouseSettings) -> None:
+        self.database = settings.database
+        self.replicas = len(settings.urls)
+        self._client = client
 
     async def query(self, sql: str, settings: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
         return await self._client.query(sql, settings)

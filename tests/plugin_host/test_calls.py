@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from sidecar.metrics import Metrics
-from sidecar.plugin_host.calls import Caller, PluginFailed
+from sidecar.plugin_host.calls import HookCaller, PluginFailed
 from sidecar.testing import eventually
 
 
@@ -24,7 +24,7 @@ async def test_whatever_is_raised_is_contained(error, plain):
 
     metrics = Metrics()
     with pytest.raises(PluginFailed, match="plugin p failed in hook") as caught:
-        await Caller("p", metrics, lambda: 60).call("hook", raises if plain else raises_later)
+        await HookCaller("p", metrics, lambda: 60).call("hook", raises if plain else raises_later)
     assert "no answer" not in str(caught.value)
     assert (
         metrics.registry.get_sample_value("sidecar_plugin_failures_total", {"plugin": "p", "hook": "hook"})
@@ -42,14 +42,14 @@ async def test_a_hook_that_ignores_cancellation_is_left_behind():
                 await released.wait()
 
     with pytest.raises(PluginFailed, match=r"no answer within 0\.01s"):
-        await Caller("p", Metrics(), lambda: 0.01).call("hook", stubborn)
+        await HookCaller("p", Metrics(), lambda: 0.01).call("hook", stubborn)
     released.set()
 
 
 async def test_hung_threads_do_not_pile_up():
     """A plugin has at most 16, and works again once they end."""
     released, seconds = threading.Event(), 0.02
-    caller = Caller("hung", Metrics(), lambda: seconds)
+    caller = HookCaller("hung", Metrics(), lambda: seconds)
     for _ in range(30):
         with pytest.raises(PluginFailed):
             await caller.call("hook", released.wait)

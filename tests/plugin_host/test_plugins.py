@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from sidecar.model import UserError
-from sidecar.plugin import Allow, Defer, Keep, Kind, Park, Refuse, hookimpl
+from sidecar.plugin import Allow, ClickHouse, Defer, Host, Keep, Kind, Park, Refuse, hookimpl
 from sidecar.testing import eventually
 
 
@@ -272,3 +272,15 @@ async def test_the_host_lends_clickhouse_and_status(start_sidecar, database):
     assert [(lane.table, lane.delivered_total) for lane in await host.status()] == [(name, 1)]
     with pytest.raises(UserError, match="no tenant other"):
         host.clickhouse("other")
+
+
+async def test_a_host_has_only_what_the_protocol_names(start_sidecar):
+    """So a plugin cannot come to rely on the sidecar's insides by accident."""
+    hosts = []
+    await start_sidecar(with_plugins={"p": plugin(setup=lambda host: hosts.append(host))})
+
+    def public(thing):
+        return {name for name in dir(thing) if not name.startswith("_")}
+
+    assert public(hosts[0]) == public(Host)
+    assert public(hosts[0].clickhouse("default")) == public(ClickHouse)

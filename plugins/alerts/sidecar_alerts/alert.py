@@ -1,4 +1,4 @@
-"""An alert, and its words."""
+"""An alert: what identifies it, and what is reported with it."""
 
 from typing import Literal, NamedTuple
 

@@ -55,7 +55,7 @@ class Evaluator:
     def _advance(self, lane: LaneStatus, now: float) -> Trend:
         name = lane.tenant, lane.table
         if not (trend := self._trends.get(name)):
-            # At first sight, the letters that nobody has dealt with are news.
+            # When a lane is first seen, the dead letters that it still has count as new.
             before = self._inherited.get(name, max(0, lane.dead_lettered_total - lane.dead_letters))
             trend = Trend(lane, now, self._settings.window, before)
         trend.advance(lane, now)

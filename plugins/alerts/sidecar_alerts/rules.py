@@ -1,4 +1,4 @@
-"""What one sample says for each alert. Pure."""
+"""The rules that turn one sample of the lanes into evidence for alerts. Pure."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +17,7 @@ _STILL_NEAR_FULL = 0.85
 
 
 class Sign(NamedTuple):
-    """Keeps an alert firing. Only a strong one starts it."""
+    """Evidence for an alert. Any sign keeps it firing, but only a strong one makes it start."""
 
     key: Key
     strong: bool

@@ -22,7 +22,7 @@ _REMEMBERED_IN_FULL = 100
 """Of the rest only the names and times are kept, since `remember` takes about 1 MB."""
 
 
-class Memory(msgspec.Struct, frozen=True):
+class SavedState(msgspec.Struct, frozen=True):
     """What lets a restart or another sidecar go on without firing twice or forgetting to resolve."""
 
     firing: list[Alert] = []
@@ -46,9 +46,9 @@ class Watch:
         self._saved: object = None
 
     async def run(self) -> None:
-        memory = msgspec.convert(await self._host.recall() or {}, Memory)
-        self._evaluator = Evaluator(self._settings, memory.firing, dict(memory.totals))
-        self._unsent = memory.unsent if self._settings.webhook_url else []
+        saved = msgspec.convert(await self._host.recall() or {}, SavedState)
+        self._evaluator = Evaluator(self._settings, saved.firing, dict(saved.totals))
+        self._unsent = saved.unsent if self._settings.webhook_url else []
         self._saved = self._outline()
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -140,16 +140,16 @@ class Watch:
         async with self._saving:
             if (outline := self._outline()) != self._saved:
                 firing, totals = self._evaluator.firing.values(), list(self._evaluator.totals.items())
-                memory = Memory(_brief(firing), _brief(self._unsent), totals)
+                saved = SavedState(_brief(firing), _brief(self._unsent), totals)
                 try:
-                    await self._host.remember(msgspec.to_builtins(memory))
+                    await self._host.remember(msgspec.to_builtins(saved))
                     self._saved = outline
                 except Exception as error:  # an alert matters more than the record of it
                     self._host.log.warning("cannot record the alerts; a restart may repeat", error=str(error))
             self._waiting.set(len(self._unsent))
 
     def _outline(self) -> object:
-        """Changes when the memory must be written, and not with each new figure in an alert."""
+        """Changes when the state must be written, and not with each new figure in an alert."""
         return set(self._evaluator.firing), list(self._unsent), self._evaluator.totals
 
 

@@ -23,13 +23,13 @@ _OWN = "[id, position, toString(toUnixTimestamp64Nano(received_at)), rows, base6
 _MAX_BODY = 32 << 20
 
 
-class Body(NamedTuple):
+class InsertBody(NamedTuple):
     gzipped: bytes
     token: str
     """Names exactly the letters inside."""
 
 
-def encode(letters: Iterable[DeadLetter], namespace: str) -> Iterator[Body]:
+def encode(letters: Iterable[DeadLetter], namespace: str) -> Iterator[InsertBody]:
     """Bodies of bounded size, since each row repeats its error and shape."""
 
     @functools.lru_cache(maxsize=64)
@@ -92,9 +92,9 @@ def decode(groups: Iterable[dict[str, Any]]) -> list[DeadLetter]:
     return [found[position] for position in sorted(found)]
 
 
-def _body(lines: list[bytes]) -> Body:
+def _body(lines: list[bytes]) -> InsertBody:
     data = b"".join(lines)
-    return Body(zlib.compress(data, level=1, wbits=31), hashlib.sha256(data).hexdigest())
+    return InsertBody(zlib.compress(data, level=1, wbits=31), hashlib.sha256(data).hexdigest())
 
 
 def _escape(field: bytes) -> bytes:

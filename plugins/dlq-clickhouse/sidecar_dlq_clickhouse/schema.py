@@ -107,7 +107,7 @@ class Existing(Struct, frozen=True):
         return " TTL " in self.engine_full and "'parked'" not in self.engine_full
 
 
-def mend_columns(table: Table, found: Mapping[str, str]) -> str:
+def alter_columns(table: Table, found: Mapping[str, str]) -> str:
     """The ALTER after which these columns would give every letter back unchanged; empty if they do."""
     changes = [
         f"{'MODIFY' if name in found else 'ADD'} COLUMN {name} {kind}"
@@ -119,7 +119,7 @@ def mend_columns(table: Table, found: Mapping[str, str]) -> str:
     return f"ALTER TABLE {quote_table(table)} {', '.join(changes)}" if changes else ""
 
 
-def mend_ttl(table: Table, existing: Existing, ttl: float) -> str:
+def alter_ttl(table: Table, existing: Existing, ttl: float) -> str:
     """The ALTER that gives a table of ours this TTL; empty if it has it, or is not ours."""
     match = re.search(r" TTL toDateTime\(failed_at\) \+ toIntervalSecond\((\d+)\)", existing.engine_full)
     if existing.format != FORMAT or math.ceil(ttl) == (int(match[1]) if match else 0):

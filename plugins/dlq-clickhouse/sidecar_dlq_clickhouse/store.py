@@ -1,4 +1,4 @@
-"""The table as the dead letters' home."""
+"""The `Store` that keeps dead letters in the table."""
 
 import asyncio
 import contextlib
@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sidecar.plugin import ClickHouseError, DeadLetter, Host, Selection, UserError, quote_table
+from sidecar.plugin import ClickHouseError, DeadLetter, Host, Selection, UserError, codes, quote_table
 
-from . import codes, rows
+from . import rows
 from .conditions import between, matching, naming
-from .upkeep import Upkeep, is_detached
+from .manager import TableManager, is_detached
 
 # Whatever the login's profile says: an acknowledged write is whole, and on most replicas; a read is whole,
 # and fails on a replica that lacks such a write. Tables that are not replicated ignore the quorum.
@@ -34,8 +34,7 @@ _READ = {
 }
 _DELETE = {"lightweight_deletes_sync": 2}
 
-_MISSING = (codes.NO_SUCH_TABLE, codes.NO_SUCH_DATABASE)
-_UNUSABLE = (codes.ACCESS_DENIED, codes.NO_SUCH_COLUMN)
+_UNUSABLE = (codes.ACCESS_DENIED, codes.UNKNOWN_IDENTIFIER)
 
 _TTL_RETRY_SECONDS = 30
 _TTL_TRIES = 10
@@ -44,9 +43,9 @@ _TTL_TRIES = 10
 class TableStore:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._upkeep = Upkeep(host)
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._noting = asyncio.Lock()
+        self._manager = TableManager(host)
+        self._insert_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._state_lock = asyncio.Lock()
 
     async def add(self, tenant: str, table: str, letters: Sequence[DeadLetter]) -> None:
         """Returns once ClickHouse has acknowledged one copy of each.
@@ -55,7 +54,7 @@ class TableStore:
         is for an earlier attempt that is still running.
         """
         clickhouse = self._host.clickhouse(tenant)
-        existing = await self._upkeep.prepare(tenant, clickhouse)
+        existing = await self._manager.prepare(tenant, clickhouse)
         await self._note_filled(tenant)
         name, positions = self._name(tenant), [letter.position for letter in letters]
         where = (
@@ -63,7 +62,7 @@ class TableStore:
         )
         try:
             # ClickHouse refuses a quorum insert while another is under way.
-            async with self._turns[tenant] if existing.is_replicated else contextlib.nullcontext():
+            async with self._insert_locks[tenant] if existing.is_replicated else contextlib.nullcontext():
                 found = await clickhouse.query(f"SELECT position FROM {name} WHERE {where}", _READ)
                 held = {row["position"] for row in found}
                 bodies = rows.encode((x for x in letters if x.position not in held), self._host.namespace)
@@ -72,7 +71,7 @@ class TableStore:
                     statement = f"INSERT INTO {name} {rows.INSERT_CLAUSES}"
                     await clickhouse.insert(statement, body.gzipped, settings, "gzip")
         except ClickHouseError as error:
-            self._heed(tenant, error)
+            self._note_error(tenant, error)
             raise
 
     async def page(self, selection: Selection, limit: int, max_bytes: int) -> Sequence[DeadLetter]:
@@ -111,7 +110,7 @@ class TableStore:
                 try:
                     await self._host.clickhouse(tenant).query(f"DELETE FROM {source}", _DELETE)
                 except ClickHouseError as error:
-                    self._heed(tenant, error)
+                    self._note_error(tenant, error)
                     raise
 
     async def apply_ttl(self) -> None:
@@ -125,14 +124,14 @@ class TableStore:
                 # A server that is away is delivery's to report, and a tenant that is gone needs nothing.
                 with contextlib.suppress(ClickHouseError):
                     with contextlib.suppress(UserError):
-                        await self._upkeep.apply_ttl(tenant, self._host.clickhouse(tenant))
+                        await self._manager.apply_ttl(tenant, self._host.clickhouse(tenant))
                     waiting.remove(tenant)
             if not waiting:
                 return
             await asyncio.sleep(_TTL_RETRY_SECONDS)
 
     async def _read(self, tenant: str, sql: str) -> list[dict[str, Any]]:
-        """No rows where there can be no letters. Where there may be some out of reach, it raises."""
+        """A failed query counts as empty only if the table cannot hold letters of ours; else it raises."""
         try:
             return await self._host.clickhouse(tenant).query(sql, _READ)
         except ClickHouseError as error:
@@ -141,7 +140,7 @@ class TableStore:
             return []
 
     async def _may_hide_letters(self, tenant: str, code: int) -> bool:
-        if code not in (*_UNUSABLE, *_MISSING):
+        if code not in (*_UNUSABLE, *codes.MISSING):
             return True
         if (await self._filled()).get(tenant) != self._name(tenant):
             return False
@@ -150,7 +149,7 @@ class TableStore:
         return (
             code in _UNUSABLE
             or clickhouse.replicas > 1
-            or await is_detached(clickhouse, self._upkeep.table(clickhouse))
+            or await is_detached(clickhouse, self._manager.table(clickhouse))
         )
 
     async def _filled(self) -> dict[str, str]:
@@ -158,13 +157,13 @@ class TableStore:
         return dict(await self._host.recall() or {})
 
     async def _note_filled(self, tenant: str) -> None:
-        async with self._noting:
+        async with self._state_lock:
             if (filled := await self._filled()).get(tenant) != self._name(tenant):
                 await self._host.remember(filled | {tenant: self._name(tenant)})
 
-    def _heed(self, tenant: str, error: ClickHouseError) -> None:
+    def _note_error(self, tenant: str, error: ClickHouseError) -> None:
         if error.failure.code == codes.ACCESS_DENIED:
-            self._upkeep.distrust(tenant)
+            self._manager.check_again(tenant)
 
     def _name(self, tenant: str) -> str:
-        return quote_table(self._upkeep.table(self._host.clickhouse(tenant)))
+        return quote_table(self._manager.table(self._host.clickhouse(tenant)))

@@ -3,9 +3,9 @@
 import asyncio
 from typing import Any
 
-from sidecar.plugin import ClickHouse, ClickHouseError, Table, quote_string
+from sidecar.plugin import ClickHouse, ClickHouseError, Table, codes, quote_string
 
-from . import codes, schema
+from . import schema
 from .schema import Placement
 
 _SIGNS_OF_A_CLUSTER = {
@@ -16,7 +16,7 @@ _SIGNS_OF_A_CLUSTER = {
         "HAVING max(is_local) AND uniqExactIf(host_address, NOT startsWith(host_address, '127.')) > 1"
     ),
 }
-_SOUNDINGS = 6
+_HOST_PROBES = 6
 
 
 async def place(clickhouse: ClickHouse, table: Table, cluster: str) -> tuple[Placement, str]:
@@ -44,7 +44,7 @@ async def _sign_of_a_cluster(clickhouse: ClickHouse) -> str:
             return sign
     # All at once, so that each takes a connection of its own through any load balancer.
     answers = await asyncio.gather(
-        *(clickhouse.query("SELECT hostName() AS host") for _ in range(_SOUNDINGS))
+        *(clickhouse.query("SELECT hostName() AS host") for _ in range(_HOST_PROBES))
     )
     return "several servers answer at its URL" if len({row["host"] for [row] in answers}) > 1 else ""
 
@@ -54,6 +54,6 @@ async def _ask(clickhouse: ClickHouse, sql: str) -> list[dict[str, Any]]:
     try:
         return await clickhouse.query(sql)
     except ClickHouseError as error:
-        if error.failure.code not in (codes.NO_SUCH_MACRO, codes.ACCESS_DENIED):
+        if error.failure.code not in (codes.NO_ELEMENTS_IN_CONFIG, codes.ACCESS_DENIED):
             raise
         return []

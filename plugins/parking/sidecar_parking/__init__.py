@@ -2,13 +2,10 @@
 
 from msgspec import Struct, structs
 
-from sidecar.plugin import BackoffOpen, Duration, Host, Park, Table, UserError, hookimpl
-
-TABLE_IS_READ_ONLY = 242
-"""What a replica answers while it has lost Keeper. `table_readonly = 1` has another code."""
+from sidecar.plugin import BackoffOpen, Duration, Host, Park, Table, UserError, codes, hookimpl
 
 
-class TableSettings(Struct, frozen=True):
+class TableOverrides(Struct, frozen=True):
     """What is left out is taken from the plugin's own settings."""
 
     enabled: bool | None = None
@@ -22,7 +19,7 @@ class Settings(Struct, frozen=True):
     after: Duration = Duration(15 * 60)
     read_only_after: Duration = Duration(3600)
     return_when_healed: bool = True
-    tables: dict[str, TableSettings] = {}
+    tables: dict[str, TableOverrides] = {}
 
     def __post_init__(self) -> None:
         for name in self.tables:
@@ -43,7 +40,7 @@ class Settings(Struct, frozen=True):
 def decide(event: BackoffOpen, settings: Settings) -> Park | None:
     if event.scope != "table" or not event.dead_letters_enabled or not settings.enabled:
         return None
-    read_only = event.code == TABLE_IS_READ_ONLY
+    read_only = event.code == codes.TABLE_IS_READ_ONLY  # a replica has lost Keeper
     if read_only and event.other_tables:
         return None  # Keeper is out: the server's fault, though each table reports it as its own
     if event.open_for <= (settings.read_only_after if read_only else settings.after):

@@ -2,7 +2,7 @@ import dataclasses
 import random
 
 import pytest
-from sidecar_parking import Settings, TableSettings, decide
+from sidecar_parking import Settings, TableOverrides, decide
 
 from sidecar.plugin import BackoffOpen, Duration, Kind, Park, UserError, hookimpl
 from sidecar.testing import eventually
@@ -41,7 +41,7 @@ def test_when_it_parks(facts, parks):
 
 def test_a_table_inherits_what_it_leaves_out():
     """A bare name means the tenant's database only, and `false` overrides like any other value."""
-    own = TableSettings(after=Duration(5), return_when_healed=False)
+    own = TableOverrides(after=Duration(5), return_when_healed=False)
     settings = Settings(read_only_after=Duration(7), tables={"t": own})
     found = settings.for_table("db.t", "db")
     assert (found.after, found.read_only_after, found.return_when_healed) == (5, 7, False)

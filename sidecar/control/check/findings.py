@@ -1,15 +1,15 @@
-"""What a check reports."""
+"""What a check or a reload reports."""
 
 from typing import Literal
 
 from msgspec import Struct
 
-Severity = Literal["ok", "warning", "error"]
+Severity = Literal["ok", "info", "warning", "error"]
 
 
 class Finding(Struct, frozen=True):
     severity: Severity
-    """An error keeps rows from being stored or delivered. A warning may weaken a promise."""
+    """In a check, an error keeps rows from being stored or delivered, and a warning may weaken a promise."""
     subject: str
     message: str
     remedy: str = ""

@@ -6,20 +6,29 @@ from typing import NoReturn
 
 import msgspec
 
-from sidecar.plugin import ClickHouse, ClickHouseError, Host, Table, UserError, quote_string, quote_table
+from sidecar.plugin import (
+    ClickHouse,
+    ClickHouseError,
+    Host,
+    Table,
+    UserError,
+    codes,
+    quote_string,
+    quote_table,
+)
 
-from . import codes, rows, schema, topology
+from . import rows, schema, topology
 from .schema import Existing
 from .settings import Settings
 
 
-class Upkeep:
+class TableManager:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._settings: Settings = host.settings
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._approved: dict[str, tuple[str, str]] = {}
-        self._said: set[tuple[str, str]] = set()
+        self._warned: set[tuple[str, str]] = set()
 
     def table(self, clickhouse: ClickHouse) -> Table:
         return Table.parse(self._settings.table, clickhouse.database)
@@ -41,20 +50,22 @@ class Upkeep:
                 self._approved[tenant] = user, existing.uuid
         return existing
 
-    def distrust(self, tenant: str) -> None:
+    def check_again(self, tenant: str) -> None:
         """Has the next `prepare` check everything again."""
         self._approved.pop(tenant, None)
 
     async def apply_ttl(self, tenant: str, clickhouse: ClickHouse) -> None:
         table = self.table(clickhouse)
         existing = await _look_up(clickhouse, table)
-        if existing and (alter := schema.mend_ttl(table, existing, self._settings.ttl)):
+        if existing and (alter := schema.alter_ttl(table, existing, self._settings.ttl)):
             try:
                 await clickhouse.query(alter, {"alter_sync": 0})
             except ClickHouseError as error:
                 if error.failure.code != codes.ACCESS_DENIED:
                     raise
-                self._say(tenant, f"{table} keeps its old TTL, since this login may not change it", alter)
+                self._warn_once(
+                    tenant, f"{table} keeps its old TTL, since this login may not change it", alter
+                )
 
     async def _create(self, tenant: str, clickhouse: ClickHouse, user: str) -> Existing:
         table = self.table(clickhouse)
@@ -72,7 +83,7 @@ class Upkeep:
             if error.failure.code == codes.ACCESS_DENIED:
                 problem = f"{user} may not create {table}: create it, and grant its use"
                 self._refuse(tenant, problem, f"{ddl}; {schema.grant(table, user)}")
-            self._say(tenant, f"{table} could not be created", ddl)
+            self._warn_once(tenant, f"{table} could not be created", ddl)
             raise
         if not (existing := await _look_up(clickhouse, table)):
             raise UserError(f"{table} is detached, or has not reached this server yet")
@@ -94,7 +105,7 @@ class Upkeep:
             self._refuse(tenant, f"clickhouse.url names several servers, so {table} must be replicated")
         try:
             columns = {row["name"]: row["type"] for row in await clickhouse.query(f"DESCRIBE TABLE {name}")}
-            if alter := schema.mend_columns(table, columns):
+            if alter := schema.alter_columns(table, columns):
                 self._refuse(tenant, f"{table} lacks columns that a dead letter needs: alter it", alter)
             # Each changes nothing. Without the last, parked rows could go in and never finish returning.
             await clickhouse.query(f"SELECT {', '.join(schema.COLUMNS)} FROM {name} LIMIT 0")
@@ -106,17 +117,17 @@ class Upkeep:
             problem = f"{user} may not read, fill and delete from {table}: grant that"
             self._refuse(tenant, problem, schema.grant(table, user))
         if existing.may_expire_parked:
-            self._say(
+            self._warn_once(
                 tenant, f"the TTL of {table} may delete parked rows: add WHERE reason != 'parked' to it"
             )
 
     def _refuse(self, tenant: str, problem: str, sql: str = "") -> NoReturn:
-        self._say(tenant, problem, sql)
+        self._warn_once(tenant, problem, sql)
         raise UserError(f"dead letters stay in NATS, because {problem}")
 
-    def _say(self, tenant: str, problem: str, sql: str = "") -> None:
-        if (tenant, problem) not in self._said:
-            self._said.add((tenant, problem))
+    def _warn_once(self, tenant: str, problem: str, sql: str = "") -> None:
+        if (tenant, problem) not in self._warned:
+            self._warned.add((tenant, problem))
             remedy = {"sql": sql} if sql else {}
             self._host.log.warning(
                 "the dead-letter table needs attention", tenant=tenant, problem=problem, **remedy
@@ -128,7 +139,7 @@ async def is_detached(clickhouse: ClickHouse, table: Table) -> bool:
     try:
         return bool(await clickhouse.query(f"SELECT 1 FROM system.detached_tables WHERE {where}"))
     except ClickHouseError as error:
-        if error.failure.code not in (codes.ACCESS_DENIED, codes.NO_SUCH_TABLE):
+        if error.failure.code not in (codes.ACCESS_DENIED, codes.UNKNOWN_TABLE):
             raise
         return False
 
