@@ -2,10 +2,10 @@
 
 import logging
 import sys
-import time
 from collections.abc import Hashable
 
 import structlog
+from cachetools import TTLCache
 from structlog.typing import EventDict, Processor, WrappedLogger
 
 from sidecar.settings.types import LogSettings
@@ -58,14 +58,10 @@ class Throttle:
     """Lets a repeating complaint through once in a while."""
 
     def __init__(self, seconds: float = 30) -> None:
-        self._seconds = seconds
-        self._next: dict[Hashable, float] = {}
+        self._recent: TTLCache[Hashable, bool] = TTLCache(10_000, seconds)
 
     def allows(self, key: Hashable = None) -> bool:
-        now = time.monotonic()
-        if self._next.get(key, 0) > now:
+        if key in self._recent:
             return False
-        if len(self._next) > 10_000:
-            self._next.clear()
-        self._next[key] = now + self._seconds
+        self._recent[key] = True
         return True

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from aiohttp import web
+from cachetools import FIFOCache
 from msgspec.structs import replace
 
 from sidecar.api import access
@@ -13,7 +14,7 @@ from sidecar.api.bodies import Body
 from sidecar.api.context import Context
 from sidecar.api.refusals import Refusal, json_refusal, json_reply, refusal_for
 from sidecar.intake.intake import fingerprint
-from sidecar.intake.screen import Screen, Screened
+from sidecar.intake.validator import Validated, Validator
 from sidecar.model import LaneKey, Reason, Table
 from sidecar.queue.chunk import Cause
 from sidecar.schema import Options, Reject
@@ -34,14 +35,15 @@ class _Target(NamedTuple):
     options: Options
     wait: bool
     dead_letters: bool
+    settings: Settings
+    """Those under which it was worked out."""
 
 
 class Ingest:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._screen = Screen(context.catalog, context.tenants, context.intake)
-        self._targets: dict[tuple[str, str], _Target] = {}
-        self._settings: Settings | None = None
+        self._validator = Validator(context.catalog, context.tenants, context.intake)
+        self._targets: FIFOCache[tuple[str, str], _Target] = FIFOCache(_MAX_TARGETS)
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -77,7 +79,7 @@ class Ingest:
 
     async def _ingest(self, request: web.Request, tenant: Tenant) -> web.StreamResponse:
         context, headers, server = self._context, request.headers, self._context.tenants.settings.server
-        key, options, wait, dead_letters = self._target(request, tenant)
+        key, options, wait, dead_letters, _ = self._target(request, tenant)
         if not context.opened:
             await context.wait_for_opening()
         context.require_intake()
@@ -86,29 +88,29 @@ class Ingest:
             context.intake.admit(key, request.content_length or 0)
         with Body(request, tenant.name, context.memory, server) as upload:
             body = await upload.read()
-            screened = await self._screen.check(key, body, headers.get("Content-Type", ""), options)
-            good, invalid = screened.good, screened.invalid
+            validated = await self._validator.check(key, body, headers.get("Content-Type", ""), options)
+            good, invalid = validated.good, validated.invalid
             if not good.rows or (invalid and not dead_letters):
-                raise _nothing_to_store(screened)
+                raise _nothing_to_store(validated)
             if (grown := min(len(good.data), server.max_body) - len(body)) > 0:  # as CSV does
                 upload.charge(grown)
             if idempotency:
                 idempotency = await offload(len(body), fingerprint, idempotency, body)
             stored = await context.intake.store(
-                key, screened.shape, good, idempotency=idempotency, invalid=invalid, awaited=wait
+                key, validated.shape, good, idempotency=idempotency, invalid=invalid, awaited=wait
             )
         rows, rejects = good.rows, invalid.rejects if invalid else ()
         extra = {"Idempotent-Replayed": "true"} if stored.receipt.duplicate else None
-        if not (wait or rejects or extra or screened.truncated):
+        if not (wait or rejects or extra or validated.truncated):
             reply = f'{{"accepted":{rows},"dead_lettered":0,"errors":[]}}'
             return Acknowledgement({"Content-Type": "application/json"}, reply)
         result: dict[str, Any] = {"accepted": rows, "dead_lettered": len(rejects), "errors": _errors(rejects)}
-        if screened.truncated:
-            result["warning"] = _truncation(screened.truncated)
+        if validated.truncated:
+            result["warning"] = _truncation(validated.truncated)
         if not wait:
             return json_reply(result, headers=extra)
         skips = [reject.index - count for count, reject in enumerate(rejects)]
-        del body, screened, good, invalid, rejects  # no longer counted against the allowance
+        del body, validated, good, invalid, rejects  # no longer counted against the allowance
         diverted = await context.intake.outcome(key, stored, rows, server.wait_timeout)
         if diverted is None or any(cause.reason == Reason.PARKED for cause in diverted.values()):
             return json_reply(result | {"delivered": False}, 202, extra)
@@ -116,9 +118,8 @@ class Ingest:
 
     def _target(self, request: web.Request, tenant: Tenant) -> _Target:
         settings = self._context.tenants.settings
-        if settings is not self._settings or len(self._targets) > _MAX_TARGETS:
-            self._settings, self._targets = settings, {}
-        if target := self._targets.get(known_as := (tenant.name, request.raw_path)):
+        target = self._targets.get(known_as := (tenant.name, request.raw_path))
+        if target and target.settings is settings:
             return target
         query = request.query
         if unknown := query.keys() - _PARAMETERS:
@@ -134,7 +135,7 @@ class Ingest:
         table, options = settings.table(tenant.name, key.table), Options.from_query(query)
         if table.ignore_unknown and "ignore_unknown" not in query:
             options = replace(options, ignore_unknown=True)
-        target = _Target(key, options, wait, table.dead_letters.enabled)
+        target = _Target(key, options, wait, table.dead_letters.enabled, settings)
         if len(request.raw_path) < 2048:
             self._targets[known_as] = target
         return target
@@ -154,17 +155,17 @@ def _truncation(columns: frozenset[str]) -> str:
     )
 
 
-def _nothing_to_store(screened: Screened) -> Refusal:
-    if not screened.invalid:
+def _nothing_to_store(validated: Validated) -> Refusal:
+    if not validated.invalid:
         return Refusal(
             400,
             "the body holds no rows: send a JSON object, an array, NDJSON, or CSV with a header "
             "(curl needs --data-binary, since -d drops a file's line breaks)",
         )
-    rejects = screened.invalid.rejects
+    rejects = validated.invalid.rejects
     what = (
         "some rows are invalid, and dead letters are off for this table"
-        if screened.good.rows
+        if validated.good.rows
         else "no row is valid"
     )
     first = f"Row {rejects[0].index + 1}: {rejects[0].error}"

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from sidecar.control.lanes import NoSuchLane
 from sidecar.formats.compression import UnknownEncoding
-from sidecar.intake.screen import UnknownTable
+from sidecar.intake.validator import UnknownTable
 from sidecar.model import UserError
 from sidecar.queue.errors import Conflict, Full, NatsAway, NoAnswer, TooLarge, TooManyTables
 from sidecar.schema import Swollen, UnsupportedType

@@ -20,11 +20,11 @@ class NoReply(Exception):
     """ClickHouse gave no reply, or only part of one. The request may have been carried out."""
 
 
-class Unreachable(NoReply):
+class NotSent(NoReply):
     """Nothing was sent."""
 
 
-class Reply:
+class RelayedReply:
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self.status = response.status
         self.headers = end_to_end(response.headers)
@@ -69,7 +69,7 @@ class Passthrough:
         target: str,
         headers: Mapping[str, str],
         body: AsyncIterable[bytes] | None = None,
-    ) -> AsyncIterator[Reply]:
+    ) -> AsyncIterator[RelayedReply]:
         """Sends at most once, to the first of `client`'s replicas that takes a connection.
 
         `target` is the path and query, still encoded. If `body` raises, ClickHouse sees the upload cut off.
@@ -89,11 +89,11 @@ class Passthrough:
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
                 client.leave(url)
                 if not left:
-                    raise Unreachable("ClickHouse cannot be reached") from None
+                    raise NotSent("ClickHouse cannot be reached") from None
             except aiohttp.ClientError as error:  # its text may hold the URL, and so a password
                 raise NoReply(f"ClickHouse did not reply ({type(error).__name__})") from None
         async with response:
-            yield Reply(response)
+            yield RelayedReply(response)
 
     async def close(self) -> None:
         await self._session.close()

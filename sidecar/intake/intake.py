@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sidecar import ranges
 from sidecar.formats import Framed
-from sidecar.intake.inlet import Inlet, Stored
+from sidecar.intake.group_commit import GroupCommit, Placement
 from sidecar.metrics import Metrics
 from sidecar.model import LaneKey, Reason, Shape
 from sidecar.queue.chunk import Cause, Entry, Header
@@ -30,14 +30,14 @@ class Intake:
         self._namespace = namespace
         self._tenants = tenants
         self._metrics = metrics
-        self._inlets: dict[LaneKey, Inlet] = {}
+        self._commits: dict[LaneKey, GroupCommit] = {}
         self._tasks = Tasks()
         self._waits: set[asyncio.Timeout] = set()
 
     def admit(self, key: LaneKey, size: int) -> None:
         """Raises `Full` if a request of this size has just found no room, to save reading another."""
-        if inlet := self._inlets.get(key):
-            inlet.admit(size)
+        if commit := self._commits.get(key):
+            commit.admit(size)
 
     def has_taken_rows(self, key: LaneKey) -> bool:
         lane = self._namespace.lanes.get(key)
@@ -53,31 +53,31 @@ class Intake:
         idempotency: str = "",
         invalid: Invalid | None = None,
         awaited: bool = False,
-    ) -> Stored:
+    ) -> Placement:
         """Returns once JetStream has every row, or raises `Full`, `TooLarge`, `TooManyTables` or `NatsAway`.
 
         Only after `NoAnswer` may rows be stored all the same. `idempotency` is from `fingerprint`.
         """
-        if (inlet := self._inlets.get(key)) is None or inlet.lane is not self._namespace.lanes.get(key):
-            inlet = Inlet(
+        if (commit := self._commits.get(key)) is None or commit.lane is not self._namespace.lanes.get(key):
+            commit = GroupCommit(
                 self._namespace, self._tenants, self._metrics, self._tasks, self._namespace.lane(key)
             )
-            self._inlets[key] = inlet
-        inlet.lane.writers += 1
+            self._commits[key] = commit
+        commit.lane.writers += 1
         try:
             if merges and not (idempotency or invalid or shape.token):
-                return await inlet.join(shape, framed, awaited)
-            header = inlet.header(shape, framed.rows, len(framed.data), awaited=awaited)
+                return await commit.join(shape, framed, awaited)
+            header = commit.header(shape, framed.rows, len(framed.data), awaited=awaited)
             header.alone, header.key = not merges or bool(shape.token), idempotency
-            parts = [(header, framed.data), *([_rejected(inlet, invalid)] if invalid else ())]
-            return Stored(await inlet.write(parts, len(framed.data), idempotency), 0)
+            parts = [(header, framed.data), *([_rejected(commit, invalid)] if invalid else ())]
+            return Placement(await commit.write(parts, len(framed.data), idempotency), 0)
         finally:
-            inlet.lane.writers -= 1
-            if not inlet.lane.rows.info and self._namespace.discard(inlet.lane):
-                self._inlets.pop(key, None)
+            commit.lane.writers -= 1
+            if not commit.lane.rows.info and self._namespace.discard(commit.lane):
+                self._commits.pop(key, None)
 
     async def outcome(
-        self, key: LaneKey, stored: Stored, rows: int, seconds: float
+        self, key: LaneKey, stored: Placement, rows: int, seconds: float
     ) -> dict[int, Cause] | None:
         """Waits for delivery. Gives the rows, from 0, that became dead letters; None if time ran out."""
         receipt, start = stored
@@ -119,10 +119,10 @@ def fingerprint(idempotency_key: str, body: bytes) -> str:
     return digest.hexdigest()[:32]
 
 
-def _rejected(inlet: Inlet, invalid: Invalid) -> tuple[Header, bytes]:
+def _rejected(commit: GroupCommit, invalid: Invalid) -> tuple[Header, bytes]:
     data = b"".join(reject.record for reject in invalid.rejects)
     causes = {error: index for index, error in enumerate(dict.fromkeys(r.error for r in invalid.rejects))}
-    header = inlet.header(invalid.shape, len(invalid.rejects), len(data))
+    header = commit.header(invalid.shape, len(invalid.rejects), len(data))
     header.rejected = True
     header.causes = [Cause(Reason.INVALID, 0, error) for error in causes]
     header.entries = [

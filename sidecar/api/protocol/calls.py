@@ -5,25 +5,33 @@ import time
 from urllib.parse import parse_qsl
 
 from aiohttp import web
+from cachetools import FIFOCache
 
 from sidecar.api.protocol.logins import identify
-from sidecar.api.protocol.plan import Plan
+from sidecar.api.protocol.plan import InsertPlan
 from sidecar.sql import Insert, parse_insert
 from sidecar.tenants import Tenants
 
 _FRESH_SECONDS = 5
+"""A plan names the login's default database, which can change."""
 _MAX_BYTES = 4 << 20
 _ENTRY_BYTES = 1024
 """What a call or a plan costs beside its text."""
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")
 
+_Key = tuple[str | None, ...]
+
 
 class Call:
-    def __init__(self, request: web.BaseRequest, tenants: Tenants) -> None:
+    """A request's parameters and login, and the plans for the statements that have come with them."""
+
+    def __init__(self, request: web.BaseRequest, tenants: Tenants, key: _Key) -> None:
+        self.key, self.settings, self.expires = key, tenants.settings, time.monotonic() + _FRESH_SECONDS
+        self.size = _ENTRY_BYTES + sum(len(part) for part in key if part)
         headers = request.headers
         pairs = parse_qsl(request.rel_url.raw_query_string, keep_blank_values=True, errors="surrogateescape")
         self.params = params = dict(reversed(pairs))  # the first counts, as in ClickHouse
-        self.caller = identify(headers, params, tenants)
+        self.identity = identify(headers, params, tenants)
         query = params.get("query", "").encode(errors="surrogateescape")
         self.lead = query + b"\n" if query else b""
         """What ClickHouse reads before the body."""
@@ -34,27 +42,25 @@ class Call:
         self.is_text = not _NOT_UTF8.search(
             "".join([self.database, *(n + v for n, v in pairs if n not in ("query", "password"))])
         )
-        self.plans: dict[int, dict[bytes, Plan]] = {}
-        """By the start of the body that settles the statement, and first by the length of that."""
+        self.plans: dict[int, dict[bytes, InsertPlan]] = {}
+        """By the length of the body's prefix that holds the statement, and then by that prefix."""
 
-    def plan_for(self, body: bytes) -> Plan | None:
+    def plan_for(self, body: bytes) -> InsertPlan | None:
         for length, plans in self.plans.items():
             if plan := plans.get(body[:length]):
                 return plan
         return None
 
 
-class Calls:
-    """Bounded, and emptied every few seconds and at a reload. It keeps no login but the tenants' own."""
+class CallCache:
+    """An entry is used for a few seconds, and never after a reload. Only tenants' own logins are kept."""
 
     def __init__(self, tenants: Tenants) -> None:
         self._tenants = tenants
-        self._clear()
+        self._calls: FIFOCache[_Key, Call] = FIFOCache(_MAX_BYTES, lambda call: call.size)
 
     def of(self, request: web.BaseRequest, target: str) -> Call:
         """`target` is the request's, without its ids."""
-        if self._settings is not self._tenants.settings or time.monotonic() > self._stale or self._room < 0:
-            self._clear()
         header = request.headers.get
         key = (
             target,
@@ -64,23 +70,20 @@ class Calls:
             header("X-ClickHouse-Database"),
             header("X-Tenant-ID"),
         )
-        if not (call := self._calls.get(key)):
-            call = Call(request, self._tenants)
-            if call.caller.known:
+        call = self._calls.get(key)
+        if not call or call.settings is not self._tenants.settings or time.monotonic() > call.expires:
+            call = Call(request, self._tenants, key)
+            if call.identity.known:
                 self._calls[key] = call
-                self._room -= _ENTRY_BYTES + sum(len(part) for part in key if part)
         return call
 
-    def keep(self, call: Call, body: bytes, insert: Insert, plan: Plan) -> None:
+    def keep(self, call: Call, body: bytes, insert: Insert, plan: InsertPlan) -> None:
         """From now on, a body that begins with the same statement is not parsed."""
+        if (size := call.size + _ENTRY_BYTES + plan.skip) > _MAX_BYTES:
+            return
         for head in (body[: plan.skip], body[: plan.skip + 1]):
             if parse_insert(call.lead + head, call.arguments, complete=False) == insert:
                 call.plans.setdefault(len(head), {})[head] = plan
-                self._room -= _ENTRY_BYTES + len(head)
+                call.size = size
+                self._calls[call.key] = call  # stored again, so that the cache counts its new size
                 return
-
-    def _clear(self) -> None:
-        self._calls: dict[tuple[str | None, ...], Call] = {}
-        self._settings = self._tenants.settings
-        self._stale = time.monotonic() + _FRESH_SECONDS
-        self._room = _MAX_BYTES

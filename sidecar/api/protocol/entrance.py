@@ -6,19 +6,19 @@ from aiohttp import web
 
 from sidecar.api import access
 from sidecar.api.context import Context
-from sidecar.api.protocol import replies, statements
-from sidecar.api.protocol.calls import Call, Calls
-from sidecar.api.protocol.homes import Homes
-from sidecar.api.protocol.memory import Memory
+from sidecar.api.protocol import patience, replies, statements
+from sidecar.api.protocol.calls import Call, CallCache
+from sidecar.api.protocol.databases import DefaultDatabases
+from sidecar.api.protocol.handshakes import HandshakeCache
 from sidecar.api.protocol.parameters import cut
 from sidecar.api.protocol.plan import PassThrough
 from sidecar.api.protocol.planner import Planner
+from sidecar.api.protocol.probes import ShapeProbe
 from sidecar.api.protocol.relay import Relay
-from sidecar.api.protocol.sessions import Sessions
-from sidecar.api.protocol.trials import PATIENCE_SECONDS, Trials
+from sidecar.api.protocol.sessions import AlteredSessions
 from sidecar.api.protocol.upload import Upload
 from sidecar.api.refusals import Refusal
-from sidecar.clickhouse.passthrough import Passthrough, Unreachable
+from sidecar.clickhouse.passthrough import NotSent, Passthrough
 from sidecar.intake.intake import fingerprint
 from sidecar.model import LaneKey
 from sidecar.queue.errors import TooLarge, TooManyTables
@@ -30,14 +30,14 @@ class Entrance:
         self._context = context
         self._tasks = tasks = Tasks()
         self._passthrough = passthrough = Passthrough()
-        memory = Memory(context.namespace.state)
-        self._calls = Calls(context.tenants)
-        self._sessions = Sessions(context.namespace.state)
+        handshakes = HandshakeCache(context.namespace.state)
+        self._calls = CallCache(context.tenants)
+        self._sessions = AlteredSessions(context.namespace.state)
         self._planner = Planner(
-            context.tenants, self._calls, self._sessions, Homes(passthrough, memory, tasks)
+            context.tenants, self._calls, self._sessions, DefaultDatabases(passthrough, handshakes, tasks)
         )
-        self._trials = Trials(context, tasks)
-        self._relay = Relay(passthrough, memory)
+        self._probe = ShapeProbe(context, tasks)
+        self._relay = Relay(passthrough, handshakes)
         self._ids = replies.QueryIds()
 
     def attach(self, app: web.Application) -> None:
@@ -54,7 +54,7 @@ class Entrance:
             if not context.opened:
                 await context.wait_for_opening()
             call = self._calls.of(request, target)
-            tenant = call.caller.tenant.name
+            tenant = call.identity.tenant.name
             upload = Upload(request, tenant, context.memory)
             if session and not self._sessions.loaded and context.opened:
                 await self._sessions.load()
@@ -84,8 +84,8 @@ class Entrance:
         if request.method != "POST":  # for ClickHouse, any other method only reads
             is_ping = request.path == "/ping" or request.raw_path == "/"
             raise PassThrough("ping" if is_ping and request.method in ("GET", "HEAD") else "query")
-        if call.caller.objection:
-            raise Refusal(*call.caller.objection)
+        if call.identity.refusal:
+            raise Refusal(*call.identity.refusal)
         server, body = context.tenants.settings.server, None
         if not (
             call.in_blocks or "Content-Encoding" in headers or "multipart/" in headers.get("Content-Type", "")
@@ -106,8 +106,8 @@ class Entrance:
             if size < THREAD_BYTES
             else await offload(size, plan.frame, body, columns)
         )
-        if (key, shape) not in self._trials.passed:
-            await self._trials.require(call.caller.tenant, key, shape)
+        if (key, shape) not in self._probe.passed:
+            await self._probe.require(call.identity.tenant, key, shape)
         if not framed.rows:
             if merges:
                 return replies.buffered(0, 0)
@@ -139,7 +139,7 @@ class Entrance:
         """Those that an insert without a column list fills."""
         catalog = self._context.catalog
         if not (known := catalog.peek(key)).definition:
-            await catalog.settle(key, known.first_asked + PATIENCE_SECONDS - time.monotonic())
+            await catalog.settle(key, known.first_asked + patience.SECONDS - time.monotonic())
         if not known.definition:
             return None
         return [column.name for column in known.definition.columns if column.default_kind in ("", "DEFAULT")]
@@ -147,11 +147,11 @@ class Entrance:
     async def _pass(
         self, request: web.Request, call: Call, session: str, upload: Upload, reason: str, fault: str
     ) -> web.StreamResponse:
-        context, caller = self._context, call.caller
-        if caller.objection and reason != "ping":
-            raise Refusal(*caller.objection)
-        context.metrics.passed_through.labels(caller.tenant.name, reason).inc()
-        if reason == "ping" and context.ready and (caller.known or caller.anonymous):
+        context, identity = self._context, call.identity
+        if identity.refusal and reason != "ping":
+            raise Refusal(*identity.refusal)
+        context.metrics.passed_through.labels(identity.tenant.name, reason).inc()
+        if reason == "ping" and context.ready and (identity.known or identity.anonymous):
             return await self._relay.ping(request, call, upload)
         if reason in ("query", "form", "encoding"):
             whole = await upload.complete_if_short(context.tenants.settings.server)
@@ -159,16 +159,16 @@ class Entrance:
             if session and statements.changes_session(words):
                 await self._sessions.note(session, moved=statements.changes_database(words))
             plain = whole and request.path == "/" and not self._sessions.is_altered(session)
-            if plain and caller.known and statements.is_handshake(words):
+            if plain and identity.known and statements.is_handshake(words):
                 key = await self._planner.described(call, call.lead + upload.text)
                 in_use = bool(key and context.intake.has_taken_rows(key))
                 return await self._relay.handshake(request, call, upload, even_if_missing=in_use)
         try:
             return await self._relay.forward(request, call, upload)
-        except Unreachable:
+        except NotSent:
             if fault:
                 raise Refusal(400, fault) from None
-            raise Unreachable(
+            raise NotSent(
                 f"ClickHouse cannot be reached, and this request cannot be buffered ({reason}): try again"
             ) from None
 

@@ -16,13 +16,13 @@ _NOBODY = Login("default")
 """What ClickHouse takes a request without a login for."""
 
 
-class Caller(NamedTuple):
+class Identity(NamedTuple):
     tenant: Tenant
-    """Whose ClickHouse gets the request."""
+    """The tenant whose ClickHouse gets the request."""
     login: Login
     known: bool = False
     """The login is one of the tenant's."""
-    objection: tuple[int, str] | None = None
+    refusal: tuple[int, str] | None = None
     """The status and the reason with which all but a ping is refused."""
 
     @property
@@ -34,7 +34,7 @@ class Caller(NamedTuple):
         return self.known or _needs_no_password(self.tenant, self.login.user)
 
 
-def identify(headers: Mapping[str, str], params: Mapping[str, str], tenants: Tenants) -> Caller:
+def identify(headers: Mapping[str, str], params: Mapping[str, str], tenants: Tenants) -> Identity:
     """Takes the same time whichever login matches, and however much of one."""
     login, named = _presented(headers, params), headers.get("X-Tenant-ID")
     given = _digest(login)
@@ -48,16 +48,16 @@ def identify(headers: Mapping[str, str], params: Mapping[str, str], tenants: Ten
     if not (tenant := tenants.by_name.get(name)):
         raise Refusal(403, f"there is no tenant {name[:60]!r}: correct X-Tenant-ID")
     if name in owners:
-        return Caller(tenant, login, known=True)
+        return Identity(tenant, login, known=True)
     if owners:
-        return Caller(tenant, login, objection=(403, "name one of this login's tenants in X-Tenant-ID"))
+        return Identity(tenant, login, refusal=(403, "name one of this login's tenants in X-Tenant-ID"))
     if any(_is_exposed(other, tenant, login) for other in tenants.by_name.values()):
         problem = (
             "a tenant on this server has keys, so log in as a ClickHouse user that has a password, "
             "and list it in clickhouse.logins to have its inserts buffered"
         )
-        return Caller(tenant, login, objection=(401, problem))
-    return Caller(tenant, login)
+        return Identity(tenant, login, refusal=(401, problem))
+    return Identity(tenant, login)
 
 
 def _is_exposed(tenant: Tenant, destination: Tenant, login: Login) -> bool:

@@ -48,14 +48,14 @@ _ONLY_WITH = {
 }
 
 
-class Wishes(NamedTuple):
+class InsertOptions(NamedTuple):
     settings: dict[str, str]
     """What belongs in the shape."""
     token: str
     wait: bool
 
 
-def read_wishes(given: Mapping[str, str]) -> Wishes | None:
+def read_options(given: Mapping[str, str]) -> InsertOptions | None:
     """From the URL's parameters and the SETTINGS clause together. None if only ClickHouse can honour them."""
     if any(setting(given, name, value) != value for name, value in _ONLY_WITH.items()):
         return None
@@ -68,7 +68,7 @@ def read_wishes(given: Mapping[str, str]) -> Wishes | None:
     # Alone, insert_deduplicate=0 is honoured by our tokens. Beside a token, its effect varies by version.
     if token and setting(given, "insert_deduplicate", "1") == "0":
         return None
-    return Wishes(settings, token, setting(given, "wait_for_async_insert", "0") == "1")
+    return InsertOptions(settings, token, setting(given, "wait_for_async_insert", "0") == "1")
 
 
 def reading_settings(configured: Mapping[str, object]) -> dict[str, str]:

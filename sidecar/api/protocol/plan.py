@@ -2,17 +2,17 @@
 
 from collections.abc import Collection
 
-from sidecar.api.protocol.parameters import Wishes
+from sidecar.api.protocol.parameters import InsertOptions
 from sidecar.formats import Format, Framed, FramingError, NotBufferable, frame_request, get_format
 from sidecar.model import LaneKey, Shape
 from sidecar.sql import Insert
 
 _ONE_SHAPE = ("JSONEachRow", "JSONCompactEachRow", "Values")
-"""These have no header, and nothing in a body makes it go alone."""
+"""These have no header, so every body can be merged with others under the same shape."""
 
 
 class PassThrough(Exception):
-    """The request is for ClickHouse itself."""
+    """The request is not buffered, but sent on to ClickHouse."""
 
     def __init__(self, reason: str, fault: str = "") -> None:
         self.reason = reason
@@ -21,35 +21,35 @@ class PassThrough(Exception):
         """What is wrong with the request, for when ClickHouse is not there to say."""
 
 
-class Plan:
-    def __init__(self, key: LaneKey, insert: Insert, lead: bytes, wishes: Wishes) -> None:
+class InsertPlan:
+    def __init__(self, key: LaneKey, insert: Insert, lead: bytes, options: InsertOptions) -> None:
         """`lead` is the text that comes before the body."""
         self.key = key
-        self.wait = wishes.wait
+        self.wait = options.wait
         self.skip = max(0, insert.data_offset - len(lead))
         """How much of the body is the statement."""
         self.needs_columns = insert.format in ("CSV", "TSV") and not insert.columns
         self._insert = insert
         self._in_url = lead[insert.data_offset :]
-        self._wishes = wishes
+        self._options = options
         self._settled: tuple[Format, Shape] | None = None
         """Set once it is known that no body can change the shape."""
 
     def frame(self, body: bytes, columns: Collection[str] | None) -> tuple[Shape, bool, Framed]:
         """The rows' shape, whether that merges, and the rows. `columns` are the table's, if it needs them."""
-        insert, wishes, data = self._insert, self._wishes, self._in_url + body[self.skip :]
+        insert, options, data = self._insert, self._options, self._in_url + body[self.skip :]
         try:
             if settled := self._settled:
                 return settled[1], True, settled[0].frame_as_clickhouse(data)
             name, settings, framed = frame_request(
-                insert.format, wishes.settings, data, insert.names or columns
+                insert.format, options.settings, data, insert.names or columns
             )
         except NotBufferable as error:
             raise PassThrough(error.reason) from None
         except FramingError as error:
             raise PassThrough("malformed", str(error)) from None
         form = get_format(name, settings)
-        shape = Shape(name, insert.columns, framed.header, tuple(sorted(settings.items())), wishes.token)
+        shape = Shape(name, insert.columns, framed.header, tuple(sorted(settings.items())), options.token)
         if form.merges and name in _ONE_SHAPE:
             self._settled = form, shape
         return shape, form.merges, framed

@@ -5,11 +5,11 @@ from aiohttp import web
 
 from sidecar.api import access
 from sidecar.api.protocol import statements
-from sidecar.api.protocol.calls import Call, Calls
-from sidecar.api.protocol.homes import Homes
-from sidecar.api.protocol.parameters import read_wishes, reading_settings
-from sidecar.api.protocol.plan import PassThrough, Plan
-from sidecar.api.protocol.sessions import Sessions
+from sidecar.api.protocol.calls import Call, CallCache
+from sidecar.api.protocol.databases import DefaultDatabases
+from sidecar.api.protocol.parameters import read_options, reading_settings
+from sidecar.api.protocol.plan import InsertPlan, PassThrough
+from sidecar.api.protocol.sessions import AlteredSessions
 from sidecar.api.protocol.upload import Upload
 from sidecar.api.refusals import Refusal
 from sidecar.logs import Throttle
@@ -21,16 +21,18 @@ log = structlog.get_logger()
 
 
 class Planner:
-    def __init__(self, tenants: Tenants, calls: Calls, sessions: Sessions, homes: Homes) -> None:
+    def __init__(
+        self, tenants: Tenants, calls: CallCache, sessions: AlteredSessions, databases: DefaultDatabases
+    ) -> None:
         self._tenants = tenants
         self._calls = calls
         self._sessions = sessions
-        self._homes = homes
+        self._databases = databases
         self._warnings = Throttle()
 
     async def read(
         self, request: web.BaseRequest, call: Call, session: str, upload: Upload
-    ) -> tuple[Plan, bytes]:
+    ) -> tuple[InsertPlan, bytes]:
         """The plan and the whole body, or `PassThrough` as soon as that is clear."""
         headers, server = request.headers, self._tenants.settings.server
         if headers.get("Content-Type", "").startswith("multipart/form-data"):
@@ -58,17 +60,17 @@ class Planner:
 
     async def plan(
         self, request: web.BaseRequest, call: Call, session: str, body: bytes, parsed: Parsed | None = None
-    ) -> Plan:
+    ) -> InsertPlan:
         """`parsed` is what the statement is; without it, `body` is whole."""
         parsed = parsed or parse_insert(call.lead + body, call.arguments)
         if call.repeats:
             self._refuse_if_confined(call, "a URL that gives a parameter twice")
         if not isinstance(parsed, Insert | Unbufferable):
             raise PassThrough("query")
-        key, tenant = await self._lane(call, session, parsed), call.caller.tenant
+        key, tenant = await self._lane(call, session, parsed), call.identity.tenant
         if isinstance(parsed, Unbufferable):
             raise PassThrough(parsed.reason.value)
-        if not call.caller.known:
+        if not call.identity.known:
             if self._warnings.allows(tenant.name):  # without the user: people type passwords there
                 log.warning(
                     "an insert is not buffered, as its login is no tenant's: add it to clickhouse.logins",
@@ -79,13 +81,13 @@ class Planner:
             raise PassThrough("path")
         if self._sessions.is_altered(session):
             raise PassThrough("session")
-        wishes = read_wishes(call.params | dict(parsed.settings))
-        if not (key and wishes and call.is_text):
+        options = read_options(call.params | dict(parsed.settings))
+        if not (key and options and call.is_text):
             raise PassThrough("settings")
         if not (table := self._tenants.table(key)).buffer:
             raise PassThrough("unbuffered")
         configured = reading_settings(tenant.settings.clickhouse.settings | table.settings)
-        plan = Plan(key, parsed, call.lead, wishes._replace(settings=configured | wishes.settings))
+        plan = InsertPlan(key, parsed, call.lead, options._replace(settings=configured | options.settings))
         self._calls.keep(call, body, parsed, plan)
         return plan
 
@@ -93,18 +95,18 @@ class Planner:
         """The lane of the table that `text` asks to have described, if inserts into it are buffered."""
         if not (names := statements.described(text, call.arguments)):
             return None
-        database, tenant = names[0] or call.database, call.caller.tenant.name
+        database, tenant = names[0] or call.database, call.identity.tenant.name
         if not _is_nameable(database, names[1]):
             return None
-        key = LaneKey(tenant, Table(database or await self._homes.of(call.caller), names[1]))
+        key = LaneKey(tenant, Table(database or await self._databases.of(call.identity), names[1]))
         settings = self._tenants.settings
         allowed = tenant in settings.tenants and settings.may_write(tenant, key.table)
         return key if allowed and self._tenants.table(key).buffer else None
 
     async def _lane(self, call: Call, session: str, insert: Insert | Unbufferable) -> LaneKey | None:
         """Refuses a table that the tenant may not write to. None if it is not certain which is meant."""
-        caller = call.caller
-        if not caller.has_tenants_rights:
+        identity = call.identity
+        if not identity.has_tenants_rights:
             return None
         reason = insert.reason if isinstance(insert, Unbufferable) else None
         if reason is Reason.FUNCTION:
@@ -116,13 +118,13 @@ class Planner:
         if moved or overridden or call.repeats or not _is_nameable(database, insert.table):
             self._refuse_if_confined(call, "an insert whose table is not certain")
             return None
-        table = Table(database or await self._homes.of(caller), insert.table)
-        return access.lane_key(self._tenants.settings, caller.tenant, table)
+        table = Table(database or await self._databases.of(identity), insert.table)
+        return access.lane_key(self._tenants.settings, identity.tenant, table)
 
     def _refuse_if_confined(self, call: Call, what: str) -> None:
-        tenant = call.caller.tenant
+        tenant = call.identity.tenant
         limited = tenant.settings.allow_tables is not None or tenant.settings.databases is not None
-        if call.caller.has_tenants_rights and (limited or len(self._tenants.by_name) > 1):
+        if call.identity.has_tenants_rights and (limited or len(self._tenants.by_name) > 1):
             raise Refusal(
                 403,
                 f"tenant {tenant.name} may write only to some tables, so {what} is not passed on: "

@@ -1,4 +1,4 @@
-"""Passes a request to ClickHouse and its reply back, or stands in for a ClickHouse that is away."""
+"""Passes a request to ClickHouse and its reply back, or answers pings and handshakes while it is away."""
 
 import asyncio
 import contextlib
@@ -8,20 +8,17 @@ from contextlib import AbstractAsyncContextManager
 
 from aiohttp import web
 
-from sidecar.api.protocol import replies
+from sidecar.api.protocol import patience, replies
 from sidecar.api.protocol.calls import Call
-from sidecar.api.protocol.memory import MAX_REPLY_BYTES, Memory
+from sidecar.api.protocol.handshakes import MAX_REPLY_BYTES, HandshakeCache
 from sidecar.api.protocol.parameters import INCIDENTAL
-from sidecar.api.protocol.trials import PATIENCE_SECONDS
 from sidecar.api.protocol.upload import Upload
-from sidecar.clickhouse.classify import MISSING_CODES
-from sidecar.clickhouse.passthrough import NoReply, Passthrough, Reply
+from sidecar.clickhouse import codes
+from sidecar.clickhouse.passthrough import NoReply, Passthrough, RelayedReply
 
 _AWAY = (502, 503, 504)
-_OVERLOADED = frozenset({202, 241, 439, 745})
-"""Too many queries, or out of memory, threads or CPU."""
 _HUNG_SECONDS = 5
-"""After a server has kept one handshake waiting, the next ones are not put to it for this long."""
+"""After one handshake has timed out, the next ones are answered from the cache for this long."""
 _WATCH_SECONDS = 1
 _DECIDING_HEADERS = ("Accept-Encoding", "X-ClickHouse-Format")
 _KEPT_HEADERS = (
@@ -34,11 +31,11 @@ _KEPT_HEADERS = (
 
 
 class Relay:
-    """Each method raises `NoReply` if there is nothing to tell the client."""
+    """Each method raises `NoReply` if ClickHouse gives no answer and there is none to fall back on."""
 
-    def __init__(self, passthrough: Passthrough, memory: Memory) -> None:
+    def __init__(self, passthrough: Passthrough, handshakes: HandshakeCache) -> None:
         self._passthrough = passthrough
-        self._memory = memory
+        self._handshakes = handshakes
         self._hung_until: dict[str, float] = {}
 
     async def forward(self, request: web.BaseRequest, call: Call, upload: Upload) -> web.StreamResponse:
@@ -48,72 +45,72 @@ class Relay:
 
     async def ping(self, request: web.BaseRequest, call: Call, upload: Upload) -> web.StreamResponse:
         """For when inserts can be buffered, which makes the answer "Ok." whatever ClickHouse says."""
-        return await self._forward_or(replies.pong(), _OVERLOADED, None, request, call, upload)
+        return await self._forward_or(replies.pong(), codes.OVERLOADED, None, request, call, upload)
 
     async def handshake(
         self, request: web.BaseRequest, call: Call, upload: Upload, *, even_if_missing: bool
     ) -> web.StreamResponse:
         """`even_if_missing` is for a table whose inserts are buffered while it is gone, as in a migration."""
-        caller = call.caller
+        identity = call.identity
         question = (
-            (caller.tenant.name, caller.tenant.server, caller.login.user, call.database),
+            (identity.tenant.name, identity.tenant.server, identity.login.user, call.database),
             sorted(item for item in call.params.items() if item[0] not in INCIDENTAL),
             [request.headers.get(name) for name in _DECIDING_HEADERS],
             upload.text,
         )
-        stand_in = None
-        if old := await self._memory.recall(question):
-            stand_in = web.Response(body=old.body, headers=old.headers | {"X-Sidecar-Remembered": "1"})
-        codes = _OVERLOADED | MISSING_CODES if even_if_missing else _OVERLOADED
-        return await self._forward_or(stand_in, codes, question, request, call, upload)
+        fallback = None
+        if old := await self._handshakes.get(question):
+            fallback = web.Response(body=old.body, headers=old.headers | {"X-Sidecar-Remembered": "1"})
+        errors = codes.OVERLOADED | codes.MISSING if even_if_missing else codes.OVERLOADED
+        return await self._forward_or(fallback, errors, question, request, call, upload)
 
     async def _forward_or(
         self,
-        stand_in: web.Response | None,
-        codes: frozenset[int],
+        fallback: web.Response | None,
+        errors: frozenset[int],
         question: object,
         request: web.BaseRequest,
         call: Call,
         upload: Upload,
     ) -> web.StreamResponse:
-        """`stand_in` is given if ClickHouse is away or silent, or answers with one of `codes`."""
-        server = call.caller.tenant.server
-        if stand_in is not None and time.monotonic() < self._hung_until.get(server, 0):
-            return stand_in
+        """`fallback` is given if ClickHouse is away or silent, or answers with one of `errors`."""
+        server = call.identity.tenant.server
+        if fallback is not None and time.monotonic() < self._hung_until.get(server, 0):
+            return fallback
         try:
             with _while_client_stays(request):
                 async with (
-                    asyncio.timeout(None if stand_in is None else PATIENCE_SECONDS) as patience,
+                    asyncio.timeout(None if fallback is None else patience.SECONDS) as deadline,
                     self._send(request, call, upload) as reply,
                 ):
                     body = await reply.start(MAX_REPLY_BYTES)
-                    patience.reschedule(None)
+                    deadline.reschedule(None)
                     code = reply.headers.get("X-ClickHouse-Exception-Code", "")
-                    if stand_in is not None and (reply.status in _AWAY or code in set(map(str, codes))):
-                        return stand_in
+                    if fallback is not None and (reply.status in _AWAY or code in set(map(str, errors))):
+                        return fallback
                     if question and reply.status == 200 and not code and 0 < len(body) <= MAX_REPLY_BYTES:
                         headers = {
                             name: reply.headers[name] for name in _KEPT_HEADERS if name in reply.headers
                         }
-                        await self._memory.keep(question, body, headers)
+                        await self._handshakes.put(question, body, headers)
                     return await _stream(request, reply, body)
         except (NoReply, TimeoutError) as error:
-            if stand_in is None:
+            if fallback is None:
                 raise
             if isinstance(error, TimeoutError):
                 self._hung_until[server] = time.monotonic() + _HUNG_SECONDS
-            return stand_in
+            return fallback
 
     def _send(
         self, request: web.BaseRequest, call: Call, upload: Upload
-    ) -> AbstractAsyncContextManager[Reply]:
+    ) -> AbstractAsyncContextManager[RelayedReply]:
         body = upload.as_sent() if request.body_exists else None
         return self._passthrough.send(
-            call.caller.tenant.client, request.method, request.rel_url.raw_path_qs, request.headers, body
+            call.identity.tenant.client, request.method, request.rel_url.raw_path_qs, request.headers, body
         )
 
 
-async def _stream(request: web.BaseRequest, reply: Reply, start: bytes) -> web.StreamResponse:
+async def _stream(request: web.BaseRequest, reply: RelayedReply, start: bytes) -> web.StreamResponse:
     response = web.StreamResponse(status=reply.status, headers=reply.headers)
     try:
         await response.prepare(request)

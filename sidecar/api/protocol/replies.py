@@ -1,4 +1,4 @@
-"""The replies that are ours, in ClickHouse's form."""
+"""The sidecar's own replies, worded as ClickHouse words its replies."""
 
 import itertools
 import uuid
@@ -8,17 +8,18 @@ from aiohttp import web
 
 from sidecar.api.acknowledgement import Acknowledgement
 from sidecar.api.refusals import refusal_for
-from sidecar.clickhouse.passthrough import NoReply, Unreachable
+from sidecar.clickhouse import codes
+from sidecar.clickhouse.passthrough import NoReply, NotSent
 from sidecar.model import Reason
 from sidecar.queue.chunk import Cause
 from sidecar.queue.errors import NoAnswer
 
 _TEXT = "text/plain; charset=UTF-8"
-_ERRORS = {
-    400: (36, "BAD_ARGUMENTS"),
-    401: (516, "AUTHENTICATION_FAILED"),
-    403: (497, "ACCESS_DENIED"),
-    503: (202, "TOO_MANY_SIMULTANEOUS_QUERIES"),  # the code after which clients try again
+_ERROR_NAMES = {
+    400: "BAD_ARGUMENTS",
+    401: "AUTHENTICATION_FAILED",
+    403: "ACCESS_DENIED",
+    503: "TOO_MANY_SIMULTANEOUS_QUERIES",  # the error after which clients try again
 }
 
 
@@ -56,7 +57,7 @@ def awaited(rows: int, size: int, diverted: dict[int, Cause] | None) -> web.Stre
     if diverted and len(diverted) >= rows:
         cause = diverted[min(diverted)]
         own = cause.error if cause.code and cause.error.startswith("Code: ") else ""
-        reply = _error(400, cause.code or 117, own or _worded(117, cause.error, "INCORRECT_DATA"))
+        reply = _error(400, cause.code or codes.INCORRECT_DATA, own or _worded("INCORRECT_DATA", cause.error))
     else:
         reply = buffered(rows - len(diverted), size)
     reply.headers.update(
@@ -71,19 +72,19 @@ def pong() -> web.Response:
 
 def failed(error: Exception) -> web.Response:
     if isinstance(error, NoReply):
-        return _error(
-            503 if isinstance(error, Unreachable) else 502, 210, _worded(210, error, "NETWORK_ERROR")
-        )
+        status = 503 if isinstance(error, NotSent) else 502
+        return _error(status, codes.NETWORK_ERROR, _worded("NETWORK_ERROR", error))
     refusal = refusal_for(error)
-    code, name = _ERRORS.get(refusal.status, (1002, "UNKNOWN_EXCEPTION"))
+    name = _ERROR_NAMES.get(refusal.status, "UNKNOWN_EXCEPTION")
     if isinstance(error, NoAnswer):
-        code, name = 319, "UNKNOWN_STATUS_OF_INSERT"
+        name = "UNKNOWN_STATUS_OF_INSERT"
     # ClickHouse too answers a refused login with 403.
-    return _error(403 if refusal.status == 401 else refusal.status, code, _worded(code, refusal, name))
+    status = 403 if refusal.status == 401 else refusal.status
+    return _error(status, getattr(codes, name), _worded(name, refusal))
 
 
-def _worded(code: int, problem: object, name: str) -> str:
-    return f"Code: {code}. DB::Exception: ingest-sidecar: {problem}. ({name})"
+def _worded(name: str, problem: object) -> str:
+    return f"Code: {getattr(codes, name)}. DB::Exception: ingest-sidecar: {problem}. ({name})"
 
 
 def _error(status: int, code: int, text: str) -> web.Response:

@@ -1,14 +1,11 @@
 """The ClickHouse sessions in which an insert may not mean what it says, after SET, USE or the like."""
 
-import asyncio
-import contextlib
 import hashlib
 from urllib.parse import unquote_plus
 
 from msgspec import Struct
 
-from sidecar.api.protocol.trials import PATIENCE_SECONDS
-from sidecar.queue.errors import NatsAway, UnknownFormat
+from sidecar.api.protocol import patience
 from sidecar.queue.state import Record, State
 
 MAX_SESSIONS = 4096
@@ -19,7 +16,7 @@ class _Altered(Struct, frozen=True):
     """By a digest of the id, oldest first: whether its database was changed too."""
 
 
-class Sessions:
+class AlteredSessions:
     """Keeps the most recent across restarts, since a session outlives us. Ids are given as in the URL."""
 
     def __init__(self, state: State) -> None:
@@ -28,9 +25,8 @@ class Sessions:
         self._altered: dict[str, bool] = {}
 
     async def load(self) -> None:
-        with contextlib.suppress(NatsAway, UnknownFormat, TimeoutError):
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                stored = await self._record.load()
+        async with patience.best_effort():
+            stored = await self._record.load()
             self._altered, self.loaded = stored.sessions | self._altered, True
 
     def is_altered(self, session: str) -> bool:
@@ -46,9 +42,8 @@ class Sessions:
         moved = moved or bool(known)
         self._altered = _with(self._altered, name, moved)
         if known != moved:
-            with contextlib.suppress(NatsAway, UnknownFormat, TimeoutError):
-                async with asyncio.timeout(PATIENCE_SECONDS):
-                    await self._record.update(lambda old: _Altered(_with(old.sessions, name, moved)))
+            async with patience.best_effort():
+                await self._record.update(lambda old: _Altered(_with(old.sessions, name, moved)))
 
 
 def _with(sessions: dict[str, bool], name: str, moved: bool) -> dict[str, bool]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sidecar.api.protocol.parameters import cut, read_wishes
+from sidecar.api.protocol.parameters import cut, read_options
 from sidecar.settings.types import PINNED
 
 
@@ -10,7 +10,7 @@ def test_only_settings_that_bear_on_rows_are_stored():
     """No secret, id or pinned setting reaches the queue; session_timezone is no id."""
     dropped = ("user", "password", "session_id", "param_x", "async_insert_busy_timeout_ms", "compress")
     kept = {"session_timezone": "UTC", "date_time_input_format": "best_effort"}
-    assert read_wishes(dict.fromkeys(dropped, "1") | PINNED | kept) == (kept, "", False)
+    assert read_options(dict.fromkeys(dropped, "1") | PINNED | kept) == (kept, "", False)
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ def test_only_settings_that_bear_on_rows_are_stored():
 )
 def test_some_parameters_only_clickhouse_can_honour(name):
     """They are neither dropped nor stored."""
-    assert read_wishes({name: "1"}) is None
+    assert read_options({name: "1"}) is None
 
 
 @pytest.mark.parametrize(

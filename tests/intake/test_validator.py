@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from structlog.testing import capture_logs
 
-from sidecar.intake import screen
+from sidecar.intake import validator
 from sidecar.testing import eventually
 from tests.intake.support import numbered
 
@@ -45,7 +45,7 @@ async def test_errors_are_capped(start_sidecar, database):
 
 async def test_a_small_body_cannot_take_much_memory(start_sidecar, database, monkeypatch):
     """Neither by a long name that each row would repeat, nor by the number of its errors."""
-    monkeypatch.setattr(screen, "MAX_REJECTS", 50)
+    monkeypatch.setattr(validator, "MAX_REJECTS", 50)
     await database.create("t", "n UInt8")
     sidecar = await start_sidecar()
     reply = await sidecar.post("t", b"n," + b"x" * 50_000 + b"\n" + b"1,1\n" * 2000, ignore_unknown=True)
@@ -130,7 +130,7 @@ async def test_a_time_cut_after_the_reply_is_logged(start_sidecar, database, pro
 
 async def test_a_clickhouse_that_hangs_does_not_hang_intake(start_sidecar, database, proxy, monkeypatch):
     """Rows for a table never seen are taken while the question about it is still unanswered."""
-    monkeypatch.setattr(screen, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(validator, "_PATIENCE_SECONDS", 0.05)
     await database.create("t")
     sidecar = await start_sidecar(clickhouse={"url": proxy.url, "timeout": "1h"})
     proxy.hang()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sidecar.catalog import Catalog, Known
-from sidecar.clickhouse.classify import GRANT_CODES, MISSING_CODES
+from sidecar.clickhouse import codes
 from sidecar.clickhouse.describe import table_names
 from sidecar.formats import Framed
 from sidecar.intake.intake import Intake, Invalid
@@ -34,7 +34,7 @@ class UnknownTable(UserError):
     pass
 
 
-class Screened(NamedTuple):
+class Validated(NamedTuple):
     shape: Shape
     good: Framed
     invalid: Invalid | None = None
@@ -51,7 +51,7 @@ class _Listing:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
-class Screen:
+class Validator:
     def __init__(self, catalog: Catalog, tenants: Tenants, intake: Intake) -> None:
         self._catalog = catalog
         self._tenants = tenants
@@ -59,7 +59,7 @@ class Screen:
         self._listings: defaultdict[str, _Listing] = defaultdict(_Listing)
         self._heavy = asyncio.Semaphore(_HEAVY_AT_ONCE)
 
-    async def check(self, key: LaneKey, body: bytes, content_type: str, options: Options) -> Screened:
+    async def check(self, key: LaneKey, body: bytes, content_type: str, options: Options) -> Validated:
         """If the table has never been seen, all rows pass, marked to be checked before delivery."""
         known = self._catalog.peek(key)
         if known.failure or not known.definition:
@@ -71,21 +71,21 @@ class Screen:
                 else await offload(len(body), checker.clean, body)
             )
             if clean:
-                return Screened(_shape(options, checked=True), clean)
+                return Validated(_shape(options, checked=True), clean)
         definition = known.definition
         try:
-            screened = await self._check(known, body, content_type, options)
-            if not screened.invalid:
-                return screened
+            validated = await self._check(known, body, content_type, options)
+            if not validated.invalid:
+                return validated
         except UserError:
             if await self._is_unchanged(key, known, definition):
                 raise
         else:
             if await self._is_unchanged(key, known, definition):
-                return screened
+                return validated
         return await self._check(known, body, content_type, options)
 
-    async def _check(self, known: Known, body: bytes, content_type: str, options: Options) -> Screened:
+    async def _check(self, known: Known, body: bytes, content_type: str, options: Options) -> Validated:
         async with self._heavy if len(body) >= THREAD_BYTES else contextlib.nullcontext():
             most = min(64 * len(body) + (8 << 20), 4 * self._tenants.settings.server.max_body)
             return await offload(16 * len(body), _check, known, body, content_type, options, most)
@@ -103,7 +103,7 @@ class Screen:
             await self._catalog.look(key, patience=_PATIENCE_SECONDS)
         # A table that has taken rows and is now missing is a table failure, not a typo.
         if _is_missing(known) and not self._intake.has_taken_rows(key):
-            unseen = known.failure and known.failure.code in GRANT_CODES
+            unseen = known.failure and known.failure.code in codes.GRANT
             which = " on which clickhouse.user has a grant" if unseen else ""
             raise UnknownTable(f"there is no table {key.table}{which}: {await self._nearest(key)}")
 
@@ -134,18 +134,18 @@ class Screen:
 def _is_missing(known: Known) -> bool:
     """A login with grants on some tables only is told of a misspelt name that it lacks a grant."""
     code = known.failure.code if known.failure else 0
-    return code in MISSING_CODES or (code in GRANT_CODES and not known.definition)
+    return code in codes.MISSING or (code in codes.GRANT and not known.definition)
 
 
-def _check(known: Known, body: bytes, content_type: str, options: Options, max_bytes: int) -> Screened:
+def _check(known: Known, body: bytes, content_type: str, options: Options, max_bytes: int) -> Validated:
     columns = known.definition.columns if known.definition else None
     framed, options = read_rows(body, content_type, options, columns, max_bytes)
     if not (checker := known.checker(options)):
-        return Screened(_shape(options, checked=False), framed)
+        return Validated(_shape(options, checked=False), framed)
     checked = checker.check(framed, MAX_REJECTS)
     invalid = Invalid(_shape(options, checked=False), checked.rejects) if checked.rejects else None
     good = Framed(checked.data, checked.rows)
-    return Screened(_shape(options, checked=True), good, invalid, checked.truncated)
+    return Validated(_shape(options, checked=True), good, invalid, checked.truncated)
 
 
 @functools.lru_cache(256)

@@ -1,4 +1,4 @@
-"""The way into one lane. Requests that arrive while a publish is in flight share the next chunk."""
+"""Writes to one lane. Requests that arrive while a publish is in flight share the next chunk."""
 
 import asyncio
 import time
@@ -21,15 +21,15 @@ from sidecar.tenants import Tenants
 _GROUP_BYTES = 512 << 10
 """A group of this size goes at once, since another fsync costs little beside it."""
 _THREAD_BYTES = 128 << 10
-"""zstd lets go of the interpreter, so a thread pays sooner than it does for other work."""
+"""zstd releases the GIL, so a thread pays sooner than it does for other work."""
 _WRITES_AT_ONCE = 16
 """Well under the 50 atomic batches that a stream lets be in flight."""
 _FULL_SECONDS = 0.5
 _STUCK_SECONDS = 5
-"""How long a lane is taken to be still full. Only the other lanes can make room for one that is stuck."""
+"""How long a lane is assumed to stay full: briefly if it is delivering, and longer if it is not."""
 
 
-class Stored(NamedTuple):
+class Placement(NamedTuple):
     """Where a request's rows are."""
 
     receipt: Receipt
@@ -38,13 +38,15 @@ class Stored(NamedTuple):
 
 
 class _NoRoom(NamedTuple):
+    """The last write that did not fit."""
+
     until: float
     conditions: tuple[int, int, bool]
     smallest: int
     message: str
 
 
-class _Group:
+class _PendingChunk:
     __slots__ = ("awaited", "bodies", "rows", "size", "waiters")
 
     def __init__(self) -> None:
@@ -52,7 +54,7 @@ class _Group:
         self.rows = self.size = 0
         self.awaited = False
         self.waiters: list[asyncio.Future[Receipt]] = []
-        """One a request, so that a request that is cancelled takes no other with it."""
+        """One for each request, so that cancelling a request does not cancel the others."""
 
     def answer(self, result: Receipt | Exception) -> None:
         for waiter in self.waiters:
@@ -64,7 +66,7 @@ class _Group:
                 waiter.set_result(result)
 
 
-class Inlet:
+class GroupCommit:
     def __init__(
         self, namespace: Namespace, tenants: Tenants, metrics: Metrics, tasks: Tasks, lane: Lane
     ) -> None:
@@ -75,13 +77,13 @@ class Inlet:
         self._tasks = tasks
         self._writer = Writer(namespace, lane)
         self._ledger = namespace.budget(lane.key.tenant, Pool.QUEUE).ledger
-        self._waiting: dict[Shape, _Group | None] = {}
+        self._waiting: dict[Shape, _PendingChunk | None] = {}
         """For each shape with a publish in flight: the group that goes next."""
         self._slots = asyncio.Semaphore(_WRITES_AT_ONCE)
         self._full: _NoRoom | None = None
 
     def admit(self, size: int) -> None:
-        """Refuses at once what is no smaller than something that did not fit, if nothing has changed."""
+        """Raises `Full` if a request of this size or less just found no room, and no room was made since."""
         if full := self._full:
             if time.monotonic() > full.until or full.conditions != self._conditions():
                 self._full = None
@@ -91,13 +93,13 @@ class Inlet:
     def _conditions(self) -> tuple[int, int, bool]:
         return self._ledger.value.budget, self.lane.cursor.value.seq, self.lane.delivering
 
-    async def join(self, shape: Shape, framed: Framed, awaited: bool) -> Stored:
+    async def join(self, shape: Shape, framed: Framed, awaited: bool) -> Placement:
         if (group := self._waiting.get(shape)) is None:
             if shape not in self._waiting:
                 self._tasks.spawn(self._flush(shape), "group commit")
-            group = self._waiting[shape] = _Group()
+            group = self._waiting[shape] = _PendingChunk()
         elif len(framed.data) >= self._group_bytes:
-            group = _Group()  # alone, so that its size cannot get the small ones refused
+            group = _PendingChunk()  # alone, so that its size cannot get the small ones refused
         offset = group.rows
         group.bodies.append(framed.data)
         group.rows += framed.rows
@@ -108,7 +110,7 @@ class Inlet:
             if group is self._waiting[shape]:
                 self._waiting[shape] = None
             self._tasks.spawn(self._commit(shape, group), "group commit")
-        return Stored(await waiter, offset)
+        return Placement(await waiter, offset)
 
     async def write(self, parts: Sequence[tuple[Header, bytes]], smallest: int, key: str = "") -> Receipt:
         """One write of these chunks, all or none."""
@@ -145,12 +147,12 @@ class Inlet:
                 self._waiting[shape] = None
                 error = await self._commit(shape, group)
                 if isinstance(error, NatsAway) and (behind := self._waiting[shape]):
-                    behind.answer(NatsAway(str(error)))  # they have been waiting as long
+                    behind.answer(NatsAway(str(error)))  # they have waited out the same outage
                     return
         finally:
             del self._waiting[shape]
 
-    async def _commit(self, shape: Shape, group: _Group) -> Receipt | Exception:
+    async def _commit(self, shape: Shape, group: _PendingChunk) -> Receipt | Exception:
         header = self.header(shape, group.rows, group.size, awaited=group.awaited)
         result: Receipt | Exception
         try:

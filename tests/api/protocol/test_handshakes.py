@@ -2,7 +2,7 @@
 
 import pytest
 
-from sidecar.api.protocol.memory import MAX_REPLY_BYTES, Memory
+from sidecar.api.protocol.handshakes import MAX_REPLY_BYTES, HandshakeCache
 from sidecar.api.protocol.statements import changes_database, changes_session, is_handshake, outline
 from tests.api.protocol.support import basic, fate, insert, lands, send
 
@@ -119,12 +119,12 @@ async def test_a_hung_server_is_not_waited_for(start_sidecar, proxy, patience):
     assert (await sidecar.request("GET", f"{sidecar.url}/ping")).body == b"Ok.\n"
 
 
-async def test_memory_is_bounded(start_sidecar):
+async def test_the_cache_is_bounded(start_sidecar):
     """The oldest replies make room."""
     state = (await start_sidecar()).app.context.namespace.state
-    memory = Memory(state)
+    cache = HandshakeCache(state)
     for question in range(40):
-        await memory.keep(question, bytes(MAX_REPLY_BYTES), {})
-    restarted = Memory(state)
-    kept = [question for question in range(40) if await restarted.recall(question)]
+        await cache.put(question, bytes(MAX_REPLY_BYTES), {})
+    restarted = HandshakeCache(state)
+    kept = [question for question in range(40) if await restarted.get(question)]
     assert 39 in kept and len(kept) * MAX_REPLY_BYTES <= 8 << 20
