@@ -179,7 +179,7 @@ class Sidecar:
         """One try at whatever is not done yet. Until the first success, a fault in the settings is fatal."""
         context, connection = self.context, self.context.namespace.connection
         try:
-            if connection.closed or not connection.generation:
+            if not connection.generation:
                 await connection.connect()
             if not context.opened:
                 await self._open(plan)

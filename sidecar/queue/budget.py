@@ -65,17 +65,17 @@ class Budget:
                     _check_table_count(ledger, settings)
                 if need > allowed(ledger, stream.id, delivering=delivering):
                     raise self._refusal(ledger, stream, size)
-                # Doubling keeps resizes rare. Of the last tenth, it gets only what it needs.
+                # Doubling keeps resizes rare. From the reserved tenth a lane gets only what it needs.
                 generous = min(2 * need, ceiling, limit(ledger, stream.id, delivering=False))
                 return _with(ledger, stream.id, max(need, generous, floor(ledger.budget)))
 
             await self._reserve(stream, (await self.ledger.update(grant)).grants[stream.id], settings)
 
     async def lend(self, stream: Stream, size: int, settings: QueueSettings) -> None:
-        """Widens a stream that has just been delivered from towards `size`, out of the last tenth."""
+        """Raises a delivering lane's limit towards `size`, out of the tenth that is kept for such lanes."""
 
         def loan(ledger: Ledger) -> int:
-            # A lane may stick with its loan full. So loans are small, and leave half of the tenth alone.
+            # The table may fail with its loan full. So loans are small, and use only half of that tenth.
             lendable = replace(ledger, budget=ledger.budget * 19 // 20)
             return min(size, limit(lendable, stream.id, delivering=True) // 3)
 
@@ -106,7 +106,7 @@ class Budget:
                 await self.ledger.update(lambda ledger: _with(ledger, stream.id, _counted(stream)))
 
     def needs_trim(self, stream: Stream, *, delivering: bool) -> bool:
-        """By what was last seen, without asking."""
+        """Whether `trim` would change anything, by what was last seen. It sends no request."""
         ledger = self.ledger.value
         smaller = self._smaller(ledger, stream, delivering, now=False)
         return bool(stream.info) and (bool(smaller) or ledger.grants.get(stream.id) != _counted(stream))
@@ -123,7 +123,7 @@ class Budget:
         held, least = info.state.bytes, floor(ledger.budget)
         size = limit(ledger, stream.id, delivering=delivering)
         if sum(ledger.grants.values()) <= ledger.budget and held <= share(ledger.budget, 0):
-            size = max(size, held)  # others have grown since: no reason to look over its limit
+            size = max(size, held)  # its share fell only because others grew, so it keeps what it holds
         if now or (info.ts - info.state.last_ts).total_seconds() > _IDLE_SECONDS:
             size = min(size, 2 * held)
         return max(size, least) if max(size, least) < info.max_bytes else 0

@@ -46,7 +46,7 @@ class Header(Struct, omit_defaults=True, kw_only=True):
     """When the rows came in; for dead letters, when they failed."""
     origin: str = ""
     alone: bool = False
-    """It shares no insert."""
+    """It is inserted in a statement of its own."""
     key: str = ""
     """The digest of its request's idempotency key."""
     awaited: bool = False
@@ -105,7 +105,7 @@ def encode(chunks: Sequence[Chunk], limit: int) -> list[bytes]:
 class Assembler:
     """Puts messages together again, in the order in which they were stored.
 
-    Parts without their fellows are passed over. They are the remains of a write that was never acknowledged
+    A write that lacks a message is passed over. It is the remains of a write that was never acknowledged
     (a full disk can tear even an atomic batch), or of dead letters that were being deleted.
     """
 

@@ -17,6 +17,7 @@ from sidecar.model import UserError
 from sidecar.queue.errors import NatsAway, NoAnswer, NoResponder
 from sidecar.queue.version import check_version
 from sidecar.settings import NatsSettings
+from sidecar.tasks import Tasks
 
 log = structlog.get_logger()
 
@@ -51,16 +52,13 @@ class Connection:
         self._listeners: dict[str, Callable[[bytes], None]] = {}
         self._problem = "not connected yet"
         self._complaints = Throttle()
-        self._closing = False
+        self._closing = self._reconnecting = False
+        self._discovered: list[str] = []
+        self._tasks = Tasks()
 
     @property
     def up(self) -> bool:
         return self._client.is_connected and not self._problem
-
-    @property
-    def closed(self) -> bool:
-        """True once the client has stopped trying, as after a refused login. `connect` starts again."""
-        return self._client.is_closed
 
     @property
     def max_payload(self) -> int:
@@ -76,9 +74,11 @@ class Connection:
         self._listeners[subject] = listener
 
     async def connect(self) -> None:
-        """One try. Raises `NatsAway` if no server answers, and `UserError` if waiting would not help."""
+        """One try. Raises `NatsAway` if no server answers, and `UserError` if waiting would not help.
+
+        Once it has succeeded, a lost connection is made again unasked until `close`.
+        """
         self._client = client = Client()
-        self._problem = "not connected yet"
         faults: list[Exception] = []
 
         async def note(error: Exception) -> None:
@@ -94,7 +94,6 @@ class Connection:
             with contextlib.suppress(Exception):
                 await client.close()
             raise self._explain(faults[-1] if faults else error) from None
-        client.options["max_reconnect_attempts"] = -1
         try:
             check_version(self.version)
         except UserError:
@@ -109,11 +108,10 @@ class Connection:
     def use_login(self, settings: NatsSettings) -> None:
         """Takes effect at the next reconnection, which NATS forces when it drops the old login."""
         self._settings = settings
-        options = self._options()
-        self._client.options.update({name: options[name] for name in ("user", "password", "token")})
 
     async def close(self) -> None:
         self._closing = True
+        await self._tasks.stop()
         with contextlib.suppress(Exception):
             async with asyncio.timeout(2):
                 await self._client.close()
@@ -160,6 +158,8 @@ class Connection:
         if not self._problem and not self._closing:
             log.warning("lost the connection to NATS; inserts get 503 until it is back")
         self._problem = "the connection was lost"
+        if found := self._client.discovered_servers:
+            self._discovered = [url.geturl() for url in found]
         for exchange in self._exchanges.values():
             exchange.fail("the connection to NATS was lost")
 
@@ -174,10 +174,27 @@ class Connection:
         self.generation += 1
         log.info("reconnected to NATS")
 
+    async def _on_close(self) -> None:
+        if self.generation and not self._closing and not self._reconnecting:
+            self._reconnecting = True
+            self._tasks.spawn(self._reconnect(), "reconnect to NATS")
+
+    async def _reconnect(self) -> None:
+        """nats-py tries each server twice. Then new clients take over, which use the current login."""
+        while not self.up:
+            try:
+                await self.connect()
+                log.info("reconnected to NATS")
+            except (NatsAway, UserError, nats.errors.Error) as error:
+                if self._complaints.allows("reconnect"):
+                    log.warning("waiting for NATS; inserts get 503 meanwhile", error=str(error))
+                await asyncio.sleep(0.1)
+        self._reconnecting = False
+
     def _options(self) -> dict[str, Any]:
         settings = self._settings
         return {
-            "servers": list(settings.urls),
+            "servers": [*settings.urls, *self._discovered],
             "name": self._name,
             "user": settings.user or None,
             "password": settings.password.value or None,
@@ -193,6 +210,7 @@ class Connection:
             "max_outstanding_pings": 3,
             "disconnected_cb": self._on_disconnect,
             "reconnected_cb": self._on_reconnect,
+            "closed_cb": self._on_close,
         }
 
     def _explain(self, error: Exception) -> Exception:

@@ -21,6 +21,7 @@ class Refused(NatsAway):
     def __init__(self, code: int, description: str) -> None:
         super().__init__(f"JetStream refused: {description} ({code})")
         self.code = code
+        self.description = description
 
 
 class Conflict(Exception):

@@ -1,18 +1,24 @@
 """The part of JetStream's API that we use.
 
-It is spoken directly, since nats-py has no batched get or atomic publish, and its stream config drops the
-fields that it does not know, which an update would then reset.
+It goes over nats-py's public `publish` and `subscribe`. nats-py's own stream and KV calls do not serve:
+
+- They have no batched get and no atomic publish.
+- Their stream info drops the server's clock and the messages' times, and their list drops the streams that
+  did not answer. Their stream config drops the fields that they do not know, which an update then resets.
+- Their KV reads ask any replica, and on three nodes 2% of those were older than an acknowledged write.
+- A request waits out its timeout when the connection drops, where ours fails at once.
 """
 
 import asyncio
 import base64
+import contextlib
 import secrets
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from sidecar.queue.connection import Connection, status
 from sidecar.queue.errors import Conflict, NatsAway, Refused
@@ -43,10 +49,23 @@ class StreamState(Struct):
     subjects: dict[str, int] = {}
 
 
+class Peer(Struct):
+    name: str
+
+
+class Placement(Struct):
+    name: str = ""
+    """The cluster's; empty on a single server."""
+    leader: str = ""
+    replicas: list[Peer] = []
+    """The followers."""
+
+
 class StreamInfo(Struct):
     config: dict[str, Any]
     state: StreamState
     ts: datetime
+    cluster: Placement = field(default_factory=Placement)
 
     @property
     def max_bytes(self) -> int:
@@ -69,6 +88,15 @@ class Ack(Struct):
     duplicate: bool = False
 
 
+class Account(Struct):
+    limits: dict[str, Any]
+    tiers: dict[str, "Account"] = {}
+
+    def max_streams(self, replicas: int) -> int:
+        """Not above 0 if there is no limit."""
+        return int(self.tiers.get(f"R{replicas}", self).limits["max_streams"])
+
+
 class _Error(Struct):
     err_code: int = 0
     description: str = ""
@@ -88,6 +116,20 @@ class JetStream:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self._reading = asyncio.Semaphore(_READS_AT_ONCE)
+
+    async def account(self) -> Account:
+        return await self._api("INFO", {}, Account)
+
+    async def try_stream(self, replicas: int, size: int) -> StreamInfo:
+        """Makes an empty stream outside every namespace and deletes it, to see whether it is `Refused`."""
+        name = f"sidecar-check-{secrets.token_hex(6)}"
+        try:
+            return await self.create(
+                {"name": name, "storage": "file", "num_replicas": replicas, "max_bytes": size}
+            )
+        finally:
+            with contextlib.suppress(Refused):
+                await self._api(f"STREAM.DELETE.{name}", {}, _Reply)
 
     async def create(self, config: dict[str, Any]) -> StreamInfo:
         """Makes the stream, or returns the one that has its name."""
@@ -150,10 +192,10 @@ class JetStream:
         self, stream: str, subject: str, start: int, count: int, size: int = READ_BYTES
     ) -> list[Message]:
         """Messages from `start` on, from any replica: a short or empty answer may only mean "ask again"."""
-        wish = {"seq": start, "next_by_subj": subject, "batch": count, "max_bytes": min(size, READ_BYTES)}
+        request = {"seq": start, "next_by_subj": subject, "batch": count, "max_bytes": min(size, READ_BYTES)}
         async with self._reading:
             *stored, end = await self.connection.request(
-                f"$JS.API.DIRECT.GET.{stream}", msgspec.json.encode(wish), many=True
+                f"$JS.API.DIRECT.GET.{stream}", msgspec.json.encode(request), many=True
             )
         if status(end) not in ("204", "404"):
             raise NatsAway(f"reading {stream} gave {end.headers}")

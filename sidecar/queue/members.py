@@ -54,9 +54,8 @@ class Members:
     async def look(self) -> None:
         found = []
         for item in await self._state.scan("member.*"):
-            with contextlib.suppress(
-                UnknownFormat
-            ):  # a newer release: its leases still keep us off its lanes
+            # A member of a newer release is left out, but its leases still keep us off its lanes.
+            with contextlib.suppress(UnknownFormat):
                 found.append(decode(item.data, Member))
         self.alive = {member.id: member for member in found if not member.left}
 

@@ -33,16 +33,17 @@ class Namespace:
         self.members = Members(self.state, me)
         self.lanes: dict[LaneKey, Lane] = {}
         self.unworked = asyncio.Event()
-        """Set when a lane that nobody here works has news, so that its lease can be looked at."""
+        """Set when a lane that nobody here works gets a signal, so that a worker can be assigned to it."""
         self.complaints = Throttle()
         self._replicas = settings.replicas
         self._free_disk = free_disk
         self._by_id: dict[str, Lane] = {}
         self._budgets: dict[tuple[str, Pool], Budget] = {}
-        self._streamless: dict[tuple[str, Pool], set[str]] = {}
-        self._seen = (0, 0)
-        self._outbox: set[tuple[LaneKey, Signal]] = set()
-        self._has_mail = asyncio.Event()
+        self._unused_grants: dict[tuple[str, Pool], set[str]] = {}
+        self._scanned = (0, 0)
+        """The connection's generation and the bucket's revision at the last scan of the lanes' records."""
+        self._unsent: set[tuple[LaneKey, Signal]] = set()
+        self._has_signals = asyncio.Event()
         self._subject = f"sidecar.{self.name}.signals"
         self.connection.listen(self._subject, self._receive)
 
@@ -89,7 +90,7 @@ class Namespace:
         for info in await self.jetstream.streams(f"sidecar.{self.name}.>"):
             key, pool = identify(info)
             if key not in self.lanes:
-                self._seen = (0, 0)  # its records may have been passed over
+                self._scanned = (0, 0)  # its records may have been passed over
             stream = self.lane(key).stream(pool)
             stream.learn(info)
             listed.add(stream)
@@ -103,7 +104,7 @@ class Namespace:
     async def catch_up(self) -> None:
         """Reads the lanes' records that have changed, and tells their workers."""
         generation = self.connection.generation
-        after = self._seen[1] if self._seen[0] == generation else 0
+        after = self._scanned[1] if self._scanned[0] == generation else 0
         for item in await self.state.scan("lane.>", after):
             _, lane_id, name = item.subject.split(".")
             after = item.seq
@@ -120,17 +121,18 @@ class Namespace:
                     lane.tell(Signal(name))
             except UnknownFormat as error:
                 lane.unreadable = str(error)
-        self._seen = (generation, after)
+        self._scanned = (generation, after)
 
     async def settle(self, tenant: str, pool: Pool) -> None:
-        """Reads a ledger, and strikes out the grants of streams that were deleted or never came to be.
+        """Reads a ledger, and takes back the grants of streams that were deleted or never created.
 
-        Call it after a survey. A grant must be without its stream twice, since it precedes a new one.
+        Call it after a survey. A grant is recorded before its stream is created, so it is only taken back
+        when two calls in a row find no stream.
         """
         budget = self.budget(tenant, pool)
         streams = {lane.id for lane in self.existing(tenant) if lane.stream(pool).info}
         idle = (await budget.ledger.load()).grants.keys() - streams
-        before, self._streamless[tenant, pool] = self._streamless.get((tenant, pool), set()), idle
+        before, self._unused_grants[tenant, pool] = self._unused_grants.get((tenant, pool), set()), idle
         if idle & before:
             await budget.forget(idle & before)
 
@@ -147,20 +149,20 @@ class Namespace:
         if lane.listeners:
             lane.tell(signal)
         else:
-            self._outbox.add((lane.key, signal))
-            self._has_mail.set()
+            self._unsent.add((lane.key, signal))
+            self._has_signals.set()
             if lane.lease.value.holder not in self.members.alive:
                 self.unworked.set()
 
     async def carry_signals(self) -> None:
         """Passes signals to the other sidecars, many in one message. Runs until cancelled."""
         while True:
-            await self._has_mail.wait()
-            self._has_mail.clear()
-            mail, self._outbox = list(self._outbox), set()
+            await self._has_signals.wait()
+            self._has_signals.clear()
+            signals, self._unsent = list(self._unsent), set()
             with contextlib.suppress(NatsAway):
-                for start in range(0, len(mail), 50):
-                    await self.connection.send(self._subject, msgspec.json.encode(mail[start : start + 50]))
+                for at in range(0, len(signals), 50):
+                    await self.connection.send(self._subject, msgspec.json.encode(signals[at : at + 50]))
             await asyncio.sleep(_SIGNAL_SECONDS)
 
     def _receive(self, data: bytes) -> None:

@@ -94,7 +94,7 @@ def decode(data: bytes, kind: type[T]) -> T:
 
 
 class Record(Generic[T]):
-    """One key. `value` is the newest that this process has seen, so it is for showing, not for deciding."""
+    """One key. `value` is the newest that this process has seen, which may be out of date."""
 
     def __init__(self, state: State, key: str, default: T) -> None:
         self.value = default
@@ -119,7 +119,7 @@ class Record(Generic[T]):
 
     async def update(self, change: Callable[[T], T]) -> T:
         """Applies `change` to the current value, again if someone else wrote meanwhile."""
-        async with self._updating:  # our own updates take turns, rather than undo each other's tries
+        async with self._updating:  # or this process's own updates would conflict with each other
             while True:
                 old, revision = await self.read()
                 new = change(old)
@@ -132,7 +132,7 @@ class Record(Generic[T]):
                     return new
 
     def observe(self, message: Message) -> bool:
-        """Takes a value from a scan, and says whether it was news."""
+        """Takes a value from a scan, and says whether it is newer than the one held."""
         if message.seq <= self.revision:
             return False
         self.value, self.revision = decode(message.data, type(self._default)), message.seq
@@ -140,47 +140,47 @@ class Record(Generic[T]):
 
 
 @dataclass(eq=False)
-class _Wish(Generic[T]):
+class _Update(Generic[T]):
     change: Callable[[T], T]
     outcome: T | Exception
     done: bool = False
 
 
 class BusyRecord(Record[T]):
-    """One that many change at once. Changes that wait share a write, and must be harmless to make twice."""
+    """A record that many tasks change. Waiting changes share one write, and each must be idempotent."""
 
     def __init__(self, state: State, key: str, default: T) -> None:
         super().__init__(state, key, default)
-        self._wishes: list[_Wish[T]] = []
+        self._queued: list[_Update[T]] = []
         self._writing: asyncio.Event | None = None
 
     async def update(self, change: Callable[[T], T]) -> T:
-        self._wishes.append(wish := _Wish(change, self._default))
+        self._queued.append(update := _Update(change, self._default))
         try:
-            while not wish.done:
+            while not update.done:
                 await (self._writing.wait() if self._writing else self._write_all())
         finally:
-            self._wishes.remove(wish)
-        if isinstance(wish.outcome, Exception):
-            raise wish.outcome
-        return wish.outcome
+            self._queued.remove(update)
+        if isinstance(update.outcome, Exception):
+            raise update.outcome
+        return update.outcome
 
     async def _write_all(self) -> None:
-        wishes = [wish for wish in self._wishes if not wish.done]
+        updates = [update for update in self._queued if not update.done]
 
         def change_all(value: T) -> T:
-            for wish in wishes:
+            for update in updates:
                 try:
-                    wish.outcome = value = wish.change(value)
+                    update.outcome = value = update.change(value)
                 except Exception as error:
-                    wish.outcome = error
+                    update.outcome = error
             return value
 
         self._writing = writing = asyncio.Event()
         try:
             await super().update(change_all)
-            for wish in wishes:
-                wish.done = True
+            for update in updates:
+                update.done = True
         finally:
             self._writing = None
             writing.set()

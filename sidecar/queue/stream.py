@@ -47,8 +47,8 @@ def lane_id(namespace: str, key: LaneKey) -> str:
 
 
 def identify(info: StreamInfo) -> tuple[LaneKey, Pool]:
-    facts = info.config["metadata"]
-    return LaneKey(facts["tenant"], Table(facts["database"], facts["table"])), Pool(facts["pool"])
+    metadata = info.config["metadata"]
+    return LaneKey(metadata["tenant"], Table(metadata["database"], metadata["table"])), Pool(metadata["pool"])
 
 
 class Stream:
@@ -67,7 +67,7 @@ class Stream:
         self.held = 0
         """Its bytes as last seen, and what we have added since."""
         self.resizing = asyncio.Lock()
-        """Held from a grant until the stream has it. One a stream, so that a slow one delays no other."""
+        """Held from a grant until the stream has it. Per stream, so a slow resize delays no other."""
         self._jetstream = jetstream
         self._base = f"sidecar.{namespace}.{pool}.{self.id}"
         self._replicas = replicas
@@ -85,11 +85,11 @@ class Stream:
 
     async def create(self, max_bytes: int, idempotency_window: float) -> None:
         epoch, table = secrets.token_hex(6), self.key.table
-        facts = {"tenant": self.key.tenant, "database": table.database, "table": table.name}
+        metadata = {"tenant": self.key.tenant, "database": table.database, "table": table.name}
         config = {
             "name": self.name,
             "subjects": [f"{self._base}.{epoch}.*"],
-            "metadata": {"version": VERSION, "pool": self.pool, "epoch": epoch, **facts},
+            "metadata": {"version": VERSION, "pool": self.pool, "epoch": epoch, **metadata},
             "storage": "file",
             "retention": "limits",
             "discard": "new",

@@ -25,7 +25,7 @@ _DOUBT_SECONDS = 15
 """How long a write that may have been stored is tried again, so that the client gets a true answer."""
 _AWAY_SECONDS = 2
 _PROOF_SECONDS = 3
-_KEYS_A_NOTE = 2000
+_KEYS_PER_RECORD = 2000
 
 
 class Receipt(NamedTuple):
@@ -59,7 +59,7 @@ class Writer:
                     try:
                         await self._make_room(write, settings)
                     except (Full, TooLarge):
-                        # The room may be taken by this very write.
+                        # The lane may be full because an earlier try of this write was stored.
                         if (key or in_doubt) and await stream.remembers(write_id):
                             return await self._stored_before(duplicate=not in_doubt)
                         raise
@@ -113,7 +113,7 @@ class Writer:
             busy = lane.has_backlog
             if not lane.delivering or (busy and not await self._delivers(before)):
                 raise
-        if busy:  # or it would go on filling up at once, and send its rows in crumbs
+        if busy:  # with no spare room it would fill up again at once, and send only tiny batches
             with contextlib.suppress(Full):
                 await budget.lend(lane.rows, 2 * needed, settings)
         try:
@@ -151,6 +151,6 @@ async def note_keys(namespace: Namespace, lane: Lane, seq: int, keys: dict[str, 
             )
         return
     items = list(keys.items())
-    for start in range(0, len(items), _KEYS_A_NOTE):
-        note = dict(items[start : start + _KEYS_A_NOTE])
+    for start in range(0, len(items), _KEYS_PER_RECORD):
+        note = dict(items[start : start + _KEYS_PER_RECORD])
         await namespace.state.put(f"keys.{lane.id}.{seq}-{start}", note, ttl=ttl)

@@ -4,8 +4,11 @@ import pytest
 
 from sidecar.embedded import EmbeddedNats
 from sidecar.model import UserError
+from sidecar.queue.connection import Connection
 from sidecar.queue.version import MIN_NATS_VERSION, check_version
+from sidecar.settings import NatsSettings
 from sidecar.testing import eventually
+from sidecar.units import Secret
 from tests import certificates
 from tests.queue.support import NO_LOGIN, MiB, OwnNats, noise
 from tests.tools import need
@@ -107,3 +110,22 @@ def test_versions_are_compared_as_numbers():
         check_version(version)
     with pytest.raises(UserError, match=f"Use {major}.{minor}.{patch} or newer"):
         check_version(f"{major}.{minor}.{patch - 1}")
+
+
+async def test_a_new_login_is_used_at_the_next_connection(tmp_path):
+    """Even a login of another kind, and one that arrives only after NATS has refused the old one."""
+    async with OwnNats(tmp_path, PASSWORD) as server:
+        connection = Connection(
+            NatsSettings(server.url, "n", user="app", password=Secret("right-secret")), "t"
+        )
+        await connection.connect()
+        await server.stop()
+        config = tmp_path / "nats.conf"
+        config.write_text(config.read_text().replace(PASSWORD, TOKEN))
+        await server.start()
+        await eventually(lambda: "authentication error" in (tmp_path / "nats.log").read_text())
+        assert not connection.up
+        connection.use_login(NatsSettings(server.url, "n", token=Secret("right-secret")))
+        await eventually(lambda: connection.up)
+        assert connection.generation == 2
+        await connection.close()

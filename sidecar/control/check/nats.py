@@ -3,14 +3,11 @@
 import asyncio
 import contextlib
 import os
-import secrets
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import aiohttp
-import msgspec
 from msgspec.structs import replace
 
 from sidecar.control.check.findings import Finding
@@ -18,7 +15,7 @@ from sidecar.embedded import EmbeddedNats
 from sidecar.embedded.data_dir import FORMAT_VERSION
 from sidecar.model import UserError
 from sidecar.queue.connection import Connection
-from sidecar.queue.errors import NatsAway, NoResponder
+from sidecar.queue.errors import NatsAway, NoResponder, Refused
 from sidecar.queue.jetstream import JetStream
 from sidecar.settings import NatsSettings, Settings
 from sidecar.units import Secret, Size
@@ -38,7 +35,7 @@ async def check_nats(settings: Settings, monitor: str) -> list[Finding]:
         findings.append(
             Finding("ok", "NATS", f"logged in to {connection.version} at {', '.join(settings.nats.urls)}")
         )
-        findings += await _jetstream(connection, settings, budgets)
+        findings += await _jetstream(JetStream(connection), settings, budgets)
         findings.append(await _sync(monitor, settings.nats.replicas))
     except UserError as error:
         findings.append(Finding("error", "NATS", str(error)))
@@ -99,50 +96,35 @@ def _disk(folder: Path, budgets: int) -> Finding:
     return Finding("ok", "disk", facts)
 
 
-async def _jetstream(connection: Connection, settings: Settings, budgets: int) -> list[Finding]:
+async def _jetstream(jetstream: JetStream, settings: Settings, budgets: int) -> list[Finding]:
     nats, findings = settings.nats, []
-    account = await _ask(connection, "INFO", {})
-    trial = account if "error" in account else await _try_stream(connection, nats.replicas, 1 << 16)
-    if error := trial.get("error"):
-        message = f"cannot make a stream with nats.replicas = {nats.replicas}: {error['description']}"
+    try:
+        max_streams = (await jetstream.account()).max_streams(nats.replicas)
+        trial = await jetstream.try_stream(nats.replicas, 1 << 16)
+    except Refused as error:
+        message = f"cannot make a stream with nats.replicas = {nats.replicas}: {error.description}"
         remedy = (
             "give the account JetStream storage and streams, and set nats.replicas to at most the servers"
         )
         return [Finding("error", "JetStream", message, remedy)]
-    if nats.replicas < 3 and trial.get("cluster", {}).get("name"):
+    if nats.replicas < 3 and trial.cluster.name:
         message = f"this is a cluster, but with nats.replicas = {nats.replicas} a lane stops with one server"
         findings.append(Finding("warning", "JetStream", message, "set nats.replicas = 3"))
-    ours = await JetStream(connection).streams(f"sidecar.{nats.namespace}.>")
+    ours = await jetstream.streams(f"sidecar.{nats.namespace}.>")
     # A server does not tell its own limit to an account, so the room is asked for.
     wanted = max(1 << 16, budgets - sum(stream.max_bytes for stream in ours))
-    if error := (await _try_stream(connection, nats.replicas, wanted)).get("error"):
-        message = f"there is no room for the budgets, which add up to {Size(budgets)}: {error['description']}"
+    try:
+        await jetstream.try_stream(nats.replicas, wanted)
+    except Refused as error:
+        message = f"there is no room for the budgets, which add up to {Size(budgets)}: {error.description}"
         remedy = f"raise the server's max_file_store and the account's limits, or {_LOWER}"
         findings.append(Finding("warning", "JetStream", message, remedy))
-    limits = account.get("tiers", {}).get(f"R{nats.replicas}", account)["limits"]
     streams = 1 + 2 * sum(tenant.queue.max_tables for tenant in settings.tenants.values())
-    if 0 < limits["max_streams"] < streams:
-        message = (
-            f"the account may have {limits['max_streams']} streams, and queue.max_tables allows {streams}"
-        )
+    if 0 < max_streams < streams:
+        message = f"the account may have {max_streams} streams, and queue.max_tables allows {streams}"
         remedy = "raise max_streams, or lower queue.max_tables: a table takes up to two"
         findings.append(Finding("warning", "JetStream", message, remedy))
     return findings or [Finding("ok", "JetStream", f"has room for the budgets, {Size(budgets)} in all")]
-
-
-async def _try_stream(connection: Connection, replicas: int, size: int) -> dict[str, Any]:
-    """Makes an empty stream outside every namespace, and deletes it at once."""
-    name = f"sidecar-check-{secrets.token_hex(6)}"
-    config = {"name": name, "storage": "file", "num_replicas": replicas, "max_bytes": size}
-    try:
-        return await _ask(connection, f"STREAM.CREATE.{name}", config)
-    finally:
-        await _ask(connection, f"STREAM.DELETE.{name}", {})
-
-
-async def _ask(connection: Connection, call: str, body: dict[str, Any]) -> dict[str, Any]:
-    (reply,) = await connection.request(f"$JS.API.{call}", msgspec.json.encode(body) if body else b"")
-    return msgspec.json.decode(reply.data, type=dict[str, Any])
 
 
 async def _sync(monitor: str, replicas: int) -> Finding:
