@@ -72,6 +72,15 @@ class Stream:
         self._base = f"sidecar.{namespace}.{pool}.{self.id}"
         self._replicas = replicas
 
+    @property
+    def origin(self) -> int:
+        """The sequence before the stream's first message ever."""
+        return max(0, int(self.info.config.get("first_seq", 0)) - 1) if self.info else 0
+
+    @property
+    def has_taken_rows(self) -> bool:
+        return self.info is not None and (self.held > 0 or self.info.state.last_seq > self.origin)
+
     def learn(self, info: StreamInfo | None) -> None:
         self.info = info
         self.epoch = info.config["metadata"]["epoch"] if info else ""
