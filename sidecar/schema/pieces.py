@@ -1,19 +1,29 @@
-"""Cuts a file of any size into bodies for /v1/ingest."""
+"""Reads and checks rows a piece at a time, so that memory goes by the piece and not by the file."""
 
+import codecs
+import contextlib
 import io
-import json
-import re
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, repeat
 from typing import IO, NamedTuple
 
-from sidecar.formats.base import FramingError
-from sidecar.schema.bodies import identify, undecodable
+from msgspec.structs import replace
+
+from sidecar.formats.base import BOM, Framed, FramingError
+from sidecar.formats.brackets import RowScanner
+from sidecar.formats.json_rows import JSONEachRow
+from sidecar.model import Column
+from sidecar.schema.bodies import Swollen, identify, undecodable
+from sidecar.schema.checker import Checked, Checker
 from sidecar.schema.delimited import Sheet
+from sidecar.schema.names import Names
 from sidecar.schema.options import Options
 
-MAX_RECORD = 64 * 2**20
-_BLOCK = 2**18
+_BLOCK = 64 << 10
+_ROWS_AT_ONCE = 1024
+"""The time of a check goes by the number of rows, and a block can hold tens of thousands."""
+_JSON = JSONEachRow("JSONEachRow")
 
 
 class Piece(NamedTuple):
@@ -24,49 +34,171 @@ class Piece(NamedTuple):
 
 
 def cut(file: IO[bytes], size: int, options: Options, content_type: str = "") -> Iterator[Piece]:
-    """Pieces of about `size` bytes that, sent in turn, give the rows of the whole file.
+    """Bodies for /v1/ingest of about `size` bytes that, sent in turn, give the rows of the whole file.
 
     The same file, size and options always give the same pieces. The file need not be seekable, and is left
     open. A fault in it raises FramingError, after the pieces before the fault.
     """
     start = file.read(4096)
     is_json, encoding = identify(start, content_type, options)
-    text = io.TextIOWrapper(io.BufferedReader(_Resumed(start, file)), encoding, newline="")
+    # A byte that is not UTF-8 costs only its own row of JSON, when the row is checked.
+    errors = "surrogateescape" if is_json and encoding.startswith("utf-8") else "strict"
+    text = io.TextIOWrapper(io.BufferedReader(_Resumed(start, file)), encoding, errors, newline="")
+
+    def read(count: int) -> bytes:
+        return text.read(count).encode(errors=errors)
+
     try:
         if is_json:
-            yield from _gather(_JsonRecords(text), size, "application/x-ndjson; charset=utf-8")
+            rows = iter(RowScanner(read(4096).removeprefix(BOM), b"{", read).next_row, b"")
+            for piece in _gather((row + b"\n" for row in rows), size):
+                yield Piece(piece.data, "application/x-ndjson; charset=utf-8", piece.rows)
         elif lines := _lines(text):
             sheet = Sheet(lines, options, None)
             declared, header = f"sep={sheet.delimiter}\n", sheet.header.source
             # The titles go with the first piece, so that the server can confirm the header.
             titles = "".join(title.source for title in sheet.titles)
-            sources = (row.source for row in sheet.rows())
             heads = (declared + titles + header).encode(), (declared + header).encode()
-            yield from _gather(sources, size, "text/csv; charset=utf-8", *heads)
+            for piece in _gather((row.source.encode() for row in sheet.rows()), size, *heads):
+                yield Piece(piece.header + piece.data, "text/csv; charset=utf-8", piece.rows)
     except UnicodeError as error:
         raise undecodable(error) from None
 
 
+def read_in_pieces(
+    body: bytes,
+    content_type: str,
+    options: Options,
+    columns: Sequence[Column] | None,
+    max_bytes: float = math.inf,
+) -> tuple[Iterator[Framed], Options]:
+    """A body of /v1/ingest as pieces of JSONEachRow records, and the options to check them under.
+
+    Without `columns`, the records are the same, or the body is refused. A fault is raised either here or
+    after the pieces before it.
+    """
+    is_json, encoding = identify(body, content_type, options)
+    # What was only needed for reading must not divide the checkers or the batches.
+    settled = replace(options, charset="", backslash="", delimiter="", text=False)
+    if is_json and encoding.startswith("utf-8"):
+        return _JSON.windows(body), settled
+    if not (lines := _lines(_decoded(body, encoding, _BLOCK if is_json else -1))):
+        return iter(()), settled
+    if is_json:
+        return _JSON.windows(_as_utf8(lines)), settled
+    names = None if columns is None else Names(column.name for column in columns)
+    sheet = Sheet(lines, options, names)
+    sheet.confirm(names)
+    pieces = _gather(map(str.encode, sheet.records()), _BLOCK)
+    return _limited(pieces, max_bytes), replace(settled, text=True, delimiter=sheet.delimiter)
+
+
+def read_rows(
+    body: bytes,
+    content_type: str,
+    options: Options,
+    columns: Sequence[Column] | None,
+    max_bytes: float = math.inf,
+) -> tuple[Framed, Options]:
+    """Like `read_in_pieces`, with the pieces joined."""
+    stream, options = read_in_pieces(body, content_type, options, columns, max_bytes)
+    pieces = list(stream)
+    return Framed(b"".join(piece.data for piece in pieces), sum(piece.rows for piece in pieces)), options
+
+
+def check_pieces(checker: Checker, pieces: Iterable[Framed]) -> Iterator[Checked]:
+    """Checks at most 1,024 rows at each step. A reject's index counts from the first piece's first row."""
+    before = 0
+    for piece in chain.from_iterable(map(_divided, pieces)):
+        checked = checker.check(piece)
+        yield replace(checked, rejects=[replace(r, index=before + r.index) for r in checked.rejects])
+        before += piece.rows
+
+
+def check_in_pieces(checker: Checker, file: IO[bytes]) -> Iterator[Checked]:
+    """Like `check_pieces`, for JSONEachRow records as they were stored."""
+    return check_pieces(checker, _stored_pieces(file))
+
+
+def _stored_pieces(file: IO[bytes]) -> Iterator[Framed]:
+    held = b""
+    while more := file.read(max(_BLOCK, len(held))) + file.readline():
+        held += more
+        # A row that is not valid JSON can hold line breaks, so the block may stop inside one.
+        with contextlib.suppress(FramingError):
+            piece, held = _JSON.frame(held), b""
+            yield piece
+    if held:
+        yield _JSON.frame(held)
+
+
+def _divided(piece: Framed) -> Iterator[Framed]:
+    if piece.rows <= _ROWS_AT_ONCE:
+        yield piece
+        return
+    records = _JSON.split(piece.data)
+    for start in range(0, len(records), _ROWS_AT_ONCE):
+        some = records[start : start + _ROWS_AT_ONCE]
+        yield Framed(b"".join(some), len(some))
+
+
 def _gather(
-    records: Iterable[str], size: int, content_type: str, head: bytes = b"", later_head: bytes = b""
-) -> Iterator[Piece]:
+    records: Iterable[bytes], size: int, head: bytes = b"", later_head: bytes = b""
+) -> Iterator[Framed]:
+    """Runs of records that, with their header, have at most `size` bytes or are one record."""
     held: list[bytes] = []
     length = 0
-    for record in map(str.encode, records):
+    for record in records:
         if held and len(head) + length + len(record) > size:
-            yield Piece(head + b"".join(held), content_type, len(held))
+            yield Framed(b"".join(held), len(held), head)
             held, length, head = [], 0, later_head
         held.append(record)
         length += len(record)
     if held:
-        yield Piece(head + b"".join(held), content_type, len(held))
+        yield Framed(b"".join(held), len(held), head)
 
 
-def _lines(text: IO[str]) -> Iterator[str] | None:
-    """None if they are all blank."""
-    line, blank = text.readline().removeprefix("\ufeff"), 0
+def _limited(pieces: Iterable[Framed], max_bytes: float) -> Iterator[Framed]:
+    size = rows = 0
+    for piece in pieces:
+        if size + len(piece.data) > max_bytes:
+            row = rows + piece.data.count(b"\n", 0, int(max_bytes) - size) + 1
+            raise Swollen(
+                f"with the header's names on every row, the body is over {max_bytes} bytes at row {row}: "
+                "send it in smaller pieces, as `sidecar send` does"
+            )
+        size, rows = size + len(piece.data), rows + piece.rows
+        yield piece
+
+
+def _decoded(body: bytes, encoding: str, longest: int) -> Iterator[str]:
+    """The lines, cut after `longest` characters unless that is -1. An error counts bytes in the body."""
+    if encoding in ("utf-16", "utf-32") and not body.startswith(
+        (codecs.BOM_LE, codecs.BOM_BE, b"\0\0\xfe\xff")
+    ):
+        encoding += "-le"  # as bytes.decode reads them; the streaming decoders demand a byte-order mark
+    file = io.BytesIO(body)
+    text = io.TextIOWrapper(file, encoding, newline="")
+    try:
+        while line := text.readline(longest):
+            yield line
+    except UnicodeDecodeError as error:
+        at = file.tell() - len(error.object)
+        error.object, error.start, error.end = body, at + error.start, at + error.end
+        raise undecodable(error) from None
+
+
+def _as_utf8(lines: Iterable[str]) -> bytes:
+    out = io.BytesIO()
+    out.writelines(map(str.encode, lines))
+    return out.getvalue()
+
+
+def _lines(text: Iterator[str]) -> Iterator[str] | None:
+    """The lines without a byte-order mark, or None if they are all blank."""
+    line, blank = next(text, "").removeprefix("\ufeff"), 0
     while line.isspace():
-        line, blank = text.readline(), blank + 1
+        line, blank = next(text, ""), blank + 1
     return chain(repeat("\n", blank), [line], text) if line else None
 
 
@@ -84,63 +216,3 @@ class _Resumed(io.RawIOBase):
         data = self._start.read(len(buffer)) or self._file.read(len(buffer))
         buffer[: len(data)] = data
         return len(data)
-
-
-class _JsonRecords:
-    """The objects of a JSON text, whether they stand in an array or one after another."""
-
-    def __init__(self, text: IO[str]) -> None:
-        self._text = text
-        self._buffer = text.read(_BLOCK).removeprefix("\ufeff")
-        self._at = 0
-        self._lines_dropped = 0
-        self._scan = json.JSONDecoder(parse_int=len, parse_float=len, strict=False).raw_decode
-        self._find_token = re.compile(r"[^ \t\r\n,]").search
-
-    def __iter__(self) -> Iterator[str]:
-        in_array = False
-        while token := self._next_token():
-            if token == "{":
-                yield self._record() + "\n"
-            elif token == ("]" if in_array else "["):
-                in_array = not in_array
-                self._at += 1
-            else:
-                raise self._fault(self._at, f"a row must be an object, but {token!r} stands here")
-        if in_array:
-            raise self._fault(self._at, "the array is never closed")
-
-    def _next_token(self) -> str:
-        while not (token := self._find_token(self._buffer, self._at)):
-            self._at = len(self._buffer)
-            if not self._read_more():
-                return ""
-        self._at = token.start()
-        return token[0]
-
-    def _record(self) -> str:
-        while True:
-            try:
-                start, self._at = self._at, self._scan(self._buffer, self._at)[1]
-                return self._buffer[start : self._at]
-            except RecursionError:
-                raise self._fault(self._at, "the row is nested too deeply") from None
-            except json.JSONDecodeError as error:
-                # An error near the buffer's end may only mean that the rest has not been read yet.
-                cut_short = error.pos > len(self._buffer) - 16 or error.msg.startswith("Unterminated")
-                offset = error.pos - self._at
-                if cut_short and len(self._buffer) - self._at > MAX_RECORD:
-                    raise self._fault(self._at, f"the row is longer than {MAX_RECORD >> 20} MiB") from None
-                if not (cut_short and self._read_more()):
-                    raise self._fault(self._at + offset, error.msg) from None
-
-    def _read_more(self) -> bool:
-        self._lines_dropped += self._buffer.count("\n", 0, self._at)
-        rest = self._buffer[self._at :]
-        more = self._text.read(max(_BLOCK, len(rest)))
-        self._buffer, self._at = rest + more, 0
-        return bool(more)
-
-    def _fault(self, at: int, cause: str) -> FramingError:
-        line = self._lines_dropped + self._buffer.count("\n", 0, at) + 1
-        return FramingError(f"line {line} is not JSON that can be sent ({cause}): mend the file there")

@@ -1,0 +1,42 @@
+"""Reading and checking in pieces gives what reading and checking all at once would."""
+
+import io
+import random
+
+import pytest
+
+from sidecar.formats import FramingError, get_format
+from sidecar.model import Column
+from sidecar.schema import Checker, Options, Swollen, pieces
+
+COLUMNS = [Column("n", "UInt8"), Column("s", "String")]
+ROWS = [b'{"n":1}', b'{"N":"2"}', b'{"n":300}', b'{"s":"}\n{"}', b'{"n":\n NaN\n}', b'{"s":"\xff"}', b"{}"]
+
+
+def test_stored_rows_are_checked_alike_wherever_the_pieces_end(monkeypatch):
+    """The same good bytes and the same rejects with the same numbers, also when rows hold line breaks."""
+    rng, checker = random.Random(1), Checker(COLUMNS, Options())
+    for _ in range(200):
+        monkeypatch.setattr(pieces, "_BLOCK", rng.choice([1, 9, 100, 10_000]))
+        monkeypatch.setattr(pieces, "_ROWS_AT_ONCE", most := rng.choice([1, 3, 50]))
+        stored = get_format("JSONEachRow").frame(b"\n".join(rng.choices(ROWS, k=rng.randint(1, 60))))
+        whole, steps = checker.check(stored), list(pieces.check_in_pieces(checker, io.BytesIO(stored.data)))
+        assert b"".join(step.data for step in steps) == whole.data
+        assert [reject for step in steps for reject in step.rejects] == whole.rejects
+        assert all(step.rows + len(step.rejects) <= most for step in steps)
+
+
+def test_a_fault_far_into_a_body_is_named_by_its_place_in_the_body():
+    """Not by its place in a piece."""
+    start = b"s\n" + b"x\n" * 50_000
+    with pytest.raises(FramingError, match=f"byte 0xe9 in position {len(start)}:"):
+        pieces.read_rows(start + b"\xe9\nx\n", "", Options(), COLUMNS)
+    with pytest.raises(Swollen, match="at row 20001:"):
+        pieces.read_rows(start, "", Options(), COLUMNS, 20_000 * len(b'{"s":"x"}\n'))
+
+
+@pytest.mark.parametrize("saved_as", ["utf-16", "utf-16-le"])
+def test_utf_16_needs_no_byte_order_mark(saved_as):
+    """When the charset names it."""
+    framed, _ = pieces.read_rows("s\né\n".encode(saved_as), "", Options(charset="utf-16"), COLUMNS)
+    assert framed.data.decode() == '{"s":"é"}\n'
