@@ -1,1 +1,1 @@
-pytest_plugins = ["sidecar.testing"]
+pytest_plugins = ["sidecar.testing", "tests.shards"]

@@ -3,6 +3,11 @@
 import contextlib
 import signal
 import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from xml.sax.saxutils import escape
+
+import pytest
 
 from sidecar.embedded import EmbeddedClickHouse
 from sidecar.testing import Database, eventually
@@ -75,11 +80,31 @@ async def running(server):
         await server.stop()
 
 
-def users(*grants):
-    """A users.xml whose login has only what these GRANT and REVOKE statements give it."""
-    queries = "".join(f"<query>{grant}</query>" for grant in grants)
-    login = f"<default><password/><grants>{queries}</grants></default>"
-    return f"<clickhouse><profiles><default/></profiles><users>{login}</users></clickhouse>"
+@dataclass
+class Login:
+    """A user of an engine. `grants` are GRANT and REVOKE statements, and `settings` are its profile."""
+
+    password: str = ""
+    grants: Sequence[str] = ("GRANT ALL ON *.*",)
+    settings: Mapping[str, object] = field(default_factory=dict)
+
+
+def users(*grants, **logins):
+    """A users.xml: `users(app=Login("secret", ["GRANT INSERT ON d.t"], {"max_threads": 1}))`.
+
+    `default` has no password, and only what `grants` give it, or everything if there are none.
+    """
+    logins = {"default": Login(grants=grants) if grants else Login(), **logins}
+    profiles = accounts = ""
+    for name, login in logins.items():
+        settings = "".join(f"<{key}>{escape(str(value))}</{key}>" for key, value in login.settings.items())
+        queries = "".join(f"<query>{escape(grant)}</query>" for grant in login.grants)
+        profiles += f"<{name}>{settings}</{name}>"
+        accounts += (
+            f"<{name}><password>{escape(login.password)}</password><profile>{name}</profile>"
+            f"<grants>{queries}</grants></{name}>"
+        )
+    return f"<clickhouse><profiles>{profiles}</profiles><users>{accounts}</users></clickhouse>"
 
 
 class OwnEngine(EmbeddedClickHouse):
@@ -89,10 +114,10 @@ class OwnEngine(EmbeddedClickHouse):
         self._held = Port()
         super().__init__(directory, port=self._held.number, **options)
 
-    async def regrant(self, *grants):
-        """Restarts it with these grants alone, since it cannot change them while it runs."""
+    async def regrant(self, *grants, **logins):
+        """Restarts it with these arguments of `users`, since it cannot change them while it runs."""
         await self.stop()
-        self.users = users(*grants)
+        self.users = users(*grants, **logins)
         await self.start()
 
 
@@ -106,3 +131,19 @@ async def own_engine(directory, name, **options):
             yield engine, database
         finally:
             await database.close()
+
+
+def engine_with(**logins):
+    """Gives a whole module real logins: `clickhouse_url = engine_with(app=Login("secret"))`.
+
+    The fixtures `database`, `proxy` and `start_sidecar` then use that engine, whose `default` stays open.
+    """
+
+    @pytest.fixture(scope="module")
+    def clickhouse_url(background, tmp_path_factory):
+        engine = EmbeddedClickHouse(tmp_path_factory.mktemp("clickhouse"), users=users(**logins))
+        background(engine.start())
+        yield engine.url
+        background(engine.stop())
+
+    return clickhouse_url

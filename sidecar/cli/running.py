@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import re
 import resource
 import signal
 from collections.abc import Awaitable, Callable
@@ -15,9 +16,11 @@ from sidecar import logs
 from sidecar.app import Sidecar
 from sidecar.embedded import EmbeddedClickHouse, lock_data_dir
 from sidecar.model import ClickHouseError, UserError
-from sidecar.settings import DEFAULT_TENANT, Source
+from sidecar.settings import DEFAULT_TENANT, Settings, Source
 from sidecar.sql import quote_name
 from sidecar.tasks import Tasks
+
+_XML_NAME = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
 
 _EXAMPLE_TABLE = """
 CREATE TABLE IF NOT EXISTS events (
@@ -58,7 +61,7 @@ async def _dev(config: Path | None, port: int) -> None:
     settings = source("http://127.0.0.1").load()
     logs.configure(settings.log)
     directory = Path(settings.server.data_dir).absolute()  # noqa: ASYNC240
-    engine = EmbeddedClickHouse(directory / "clickhouse", port=port)
+    engine = EmbeddedClickHouse(directory / "clickhouse", port=port, users=_open_logins(settings))
     with lock_data_dir(directory):
         await engine.start()
 
@@ -77,6 +80,16 @@ async def _dev(config: Path | None, port: int) -> None:
         await _run(source(engine.url), welcome)
     finally:
         await engine.stop()
+
+
+def _open_logins(settings: Settings) -> str:
+    """A users.xml that lets in, with any password, `default` and every user that the settings name."""
+    names = {"default"}
+    for tenant in settings.tenants.values():
+        names |= {tenant.clickhouse.user, *(login.user for login in tenant.clickhouse.logins)}
+    # A name that cannot be an XML tag cannot be declared, and gets ClickHouse's own refusal.
+    users = "".join(f"<{name}><no_password/></{name}>" for name in names if _XML_NAME.fullmatch(name))
+    return f"<clickhouse><users>{users}</users></clickhouse>"
 
 
 async def _run(source: Source, started: Callable[[Sidecar], Awaitable[None]] | None = None) -> None:

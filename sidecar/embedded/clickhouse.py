@@ -1,7 +1,6 @@
-"""ClickHouse's own engine as a child process that speaks HTTP."""
+"""ClickHouse's own engine and HTTP handler as a child process."""
 
 import importlib.util
-import json
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +8,7 @@ from xml.etree import ElementTree
 
 import structlog
 
+from sidecar.embedded.chdb_config import server_config, users_config
 from sidecar.embedded.child import Child
 from sidecar.model import UserError
 
@@ -18,14 +18,17 @@ _READY = r"^listening on port (\d+)$"
 
 
 class EmbeddedClickHouse:
-    """chdb on loopback, for development and tests. It comes back on the same port with the same data.
+    """ClickHouse's own HTTP handler, out of chdb, on loopback. It is for development and tests.
 
-    `config` and `users` are the XML of a server's config.xml and users.xml; queries run as the user
-    `default`, whoever logs in. `logins` maps users to passwords, and None accepts anyone. All three are
-    attributes that take effect at the next `start`.
+    It comes back on the same port with the same data. `config` and `users` are the XML of a server's
+    config.xml and users.xml; with a `tcp_port` in `config` it can be another server's shard. Without `users`
+    there is one login, `default`, with every grant and no password. If `logins` is given, it maps the only
+    users who can log in to their passwords, and one that `users` does not declare has the grants of
+    `default`. All three are attributes that take effect at the next `start`.
 
-    Unlike a server, it cannot change grants while it runs, its replicated tables are always read-only, and
-    a `query_id` is only echoed.
+    Unlike a server, it cannot change logins or grants while it runs, its replicated tables are always
+    read-only, and async inserts run as ordinary ones. Any login can read and write the files that this
+    process can, so requests from web pages are refused.
     """
 
     def __init__(
@@ -61,12 +64,14 @@ class EmbeddedClickHouse:
             raise UserError(
                 "the embedded ClickHouse needs the `dev` extra: pip install 'ingest-sidecar[dev]'"
             )
-        self._write_config()
+        config, users = server_config(self.config, self._port), users_config(self.users, self.logins)
+        self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (self._directory / "config.xml").write_bytes(ElementTree.tostring(config))
+        (self._directory / "users.xml").write_bytes(ElementTree.tostring(users))
+        protocols = ["HTTP"] if config.find("tcp_port") is None else ["TCP", "HTTP"]
         child = Child("ClickHouse", self._directory, _READY, _relay)
-        logins = None if self.logins is None else dict(self.logins)
         listening = await child.start(
-            [sys.executable, "-P", "-m", "sidecar.embedded.front", str(self._port)],
-            {"EMBEDDED_CLICKHOUSE_LOGINS": json.dumps(logins)},
+            [sys.executable, "-P", "-m", "sidecar.embedded.chdb_server", *protocols]
         )
         self._child, self._port = child, int(listening[1])
 
@@ -78,27 +83,6 @@ class EmbeddedClickHouse:
         """Ends it as a crash would. It stays down until `start`."""
         if self._child:
             await self._child.kill()
-
-    def _write_config(self) -> None:
-        config = _parse("config", self.config or "<clickhouse/>")
-        # chdb lays a database of its own over the file system, where a table's name may mean a file or a
-        # glob. Under another name it leaves `default` free to be an ordinary one.
-        ElementTree.SubElement(config, "default_database").text = "_files"
-        self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if self.users:
-            users = self._directory.absolute() / "users.xml"
-            users.write_bytes(ElementTree.tostring(_parse("users", self.users)))
-            ElementTree.SubElement(config, "users_config").text = str(users)
-        (self._directory / "engine.xml").write_bytes(ElementTree.tostring(config))
-
-
-def _parse(name: str, xml: str) -> ElementTree.Element:
-    try:
-        return ElementTree.fromstring(xml)
-    except ElementTree.ParseError as error:
-        raise UserError(
-            f"the embedded ClickHouse's {name} must be one <clickhouse> element: {error}"
-        ) from None
 
 
 def _relay(line: str) -> None:

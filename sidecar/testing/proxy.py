@@ -1,20 +1,26 @@
 """A proxy in front of ClickHouse for the faults that the engine cannot be made to show."""
 
 import asyncio
+import contextlib
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
+from sidecar.formats.compression import decoder
+from sidecar.model import UserError
 from sidecar.testing.ports import Port
 
 _HOP_BY_HOP = ("Connection", "Keep-Alive", "Transfer-Encoding", "Expect")
-_TABLE_INSERT = re.compile(r"\s*INSERT\s+INTO\s++(?!(TABLE\s+)?FUNCTION\b)", re.IGNORECASE)
+_TABLE_INSERT = re.compile(rb"\s*INSERT\s+INTO\s++(?!(TABLE\s+)?FUNCTION\b)", re.IGNORECASE)
+_FORMAT_AND_ROWS = re.compile(rb"\sFORMAT\s+\w++[ \t]*+\n?+.", re.IGNORECASE | re.DOTALL)
+_MAX_STATEMENT = 1 << 18
 _MAX_LINE = 1 << 20
+_MAX_HEADERS = 1 << 20
 
 
 @dataclass
@@ -30,11 +36,15 @@ class Exchange:
     """As sent, so after compression."""
     status: int | None = None
     """What ClickHouse answered, even if that was then lost; None until it does."""
+    text: bytes = field(default=b"", repr=False)
+    """For a statement that travels in the body: the start of that body, decoded."""
 
 
 def writes_rows(exchange: Exchange) -> bool:
-    """True for an INSERT into a table with a body: neither an empty probe nor a dry run."""
-    return exchange.body_length > 0 and bool(_TABLE_INSERT.match(exchange.query))
+    """True for an INSERT into a table with rows in its body: neither an empty probe nor a dry run."""
+    if exchange.query:
+        return exchange.body_length > 0 and bool(_TABLE_INSERT.match(exchange.query.encode(errors="replace")))
+    return bool(_TABLE_INSERT.match(exchange.text) and _FORMAT_AND_ROWS.search(exchange.text))
 
 
 class Proxy:
@@ -66,6 +76,7 @@ class Proxy:
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
             auto_decompress=False,
+            max_headers=_MAX_HEADERS,  # ClickHouse can report progress in any number of them.
         )
         self._server = web.Server(
             self._handle, auto_decompress=False, access_log=None, max_line_size=_MAX_LINE
@@ -120,6 +131,8 @@ class Proxy:
         body = await request.content.read()
         params = dict(request.query)
         exchange = Exchange(request.method, params.get("query", ""), params, request.headers, len(body))
+        if not exchange.query:
+            exchange.text = _beginning(body, request.headers.get("Content-Encoding", ""))
         self.requests.append(exchange)
         await self._flowing.wait()
         async with self._session.request(
@@ -136,6 +149,17 @@ class Proxy:
             self.lost += 1
             return None
         return web.Response(status=reply.status, headers=_end_to_end(reply.headers), body=answer)
+
+
+def _beginning(body: bytes, encoding: str) -> bytes:
+    """Enough of the decoded body to hold a statement, or as much as can be decoded."""
+    text = b""
+    with contextlib.suppress(UserError):
+        for piece in decoder(encoding).feed(body):
+            text += piece
+            if len(text) > _MAX_STATEMENT:
+                break
+    return text
 
 
 def _end_to_end(headers: Mapping[str, str]) -> CIMultiDict[str]:

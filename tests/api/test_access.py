@@ -67,7 +67,8 @@ async def test_the_ingest_port_needs_the_tenants_own_credential(start_sidecar, t
         for method, path in routes(ingest_app(sidecar.app.context)):
             for headers in strangers:
                 reply = await knock(sidecar, sidecar.url, method, path, headers)
-                assert reply.status in (401, 403) or ("/play" in path and reply.status == 404), (
+                # ClickHouse shows its /play page to anyone, and it holds no data.
+                assert reply.status in (401, 403) or ("/play" in path and reply.status in (200, 404)), (
                     method,
                     path,
                     headers,

@@ -15,6 +15,9 @@ from tests.intake.support import (
     patient,  # noqa: F401
 )
 from tests.queue.support import NO_LOGIN, OwnNats
+from tests.servers import Login, engine_with
+
+clickhouse_url = engine_with(app=Login("hush-password"))
 
 ACME = {"Authorization": "Bearer acme-key"}
 
@@ -148,7 +151,7 @@ async def test_secrets_go_nowhere(start_sidecar, database, proxy, tmp_path, caps
         sidecar = await start_sidecar(
             server={"ops_token": "hush-token"},
             nats=NO_LOGIN | {"url": nats.url, "token": "hush-nats"},
-            clickhouse={"url": proxy.url, "password": "hush-password"},
+            clickhouse={"url": proxy.url, "user": "app", "password": "hush-password"},
             tenants={"default": {"keys": ["hush-key"]}},
         )
         replies = [

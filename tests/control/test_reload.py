@@ -7,6 +7,9 @@ from msgspec import Struct
 
 from sidecar.plugin import Secret, hookimpl
 from sidecar.testing import eventually
+from tests.servers import Login, engine_with
+
+clickhouse_url = engine_with(app=Login("s3cret"))
 
 
 def said(reply):
@@ -82,12 +85,12 @@ async def test_credentials_change(start_sidecar, database, proxy):
     sidecar = await start_sidecar(clickhouse={"url": proxy.url})
     await sidecar.ingest("t", [{"n": 1}], wait=True)
     before = dict(proxy.requests[-1].headers)
-    assert said(await sidecar.reload(clickhouse={"password": "s3cret"})) == [
-        ("info", "adopted: clickhouse.password")
+    assert said(await sidecar.reload(clickhouse={"user": "app", "password": "s3cret"})) == [
+        ("info", "adopted: clickhouse.user, clickhouse.password")
     ]
     await sidecar.ingest("t", [{"n": 2}], wait=True)
     after = proxy.requests[-1].headers
-    assert after["Authorization"] == aiohttp.encode_basic_auth("default", "s3cret") != before["Authorization"]
+    assert after["Authorization"] == aiohttp.encode_basic_auth("app", "s3cret") != before["Authorization"]
 
 
 async def test_tenants_come_and_go(start_sidecar, database):

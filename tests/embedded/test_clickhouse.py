@@ -10,7 +10,7 @@ from sidecar.embedded import EmbeddedClickHouse
 from sidecar.model import UserError
 from sidecar.testing import eventually
 from tests.embedded.support import ask, group_members, sql
-from tests.servers import KEEPER, OwnEngine, running, users
+from tests.servers import KEEPER, Login, OwnEngine, running, users
 
 
 async def test_survives_kill_and_restart(tmp_path):
@@ -33,7 +33,7 @@ async def test_survives_kill_and_restart(tmp_path):
             await sql(url, "INSERT INTO t FORMAT CSV", n, insert_deduplication_token=n)
         for table in "t", "`copy*.csv`":
             assert await sql(url, f"SELECT n FROM {table} ORDER BY n") == "1\n2\n3"
-        assert (await ask(url, "DESCRIBE `engine.xml`")).code == 60
+        assert (await ask(url, "DESCRIBE `config.xml`")).code == 60
 
 
 async def test_grants(tmp_path):
@@ -71,7 +71,6 @@ async def test_replicated_tables_and_logins(tmp_path):
                 {"user": user, "password": password},
             ):
                 assert (await ask(url, "SELECT 1", **login)).code == expected
-        assert (await ask(url, "SELECT 1", headers={"Authorization": "Basic x"})).code == 516
 
 
 OWNER = """
@@ -106,3 +105,35 @@ async def test_bad_xml(tmp_path):
     """XML that does not parse is named before anything starts."""
     with pytest.raises(UserError, match="users must be one <clickhouse> element"):
         await EmbeddedClickHouse(tmp_path, users="<a>").start()
+
+
+async def test_logins_have_their_own_grants_and_profiles(tmp_path):
+    """Each login has its password, grants and settings, and `system` needs a grant as on a server."""
+    app = Login("p<&>", ["GRANT SELECT ON default.*"], {"max_threads": 7})
+    async with running(EmbeddedClickHouse(tmp_path, users=users(app=app))) as server:
+        login = {"user": "app", "password": app.password}
+        facts = "SELECT currentUser(), currentDatabase(), getSetting('max_threads')"
+        assert await sql(server.url, facts, **login) == "app\tdefault\t7"
+        assert (await ask(server.url, "SELECT * FROM system.merge_tree_settings", **login)).code == 497
+        assert (await ask(server.url, "1 + 1", **login)).code == 62
+        assert (await ask(server.url, "SELECT 1", user="app")).code == 516
+        await sql(server.url, "SELECT * FROM system.merge_tree_settings")
+
+
+@pytest.mark.parametrize("user", ["default", "app"])
+async def test_logins_shut_everyone_else_out(tmp_path, user):
+    """chdb's own login, which is `default` with no password, is not left open to others."""
+    async with running(EmbeddedClickHouse(tmp_path, logins={user: "secret"})) as server:
+        for attempt in {}, {"password": "wrong"}, {"user": user}:
+            assert (await ask(server.url, "SELECT 1", **attempt)).code in (194, 516)
+        await sql(server.url, "CREATE TABLE t (n UInt8) ORDER BY n", user=user, password="secret")
+
+
+async def test_shards(shards):
+    """Rows for the cluster `remote` leave the process, and those for `both` are divided."""
+    await shards.query("CREATE TABLE t (n UInt8) ORDER BY n")
+    for cluster, rows in ("remote", "(10), (11)"), ("both", "(20), (21)"):
+        engine = f"Distributed({cluster}, {shards.local.name}, t, n)"
+        await shards.local.query(f"CREATE TABLE {cluster}_t AS t ENGINE = {engine}")
+        await shards.local.query(f"INSERT INTO {cluster}_t VALUES {rows}", distributed_foreground_insert=1)
+    assert (await shards.local.column("t"), await shards.remote.column("t")) == ([20], [10, 11, 21])

@@ -5,6 +5,7 @@ import aiohttp
 import pytest
 
 from sidecar.embedded import EmbeddedClickHouse
+from sidecar.formats.compression import zstd
 from sidecar.testing import eventually
 from sidecar.testing.proxy import Proxy
 from tests.embedded.support import ask, sql
@@ -39,11 +40,9 @@ async def test_passes_everything_unchanged(proxy, engine_url):
     options = {"headers": {"Content-Encoding": "gzip", "Expect": "100-continue"}, "query_id": "a+b%20c"}
     direct, proxied = [await ask(url, INSERT, chunks(), **options) for url in (engine_url, proxy.url)]
     assert (proxied.status, proxied.body) == (400, direct.body)
-    assert {**proxied.headers, "Date": "", "Connection": ""} == {
-        **direct.headers,
-        "Date": "",
-        "Connection": "",
-    }
+    varying = dict.fromkeys(("Date", "Connection", "X-ClickHouse-Exception-Tag", "X-ClickHouse-Summary"), "")
+    varying |= dict.fromkeys(("Keep-Alive", "Transfer-Encoding", "Content-Length", "Server"), "")
+    assert {**proxied.headers, **varying} == {**direct.headers, **varying}
     [seen] = proxy.requests
     assert (seen.query, seen.params["query_id"], seen.body_length, seen.status) == (
         INSERT,
@@ -64,6 +63,31 @@ async def test_loses_replies_to_real_inserts(proxy):
             await ask(proxy.url, INSERT, b"1")
     await sql(proxy.url, INSERT, b"1")
     assert (proxy.lost, await sql(proxy.url, "SELECT count() FROM t")) == (2, "3")
+
+
+async def test_knows_an_insert_whose_statement_is_in_the_body(proxy):
+    """The statement may be a compressed frame of its own before the rows; with no rows it is a probe."""
+    statement, options = zstd.compress(f"{INSERT}\n".encode()), {"headers": {"Content-Encoding": "zstd"}}
+    proxy.lose_replies()
+    await sql(proxy.url, None, statement, **options)
+    with pytest.raises(aiohttp.ClientConnectionError):
+        await ask(proxy.url, None, statement + zstd.compress(b"1\n"), **options)
+    assert await sql(proxy.url, "SELECT count() FROM t") == "1"
+
+
+async def test_passes_thousands_of_headers(proxy):
+    """A reply that reports its progress in headers arrives whole."""
+    params = {
+        "query": "SELECT count() FROM numbers(3000) WHERE NOT sleepEachRow(0.0002)",
+        "max_block_size": 1,
+        "interactive_delay": 1,
+        "send_progress_in_http_headers": 1,
+        "http_headers_progress_interval_ms": 0,
+    }
+    async with aiohttp.ClientSession(max_headers=10_000) as session:
+        reply = await session.get(proxy.url, params=params)
+        assert await reply.text() == "3000\n"
+    assert len(reply.headers.getall("X-ClickHouse-Progress")) > 2000
 
 
 async def test_loses_chosen_replies(proxy):

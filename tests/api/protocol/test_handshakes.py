@@ -5,6 +5,9 @@ import pytest
 from sidecar.api.protocol.handshakes import MAX_REPLY_BYTES, HandshakeCache
 from sidecar.api.protocol.statements import changes_database, changes_session, is_handshake, outline
 from tests.api.protocol.support import basic, fate, insert, lands, send
+from tests.servers import Login, engine_with
+
+clickhouse_url = engine_with(other=Login("x"))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,9 @@ import pytest
 from sidecar.testing import eventually
 from sidecar.testing.proxy import writes_rows
 from tests.api.protocol.support import ENCODERS, JSON, fate, in_blocks, in_pieces, insert, lands, passed, send
+from tests.servers import Login, engine_with
+
+clickhouse_url = engine_with(other=Login())
 
 
 @pytest.fixture

@@ -5,6 +5,9 @@ import gzip
 from structlog.testing import capture_logs
 
 from tests.api.protocol.support import JSON, basic, fate, insert, lands, send
+from tests.servers import Login, engine_with
+
+clickhouse_url = engine_with(app=Login("new"), a=Login("y"), shared=Login("x"), z=Login("z"))
 
 
 async def accepted(sidecar, tenant):
@@ -29,14 +32,18 @@ async def test_only_a_tenants_login_is_buffered(start_sidecar, database, proxy):
     assert not any("password" in exchange.params for exchange in proxy.requests)
 
     with capture_logs() as logs:
-        for headers in (basic("app", "hunter2"), {"Authorization": "Bearer hunter2"}, {}):
-            assert await insert(sidecar, 2, headers=headers, query_id="mine") == "passed"
+        for headers, outcome in (
+            (basic("app", "hunter2"), 516),
+            ({"Authorization": "Bearer hunter2"}, 516),
+            ({}, "passed"),
+        ):
+            assert await insert(sidecar, 2, headers=headers, query_id="mine") == outcome
             [*_, mine] = (exchange for exchange in proxy.requests if "query_id" in exchange.params)
             assert mine.headers.get("Authorization") == headers.get("Authorization")
     assert "clickhouse.logins" in str(logs) and "hunter2" not in str(logs)
     assert await insert(sidecar, 3, headers=basic("app", "new"), user="other") == 516
     await sidecar.reload(clickhouse={"logins": []})
-    assert await insert(sidecar, 2, headers=basic("app", "old:é")) == "passed"
+    assert await insert(sidecar, 2, headers=basic("app", "old:é")) == 516
 
 
 async def test_the_login_picks_the_tenant(start_sidecar, database, proxy):
