@@ -319,6 +319,7 @@ components:
       required: [error]
       properties:
         error: {type: string, description: The cause and the remedy}
+        maybe_stored: {type: boolean, description: "On the ingest port: false if it is certain that no row was stored"}
         errors: &rowErrors {type: array, maxItems: 100, items: {$ref: "#/components/schemas/RowError"}}
     RowError:
       type: object

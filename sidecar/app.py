@@ -15,7 +15,7 @@ import structlog
 from msgspec.structs import replace
 
 from sidecar.api.context import Context
-from sidecar.api.server import Port, ingest_app, ops_app
+from sidecar.api.server import IngestRunner, Listener, ops_runner
 from sidecar.catalog import Catalog
 from sidecar.control.lanes import LaneControl
 from sidecar.control.reload import Reloader
@@ -91,8 +91,8 @@ class Sidecar:
         for close in (context.tenants.close, context.catalog.stop, context.status.stop, self._plugins.stop):
             self._exit.push_async_callback(close)
 
-        server, ingest = settings.server, Port(ingest_app(context), context)
-        ops = Port(ops_app(context), context)
+        server, ingest = settings.server, Listener(IngestRunner(context), context)
+        ops = Listener(ops_runner(context), context)
         for close in (self._tasks.stop, ops.close, context.intake.stop, ingest.close):
             self._exit.push_async_callback(close)
         # The ports come first: probes are answered while NATS is away, and one in use changes nothing stored.
@@ -159,7 +159,7 @@ class Sidecar:
             tenants=tenants,
             namespace=namespace,
             catalog=catalog,
-            intake=Intake(namespace, tenants, metrics),
+            intake=Intake(namespace, tenants, catalog, metrics),
             supervisor=supervisor,
             dead_letters=dead_letters,
             status=status,
@@ -201,7 +201,7 @@ class Sidecar:
         self._tasks.spawn(context.reloader.keep_asking(), "retry deferred budgets")
         context.opening.set()
 
-    async def _drain(self, ingest: Port) -> None:
+    async def _drain(self, ingest: Listener) -> None:
         """Stops intake, lets the requests in hand finish, and delivers what it can in the time left."""
         context, seconds = self.context, self.context.tenants.settings.server.drain_timeout
         deadline = time.monotonic() + seconds

@@ -1,115 +1,159 @@
 """Reads a request's body, within the limit on its size and the allowance that all bodies share."""
 
 import asyncio
-import contextlib
 import io
+import math
+from collections import deque
 from collections.abc import AsyncIterator
-from types import TracebackType
-from typing import Self
 
 from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError
+from aiohttp.http import HttpProcessingError
 
 from sidecar.api.refusals import Refusal
-from sidecar.formats.compression import decoder
-from sidecar.limiter import MemoryLimiter
+from sidecar.formats.compression import Decoder, decoder
+from sidecar.limiter import MemoryLimiter, share
 from sidecar.settings.types import ServerSettings
 
-REQUEST_BYTES = 8 << 10
+_REQUEST_BYTES = 8 << 10
 """What a request costs beside its body."""
-_WORST_SWELLING = 8
-"""No encoder makes a body longer by more than one part in this many."""
+_RELAY_BYTES = 256 << 10
 
 
-class Arrival:
-    """A body on its way in, whose bytes count against the allowance as they come, until `release`."""
+class BodyTooLarge(Refusal):
+    def __init__(self, limit: int) -> None:
+        problem = f"the body is over server.max_body ({limit}, after decompression)"
+        super().__init__(413, f"{problem}: send it in pieces, as `sidecar send` does")
 
-    __slots__ = ("_charged", "_holder", "_memory", "_request")
 
-    def __init__(self, request: web.BaseRequest, tenant: str, memory: MemoryLimiter) -> None:
+class BodyTimeout(Refusal):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(408, f"the body had not arrived after server.body_timeout ({seconds})")
+
+
+class RequestBody:
+    """Its bytes count against the allowance as they arrive, until `release`."""
+
+    def __init__(
+        self, request: web.BaseRequest, tenant: str, memory: MemoryLimiter, settings: ServerSettings
+    ) -> None:
         self._request = request
         self._memory = memory
+        self._settings = settings
         # Bodies that have already arrived have a share of their own, which slow uploads cannot use up.
         self._holder = (tenant, request.content.is_eof())
-        self._charged = 0
+        self._charged = self._sent = 0
+        self._deadline = 0.0
+        self._decoders: list[Decoder] = []
+        self._raw: deque[bytes] | None = None
+        """The bytes as they were sent, if they are encoded and may have to be sent on."""
+        self._text: bytes | io.BytesIO = b""
 
-    def charge(self, size: int) -> None:
-        if not self._memory.take(self._holder, size):
-            raise Refusal(503, "too many bytes are being uploaded at once (server.intake_memory): try again")
-        self._charged += size
+    @property
+    def text(self) -> bytes:
+        """As much as has been decoded."""
+        return self._text if isinstance(self._text, bytes) else self._text.getvalue()
+
+    def at_once(self) -> bytes | None:
+        """The whole body, if it has arrived and has no Content-Encoding. Otherwise `start` and `read`."""
+        content = self._request.content
+        encoded = "Content-Encoding" in self._request.headers
+        if encoded or not content.is_eof() or content.total_bytes > self._settings.max_body:
+            return None
+        self._text = text = content.read_nowait()
+        self._charge(len(text))
+        return text
+
+    def start(self, *, in_blocks: bool = False, keep_raw: bool = False) -> None:
+        """Raises `UnknownEncoding`. `in_blocks` is for `decompress=1`, and `keep_raw` for `as_sent`."""
+        encodings = (self._request.headers.get("Content-Encoding"), in_blocks and "clickhouse")
+        self._decoders = [decoder(name) for name in encodings if name]
+        self._raw = deque() if keep_raw and self._decoders else None
+        self._text = io.BytesIO()
+        self._deadline = asyncio.get_running_loop().time() + self._settings.body_timeout
+        self._charge(0)
+
+    async def read(self, enough: float = math.inf) -> bool:
+        """Reads until `text` has `enough` bytes, or is the whole body. True if it is whole.
+
+        Raises `BodyTooLarge`, `BodyTimeout` or `CorruptBody`, after which `as_sent` still gives every byte.
+        """
+        text, request, limit = self._text, self._request, self._settings.max_body
+        if isinstance(text, bytes):  # `at_once` took it all, or `start` was not called
+            return request.content.at_eof()
+        if not self._decoders and min(request.content_length or 0, enough) > limit:
+            raise BodyTooLarge(limit)
+        try:
+            while text.tell() < enough:
+                if request.content.is_eof():  # there is no wait, so no timer is needed
+                    data = await self._next_bytes()
+                else:
+                    async with asyncio.timeout_at(self._deadline):
+                        data = await self._next_bytes()
+                if not data:
+                    for each in self._decoders:
+                        each.finish()
+                    return True
+                await self._decode(data, text)
+        except TimeoutError:
+            raise BodyTimeout(self._settings.body_timeout) from None
+        return False
+
+    async def as_sent(self) -> AsyncIterator[bytes]:
+        """What has been read, and then the rest as it comes. Raises if the upload is cut off."""
+        held = deque([self.text]) if self._raw is None else self._raw
+        self._text = b""
+        while held:
+            for start in range(0, len(held[0]), _RELAY_BYTES):
+                yield held[0][start : start + _RELAY_BYTES]
+            held.popleft()
+        self.release()
+        while data := await self._next_bytes():
+            yield data
+
+    def reserve(self, size: int) -> None:
+        """Counts the request as holding `size` bytes, or `server.max_body` if that is less."""
+        self._charge(min(size, self._settings.max_body))
 
     def release(self) -> None:
         self._memory.give_back(self._holder, self._charged)
-        self._charged = 0
+        self._charged, self._raw, self._text = 0, None, b""
 
-    async def next_piece(self) -> bytes:
-        """The next bytes as they were sent; empty at the end."""
+    async def _next_bytes(self) -> bytes:
         try:
             return await self._request.content.readany()
         except (ConnectionError, HttpProcessingError, web.RequestPayloadError):
             raise Refusal(400, "the upload was cut off before its end: send it again") from None
 
+    async def _decode(self, data: bytes, text: io.BytesIO) -> None:
+        self._sent += len(data)
+        if not self._decoders:
+            text.write(data)
+        elif self._raw is not None:
+            self._raw.append(data)
+        self._count(text.tell())
+        if self._decoders:
+            pieces = self._decoders[0].feed(data)
+            if self._decoders[1:]:
+                pieces = (inner for outer in pieces for inner in self._decoders[1].feed(outer))
+            for number, piece in enumerate(pieces, 1):
+                self._count(text.tell() + len(piece))
+                text.write(piece)
+                if number % 8 == 0:
+                    await asyncio.sleep(0)  # a few bytes can inflate for a long time
 
-class Body(Arrival):
-    """One that is read whole or refused. It is released when the `with` block ends."""
+    def _count(self, decoded: int) -> None:
+        limit, sent = self._settings.max_body, self._sent
+        # Bytes not yet decoded count too: a decoder keeps a block of megabytes until its last byte comes.
+        held = max(decoded, min(sent, limit)) if self._raw is None else decoded + sent
+        longest_encoding = limit + limit // 8 + 1024
+        if decoded > limit or sent > longest_encoding or held + _REQUEST_BYTES > share(self._memory.total, 0):
+            raise BodyTooLarge(limit)
+        self._charge(held)
 
-    __slots__ = ("_settings",)
-
-    def __init__(
-        self, request: web.BaseRequest, tenant: str, memory: MemoryLimiter, settings: ServerSettings
-    ) -> None:
-        super().__init__(request, tenant, memory)
-        self._settings = settings
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
-        self.release()
-
-    async def read(self) -> bytes:
-        """The whole body, decompressed."""
-        request, limit = self._request, self._settings.max_body
-        encoding = request.headers.get("Content-Encoding")
-        if not encoding and request.content.is_eof() and len(data := request.content.read_nowait()) <= limit:
-            self.charge(len(data) + REQUEST_BYTES)
-            return data
-        if not encoding and (request.content.is_eof() or (request.content_length or 0) > limit):
-            raise self._too_big()
-        self.charge(REQUEST_BYTES)
-        decoding, body, sent = decoder(encoding or ""), io.BytesIO(), 0
-        async with self.deadline():
-            while data := await self.next_piece():
-                # What was sent counts too: a decoder keeps a block of megabytes until its last byte comes.
-                if (sent := sent + len(data)) > limit + limit // _WORST_SWELLING + 1024:
-                    raise self._too_big()
-                self._charge_up_to(min(sent, limit))
-                for count, piece in enumerate(decoding.feed(data), 1):
-                    if body.tell() + len(piece) > limit:
-                        raise self._too_big()
-                    self._charge_up_to(body.tell() + len(piece))
-                    body.write(piece)
-                    if count % 8 == 0:
-                        await asyncio.sleep(0)  # a few bytes can inflate for a long time
-        decoding.finish()
-        return body.getvalue()
-
-    @contextlib.asynccontextmanager
-    async def deadline(self) -> AsyncIterator[None]:
-        limit = self._settings.body_timeout
-        try:
-            async with asyncio.timeout(limit):
-                yield
-        except TimeoutError:
-            raise Refusal(408, f"the body had not arrived after server.body_timeout ({limit})") from None
-
-    def _charge_up_to(self, size: int) -> None:
-        if (more := REQUEST_BYTES + size - self._charged) > 0:
-            self.charge(more)
-
-    def _too_big(self) -> Refusal:
-        return Refusal(
-            413,
-            f"the body is over server.max_body ({self._settings.max_body}, after decompression): "
-            "send it in pieces, as `sidecar send` does",
-        )
+    def _charge(self, size: int) -> None:
+        if (more := _REQUEST_BYTES + size - self._charged) > 0:
+            if not self._memory.take(self._holder, more):
+                raise Refusal(
+                    503, "too many bytes are being uploaded at once (server.intake_memory): try again"
+                )
+            self._charged += more

@@ -77,7 +77,7 @@ def tenant_of(request: web.Request, context: Context) -> Tenant:
     return tenant
 
 
-class Ops:
+class OpsRoutes:
     def __init__(self, context: Context) -> None:
         self._context = context
 

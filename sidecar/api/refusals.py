@@ -1,5 +1,6 @@
-"""Why a request is turned down, as a status and a sentence. Each entrance words it in its own form."""
+"""Why a request is refused, as a status and a sentence. Each entrance words it in its own form."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -8,16 +9,17 @@ from aiohttp import web
 
 from sidecar.control.lanes import NoSuchLane
 from sidecar.formats.compression import UnknownEncoding
-from sidecar.intake.validator import UnknownTable
+from sidecar.intake.tables import MissingGrant, UnknownTable
+from sidecar.intake.validator import InvalidRows
 from sidecar.model import UserError
 from sidecar.queue.errors import Conflict, Full, NatsAway, NoAnswer, TooLarge, TooManyTables
-from sidecar.schema import Swollen, UnsupportedType
+from sidecar.schema import Reject, Swollen, UnsupportedType
 
 log = structlog.get_logger()
-
 _STATUSES: dict[type[Exception], int] = {
     UnknownTable: 404,
     NoSuchLane: 404,
+    MissingGrant: 403,
     TooManyTables: 403,
     TooLarge: 413,
     Swollen: 413,
@@ -28,9 +30,11 @@ _STATUSES: dict[type[Exception], int] = {
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, message: str, **details: Any) -> None:
+    def __init__(self, status: int, message: str, *, maybe_stored: bool = False, **details: Any) -> None:
         super().__init__(message)
         self.status = status
+        self.maybe_stored = maybe_stored
+        """False only if it is certain that none of the request's rows was stored."""
         self.details = details
 
     @property
@@ -44,16 +48,24 @@ def refusal_for(error: Exception) -> Refusal:
     if isinstance(error, Full):
         return Refusal(503, f"the buffer is full: {error}. Nothing was stored; try again")
     if isinstance(error, NoAnswer):
-        return Refusal(
-            503, f"{error}, so this may or may not have been stored. Try again with the same Idempotency-Key"
-        )
+        doubt = "so this may or may not have been stored. Try again with the same Idempotency-Key"
+        return Refusal(503, f"{error}, {doubt}", maybe_stored=True)
+    if isinstance(error, InvalidRows):
+        return Refusal(400, str(error), errors=row_errors(error.rejects))
     if isinstance(error, NatsAway | Conflict):
         return Refusal(503, f"{error}. Nothing was stored; try again")
     for kind, status in _STATUSES.items():
         if isinstance(error, kind):
             return Refusal(status, str(error))
     log.error("a request failed", exc_info=error)
-    return Refusal(500, "the sidecar failed; its log has the details")
+    return Refusal(500, "the sidecar failed; its log has the details", maybe_stored=True)
+
+
+def row_errors(rejects: Sequence[Reject]) -> list[dict[str, Any]]:
+    return [
+        {"row": r.index + 1, "error": r.error, "column": r.column, "value": r.value, "expected": r.expected}
+        for r in rejects
+    ]
 
 
 def json_reply(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
@@ -62,7 +74,7 @@ def json_reply(value: Any, status: int = 200, headers: dict[str, str] | None = N
     )
 
 
-def json_refusal(refusal: Refusal) -> web.Response:
+def json_refusal(refusal: Refusal, **more: Any) -> web.Response:
     # A header or a name that is not UTF-8 reaches us with surrogates, which JSON cannot hold.
     message = str(refusal).encode(errors="backslashreplace").decode()
-    return json_reply({"error": message, **refusal.details}, refusal.status, refusal.headers)
+    return json_reply({"error": message, **refusal.details, **more}, refusal.status, refusal.headers)

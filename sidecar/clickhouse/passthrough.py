@@ -36,6 +36,7 @@ class RelayedReply:
             return await self._content.readany()
         except aiohttp.ClientError:
             # ClickHouse writes a late error just before it hangs up, and aiohttp would discard it unread.
+            # It has no public way to read past the error; test_a_cut_reply_stays_cut covers this call.
             if rest := self._content._read_nowait(-1):
                 return rest
             raise NoReply("ClickHouse's reply was cut off") from None
@@ -74,13 +75,16 @@ class Passthrough:
 
         `target` is the path and query, still encoded. If `body` raises, ClickHouse sees the upload cut off.
         """
+        forwarded = end_to_end(headers)
+        if "Host" in headers:  # by this the embedded ClickHouse tells a web page from a local program
+            forwarded["X-Forwarded-Host"] = headers["Host"]
         for left in reversed(range(len(client.settings.urls))):
             url = client.url
             try:
                 response = await self._session.request(
                     method,
                     URL(url + target, encoded=True),
-                    headers=end_to_end(headers),
+                    headers=forwarded,
                     data=body,
                     ssl=client.tls,
                     allow_redirects=False,

@@ -2,11 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from sidecar.formats import Framed
 from sidecar.formats.compression import compress
+from sidecar.intake.rows import Rows
 from sidecar.metrics import Metrics
 from sidecar.model import Shape
 from sidecar.queue.chunk import Chunk, Header
@@ -93,17 +92,19 @@ class GroupCommit:
     def _conditions(self) -> tuple[int, int, bool]:
         return self._ledger.value.budget, self.lane.cursor.value.seq, self.lane.delivering
 
-    async def join(self, shape: Shape, framed: Framed, awaited: bool) -> Placement:
+    async def join(self, rows: Rows, awaited: bool) -> Placement:
+        """Adds uncompressed rows to the next chunk of their shape, and returns once that is stored."""
+        shape = rows.shape
         if (group := self._waiting.get(shape)) is None:
             if shape not in self._waiting:
                 self._tasks.spawn(self._flush(shape), "group commit")
             group = self._waiting[shape] = _PendingChunk()
-        elif len(framed.data) >= self._group_bytes:
+        elif rows.size >= self._group_bytes:
             group = _PendingChunk()  # alone, so that its size cannot get the small ones refused
         offset = group.rows
-        group.bodies.append(framed.data)
-        group.rows += framed.rows
-        group.size += len(framed.data)
+        group.bodies.append(rows.data)
+        group.rows += rows.count
+        group.size += rows.size
         group.awaited |= awaited
         group.waiters.append(waiter := asyncio.get_running_loop().create_future())
         if group.size >= self._group_bytes:
@@ -112,30 +113,44 @@ class GroupCommit:
             self._tasks.spawn(self._commit(shape, group), "group commit")
         return Placement(await waiter, offset)
 
-    async def write(self, parts: Sequence[tuple[Header, bytes]], smallest: int, key: str = "") -> Receipt:
-        """One write of these chunks, all or none."""
+    async def write(self, rows: Rows, smallest: int, awaited: bool, write_id: str = "") -> Receipt:
+        """One write. `smallest` is the size of the smallest request in it."""
         tenant = self._tenants.by_name.get(self.lane.key.tenant)
         if not tenant:
             raise NatsAway("its tenant was removed by a reload")
         async with self._slots:
-            chunks = [
-                Chunk(header, await offload(len(data), compress, data, thread_from=_THREAD_BYTES))
-                for header, data in parts
-            ]
+            chunks = [await self._chunk(rows)]
+            header = chunks[0].header
+            header.alone, header.key, header.awaited = (
+                not rows.merges or bool(rows.shape.token),
+                write_id,
+                awaited,
+            )
+            if invalid := rows.invalid:
+                chunks.append(await self._chunk(invalid.rows))
+                header = chunks[1].header
+                header.rejected, header.entries, header.causes = True, invalid.entries, invalid.causes
             started = time.monotonic()
             try:
-                receipt = await self._writer.append(chunks, tenant.settings.queue, key)
+                receipt = await self._writer.append(chunks, tenant.settings.queue, write_id)
             except Full as error:
                 seconds = _FULL_SECONDS if self.lane.delivering else _STUCK_SECONDS
                 self._full = _NoRoom(time.monotonic() + seconds, self._conditions(), smallest, str(error))
                 raise
         self._metrics.store_seconds.labels(tenant.name).observe(time.monotonic() - started)
         if not receipt.duplicate:
-            self._metrics.rows_accepted.labels(*self.lane.labels).inc(sum(header.rows for header, _ in parts))
+            self._metrics.rows_accepted.labels(*self.lane.labels).inc(
+                sum(chunk.header.rows for chunk in chunks)
+            )
         return receipt
 
-    def header(self, shape: Shape, rows: int, size: int, *, awaited: bool = False) -> Header:
-        return Header(shape=shape, rows=rows, size=size, at=time.time(), origin=self._origin, awaited=awaited)
+    async def _chunk(self, rows: Rows) -> Chunk:
+        header = Header(
+            shape=rows.shape, rows=rows.count, size=rows.size, at=time.time(), origin=self._origin
+        )
+        if rows.compressed:
+            return Chunk(header, rows.data)
+        return Chunk(header, await offload(rows.size, compress, rows.data, thread_from=_THREAD_BYTES))
 
     @property
     def _group_bytes(self) -> int:
@@ -153,10 +168,10 @@ class GroupCommit:
             del self._waiting[shape]
 
     async def _commit(self, shape: Shape, group: _PendingChunk) -> Receipt | Exception:
-        header = self.header(shape, group.rows, group.size, awaited=group.awaited)
+        rows = Rows(shape, b"".join(group.bodies), group.rows, group.size)
         result: Receipt | Exception
         try:
-            result = await self.write([(header, b"".join(group.bodies))], min(map(len, group.bodies)))
+            result = await self.write(rows, min(map(len, group.bodies)), group.awaited)
         except Exception as error:
             result = Full(str(error)) if isinstance(error, TooLarge) and len(group.bodies) > 1 else error
         group.answer(result)

@@ -3,30 +3,47 @@
 import asyncio
 import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from sidecar import ranges
+from sidecar.catalog import Catalog
 from sidecar.formats import Framed
 from sidecar.intake.group_commit import GroupCommit, Placement
+from sidecar.intake.rows import Document, Reservation, Rows
+from sidecar.intake.tables import TableLookup
+from sidecar.intake.validator import Validator
 from sidecar.metrics import Metrics
 from sidecar.model import LaneKey, Reason, Shape
-from sidecar.queue.chunk import Cause, Entry, Header
+from sidecar.queue.chunk import Cause
 from sidecar.queue.errors import NatsAway
 from sidecar.queue.namespace import Namespace
 from sidecar.schema import Reject
-from sidecar.tasks import Tasks
+from sidecar.tasks import Tasks, offload
 from sidecar.tenants import Tenants
 
 
-class Invalid(NamedTuple):
-    """Rows that failed the check, and the shape under which a replay checks them again."""
+class Accepted(Struct, gc=False):
+    """What became of a request's rows."""
 
-    shape: Shape
-    rejects: Sequence[Reject]
+    rows: int = 0
+    """Those stored for the table, so without the invalid ones."""
+    size: int = 0
+    duplicate: bool = False
+    """An earlier request with its idempotency key had stored them."""
+    truncated: frozenset[str] = frozenset()
+    invalid: Sequence[int] = ()
+    """The places in the body, from 0, of the rows that failed the check."""
+    rejects: Sequence[Reject] = ()
+    """Why the first of those failed."""
+    refused: dict[int, Cause] | None = None
+    """Set if delivery was awaited and seen: which of `rows`, from 0, became dead letters."""
 
 
 class Intake:
-    def __init__(self, namespace: Namespace, tenants: Tenants, metrics: Metrics) -> None:
+    def __init__(self, namespace: Namespace, tenants: Tenants, catalog: Catalog, metrics: Metrics) -> None:
+        self.tables = TableLookup(namespace, tenants, catalog)
+        self._validator = Validator(self.tables, tenants)
         self._namespace = namespace
         self._tenants = tenants
         self._metrics = metrics
@@ -34,30 +51,42 @@ class Intake:
         self._tasks = Tasks()
         self._waits: set[asyncio.Timeout] = set()
 
-    def admit(self, key: LaneKey, size: int) -> None:
-        """Raises `Full` if a request of this size has just found no room, to save reading another."""
-        if commit := self._commits.get(key):
+    def admit(self, key: LaneKey, size: int, idempotency_key: str) -> None:
+        """Raises `Full` if a request of this size has just found no room, to save the work on another."""
+        # A retry must hear that it was stored, even by a lane that is full.
+        if not idempotency_key and (commit := self._commits.get(key)):
             commit.admit(size)
 
-    def has_taken_rows(self, key: LaneKey) -> bool:
-        lane = self._namespace.lanes.get(key)
-        return bool(lane and lane.rows.info and lane.rows.info.state.last_seq + lane.rows.held)
+    async def accept(
+        self, key: LaneKey, rows: Rows | Document, memory: Reservation, idempotency_key: str, wait: bool
+    ) -> Accepted:
+        """Returns once JetStream has every row or, with `wait`, once they are delivered or time is up.
 
-    async def store(
-        self,
-        key: LaneKey,
-        shape: Shape,
-        framed: Framed,
-        *,
-        merges: bool = True,
-        idempotency: str = "",
-        invalid: Invalid | None = None,
-        awaited: bool = False,
-    ) -> Placement:
-        """Returns once JetStream has every row, or raises `Full`, `TooLarge`, `TooManyTables` or `NatsAway`.
-
-        Only after `NoAnswer` may rows be stored all the same. `idempotency` is from `fingerprint`.
+        Raises `UserError`, `Full` or `NatsAway`. Only after `NoAnswer` may rows be stored all the same.
         """
+        if rows.data:
+            self.admit(key, len(rows.data), idempotency_key)
+        write_id = idempotency_key and await offload(len(rows.data), fingerprint, idempotency_key, rows)
+        # Every buffered row passes this point, as it was sent: it is not checked or written anywhere yet.
+        if isinstance(rows, Document):
+            rows = await self._validator.check(key, rows, memory)
+        if not rows.count:
+            return Accepted()
+        placement = await self.write(key, rows, write_id, wait)
+        accepted = Accepted(rows.count, rows.size, placement.receipt.duplicate, rows.truncated)
+        if rows.invalid:
+            accepted.invalid, accepted.rejects = rows.invalid.indexes, rows.invalid.first
+        if wait:
+            del rows
+            memory.release()
+            accepted.refused = await self._outcome(key, placement, accepted.rows)
+        return accepted
+
+    async def store(self, key: LaneKey, shape: Shape, framed: Framed, *, merges: bool = True) -> Placement:
+        return await self.write(key, Rows(shape, framed.data, framed.rows, len(framed.data), merges))
+
+    async def write(self, key: LaneKey, rows: Rows, write_id: str = "", awaited: bool = False) -> Placement:
+        """Writes the rows and the invalid ones beside them, all or none, and once for each `write_id`."""
         if (commit := self._commits.get(key)) is None or commit.lane is not self._namespace.lanes.get(key):
             commit = GroupCommit(
                 self._namespace, self._tenants, self._metrics, self._tasks, self._namespace.lane(key)
@@ -65,23 +94,18 @@ class Intake:
             self._commits[key] = commit
         commit.lane.writers += 1
         try:
-            if merges and not (idempotency or invalid or shape.token):
-                return await commit.join(shape, framed, awaited)
-            header = commit.header(shape, framed.rows, len(framed.data), awaited=awaited)
-            header.alone, header.key = not merges or bool(shape.token), idempotency
-            parts = [(header, framed.data), *([_rejected(commit, invalid)] if invalid else ())]
-            return Placement(await commit.write(parts, len(framed.data), idempotency), 0)
+            if rows.merges and not (write_id or rows.invalid or rows.compressed or rows.shape.token):
+                return await commit.join(rows, awaited)
+            return Placement(await commit.write(rows, rows.size, awaited, write_id), 0)
         finally:
             commit.lane.writers -= 1
             if not commit.lane.rows.info and self._namespace.discard(commit.lane):
                 self._commits.pop(key, None)
 
-    async def outcome(
-        self, key: LaneKey, stored: Placement, rows: int, seconds: float
-    ) -> dict[int, Cause] | None:
-        """Waits for delivery. Gives the rows, from 0, that became dead letters; None if time ran out."""
-        receipt, start = stored
-        wait = asyncio.timeout(seconds)
+    async def _outcome(self, key: LaneKey, placement: Placement, rows: int) -> dict[int, Cause] | None:
+        """Waits for delivery. None if time ran out, or the rows were parked."""
+        receipt, start = placement
+        wait = asyncio.timeout(self._tenants.settings.server.wait_timeout)
         try:
             async with wait:
                 self._waits.add(wait)
@@ -96,14 +120,15 @@ class Intake:
         if 0 < receipt.first <= cursor.forgotten or (receipt.duplicate and cursor.parking):
             return None
         mine = (outcome for outcome in cursor.outcomes if outcome.seq == receipt.first)
-        return {
+        refused = {
             row - start: outcome.cause
             for outcome in mine
             for row in ranges.each(ranges.within(outcome.rows, start, start + rows))
         }
+        return None if any(cause.reason == Reason.PARKED for cause in refused.values()) else refused
 
     def stop_waiting(self) -> None:
-        """Ends each `outcome` now, so that its client hears that the rows are stored before we go."""
+        """Ends each wait for delivery, so that its client hears that the rows are stored before we stop."""
         for wait in self._waits:
             if not wait.expired():
                 wait.reschedule(0)
@@ -112,20 +137,12 @@ class Intake:
         await self._tasks.stop()
 
 
-def fingerprint(idempotency_key: str, body: bytes) -> str:
-    """The body counts too: a key used again for other rows must not have them dropped with a 200."""
-    digest = hashlib.sha256(idempotency_key.encode(errors="surrogateescape") + b"\0")
-    digest.update(body)
+def fingerprint(idempotency_key: str, rows: Rows | Document) -> str:
+    """The rows count too: a key used again for other rows must not have them dropped with a 200.
+
+    Fingerprints are stored, so a request must keep its own from one release to the next.
+    """
+    name = idempotency_key if isinstance(rows, Document) else f"{idempotency_key}\0{rows.shape!r}"
+    digest = hashlib.sha256(name.encode(errors="surrogateescape") + b"\0")
+    digest.update(rows.data)
     return digest.hexdigest()[:32]
-
-
-def _rejected(commit: GroupCommit, invalid: Invalid) -> tuple[Header, bytes]:
-    data = b"".join(reject.record for reject in invalid.rejects)
-    causes = {error: index for index, error in enumerate(dict.fromkeys(r.error for r in invalid.rejects))}
-    header = commit.header(invalid.shape, len(invalid.rejects), len(data))
-    header.rejected = True
-    header.causes = [Cause(Reason.INVALID, 0, error) for error in causes]
-    header.entries = [
-        Entry("", len(reject.record), 1, 0, "", causes[reject.error]) for reject in invalid.rejects
-    ]
-    return header, data

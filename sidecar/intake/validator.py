@@ -1,151 +1,142 @@
-"""Checks the bodies of /v1/ingest against what is known of their tables."""
+"""Checks the bodies of /v1/ingest against their tables, a piece at a time."""
 
 import asyncio
-import contextlib
-import difflib
 import functools
 import time
-from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Iterator
+from weakref import WeakValueDictionary
 
-from sidecar.catalog import Catalog, Known
-from sidecar.clickhouse import codes
-from sidecar.clickhouse.describe import table_names
-from sidecar.formats import Framed
-from sidecar.intake.intake import Intake, Invalid
-from sidecar.model import ClickHouseError, LaneKey, Shape, Table, UserError
-from sidecar.schema import Options, insert_settings, read_rows
+from sidecar.catalog import Known
+from sidecar.intake.rows import Document, RejectSpool, Reservation, Rows, Spool
+from sidecar.intake.tables import TableLookup
+from sidecar.model import LaneKey, Shape, UserError
+from sidecar.schema import Checked, Options, Reject, insert_settings
 from sidecar.schema.bodies import may_be_clean
-from sidecar.tasks import THREAD_BYTES, offload
+from sidecar.schema.pieces import check_pieces, read_in_pieces
+from sidecar.tasks import THREAD_BYTES
 from sidecar.tenants import Tenants
 
 MAX_REJECTS = 200_000
-"""Of one request. Each takes some hundred bytes of memory, however short its row."""
+"""Of one request. Each takes a few hundred bytes of memory, however short its row."""
 
-_PATIENCE_SECONDS = 2
-"""How long a request waits for ClickHouse to describe its table."""
-_NAMES_SECONDS = 2
-_HEAVY_AT_ONCE = 2
-"""Large bodies checked row by row. Each takes many times its size, and a thread that other tables need."""
+_INLINE_BYTES = 2 << 10
+"""A body below this is checked on the event loop, in a few milliseconds at most."""
+_TURN_SECONDS = 0.01
 
 
-class UnknownTable(UserError):
-    pass
+class InvalidRows(UserError):
+    """Nothing was stored, because of these rows."""
 
-
-class Validated(NamedTuple):
-    shape: Shape
-    good: Framed
-    invalid: Invalid | None = None
-    truncated: frozenset[str] = frozenset()
-
-
-@dataclass
-class _Listing:
-    """The tables of the database in which a tenant last misspelt a name."""
-
-    database: str = ""
-    names: list[str] = field(default_factory=list)
-    until: float = 0
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    def __init__(self, problem: str, rejects: list[Reject]) -> None:
+        super().__init__(f"{problem}, so nothing was stored. {_first(rejects)}")
+        self.rejects = rejects
 
 
 class Validator:
-    def __init__(self, catalog: Catalog, tenants: Tenants, intake: Intake) -> None:
-        self._catalog = catalog
-        self._tenants = tenants
-        self._intake = intake
-        self._listings: defaultdict[str, _Listing] = defaultdict(_Listing)
-        self._heavy = asyncio.Semaphore(_HEAVY_AT_ONCE)
+    """Bodies take turns in one thread. More threads would check no faster, and starve the loop of the GIL."""
 
-    async def check(self, key: LaneKey, body: bytes, content_type: str, options: Options) -> Validated:
+    def __init__(self, tables: TableLookup, tenants: Tenants) -> None:
+        self._tables = tables
+        self._tenants = tenants
+        self._thread = asyncio.Lock()
+        self._queues: WeakValueDictionary[tuple[LaneKey, bool], asyncio.Lock] = WeakValueDictionary()
+
+    async def check(self, key: LaneKey, document: Document, memory: Reservation) -> Rows:
         """If the table has never been seen, all rows pass, marked to be checked before delivery."""
-        known = self._catalog.peek(key)
+        known, options = self._tables.peek(key), document.options
         if known.failure or not known.definition:
-            await self._look_for(key, known)
-        if may_be_clean(content_type, options) and (checker := known.checker(options)):
-            clean = (
-                checker.clean(body)
-                if len(body) < THREAD_BYTES
-                else await offload(len(body), checker.clean, body)
+            await self._tables.require(key, known)
+        if (
+            may_be_clean(document.content_type, options)
+            and len(document.data) < THREAD_BYTES
+            and (checker := known.checker(options))
+            and (clean := checker.clean(document.data))
+        ):
+            return Rows(_shape(options, checked=True), clean.data, clean.rows, len(clean.data))
+        rows = await self._check_against_latest(key, known, document, memory)
+        if rows.invalid and not rows.count:
+            raise InvalidRows("no row is valid", rows.invalid.first)
+        if rows.invalid and not self._tenants.table(key).dead_letters.enabled:
+            raise InvalidRows(
+                "some rows are invalid, and dead letters are off for this table", rows.invalid.first
             )
-            if clean:
-                return Validated(_shape(options, checked=True), clean)
+        if not rows.count:
+            raise UserError(
+                "the body holds no rows: send a JSON object, an array, NDJSON, or CSV with a header "
+                "(curl needs --data-binary, since -d drops a file's line breaks)"
+            )
+        return rows
+
+    async def _check_against_latest(
+        self, key: LaneKey, known: Known, document: Document, memory: Reservation
+    ) -> Rows:
+        """Asks ClickHouse again before anything is rejected, so that an ALTER works at once."""
         definition = known.definition
         try:
-            validated = await self._check(known, body, content_type, options)
-            if not validated.invalid:
-                return validated
+            rows = await self._check_in_turns(key, known, document, memory)
         except UserError:
-            if await self._is_unchanged(key, known, definition):
+            if not await self._tables.has_changed(key, known, definition):
                 raise
         else:
-            if await self._is_unchanged(key, known, definition):
-                return validated
-        return await self._check(known, body, content_type, options)
+            if not (rows.invalid and await self._tables.has_changed(key, known, definition)):
+                return rows
+            del rows
+        return await self._check_in_turns(key, known, document, memory)
 
-    async def _check(self, known: Known, body: bytes, content_type: str, options: Options) -> Validated:
-        async with self._heavy if len(body) >= THREAD_BYTES else contextlib.nullcontext():
-            most = min(64 * len(body) + (8 << 20), 4 * self._tenants.settings.server.max_body)
-            return await offload(16 * len(body), _check, known, body, content_type, options, most)
-
-    async def _is_unchanged(self, key: LaneKey, known: Known, definition: object) -> bool:
-        """Looks again before anything is rejected, so that an ALTER works at once."""
-        if definition and not known.failure:
-            await self._catalog.look(key, fully=False, patience=_PATIENCE_SECONDS)
-        return known.definition == definition
-
-    async def _look_for(self, key: LaneKey, known: Known) -> None:
-        if not known.failure:
-            await self._catalog.settle(key, known.first_asked + _PATIENCE_SECONDS - time.monotonic())
-        elif _is_missing(known) and not self._intake.has_taken_rows(key):
-            await self._catalog.look(key, patience=_PATIENCE_SECONDS)
-        # A table that has taken rows and is now missing is a table failure, not a typo.
-        if _is_missing(known) and not self._intake.has_taken_rows(key):
-            unseen = known.failure and known.failure.code in codes.GRANT
-            which = " on which clickhouse.user has a grant" if unseen else ""
-            raise UnknownTable(f"there is no table {key.table}{which}: {await self._nearest(key)}")
-
-    async def _nearest(self, key: LaneKey) -> str:
-        database = key.table.database
-        try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                names = await self._table_names(key.tenant, database)
-        except (TimeoutError, ClickHouseError):
-            names = []
-        spellings = {name.lower(): name for name in names}
-        near = difflib.get_close_matches(key.table.name.lower(), spellings, n=1)
-        return f"did you mean {Table(database, spellings[near[0]])}?" if near else "create it first"
-
-    async def _table_names(self, tenant: str, database: str) -> list[str]:
-        """Those that the tenant may write to. A stream of typos costs one query in a while."""
-        listing = self._listings[tenant]
-        async with listing.lock:
-            owner = self._tenants.by_name.get(tenant)
-            if owner and (listing.database != database or time.monotonic() > listing.until):
-                listing.names = await table_names(owner.client, database)
-                listing.database, listing.until = database, time.monotonic() + _NAMES_SECONDS
-        if tenant not in (settings := self._tenants.settings).tenants:
-            return []
-        return [name for name in listing.names if settings.may_write(tenant, Table(database, name))]
+    async def _check_in_turns(
+        self, key: LaneKey, known: Known, document: Document, memory: Reservation
+    ) -> Rows:
+        size = len(document.data)
+        steps = _steps(
+            known, document, min(64 * size + (8 << 20), 4 * self._tenants.settings.server.max_body)
+        )
+        if size < _INLINE_BYTES:
+            return next(step for step in steps if isinstance(step, Rows))
+        # One large and one small body of a table compete for the thread, however many are waiting.
+        async with self._queues.setdefault((key, size >= THREAD_BYTES), asyncio.Lock()):
+            while True:
+                async with self._thread:
+                    step = await asyncio.to_thread(_take_turn, steps)
+                if isinstance(step, Rows):
+                    memory.reserve(size + len(step.data))
+                    return step
+                memory.reserve(size + step)
 
 
-def _is_missing(known: Known) -> bool:
-    """A login with grants on some tables only is told of a misspelt name that it lacks a grant."""
-    code = known.failure.code if known.failure else 0
-    return code in codes.MISSING or (code in codes.GRANT and not known.definition)
+def _take_turn(steps: Iterator[int | Rows]) -> int | Rows:
+    deadline = time.monotonic() + _TURN_SECONDS
+    return next(step for step in steps if isinstance(step, Rows) or time.monotonic() > deadline)
 
 
-def _check(known: Known, body: bytes, content_type: str, options: Options, max_bytes: int) -> Validated:
+def _steps(known: Known, document: Document, max_bytes: int) -> Iterator[int | Rows]:
+    """Yields the bytes that it holds after each piece, and at last the result."""
     columns = known.definition.columns if known.definition else None
-    framed, options = read_rows(body, content_type, options, columns, max_bytes)
-    if not (checker := known.checker(options)):
-        return Validated(_shape(options, checked=False), framed)
-    checked = checker.check(framed, MAX_REJECTS)
-    invalid = Invalid(_shape(options, checked=False), checked.rejects) if checked.rejects else None
-    good = Framed(checked.data, checked.rows)
-    return Validated(_shape(options, checked=True), good, invalid, checked.truncated)
+    pieces, options = read_in_pieces(
+        document.data, document.content_type, document.options, columns, max_bytes
+    )
+    checker = known.checker(options)
+    good, count, bad, truncated = Spool(), 0, RejectSpool(), frozenset[str]()
+    for checked in (
+        check_pieces(checker, pieces) if checker else (Checked(p.data, p.rows, []) for p in pieces)
+    ):
+        good.write(checked.data)
+        count += checked.rows
+        truncated |= checked.truncated
+        bad.add(checked.rejects)
+        if len(bad.entries) > MAX_REJECTS:
+            raise UserError(
+                f"over {MAX_REJECTS:,} rows are invalid, so nothing was stored: mend them, or send fewer "
+                f"at once. {_first(bad.first)}"
+            )
+        yield good.held + bad.records.held + bad.overhead
+    rows = good.rows(_shape(options, checked=bool(checker)), count)
+    rows.truncated = truncated
+    rows.invalid = bad.finish(_shape(options, checked=False)) if bad.entries else None
+    yield rows
+
+
+def _first(rejects: list[Reject]) -> str:
+    return f"Row {rejects[0].index + 1}: {rejects[0].error}"
 
 
 @functools.lru_cache(256)

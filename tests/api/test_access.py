@@ -3,12 +3,14 @@
 import aiohttp
 import pytest
 
-from sidecar.api.server import ingest_app, ops_app
+from sidecar.api.server import ops_app
 from sidecar.testing import eventually
 from tests.servers import own_engine
 
 ROW = b'{"n":1}\n'
 INSERT = "INSERT INTO t FORMAT JSONEachRow"
+INGEST_ROUTES = [("POST", "/v1/ingest"), ("POST", "/v1/ingest/t")]
+INGEST_ROUTES += [(method, path) for method in ("GET", "POST") for path in ("/", "/play", "/v1/play")]
 PAGES = [
     {"Origin": "https://site.example"},
     {"Origin": "null"},
@@ -64,7 +66,7 @@ async def test_the_ingest_port_needs_the_tenants_own_credential(start_sidecar, t
         as_us = {"X-Tenant-ID": "default"}
         strangers = [{}, as_us, bearer(""), bearer("wrong"), bearer("our-ke"), basic("default", "wrong")]
         strangers += [bearer("other-key") | as_us, basic("other", "other-pw") | as_us]
-        for method, path in routes(ingest_app(sidecar.app.context)):
+        for method, path in INGEST_ROUTES:
             for headers in strangers:
                 reply = await knock(sidecar, sidecar.url, method, path, headers)
                 # ClickHouse shows its /play page to anyone, and it holds no data.
@@ -105,7 +107,7 @@ async def test_web_pages_are_refused(start_sidecar, database):
     sidecar = await start_sidecar()
     context = sidecar.app.context
     private = [route for route in routes(ops_app(context)) if route[1].startswith("/v1/")]
-    for base, found in ((sidecar.url, routes(ingest_app(context))), (sidecar.ops_url, private)):
+    for base, found in ((sidecar.url, INGEST_ROUTES), (sidecar.ops_url, private)):
         for method, path in [*found, ("OPTIONS", found[0][1])]:
             for headers in PAGES:
                 reply = await knock(sidecar, base, method, path, headers)

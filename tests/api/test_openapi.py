@@ -5,7 +5,7 @@ import yaml
 from jsonschema import Draft202012Validator
 from openapi_spec_validator import validate
 
-from sidecar.api.server import ingest_app, ops_app
+from sidecar.api.server import ops_app
 from sidecar.model import Kind, Reason
 from sidecar.testing import eventually
 from tests.tools import ROOT
@@ -52,15 +52,19 @@ def test_the_file_is_valid_and_the_manual_agrees(spec):
 async def test_it_has_the_routes_and_parameters_of_both_ports(spec, start_sidecar):
     """No more and no fewer. A route's parameters are those that it offers in place of an unknown one."""
     sidecar = await start_sidecar()
-    for port, make, url in (("ops", ops_app, sidecar.ops_url), ("ingest", ingest_app, sidecar.url)):
-        routes = {(r.method, r.resource.canonical) for r in make(sidecar.app.context).router.routes()}
-        real = {route for route in routes if route[0] not in ("HEAD", "*") and route[1] not in PAGE_FILES}
-        described = operations(spec, port)
-        # ClickHouse's protocol takes any method, at any path that is not ours.
-        catches_all = any(method == "*" for method, _ in routes)
-        assert real <= described
-        assert described - real <= ({("GET", "/"), ("POST", "/"), ("GET", "/ping")} if catches_all else set())
-        for method, path in (route for route in described if route[1].startswith("/v1/")):
+    routes = {(r.method, r.resource.canonical) for r in ops_app(sidecar.app.context).router.routes()}
+    ops = {route for route in routes if route[0] != "HEAD" and route[1] not in PAGE_FILES}
+    # The ingest port has no router, and ClickHouse's protocol takes any path outside /v1/.
+    ingest = {
+        ("POST", "/v1/ingest"),
+        ("POST", "/v1/ingest/{table}"),
+        ("GET", "/"),
+        ("POST", "/"),
+        ("GET", "/ping"),
+    }
+    for port, real, url in (("ops", ops, sidecar.ops_url), ("ingest", ingest, sidecar.url)):
+        assert operations(spec, port) == real
+        for method, path in (route for route in real if route[1].startswith("/v1/")):
             error = (await sidecar.request(method, url + path, params={"nonsense": "1"})).json["error"]
             item = spec["paths"][path]
             given = [*item.get("parameters", ()), *item[method.lower()].get("parameters", ())]

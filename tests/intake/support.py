@@ -11,7 +11,7 @@ import structlog
 from yarl import URL
 
 from sidecar import logs
-from sidecar.intake import validator
+from sidecar.intake import tables
 from sidecar.settings.types import LogSettings
 from sidecar.testing import eventually
 
@@ -21,7 +21,7 @@ PADDED = "n UInt64, pad String"
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """On a slow machine, ClickHouse must not be given up on while it describes a table."""
-    monkeypatch.setattr(validator, "_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(tables, "_PATIENCE_SECONDS", 60)
 
 
 def numbered(numbers, pad=0):

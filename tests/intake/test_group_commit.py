@@ -2,7 +2,7 @@
 
 import asyncio
 
-from sidecar.formats import Framed
+from sidecar.intake.rows import Rows
 from sidecar.model import LaneKey, Shape, Table
 from sidecar.testing import eventually
 from tests.intake.support import numbered
@@ -10,7 +10,8 @@ from tests.intake.support import numbered
 
 def store(sidecar, database, n, shape=None):
     key = LaneKey("default", Table(database.name, "t"))
-    return sidecar.app.context.intake.store(key, shape or Shape(), Framed(b'{"n":%d}\n' % n, 1))
+    row = b'{"n":%d}\n' % n
+    return sidecar.app.context.intake.write(key, Rows(shape or Shape(), row, 1, len(row)))
 
 
 async def test_requests_at_once_share_a_chunk(start_sidecar, database):

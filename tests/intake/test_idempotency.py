@@ -2,6 +2,10 @@ import asyncio
 
 import pytest
 
+from sidecar.intake.intake import fingerprint
+from sidecar.intake.rows import Document, Rows
+from sidecar.model import Shape
+from sidecar.schema import Options
 from sidecar.testing import eventually
 from tests.intake.support import PADDED, fill, numbered
 from tests.queue.support import NO_LOGIN, OwnNats
@@ -13,6 +17,13 @@ SIZES = pytest.mark.parametrize("pad", [10, 700_000], ids=["one message", "sever
 def replayed(reply):
     assert reply.status == 200, reply.body
     return "Idempotent-Replayed" in reply.headers
+
+
+def test_fingerprints_are_those_of_the_first_release():
+    """A retry that spans an upgrade is still known. On `/` the shape's repr counts, so mind a new field."""
+    row, shape = b'{"n":1}\n', Shape(columns="(n)", settings=(("a", "1"),))
+    assert fingerprint("k", Document(row, "", Options())) == "74eb447990db849aaa7749ecf7e9e916"
+    assert fingerprint("k", Rows(shape, row, 1, len(row))) == "0fc139dd45e06107f8ffc541c564f317"
 
 
 @SIZES

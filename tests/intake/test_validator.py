@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from structlog.testing import capture_logs
 
-from sidecar.intake import validator
+from sidecar.intake import tables, validator
 from sidecar.testing import eventually
 from tests.intake.support import numbered
 
@@ -130,7 +130,7 @@ async def test_a_time_cut_after_the_reply_is_logged(start_sidecar, database, pro
 
 async def test_a_clickhouse_that_hangs_does_not_hang_intake(start_sidecar, database, proxy, monkeypatch):
     """Rows for a table never seen are taken while the question about it is still unanswered."""
-    monkeypatch.setattr(validator, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(tables, "_PATIENCE_SECONDS", 0.05)
     await database.create("t")
     sidecar = await start_sidecar(clickhouse={"url": proxy.url, "timeout": "1h"})
     proxy.hang()

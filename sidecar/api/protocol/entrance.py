@@ -1,31 +1,36 @@
 """Every path of the ingest port outside /v1/."""
 
+import contextlib
 import time
 
 from aiohttp import web
 
 from sidecar.api import access
+from sidecar.api.bodies import RequestBody
 from sidecar.api.context import Context
 from sidecar.api.protocol import patience, replies, statements
 from sidecar.api.protocol.calls import Call, CallCache
 from sidecar.api.protocol.databases import DefaultDatabases
 from sidecar.api.protocol.handshakes import HandshakeCache
 from sidecar.api.protocol.parameters import cut
-from sidecar.api.protocol.plan import PassThrough
+from sidecar.api.protocol.plan import InsertPlan, PassThrough, passing_on_failure
 from sidecar.api.protocol.planner import Planner
 from sidecar.api.protocol.probes import ShapeProbe
 from sidecar.api.protocol.relay import Relay
 from sidecar.api.protocol.sessions import AlteredSessions
-from sidecar.api.protocol.upload import Upload
 from sidecar.api.refusals import Refusal
 from sidecar.clickhouse.passthrough import NotSent, Passthrough
-from sidecar.intake.intake import fingerprint
+from sidecar.intake.rows import Rows
 from sidecar.model import LaneKey
 from sidecar.queue.errors import TooLarge, TooManyTables
 from sidecar.tasks import THREAD_BYTES, Tasks, offload
 
+_STATEMENT_BYTES = 4 << 10
+
 
 class Entrance:
+    """Buffers the inserts that it can, and passes every other request to ClickHouse."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._tasks = tasks = Tasks()
@@ -40,22 +45,21 @@ class Entrance:
         self._relay = Relay(passthrough, handshakes)
         self._ids = replies.QueryIds()
 
-    def attach(self, app: web.Application) -> None:
-        app.add_routes([web.route("*", path, self.handle) for path in ("/", "/{path:(?!v1/).+}")])
-        app.on_cleanup.append(self._close)
+    async def close(self) -> None:
+        await self._tasks.stop()
+        await self._passthrough.close()
 
-    async def handle(self, request: web.Request) -> web.StreamResponse:
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         context, upload, tenant = self._context, None, ""
         target, query_id = cut(request.raw_path.replace("?", "?&", 1), "&query_id=")
         target, session = cut(target, "&session_id=")
-        context.in_hand += 1
         try:
             access.refuse_pages(request, context.tenants.settings.server.listen)
             if not context.opened:
                 await context.wait_for_opening()
             call = self._calls.of(request, target)
             tenant = call.identity.tenant.name
-            upload = Upload(request, tenant, context.memory)
+            upload = RequestBody(request, tenant, context.memory, context.tenants.settings.server)
             if session and not self._sessions.loaded and context.opened:
                 await self._sessions.load()
             try:
@@ -64,13 +68,12 @@ class Entrance:
                 reason, fault = passing.reason, passing.fault
             else:
                 reason = ""
-            if reason:  # out here, so that the traceback no longer holds the body
+            if reason:  # outside the `except`, where the traceback would keep the body in memory
                 reply = await self._pass(request, call, session, upload, reason, fault)
         except Exception as error:
             reply = replies.failed(error)
             context.metrics.refused.labels(tenant, reply.status).inc()
         finally:
-            context.in_hand -= 1
             if upload:
                 upload.release()
         if not reply.prepared:
@@ -78,7 +81,7 @@ class Entrance:
         return reply
 
     async def _buffer(
-        self, request: web.Request, call: Call, session: str, upload: Upload
+        self, request: web.BaseRequest, call: Call, session: str, upload: RequestBody
     ) -> web.StreamResponse:
         context, headers = self._context, request.headers
         if request.method != "POST":  # for ClickHouse, any other method only reads
@@ -86,54 +89,36 @@ class Entrance:
             raise PassThrough("ping" if is_ping and request.method in ("GET", "HEAD") else "query")
         if call.identity.refusal:
             raise Refusal(*call.identity.refusal)
-        server, body = context.tenants.settings.server, None
-        if not (
-            call.in_blocks or "Content-Encoding" in headers or "multipart/" in headers.get("Content-Type", "")
-        ):
-            body = upload.at_once(server.max_body)
-        if body is None:
-            plan, body = await self._planner.read(request, call, session, upload)
-        elif (known := call.plan_for(body)) and not (session and self._sessions.is_altered(session)):
+        is_plain = not (call.in_blocks or "multipart/" in headers.get("Content-Type", ""))
+        if not is_plain or upload.at_once() is None:
+            plan = await self._planner.read(request, call, session, upload)
+        elif (known := call.plan_for(upload.text)) and not (session and self._sessions.is_altered(session)):
             plan = known
         else:
-            plan = await self._planner.plan(request, call, session, body)
-
+            plan = await self._planner.plan(request, call, session, upload.text)
         context.require_intake()
-        key, size = plan.key, len(body)
-        columns = await self._columns(key) if plan.needs_columns else None
-        shape, merges, framed = (
-            plan.frame(body, columns)
-            if size < THREAD_BYTES
-            else await offload(size, plan.frame, body, columns)
-        )
-        if (key, shape) not in self._probe.passed:
-            await self._probe.require(call.identity.tenant, key, shape)
-        if not framed.rows:
-            if merges:
-                return replies.buffered(0, 0)
-            raise PassThrough("empty")
-        if idempotency := headers.get("Idempotency-Key", ""):
-            idempotency = await offload(size, fingerprint, f"{idempotency}\0{shape!r}", framed.data)
-        else:  # a retry must hear that it was stored, even by a lane that is full
-            context.intake.admit(key, size)
         wait = plan.wait or headers.get("X-Sidecar-Wait") in ("1", "true")
         try:
-            stored = await context.intake.store(
-                key, shape, framed, merges=merges, idempotency=idempotency, awaited=wait
+            accepted = await context.intake.accept(
+                plan.key,
+                await self._rows(call, plan, upload.text),
+                upload,
+                headers.get("Idempotency-Key", ""),
+                wait,
             )
         except (TooLarge, TooManyTables) as error:
             raise PassThrough("too_big" if isinstance(error, TooLarge) else "too_many_tables") from None
-        rows, size = framed.rows, len(framed.data)
-        if wait:
-            del body, framed
-            upload.release()
-            diverted = await context.intake.outcome(key, stored, rows, server.wait_timeout)
-            reply = replies.awaited(rows, size, diverted)
-        else:
-            reply = replies.buffered(rows, size)
-        if stored.receipt.duplicate:
-            reply.headers["Idempotent-Replayed"] = "true"
-        return reply
+        return replies.accepted(accepted, wait)
+
+    async def _rows(self, call: Call, plan: InsertPlan, text: bytes) -> Rows:
+        columns = await self._columns(plan.key) if plan.needs_columns else None
+        small = len(text) < THREAD_BYTES
+        rows = plan.frame(text, columns) if small else await offload(len(text), plan.frame, text, columns)
+        if (plan.key, rows.shape) not in self._probe.passed:
+            await self._probe.require(call.identity.tenant, plan.key, rows.shape)
+        if not (rows.count or rows.merges):
+            raise PassThrough("empty")
+        return rows
 
     async def _columns(self, key: LaneKey) -> list[str] | None:
         """Those that an insert without a column list fills."""
@@ -145,7 +130,7 @@ class Entrance:
         return [column.name for column in known.definition.columns if column.default_kind in ("", "DEFAULT")]
 
     async def _pass(
-        self, request: web.Request, call: Call, session: str, upload: Upload, reason: str, fault: str
+        self, request: web.BaseRequest, call: Call, session: str, upload: RequestBody, reason: str, fault: str
     ) -> web.StreamResponse:
         context, identity = self._context, call.identity
         if identity.refusal and reason != "ping":
@@ -154,14 +139,14 @@ class Entrance:
         if reason == "ping" and context.ready and (identity.known or identity.anonymous):
             return await self._relay.ping(request, call, upload)
         if reason in ("query", "form", "encoding"):
-            whole = await upload.complete_if_short(context.tenants.settings.server)
+            whole = await _read_if_short(upload)
             words = statements.outline(call.lead + upload.text)
             if session and statements.changes_session(words):
                 await self._sessions.note(session, moved=statements.changes_database(words))
             plain = whole and request.path == "/" and not self._sessions.is_altered(session)
             if plain and identity.known and statements.is_handshake(words):
                 key = await self._planner.described(call, call.lead + upload.text)
-                in_use = bool(key and context.intake.has_taken_rows(key))
+                in_use = bool(key and await context.intake.tables.is_in_use(key))
                 return await self._relay.handshake(request, call, upload, even_if_missing=in_use)
         try:
             return await self._relay.forward(request, call, upload)
@@ -172,6 +157,9 @@ class Entrance:
                 f"ClickHouse cannot be reached, and this request cannot be buffered ({reason}): try again"
             ) from None
 
-    async def _close(self, app: web.Application) -> None:
-        await self._tasks.stop()
-        await self._passthrough.close()
+
+async def _read_if_short(body: RequestBody) -> bool:
+    """Reads on for as long as the body could be a statement alone. True if it is then whole."""
+    with contextlib.suppress(PassThrough), passing_on_failure():
+        return await body.read(_STATEMENT_BYTES)
+    return False

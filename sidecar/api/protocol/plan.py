@@ -1,9 +1,13 @@
 """How the bodies that follow one INSERT statement are buffered, or why a request is not."""
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 
+from sidecar.api.bodies import BodyTimeout, BodyTooLarge
 from sidecar.api.protocol.parameters import InsertOptions
-from sidecar.formats import Format, Framed, FramingError, NotBufferable, frame_request, get_format
+from sidecar.formats import Format, FramingError, NotBufferable, frame_request, get_format
+from sidecar.formats.compression import CorruptBody, UnknownEncoding
+from sidecar.intake.rows import Rows
 from sidecar.model import LaneKey, Shape
 from sidecar.sql import Insert
 
@@ -21,6 +25,18 @@ class PassThrough(Exception):
         """What is wrong with the request, for when ClickHouse is not there to say."""
 
 
+@contextlib.contextmanager
+def passing_on_failure() -> Iterator[None]:
+    """A body that cannot be read here is not refused: ClickHouse gets it as it was sent."""
+    try:
+        yield
+    except CorruptBody as error:
+        raise PassThrough("malformed", str(error)) from None
+    except (UnknownEncoding, BodyTooLarge, BodyTimeout) as error:
+        reasons = {UnknownEncoding: "encoding", BodyTooLarge: "too_big", BodyTimeout: "slow"}
+        raise PassThrough(reasons[type(error)]) from None
+
+
 class InsertPlan:
     def __init__(self, key: LaneKey, insert: Insert, lead: bytes, options: InsertOptions) -> None:
         """`lead` is the text that comes before the body."""
@@ -35,12 +51,13 @@ class InsertPlan:
         self._settled: tuple[Format, Shape] | None = None
         """Set once it is known that no body can change the shape."""
 
-    def frame(self, body: bytes, columns: Collection[str] | None) -> tuple[Shape, bool, Framed]:
-        """The rows' shape, whether that merges, and the rows. `columns` are the table's, if it needs them."""
+    def frame(self, body: bytes, columns: Collection[str] | None) -> Rows:
+        """`columns` are the table's, if `needs_columns`."""
         insert, options, data = self._insert, self._options, self._in_url + body[self.skip :]
         try:
             if settled := self._settled:
-                return settled[1], True, settled[0].frame_as_clickhouse(data)
+                framed = settled[0].frame_as_clickhouse(data)
+                return Rows(settled[1], framed.data, framed.rows, len(framed.data))
             name, settings, framed = frame_request(
                 insert.format, options.settings, data, insert.names or columns
             )
@@ -52,4 +69,4 @@ class InsertPlan:
         shape = Shape(name, insert.columns, framed.header, tuple(sorted(settings.items())), options.token)
         if form.merges and name in _ONE_SHAPE:
             self._settled = form, shape
-        return shape, form.merges, framed
+        return Rows(shape, framed.data, framed.rows, len(framed.data), form.merges)

@@ -4,13 +4,13 @@ import structlog
 from aiohttp import web
 
 from sidecar.api import access
+from sidecar.api.bodies import RequestBody
 from sidecar.api.protocol import statements
 from sidecar.api.protocol.calls import Call, CallCache
 from sidecar.api.protocol.databases import DefaultDatabases
 from sidecar.api.protocol.parameters import read_options, reading_settings
-from sidecar.api.protocol.plan import InsertPlan, PassThrough
+from sidecar.api.protocol.plan import InsertPlan, PassThrough, passing_on_failure
 from sidecar.api.protocol.sessions import AlteredSessions
-from sidecar.api.protocol.upload import Upload
 from sidecar.api.refusals import Refusal
 from sidecar.logs import Throttle
 from sidecar.model import MAX_NAME_BYTES, LaneKey, Table
@@ -31,23 +31,23 @@ class Planner:
         self._warnings = Throttle()
 
     async def read(
-        self, request: web.BaseRequest, call: Call, session: str, upload: Upload
-    ) -> tuple[InsertPlan, bytes]:
-        """The plan and the whole body, or `PassThrough` as soon as that is clear."""
-        headers, server = request.headers, self._tenants.settings.server
-        if headers.get("Content-Type", "").startswith("multipart/form-data"):
+        self, request: web.BaseRequest, call: Call, session: str, upload: RequestBody
+    ) -> InsertPlan:
+        """Reads the whole body, unless its start is enough to raise `PassThrough`."""
+        if request.headers.get("Content-Type", "").startswith("multipart/form-data"):
             # The body holds parameters and external tables, and is no part of the statement.
             if not isinstance(parse_insert(call.lead, complete=False), NotInsert):
                 self._refuse_if_confined(call, "a multipart form")
             raise PassThrough("form")
-        body, whole, plan = b"", False, None
+        whole, plan = False, None
         parsed: Parsed = Incomplete()
         try:
-            upload.expect(headers.get("Content-Encoding", ""), "clickhouse" if call.in_blocks else "")
-            while isinstance(parsed, Incomplete) and not plan:
-                body, whole = await upload.read(server, 2 * len(body) + 1)
-                if self._sessions.is_altered(session) or not (plan := call.plan_for(body)):
-                    parsed = parse_insert(call.lead + body, call.arguments, complete=whole)
+            with passing_on_failure():
+                upload.start(in_blocks=call.in_blocks, keep_raw=True)
+                while isinstance(parsed, Incomplete) and not plan:
+                    whole = await upload.read(2 * len(upload.text) + 1)
+                    if self._sessions.is_altered(session) or not (plan := call.plan_for(upload.text)):
+                        parsed = parse_insert(call.lead + upload.text, call.arguments, complete=whole)
         except PassThrough:
             parsed = parse_insert(call.lead + upload.text, call.arguments, complete=False)
             if isinstance(parsed, Incomplete):
@@ -55,8 +55,11 @@ class Planner:
             elif not isinstance(parsed, NotInsert):
                 await self._lane(call, session, parsed)
             raise
-        plan = plan or await self.plan(request, call, session, body, parsed)
-        return plan, body if whole else (await upload.read(server))[0]
+        plan = plan or await self.plan(request, call, session, upload.text, parsed)
+        if not whole:
+            with passing_on_failure():
+                await upload.read()
+        return plan
 
     async def plan(
         self, request: web.BaseRequest, call: Call, session: str, body: bytes, parsed: Parsed | None = None

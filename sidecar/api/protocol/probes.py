@@ -29,6 +29,8 @@ class ShapeProbe:
         self.passed: FIFOCache[_Subject, bool] = FIFOCache(_MAX_SHAPES)
         self._context = context
         self._tasks = tasks
+        self._missing: FIFOCache[LaneKey, bool] = FIFOCache(_MAX_SHAPES)
+        """Tables that the last probe did not find. Their inserts are not buffered while the next is slow."""
         self._under_way: dict[_Subject, tuple[asyncio.Task[bool], float]] = {}
         self._undecided: TTLCache[_Subject, bool] = TTLCache(_MAX_SHAPES, _RETRY_SECONDS)
         """Shapes whose probe just met an outage or a failing table. They are buffered until the next."""
@@ -45,7 +47,7 @@ class ShapeProbe:
         probe, began = self._under_way[subject]
         if (left := began + patience.SECONDS - now) > 0:
             await asyncio.wait([probe], timeout=left)
-        if probe.done() and not probe.result():
+        if not (probe.result() if probe.done() else key not in self._missing):
             raise PassThrough("refused")
 
     def _is_hung(self, now: float) -> bool:
@@ -53,28 +55,36 @@ class ShapeProbe:
         return now > oldest + patience.SECONDS
 
     async def _try(self, tenant: Tenant, subject: _Subject) -> bool:
+        """Whether inserts of this shape are to be buffered."""
         key, shape = subject
         try:
             failure = await _probe(
                 Inserter(tenant.client, key.table, self._context.tenants.table(key).settings), shape
             )
+            absent = bool(failure and failure.code in codes.MISSING | codes.GRANT)
+            misspelt = absent and not await self._context.intake.tables.is_in_use(key)
         finally:
             del self._under_way[subject]
+        if misspelt:
+            self._missing[key] = True
+            return False
+        self._missing.pop(key, None)
         if not failure:
             self.passed[subject] = True
-        elif is_typo(failure, has_taken_rows=self._context.intake.has_taken_rows(key)):
-            return False
-        else:
+            self._context.catalog.peek(key)  # so that the table is on record as having existed
+        elif absent or _may_heal(failure):
             self._undecided[subject] = True
+        else:
+            return False
         return True
 
 
-def is_typo(failure: Failure, *, has_taken_rows: bool) -> bool:
-    """Whether waiting would not help."""
-    if failure.code in codes.MISSING | codes.GRANT:
-        return not has_taken_rows
-    passing = failure.kind in (Kind.SERVER, Kind.VIEW, Kind.TOO_BIG) or failure.code in codes.UNWRITABLE
-    return bool(failure.code) and not passing
+def _may_heal(failure: Failure) -> bool:
+    return (
+        not failure.code
+        or failure.kind in (Kind.SERVER, Kind.VIEW, Kind.TOO_BIG)
+        or failure.code in codes.UNWRITABLE
+    )
 
 
 async def _probe(inserter: Inserter, shape: Shape) -> Failure | None:

@@ -8,11 +8,12 @@ from contextlib import AbstractAsyncContextManager
 
 from aiohttp import web
 
+from sidecar.api.bodies import RequestBody
+from sidecar.api.connection import Connection
 from sidecar.api.protocol import patience, replies
 from sidecar.api.protocol.calls import Call
 from sidecar.api.protocol.handshakes import MAX_REPLY_BYTES, HandshakeCache
 from sidecar.api.protocol.parameters import INCIDENTAL
-from sidecar.api.protocol.upload import Upload
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.passthrough import NoReply, Passthrough, RelayedReply
 
@@ -38,17 +39,17 @@ class Relay:
         self._handshakes = handshakes
         self._hung_until: dict[str, float] = {}
 
-    async def forward(self, request: web.BaseRequest, call: Call, upload: Upload) -> web.StreamResponse:
+    async def forward(self, request: web.BaseRequest, call: Call, upload: RequestBody) -> web.StreamResponse:
         with _while_client_stays(request):
             async with self._send(request, call, upload) as reply:
                 return await _stream(request, reply, b"")
 
-    async def ping(self, request: web.BaseRequest, call: Call, upload: Upload) -> web.StreamResponse:
+    async def ping(self, request: web.BaseRequest, call: Call, upload: RequestBody) -> web.StreamResponse:
         """For when inserts can be buffered, which makes the answer "Ok." whatever ClickHouse says."""
         return await self._forward_or(replies.pong(), codes.OVERLOADED, None, request, call, upload)
 
     async def handshake(
-        self, request: web.BaseRequest, call: Call, upload: Upload, *, even_if_missing: bool
+        self, request: web.BaseRequest, call: Call, upload: RequestBody, *, even_if_missing: bool
     ) -> web.StreamResponse:
         """`even_if_missing` is for a table whose inserts are buffered while it is gone, as in a migration."""
         identity = call.identity
@@ -71,7 +72,7 @@ class Relay:
         question: object,
         request: web.BaseRequest,
         call: Call,
-        upload: Upload,
+        upload: RequestBody,
     ) -> web.StreamResponse:
         """`fallback` is given if ClickHouse is away or silent, or answers with one of `errors`."""
         server = call.identity.tenant.server
@@ -102,7 +103,7 @@ class Relay:
             return fallback
 
     def _send(
-        self, request: web.BaseRequest, call: Call, upload: Upload
+        self, request: web.BaseRequest, call: Call, upload: RequestBody
     ) -> AbstractAsyncContextManager[RelayedReply]:
         body = upload.as_sent() if request.body_exists else None
         return self._passthrough.send(
@@ -135,8 +136,7 @@ def _while_client_stays(request: web.BaseRequest) -> Iterator[None]:
 
     def look() -> None:
         nonlocal timer
-        # The connection is marked for closing as soon as the client's end of it is.
-        if not request.transport or request.protocol._close:
+        if not request.transport or Connection.of(request).half_closed:
             handler.cancel()
         else:
             timer = loop.call_later(_WATCH_SECONDS, look)

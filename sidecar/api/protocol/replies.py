@@ -6,11 +6,11 @@ from urllib.parse import quote, unquote_to_bytes
 
 from aiohttp import web
 
-from sidecar.api.acknowledgement import Acknowledgement
+from sidecar.api.connection import Acknowledgement
 from sidecar.api.refusals import refusal_for
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.passthrough import NoReply, NotSent
-from sidecar.model import Reason
+from sidecar.intake.intake import Accepted
 from sidecar.queue.chunk import Cause
 from sidecar.queue.errors import NoAnswer
 
@@ -41,27 +41,35 @@ class QueryIds:
         return quote(unquote_to_bytes(raw.replace(b"+", b" ")) if in_url else raw, " !#$%&'()*+,/:;<=>?@[]")
 
 
-def buffered(rows: int, size: int) -> web.StreamResponse:
+def accepted(result: Accepted, waited: bool) -> web.StreamResponse:
+    rows, size = result.rows, result.size
+    reply = _awaited(rows, size, result.refused) if waited and rows else _buffered(rows, size)
+    if result.duplicate:
+        reply.headers["Idempotent-Replayed"] = "true"
+    return reply
+
+
+def _buffered(rows: int, size: int) -> web.StreamResponse:
     summary = (
         f'{{"read_rows":"{rows}","read_bytes":"{size}","written_rows":"{rows}","written_bytes":"{size}"}}'
     )
     return Acknowledgement({"X-ClickHouse-Summary": summary, "X-Sidecar-Buffered": "1"})
 
 
-def awaited(rows: int, size: int, diverted: dict[int, Cause] | None) -> web.StreamResponse:
+def _awaited(rows: int, size: int, refused: dict[int, Cause] | None) -> web.StreamResponse:
     """An error only if no row landed or ever will: a client that hears one may send them all again."""
-    if diverted is None or any(cause.reason == Reason.PARKED for cause in diverted.values()):
-        reply = buffered(0, 0)
+    if refused is None:
+        reply = _buffered(0, 0)
         reply.headers["X-Sidecar-Delivered"] = "0"
         return reply
-    if diverted and len(diverted) >= rows:
-        cause = diverted[min(diverted)]
+    if refused and len(refused) >= rows:
+        cause = refused[min(refused)]
         own = cause.error if cause.code and cause.error.startswith("Code: ") else ""
         reply = _error(400, cause.code or codes.INCORRECT_DATA, own or _worded("INCORRECT_DATA", cause.error))
     else:
-        reply = buffered(rows - len(diverted), size)
+        reply = _buffered(rows - len(refused), size)
     reply.headers.update(
-        {"X-Sidecar-Buffered": "1", "X-Sidecar-Delivered": "1", "X-Sidecar-Dead-Lettered": str(len(diverted))}
+        {"X-Sidecar-Buffered": "1", "X-Sidecar-Delivered": "1", "X-Sidecar-Dead-Lettered": str(len(refused))}
     )
     return reply
 

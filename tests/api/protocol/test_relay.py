@@ -62,6 +62,7 @@ async def test_bytes_and_headers_are_unchanged(wire):
     )
     head, reader, writer = await wire.accept()
     first, _host, *rest = head.strip().split(b"\r\n")
+    rest.remove(b"X-Forwarded-Host: x")
     assert (first.split()[1].decode(), rest, await reader.readexactly(len(body))) == (target, lines, body)
     progress = [b'X-ClickHouse-Progress: {"read_rows":"%d"}' % n for n in range(500)]
     sent = [b"Location: /elsewhere", *progress, lines[0], lines[-1]]

@@ -1,0 +1,60 @@
+"""Subclasses of aiohttp's connection and response. tests/api/test_server.py covers what they rely on."""
+
+import asyncio
+from typing import cast
+
+from aiohttp import HttpVersion11, web
+from aiohttp.abc import AbstractStreamWriter
+from aiohttp.helpers import rfc822_formatted_time
+
+
+class Connection(web.RequestHandler):
+    """Still answers a client that has closed its sending side, as `nc` does. aiohttp alone would hang up."""
+
+    request: web.BaseRequest | None = None
+    """The request being handled. The port's handler sets it."""
+    half_closed = False
+
+    @staticmethod
+    def of(request: web.BaseRequest) -> "Connection":
+        return cast(Connection, request.protocol)
+
+    def eof_received(self) -> bool:  # type: ignore[override]
+        # A request that came with the end of the stream has not reached its handler yet.
+        asyncio.get_running_loop().call_later(0.05, self._after_eof)
+        return True
+
+    def _after_eof(self) -> None:
+        self.half_closed = True
+        if not self.request:
+            self.force_close()
+            return
+        self.close()  # after the reply
+        if not self.request.content.is_eof():
+            self.request.content.set_exception(ConnectionResetError())
+            asyncio.get_running_loop().call_later(1, self.force_close)
+
+
+class Acknowledgement(web.StreamResponse):
+    """The 200 that nearly every insert gets, in one write. All its text must be printable ASCII.
+
+    For a request of one row, `web.Response` costs about as much as checking and storing the row.
+    """
+
+    keep_alive = False
+
+    def __init__(self, headers: dict[str, str], body: str = "") -> None:
+        super().__init__(headers=headers)
+        self._text = body
+
+    async def prepare(self, request: web.BaseRequest) -> AbstractStreamWriter:
+        self.keep_alive, headers = request.keep_alive, self.headers
+        if not self.keep_alive or request.version != HttpVersion11:
+            headers["Connection"] = "keep-alive" if self.keep_alive else "close"
+        head = f"HTTP/1.1 200 OK\r\nDate: {rfc822_formatted_time()}\r\nContent-Length: {len(self._text)}\r\n"
+        lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+        await request.writer.write(f"{head}{lines}\r\n{self._text}".encode("ascii"))
+        return request.writer
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        """`prepare` has written it all."""
