@@ -18,11 +18,11 @@ class Away(UserError):
     """No reply came, or one that says to try again later."""
 
 
-class Unreachable(Away):
+class NotSent(Away):
     """Nothing was sent."""
 
 
-class Reply(NamedTuple):
+class JsonReply(NamedTuple):
     status: int
     body: dict[str, Any]
     """Empty unless it was a JSON object."""
@@ -52,14 +52,14 @@ class Endpoint:
         body: bytes | None = None,
         headers: Mapping[str, bytes] | None = None,
         timeout: float | None = 120,
-    ) -> Reply:
+    ) -> JsonReply:
         """Raises `Away` if no reply comes. A parameter that is None is left out."""
         import http.client
 
         given = {name: value for name, value in query.items() if value is not None}
         target = f"{self._parts.path}{path}?{urlencode(given, doseq=True, errors='surrogateescape')}"
         kind = http.client.HTTPSConnection if self._parts.scheme == "https" else http.client.HTTPConnection
-        failure: type[Away] = Unreachable
+        failure: type[Away] = NotSent
         try:
             with contextlib.closing(kind(self._parts.netloc, timeout=timeout)) as connection:
                 connection.connect()
@@ -75,8 +75,8 @@ class Endpoint:
             raise Away(f"no answer from {self.url}: what came back was not a whole HTTP reply") from None
         with contextlib.suppress(ValueError):
             if isinstance(value := json.loads(data), dict):
-                return Reply(status, value)
-        return Reply(status, {})
+                return JsonReply(status, value)
+        return JsonReply(status, {})
 
 
 class OpsClient(Endpoint):

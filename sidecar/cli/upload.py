@@ -17,7 +17,7 @@ import lz4.frame
 
 from sidecar.cli import views
 from sidecar.cli.bookmark import Bookmark
-from sidecar.cli.remote import Away, Endpoint, Reply, Unreachable
+from sidecar.cli.remote import Away, Endpoint, JsonReply, NotSent
 from sidecar.cli.text import age, report, rows, say
 from sidecar.formats.compression import compress
 from sidecar.model import UserError
@@ -130,7 +130,7 @@ class FileSender:
             aside = piece.rows
             report("warning", f"not stored: {span}, now in {self._put_aside(piece, first, last)}", err=True)
         else:
-            raise UserError(self._explain(Reply(status, reply), span))
+            raise UserError(self._explain(JsonReply(status, reply), span))
         self._bookmark.move(
             pieces=before.pieces + 1,
             digest=digest,
@@ -140,7 +140,7 @@ class FileSender:
             in_doubt="",
         )
 
-    def _post(self, piece: Piece, digest: str, span: str) -> Reply:
+    def _post(self, piece: Piece, digest: str, span: str) -> JsonReply:
         """Tries until the answer is final. The bookmark says all along whether the piece may be stored."""
         bookmark, body = self._bookmark, compress(piece.body)
         headers = self._headers | {
@@ -155,7 +155,7 @@ class FileSender:
             try:
                 reply = self._endpoint.request("POST", "/v1/ingest", self._query, body, headers)
             except Away as error:
-                problem, untouched = str(error), isinstance(error, Unreachable)
+                problem, untouched = str(error), isinstance(error, NotSent)
             else:
                 problem = reply.body.get("error", f"{self._endpoint.url} answered {reply.status}")
                 untouched = not reply.body.get("maybe_stored", not 300 <= reply.status < 500)
@@ -183,7 +183,7 @@ class FileSender:
         path.write_bytes(piece.body)
         return path
 
-    def _explain(self, reply: Reply, span: str) -> str:
+    def _explain(self, reply: JsonReply, span: str) -> str:
         error = str(reply.body.get("error"))
         if error.endswith(("POST /v1/ingest", "server.ops_token")) or "error" not in reply.body:
             return (

@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from sidecar.model import UserError
@@ -56,6 +56,10 @@ class Format:
     def split(self, data: bytes) -> list[bytes]:
         """Cuts framed data into the smallest pieces that can be inserted alone. Joined, they are `data`."""
         return [data]
+
+    def sizes(self, data: bytes) -> Iterator[int]:
+        """The length of each piece of `split`, without holding all the pieces at once."""
+        return map(len, self.split(data))
 
     def count(self, piece: bytes) -> int:
         """The rows in one piece from `split`."""

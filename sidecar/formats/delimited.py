@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from functools import cache
 from itertools import islice
 
@@ -41,6 +42,9 @@ class Delimited(Format, ABC):
 
     def split(self, data: bytes) -> list[bytes]:
         return self._record_or_rest.findall(data)
+
+    def sizes(self, data: bytes) -> Iterator[int]:
+        return (match.end() - match.start() for match in self._record_or_rest.finditer(data))
 
     def head(self, data: bytes, count: int) -> list[bytes]:
         """The first pieces of `split`."""

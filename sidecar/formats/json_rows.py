@@ -51,6 +51,22 @@ class JSONRows(Format):
         except (DecodeError, RecursionError):
             return [row + b"\n" for row in iter(RowScanner(data, self._opener).next_row, b"")]
 
+    def sizes(self, data: bytes) -> Iterator[int]:
+        scanner = RowScanner(data, self._opener)
+        while (start := scanner.position) < len(data):
+            end = self._guess_end_of_rows(data, start) if start + _WINDOW < len(data) else len(data)
+            try:
+                rows = _VALUE.decode_lines(data[start:end])
+            except (DecodeError, RecursionError):
+                rows = []
+            if rows:
+                scanner.pass_rows(len(rows), end)
+                yield from [len(row) + 1 for row in rows]
+            while scanner.position < max(end, start + 1):
+                if not (row := scanner.next_row()):
+                    return
+                yield len(row) + 1
+
     def windows(self, body: bytes, *, as_clickhouse: bool = False) -> Iterator[Framed]:
         """The framed rows, about 256 KiB at a time. A fault is raised after the windows before it."""
         if body.startswith(BOM):

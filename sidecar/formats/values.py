@@ -1,6 +1,7 @@
 """Values, as long as it holds only literals."""
 
 import re
+from collections.abc import Iterator
 from functools import cache
 
 from sidecar.formats.base import BOM, Format, Framed, NotBufferable, last_match
@@ -47,3 +48,6 @@ class Values(Format):
 
     def split(self, data: bytes) -> list[bytes]:
         return [match[0] for match in _row_or_rest().finditer(data)]
+
+    def sizes(self, data: bytes) -> Iterator[int]:
+        return (match.end() - match.start() for match in _row_or_rest().finditer(data))

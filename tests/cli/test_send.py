@@ -7,7 +7,7 @@ import lz4.frame
 import pytest
 
 from sidecar.cli.bookmark import Bookmark, Place
-from sidecar.cli.remote import Reply
+from sidecar.cli.remote import JsonReply
 from sidecar.cli.upload import FileSender
 from sidecar.formats.compression import compress, decompress
 from sidecar.model import UserError
@@ -151,7 +151,7 @@ class Taker:
 
     def request(self, method, path, query, body, headers):
         self.taken += decompress(body)
-        return Reply(200, {"accepted": 1, "dead_lettered": 0})
+        return JsonReply(200, {"accepted": 1, "dead_lettered": 0})
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,8 @@ def check(data):
     for framed in filter(None, [strict, lenient]):
         pieces = form.split(framed.data)
         assert b"".join(pieces) == framed.data
+        with patch.object(json_rows, "_WINDOW", data[1] // 8 + 1):
+            assert list(form.sizes(framed.data)) == list(map(len, pieces))
         assert sum(map(form.count, pieces)) == framed.rows
         assert all(form.split(piece) == [piece] for piece in pieces)
         assert form.split(framed.data + neighbour) == [*pieces, neighbour]
