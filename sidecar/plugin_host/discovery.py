@@ -2,7 +2,6 @@
 
 import difflib
 import importlib.metadata
-import importlib.util
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,7 +15,8 @@ from sidecar.plugin import hooks
 from sidecar.settings import Settings, convert
 
 GROUP = "sidecar.plugins"
-DEFAULTS = ("parking", "alerts", "dlq-clickhouse", "reload-guard")
+_DEFAULTS_GROUP = "sidecar.default_plugins"
+_OUR_DISTRIBUTION = "ingest-sidecar"
 HOOKS = ("setup", "on_insert_error", "on_backoff_open", "before_resize", "on_dead_letter")
 
 
@@ -40,18 +40,20 @@ class Prepared:
 def discover(given: Mapping[str, Any]) -> dict[str, Installed]:
     """By rising preference: the copies that our wheel carries, installed distributions, and `given`."""
     found = {}
-    if importlib.util.find_spec("sidecar_bundled"):
-        version = importlib.metadata.version("ingest-sidecar")
-        for name in DEFAULTS:
-            point = importlib.metadata.EntryPoint(
-                name, f"sidecar_bundled.{name.replace('-', '_')}:Plugin", GROUP
-            )
-            found[name] = Installed(name, version, point.load)
-    for point in importlib.metadata.entry_points(group=GROUP):
+    for point in sorted(importlib.metadata.entry_points(group=GROUP), key=_is_ours, reverse=True):
         found[point.name] = Installed(point.name, point.dist.version if point.dist else "", point.load)
     for name, plugin in given.items():
         found[name] = Installed(name, "", lambda plugin=plugin: plugin)  # type: ignore[misc]
     return found
+
+
+def defaults() -> list[str]:
+    """The plugins that are on unless disabled. Installing another distribution never adds to them."""
+    return [point.name for point in importlib.metadata.entry_points(group=_DEFAULTS_GROUP) if _is_ours(point)]
+
+
+def _is_ours(point: importlib.metadata.EntryPoint) -> bool:
+    return point.dist is not None and point.dist.name == _OUR_DISTRIBUTION
 
 
 def wanted(settings: Settings, installed: Mapping[str, Installed]) -> list[str]:
@@ -59,7 +61,7 @@ def wanted(settings: Settings, installed: Mapping[str, Installed]) -> list[str]:
     spellings = {_dashed(name): name for name in installed}
     configured = (spellings.get(_dashed(table), table) for table in settings.plugin_tables)
     for name in (*choice.enabled, *choice.disabled, *configured):
-        if name not in installed and (name in choice.enabled or name not in DEFAULTS):
+        if name not in installed:
             near = difflib.get_close_matches(name, installed, n=1)
             remedy = (
                 f"did you mean {near[0]}?" if near else "install its package in the sidecar's environment."
@@ -67,7 +69,7 @@ def wanted(settings: Settings, installed: Mapping[str, Installed]) -> list[str]:
             raise UserError(
                 f"plugin {name!r} is not installed: {remedy} Installed: {', '.join(installed) or 'none'}"
             )
-    names = dict.fromkeys((*(name for name in DEFAULTS if name in installed), *choice.enabled))
+    names = dict.fromkeys((*defaults(), *choice.enabled))
     return [name for name in names if name not in choice.disabled]
 
 

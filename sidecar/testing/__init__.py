@@ -2,13 +2,21 @@
 
 from sidecar.testing.client import Reply, SidecarClient
 from sidecar.testing.database import Database
-from sidecar.testing.proxy import Proxy
+from sidecar.testing.engines import KEEPER, EngineUser, OwnEngine, own_engine
+from sidecar.testing.ports import Port
+from sidecar.testing.processes import Process, need, running
+from sidecar.testing.proxy import Proxy, writes_rows
 from sidecar.testing.servers import background, clickhouse_url, nats_server, proxy
-from sidecar.testing.sidecars import RunningSidecar, database, start_sidecar
+from sidecar.testing.sidecars import RunningSidecar, database, read_settings, start_sidecar
 from sidecar.testing.waiting import eventually
 
 __all__ = [
+    "KEEPER",
     "Database",
+    "EngineUser",
+    "OwnEngine",
+    "Port",
+    "Process",
     "Proxy",
     "Reply",
     "RunningSidecar",
@@ -18,6 +26,11 @@ __all__ = [
     "database",
     "eventually",
     "nats_server",
+    "need",
+    "own_engine",
     "proxy",
+    "read_settings",
+    "running",
     "start_sidecar",
+    "writes_rows",
 ]

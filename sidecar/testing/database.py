@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from sidecar.clickhouse.client import Client
 from sidecar.model import Table
+from sidecar.plugin import ClickHouse
+from sidecar.plugin_host.services import PluginClickHouse
 from sidecar.settings import ClickHouseSettings
 from sidecar.sql import quote_name, quote_string, quote_table
 
@@ -15,6 +17,8 @@ class Database:
         self.url = url
         self.name = name
         self._client = Client(ClickHouseSettings(url))
+        self.clickhouse: ClickHouse = PluginClickHouse(self._client, ClickHouseSettings(url, database=name))
+        """What `Host.clickhouse` gives a plugin, for testing its parts without a sidecar."""
         self._faults: dict[str, Fault] = {}
 
     async def open(self) -> None:

@@ -5,18 +5,20 @@ import copy
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pytest_asyncio
 
 from sidecar.app import Sidecar
 from sidecar.embedded import EmbeddedNats
 from sidecar.model import ClickHouseError
-from sidecar.plugin_host.discovery import DEFAULTS
-from sidecar.settings import Source
+from sidecar.plugin_host import discovery
+from sidecar.settings import Source, convert
 from sidecar.settings.load import Raw, merge
 from sidecar.testing.client import Reply, SidecarClient
 from sidecar.testing.database import Database
+
+T = TypeVar("T")
 
 QUICK: Raw = {
     "server": {"listen": "127.0.0.1:0", "ops_listen": "127.0.0.1:0", "drain_timeout": "2s"},
@@ -24,6 +26,11 @@ QUICK: Raw = {
     "backoff": {"initial": "20ms", "max": "200ms"},
 }
 """Settings under which nothing is worth sleeping through."""
+
+
+def read_settings(kind: type[T], name: str, values: Raw) -> T:
+    """Reads `[plugins.NAME]` into a plugin's `Settings` as a sidecar does. Raises `UserError`."""
+    return convert(values, kind, f"plugins.{name}")
 
 
 class RunningSidecar(SidecarClient):
@@ -103,7 +110,7 @@ async def start_sidecar(
         plugins = settings["plugins"] = dict(settings.get("plugins", {}))
         plugins["enabled"] = [*plugins.get("enabled", ()), *(with_plugins or ())]
         plugins.setdefault(
-            "disabled", [] if defaults else [n for n in DEFAULTS if n not in plugins["enabled"]]
+            "disabled", [] if defaults else [n for n in discovery.defaults() if n not in plugins["enabled"]]
         )
         started.append(sidecar := RunningSidecar(settings, with_plugins or {}, config))
         await sidecar.start()

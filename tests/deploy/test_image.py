@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from sidecar.plugin_host.discovery import DEFAULTS
+from sidecar.plugin_host.discovery import defaults
 from sidecar.testing import eventually
 from tests.deploy.charts import CLAIM, render, settings
 from tests.deploy.pod import Pod
@@ -111,7 +111,7 @@ async def test_the_install_steps_give_a_working_sidecar_that_takes_extra_plugins
         assert await database.column("events") == [1]
         listed = await pod.exec("sidecar", "plugins", "--json")
         plugins = {plugin["name"]: plugin["enabled"] for plugin in json.loads(listed.stdout)["plugins"]}
-        assert plugins == dict.fromkeys([*DEFAULTS, "extra"], True) | {"dlq-s3": False}
+        assert plugins == dict.fromkeys([*defaults(), "extra"], True) | {"dlq-s3": False}
 
 
 def test_the_image_runs_the_tested_nats_under_an_init_as_the_charts_user():

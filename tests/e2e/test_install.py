@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from sidecar.plugin_host.discovery import DEFAULTS
+from sidecar.plugin_host.discovery import defaults
 from sidecar.testing import eventually
 from tests.e2e.process import SidecarProcess
 from tests.tools import ROOT, need
@@ -62,6 +62,6 @@ async def test_an_installed_sidecar_does_the_job(source, repository, database, t
         await eventually(lambda: database.query("SHOW TABLES LIKE 'sidecar_dead_letters'"))
         await eventually(lambda: database.count("sidecar_dead_letters"), 1)
         plugins = (await sidecar.ops("GET", "plugins")).json["plugins"]
-        assert {plugin["name"]: plugin["enabled"] for plugin in plugins} == dict.fromkeys(DEFAULTS, True)
+        assert {plugin["name"]: plugin["enabled"] for plugin in plugins} == dict.fromkeys(defaults(), True)
         assert (await sidecar.request("GET", sidecar.ops_url)).status == 200
         assert await sidecar.terminate() == 0

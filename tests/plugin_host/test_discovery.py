@@ -1,6 +1,8 @@
 import ast
 import dataclasses
+import re
 import sys
+import tomllib
 import types
 
 import pytest
@@ -8,6 +10,7 @@ from msgspec import Struct
 
 from sidecar.model import UserError
 from sidecar.plugin import Duration, Secret, hookimpl
+from sidecar.plugin_host.discovery import discover
 from sidecar.plugin_host.plugins import Plugins
 from sidecar.settings import Source
 from tests.tools import ROOT
@@ -111,14 +114,53 @@ def test_a_module_is_a_plugin_and_a_newer_hook_may_be_optional():
     assert list(plan(module).plugins["my_own"].hooks) == ["setup"]
 
 
-@pytest.mark.parametrize("package", sorted(ROOT.glob("plugins/*/sidecar_*/")), ids=lambda path: path.name)
-def test_our_plugins_use_only_the_public_api(package):
-    """Of the sidecar they import `sidecar.plugin` alone, and themselves only relatively."""
-    imported = set()
-    for path in package.rglob("*.py"):
+def imports(folder):
+    """The absolute imports of the files under `folder`."""
+    for path in folder.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
-                imported |= {alias.name for alias in node.names}
+                yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and not node.level:
-                imported.add(node.module)
-    assert {name for name in imported if name.startswith("sidecar")} == {"sidecar.plugin"}
+                yield node.module
+
+
+@pytest.mark.parametrize("package", sorted(ROOT.glob("plugins/*/sidecar_*/")), ids=lambda path: path.name)
+def test_our_plugins_use_only_the_public_api(package):
+    """They import `sidecar.plugin` alone, and themselves only relatively. Tests add `sidecar.testing`."""
+    assert {name for name in imports(package) if name.startswith("sidecar")} == {"sidecar.plugin"}
+    tests = package.with_name("tests")
+    ours = {name for name in imports(tests) if name.startswith(("sidecar", "tests"))}
+    assert {name for name in ours if not name.startswith(package.name)} <= {
+        "sidecar.plugin",
+        "sidecar.testing",
+    }
+    for path in tests.glob("*.py"):
+        assert not re.search(r"\.app\b|parent\.parent\.parent|parents\[", path.read_text()), path
+
+
+def test_the_wheel_carries_each_plugin_under_its_own_entry_point():
+    """All but dlq-s3, whose library it does not depend on either."""
+    root = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    points = root["project"]["entry-points"]
+    expected = {}
+    for source, target in root["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"].items():
+        own = tomllib.loads((ROOT / source).with_name("pyproject.toml").read_text())
+        for name, value in own["project"]["entry-points"]["sidecar.plugins"].items():
+            expected[name] = value.replace((ROOT / source).name, target.replace("/", "."))
+    assert points["sidecar.plugins"] == expected
+    assert points["sidecar.default_plugins"].items() <= expected.items()
+    assert {path.name for path in ROOT.glob("plugins/*/")} - expected.keys() == {"dlq-s3"}
+    assert "obstore" not in repr(root["project"])
+
+
+def test_another_distribution_replaces_our_copy_but_cannot_turn_itself_on(tmp_path, monkeypatch):
+    """Wherever it stands on the path."""
+    (info := tmp_path / "theirs-7.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: theirs\nVersion: 7\n")
+    (info / "entry_points.txt").write_text(
+        "[sidecar.plugins]\neager = theirs:Plugin\n[sidecar.default_plugins]\neager = theirs:Plugin\n"
+    )
+    for path in ([str(tmp_path), *sys.path], [*sys.path, str(tmp_path)]):
+        monkeypatch.setattr(sys, "path", path)
+        assert "eager" in discover({}) and "eager" not in plan(Good).plugins
+        assert discover({})["parking"].load().__module__ == "sidecar_parking"

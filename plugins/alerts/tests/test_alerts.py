@@ -12,10 +12,7 @@ from sidecar_alerts.watch import Watch
 from structlog.testing import capture_logs
 
 from sidecar.plugin import Duration, LaneStatus, Secret, UserError
-from sidecar.testing import eventually
-from sidecar.testing.ports import Port
-from tests.servers import Process
-from tests.tools import need
+from sidecar.testing import Port, Process, eventually, need
 
 
 class Webhook:

@@ -3,7 +3,6 @@
 import time
 
 from sidecar.testing import eventually
-from tests.delivery.support import ParkAtOnce
 
 ROWS = 200_000
 
@@ -11,7 +10,7 @@ ROWS = 200_000
 async def test_round_trip(start, database, drained):
     """Prints both times, and every row must end in its table once."""
     await database.create("t", "n UInt64, s String")
-    sidecar = await start(also={"park": ParkAtOnce})
+    sidecar = await start(parks=True)
     await database.break_table("t")
     rows = [{"n": n, "s": f"{n:080}"} for n in range(ROWS)]
     began = time.monotonic()

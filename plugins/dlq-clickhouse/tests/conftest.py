@@ -5,20 +5,26 @@ import structlog
 from sidecar_dlq_clickhouse import Plugin
 from sidecar_dlq_clickhouse.store import TableStore
 
-from sidecar.clickhouse.client import Client
-from sidecar.plugin import DeadLetter, Shape
-from sidecar.settings import ClickHouseSettings, convert
-from sidecar.testing import eventually
+from sidecar.plugin import DeadLetter, Park, Shape, hookimpl
+from sidecar.testing import Database, eventually, read_settings
+
+
+class ParkAtOnce:
+    @hookimpl
+    async def on_backoff_open(self, event):
+        return Park()
 
 
 @pytest.fixture
 def start(start_sidecar):
     """Starts a sidecar with the store on, and `settings` as its own."""
 
-    async def start(*, settings=None, also=None, **sections):
+    async def start(*, settings=None, parks=False, **sections):
         plugins = {"dlq-clickhouse": settings or {}}
         return await start_sidecar(
-            with_plugins={"dlq-clickhouse": Plugin, **(also or {})}, plugins=plugins, **sections
+            with_plugins={"dlq-clickhouse": Plugin, **({"park": ParkAtOnce} if parks else {})},
+            plugins=plugins,
+            **sections,
         )
 
     return start
@@ -40,8 +46,7 @@ def in_nats():
     """The bytes of dead letters that NATS holds."""
 
     async def in_nats(sidecar):
-        await sidecar.app.context.namespace.survey()
-        return sum(lane.dead.held for lane in sidecar.app.context.namespace.existing("default"))
+        return await sidecar.metric("sidecar_budget_used_bytes", {"budget": "dead_letters"})
 
     return in_nats
 
@@ -63,10 +68,10 @@ class StandaloneHost:
     namespace = "test"
 
     def __init__(self, url, database, settings):
-        self.settings = convert(settings, Plugin.Settings, "plugins.dlq-clickhouse")
+        self.settings = read_settings(Plugin.Settings, "dlq-clickhouse", settings)
         self.log = structlog.get_logger()
-        self.client = Client(ClickHouseSettings(url))
-        self.client.database, self.client.replicas = database, 1
+        self.database = Database(url, database)
+        self.client = self.database.clickhouse
         self.remembered = None
 
     def clickhouse(self, tenant):
@@ -92,7 +97,7 @@ async def open_store(database):
 
     yield open_store
     for host in hosts:
-        await host.client.close()
+        await host.database.close()
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import pytest
 
 from sidecar.testing import eventually
-from tests.delivery.support import ParkAtOnce
 
 TABLE = "sidecar_dead_letters"
 
@@ -97,8 +96,8 @@ async def test_clickhouse_is_down(sidecar, database, proxy, drained):
 async def test_parked_rows_return_from_the_store(start, database, drained):
     """Once each, after a restart, while another namespace's stay in the table that the two share."""
     await database.create("t")
-    ours = await start(also={"park": ParkAtOnce})
-    theirs = await start(also={"park": ParkAtOnce}, nats={"namespace": f"{database.name}_2"})
+    ours = await start(parks=True)
+    theirs = await start(parks=True, nats={"namespace": f"{database.name}_2"})
     await database.break_table("t")
     await ours.ingest("t", [{"n": n} for n in range(500)])
     await theirs.ingest("t", [{"n": n} for n in range(500, 520)])

@@ -6,8 +6,7 @@ import pytest
 from sidecar_dlq_clickhouse import schema
 
 from sidecar.plugin import ClickHouseError, Selection, UserError
-from sidecar.testing import Database, eventually
-from tests.servers import KEEPER, OwnEngine
+from sidecar.testing import KEEPER, Database, OwnEngine, eventually
 
 ALL = Selection(tenant="default", table="db.t")
 COLUMNS = ", ".join(f"{name} {kind}" for name, kind in schema.COLUMNS.items())

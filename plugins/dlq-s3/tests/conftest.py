@@ -8,10 +8,7 @@ import pytest
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
-from sidecar.testing import Proxy, eventually
-from sidecar.testing.ports import Port
-from tests.servers import Process, running
-from tests.tools import need
+from sidecar.testing import Port, Process, Proxy, eventually, need, running
 
 LOGINS = {"first-key-id": "first-secret", "second-key-id": "second-secret"}
 

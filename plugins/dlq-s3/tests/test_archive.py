@@ -9,10 +9,7 @@ from pathlib import Path
 import pytest
 import structlog
 
-from sidecar.embedded import EmbeddedClickHouse
-from sidecar.testing import eventually
-from tests.servers import running
-from tests.tools import need
+from sidecar.testing import OwnEngine, eventually, need, running
 
 README = (Path(__file__).parent.parent / "README.md").read_text()
 
@@ -140,7 +137,7 @@ async def test_the_readmes_recipe(start, archive, database, table, tmp_path):
     assert re.findall(r"://([^:/]+)", sql + curl) == ["127.0.0.1"] * 2
 
     config = "<clickhouse><s3><use_environment_credentials>0</use_environment_credentials></s3></clickhouse>"
-    async with running(EmbeddedClickHouse(tmp_path / "engine", config=config)) as engine:
+    async with running(OwnEngine(tmp_path / "engine", config=config)) as engine:
         exported = await sidecar.request("POST", engine.url, data=sql)
     assert exported.body == bad
 

@@ -5,7 +5,6 @@ import gzip
 import json
 import random
 import re
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -15,9 +14,7 @@ from sidecar_dlq_s3 import Settings, objects
 from sidecar_dlq_s3.bucket import Bucket
 
 from sidecar.plugin import DeadLetter, DeadLetters, Shape, UserError
-from sidecar.plugin_host.discovery import DEFAULTS
-from sidecar.settings import convert
-from tests.tools import ROOT
+from sidecar.testing import read_settings
 
 GOOD = {
     "bucket": "archive",
@@ -96,7 +93,7 @@ def test_names_stay_in_their_folder():
 def test_bad_settings(change, words):
     """The error names the remedy, and no secret."""
     with pytest.raises(UserError, match=f"plugins.dlq-s3: .*{words}") as raised:
-        convert(GOOD | change, Settings, "plugins.dlq-s3")
+        read_settings(Settings, "dlq-s3", GOOD | change)
     assert "HUSH" not in str(raised.value)
 
 
@@ -112,14 +109,7 @@ async def test_an_error_that_echoes_the_request(opening):
 
     async with RawTestServer(refuse, host="127.0.0.1") as server:
         changes = {"endpoint": str(server.make_url("")), "session_token": "TOKEN"}
-        bucket = Bucket(convert(GOOD | changes, Settings, "plugins.dlq-s3"))
+        bucket = Bucket(read_settings(Settings, "dlq-s3", GOOD | changes))
         with pytest.raises(UserError, match="Denied") as raised:
             await bucket.put("key", b"body")
     assert not re.search("KEY|HUSH|TOKEN", str(raised.value))
-
-
-def test_it_ships_alone():
-    """The root package neither carries it, nor depends on its library, nor turns it on."""
-    root = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    assert not re.search("dlq.s3|obstore", repr([root["project"], root["tool"]["hatch"]]))
-    assert "dlq-s3" not in DEFAULTS

@@ -5,9 +5,7 @@ import pytest
 from sidecar_parking import Settings, TableOverrides, decide
 
 from sidecar.plugin import BackoffOpen, Duration, Kind, Park, UserError, hookimpl
-from sidecar.testing import eventually
-from sidecar.testing.proxy import writes_rows
-from tests.servers import KEEPER, own_engine
+from sidecar.testing import KEEPER, eventually, own_engine, writes_rows
 
 FAILING = BackoffOpen(
     tenant="default",
