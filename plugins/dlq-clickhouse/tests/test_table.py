@@ -136,7 +136,9 @@ async def test_grants(engine, open_store, letter, advice, start):
         ddl, grant = line["sql"].split("; ")
 
         # It may fill the table but not empty it, which would strand parked rows.
-        await engine.regrant("GRANT CREATE TABLE, SELECT, INSERT ON d.*")
+        await engine.regrant(
+            "GRANT CREATE TABLE, SELECT, INSERT ON d.*", "GRANT TABLE ENGINE ON ReplacingMergeTree"
+        )
         await admin.query(ddl)
         await refused(store := open_store(engine.url, "d"), letter, "may not read, fill and delete")
         assert [line["sql"] for line in advice()[1:]] == [grant]
