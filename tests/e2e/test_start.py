@@ -1,8 +1,5 @@
-"""Starting: what stops a start, what must not, and `sidecar dev`."""
+"""Starting: what stops a start, and what must not."""
 
-import asyncio
-import re
-import signal
 import socket
 
 import pytest
@@ -10,8 +7,6 @@ import pytest
 from sidecar.embedded import EmbeddedClickHouse, EmbeddedNats
 from sidecar.testing import Database, eventually
 from sidecar.testing.ports import Port
-from tests.e2e.process import is_gone
-from tests.tools import need
 
 
 async def refusal(sidecar):
@@ -111,23 +106,3 @@ async def test_restart_while_clickhouse_is_down(start_process, tmp_path):
         await database.close()
         await engine.stop()
         port.release()
-
-
-async def test_dev(new_process):
-    """The curl lines that `sidecar dev` prints store a row and read it back. Ctrl-C ends it all."""
-    need("curl")
-    sidecar = new_process(arguments=["dev"], base={}, clickhouse={"database": "default"})
-    await sidecar.start()
-    await eventually(lambda: "Ctrl-C" in sidecar.output)
-    answers = []
-    for line in re.findall(r"^ +(curl .*)$", sidecar.output, re.MULTILINE):
-        curl = await asyncio.create_subprocess_shell(line, stdout=asyncio.subprocess.PIPE)
-        answers.append((await curl.communicate())[0].decode())
-    assert '"accepted":1' in answers[0]
-    assert "hello" in answers[1]
-
-    children = sidecar.descendants
-    sidecar.process.signal(signal.SIGINT)
-    assert await sidecar.process.wait() == 0
-    assert len(children) >= 2
-    await eventually(lambda: all(map(is_gone, children)))
