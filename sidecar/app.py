@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import secrets
 import shutil
 import socket
@@ -21,7 +20,6 @@ from sidecar.control.lanes import LaneControl
 from sidecar.control.reload import Reloader
 from sidecar.control.status import Status
 from sidecar.deadletters.service import DeadLetterService
-from sidecar.deadletters.worker import DeadLetterWorker
 from sidecar.delivery.context import Shared
 from sidecar.delivery.supervisor import LaneSupervisor
 from sidecar.embedded import EmbeddedNats, lock_data_dir
@@ -135,15 +133,12 @@ class Sidecar:
 
     def _wire(self, settings: Settings, namespace: Namespace) -> Context:
         metrics, tenants, plugins, server = Metrics(), Tenants(settings), self._plugins, settings.server
-        catalog, dead_letters = Catalog(namespace, tenants), DeadLetterService(namespace, plugins)
+        catalog = Catalog(namespace, tenants)
+        dead_letters = DeadLetterService(namespace, tenants, plugins, metrics)
         memory = MemoryLimiter(server.intake_memory)
         batches, unpacked = MemoryLimiter(server.delivery_memory), MemoryLimiter(server.delivery_memory)
-        shared = Shared(namespace, tenants, catalog, plugins, metrics, batches, unpacked)
-        supervisor = LaneSupervisor(
-            shared,
-            functools.partial(DeadLetterWorker, shared, dead_letters),
-            delivers=server.role != "ingest",
-        )
+        shared = Shared(namespace, tenants, catalog, dead_letters, plugins, metrics, batches, unpacked)
+        supervisor = LaneSupervisor(shared, delivers=server.role != "ingest")
         status = Status(namespace, tenants, dead_letters, metrics)
 
         def adopted(new: Settings) -> None:

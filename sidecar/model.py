@@ -16,6 +16,11 @@ class UserError(Exception):
     """A mistake that the user can mend. The message names the cause and the remedy."""
 
 
+def own_fault(error: Exception) -> str:
+    """Describes a bug of ours for status, without the error's own text, which may hold a row."""
+    return f"the sidecar met a fault of its own ({type(error).__name__}): see its log"
+
+
 class Table(Struct, frozen=True, order=True, array_like=True, cache_hash=True):
     """A table's name. Both parts are plain text: quoting is the job of whoever writes SQL."""
 

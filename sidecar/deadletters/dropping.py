@@ -25,7 +25,7 @@ _IDS_A_LINE = 100
 class Drop:
     """The oldest chunks of one lane, chosen but not yet dropped."""
 
-    held: DeadLetterStream
+    stream: DeadLetterStream
     epoch: str
     chunks: dict[int, Ranges] = field(default_factory=dict)
     """By first sequence: the rows that would go."""
@@ -51,11 +51,11 @@ def level(sizes: Mapping[str, int], droppable: Collection[str], budget: int) -> 
     return low
 
 
-async def choose(held: DeadLetterStream, size: int) -> Drop:
+async def choose(stream: DeadLetterStream, size: int) -> Drop:
     """Enough of the oldest to free `size` bytes, or all that may be dropped."""
-    state = await held.state()
-    drop = Drop(held, state.epoch)
-    async with held.chunks(0) as chunks:
+    state = await stream.state()
+    drop = Drop(stream, state.epoch)
+    async with stream.chunks(0) as chunks:
         async for stored in chunks:
             if drop.freed >= size:
                 break
@@ -70,7 +70,7 @@ async def choose(held: DeadLetterStream, size: int) -> Drop:
 
 async def carry_out(drop: Drop, metrics: Metrics, observers: Collection[str]) -> int:
     """Returns the rows that went: fewer than were chosen if some have left by another way since."""
-    held, key = drop.held, drop.held.lane.key
+    stream, key = drop.stream, drop.stream.lane.key
     going: dict[int, Ranges] = {}
 
     def mark(state: Letters) -> Letters:
@@ -97,16 +97,16 @@ async def carry_out(drop: Drop, metrics: Metrics, observers: Collection[str]) ->
         return 0
     # Read first: once they are marked, anyone may delete them.
     ids: dict[int, list[str]] = {}
-    async with held.chunks(min(drop.chunks) - 1) as chunks:
+    async with stream.chunks(min(drop.chunks) - 1) as chunks:
         async for stored in chunks:
             if stored.first in drop.chunks:
                 skip = ranges.minus(rows_of(stored), drop.chunks[stored.first])
                 ids[stored.first] = [letter.id for letter in letters_in(key, drop.epoch, stored, skip)]
             if stored.first >= max(drop.chunks):
                 break
-    await held.change(mark)
+    await stream.change(mark)
     rows = sum(map(ranges.count, going.values()))
-    metrics.rows_dropped.labels(*held.lane.labels).inc(rows)
+    metrics.rows_dropped.labels(*stream.lane.labels).inc(rows)
     names = [name for seq in going for name in ids.get(seq, ())]
     for start in range(0, len(names), _IDS_A_LINE):
         some = names[start : start + _IDS_A_LINE]
@@ -117,5 +117,5 @@ async def carry_out(drop: Drop, metrics: Metrics, observers: Collection[str]) ->
             letters=len(some),
             ids=some,
         )
-    await held.tidy(observers)
+    await stream.tidy(observers)
     return rows

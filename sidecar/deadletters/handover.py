@@ -19,21 +19,21 @@ _MAX_BYTES = 4 << 20
 
 
 class Handover:
-    def __init__(self, held: DeadLetterStream, plugin: Running) -> None:
-        self._held = held
+    def __init__(self, stream: DeadLetterStream, plugin: Running) -> None:
+        self._stream = stream
         self._plugin = plugin
         self._store = GuardedStore(plugin, plugin.store) if plugin.store else None
 
     async def step(self) -> bool:
         """Hands over the next letters, and says whether there were any. Raises `PluginFailed`."""
-        state = await self._held.state()
+        state = await self._stream.state()
         if (cursor := self._cursor(state)).through <= cursor.seq:
             state = await self._begin(state)
             if (cursor := self._cursor(state)).through <= cursor.seq:
                 return False
-        key, ordinal = self._held.lane.key, cursor.ordinal
+        key, ordinal = self._stream.lane.key, cursor.ordinal
         letters: list[DeadLetter] = []
-        async with self._held.chunks(cursor.seq, cursor.through) as chunks:
+        async with self._stream.chunks(cursor.seq, cursor.through) as chunks:
             async for stored in chunks:
                 letters += letters_in(key, state.epoch, stored, cursor.skip)
                 ordinal = rows_of(stored)[0][1]
@@ -50,7 +50,7 @@ class Handover:
         old, count, size = self._cursor(state), 0, 0
         through = 0
         rows: Ranges = ()
-        async with self._held.chunks(old.seq) as chunks:
+        async with self._stream.chunks(old.seq) as chunks:
             async for stored in chunks:
                 count, size = count + len(stored.chunk.header.entries), size + stored.chunk.header.size
                 if through and (count > _MAX_LETTERS or size > _MAX_BYTES):
@@ -66,7 +66,7 @@ class Handover:
                 now, replace(old, through=through, skip=ranges.within(now.gone, rows[0][0], rows[-1][1]))
             )
 
-        return await self._held.change(begin)
+        return await self._stream.change(begin)
 
     async def _commit(self, epoch: str, cursor: Handoff, ordinal: int) -> None:
         """Letters that have gone are taken out of the store before its cursor moves past them."""
@@ -82,16 +82,16 @@ class Handover:
                 owed = ranges.minus(ranges.within(now.gone, cursor.ordinal, ordinal), swept)
             return now if owed else self._with(now, Handoff(cursor.through, ordinal))
 
-        await self._held.change(commit)
+        await self._stream.change(commit)
         while owed:
             await self._sweep(epoch, cursor, owed)
             swept = ranges.union(swept, owed)
-            await self._held.change(commit)
+            await self._stream.change(commit)
 
     async def _sweep(self, epoch: str, cursor: Handoff, gone: Ranges) -> None:
         """Asks the store what it has: a hand-over that was given up may have left more than this one sent."""
         assert self._store
-        tenant, table = self._held.lane.labels
+        tenant, table = self._stream.lane.labels
         after, before = (str(Position.end(epoch, seq)) for seq in (cursor.seq, cursor.through))
         within = Selection(tenant=tenant, table=table, after=after, before=before)
         while page := await self._store.page(within, _MAX_LETTERS, _MAX_BYTES):

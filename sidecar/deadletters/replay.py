@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from sidecar.deadletters.positions import Position
 from sidecar.deadletters.service import PAGE_BYTES, PAGE_LETTERS, DeadLetterService
 from sidecar.deadletters.stream import DeadLetterStream
-from sidecar.delivery.context import Shared
 from sidecar.formats import get_format
 from sidecar.formats.compression import compress
 from sidecar.model import DeadLetter, Reason, Selection
@@ -30,16 +29,15 @@ log = structlog.get_logger()
 
 
 class Replayer:
-    def __init__(self, shared: Shared, dead_letters: DeadLetterService, held: DeadLetterStream) -> None:
-        self._shared = shared
-        self._dead_letters = dead_letters
-        self._held = held
-        self._lane = held.lane
-        self._writer = Writer(shared.namespace, held.lane)
+    def __init__(self, service: DeadLetterService, stream: DeadLetterStream) -> None:
+        self._service = service
+        self._stream = stream
+        self._lane = stream.lane
+        self._writer = Writer(service.namespace, stream.lane)
 
     async def step(self) -> bool:
         """Moves one page, and says whether there was anything to do."""
-        state = await self._order_return(await self._held.state())
+        state = await self._order_return(await self._stream.state())
         if not state.replays:
             return False
         job = state.replays[0]
@@ -50,7 +48,7 @@ class Replayer:
             await self._move(job, state)
         except TooLarge as error:
             log.error("a replay was given up; its letters stay", table=job.selection.table, error=str(error))
-            await self._held.change(lambda now: replace(now, replays=now.replays[1:]))
+            await self._stream.change(lambda now: replace(now, replays=now.replays[1:]))
         return True
 
     async def note_error(self, error: str) -> None:
@@ -62,7 +60,7 @@ class Replayer:
             job, rest = replace(state.replays[0], error=error[:500]), state.replays[1:]
             return replace(state, replays=(job, *rest) if job.page else (*rest, job))
 
-        await self._held.change(note)
+        await self._stream.change(note)
 
     async def _move(self, job: Replay, state: Letters) -> None:
         lane, page, staged_through = self._lane, job.page, 0
@@ -82,12 +80,12 @@ class Replayer:
             chunks = await offload(
                 sum(len(letter.payload) for letter in letters), replay_chunks, letters, number
             )
-            settings = self._shared.tenants.by_name[lane.key.tenant].settings.queue
+            settings = self._service.tenants.by_name[lane.key.tenant].settings.queue
             staged_through = (await self._writer.append(chunks, settings)).last
-            self._shared.namespace.signal(lane, Signal.HURRY)
-            self._shared.metrics.rows_replayed.labels(*lane.labels).inc(sum(page.rows))
+            self._service.namespace.signal(lane, Signal.HURRY)
+            self._service.metrics.rows_replayed.labels(*lane.labels).inc(sum(page.rows))
             job = await self._advance(job, replace(job, page=replace(page, staged=True)))
-        await self._dead_letters.resolve(lane, page.positions, page.rows)
+        await self._service.resolve(lane, page.positions, page.rows)
         epoch = lane.rows.epoch
         await lane.until(
             lambda cursor: (
@@ -101,9 +99,9 @@ class Replayer:
 
     async def _fetch(self, job: Replay) -> tuple[list[DeadLetter], str]:
         if not job.page:
-            budget = self._shared.namespace.budget(self._lane.key.tenant, Pool.QUEUE).ledger.value.budget
+            budget = self._service.namespace.budget(self._lane.key.tenant, Pool.QUEUE).ledger.value.budget
             size = min(PAGE_BYTES, max(1, budget // 16))
-            return await self._dead_letters.page(
+            return await self._service.page(
                 self._lane, job.selection, min(PAGE_LETTERS, 1 + size // 64), size
             )
         # Recorded, and perhaps staged, before a crash: these letters and no others.
@@ -112,7 +110,7 @@ class Replayer:
         first, last = Position.parse(job.page.positions[0]), job.page.positions[-1]
         within = replace(job.selection, after=_just_before(first), before=f"{last}~")
         while wanted:
-            letters, warning = await self._dead_letters.page(self._lane, within, PAGE_LETTERS, PAGE_BYTES)
+            letters, warning = await self._service.page(self._lane, within, PAGE_LETTERS, PAGE_BYTES)
             found += (letter for letter in letters if letter.position in wanted)
             wanted -= {letter.position for letter in letters}
             if wanted and warning:
@@ -133,7 +131,7 @@ class Replayer:
             pages = max(state.pages, new.page.number) if new and new.page else state.pages
             return replace(state, replays=((new,) if new else ()) + state.replays[1:], pages=pages)
 
-        await self._held.change(advance)
+        await self._stream.change(advance)
         if new is None:
             log.info(
                 "a replay has finished", tenant=old.selection.tenant, table=old.selection.table, rows=old.done
@@ -145,14 +143,14 @@ class Replayer:
         if healed == state.returned:
             return state
         selection = parked_by(self._lane, state)
-        total = (await self._dead_letters.count(selection)).tables.get(self._lane.labels[1], 0)
+        total = (await self._service.count(selection)).tables.get(self._lane.labels[1], 0)
 
         def order(now: Letters) -> Letters:
             if not now.epoch or any(job.selection.before == selection.before for job in now.replays):
                 return replace(now, returned=healed)
             return replace(now, replays=(*now.replays, Replay(selection, total)), returned=healed)
 
-        return await self._held.change(order)
+        return await self._stream.change(order)
 
 
 def parked_by(lane: Lane, state: Letters) -> Selection:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from sidecar import ranges
 from sidecar.deadletters.positions import Position
 from sidecar.deadletters.stream import DeadLetterStream
+from sidecar.metrics import Metrics
 from sidecar.model import DeadLetter, LaneKey, Selection, Table, UserError
 from sidecar.plugin_host.calls import PluginFailed
 from sidecar.plugin_host.plugins import Plugins
@@ -18,6 +19,7 @@ from sidecar.queue.lane import Lane, Signal
 from sidecar.queue.namespace import Namespace
 from sidecar.queue.records import Letters, Replay
 from sidecar.settings.types import QueueSettings
+from sidecar.tenants import Tenants
 
 PAGE_LETTERS = 20_000
 PAGE_BYTES = 4 << 20
@@ -38,24 +40,26 @@ class Counts(NamedTuple):
 
 
 class DeadLetterService:
-    def __init__(self, namespace: Namespace, plugins: Plugins) -> None:
-        self._namespace = namespace
-        self._plugins = plugins
+    def __init__(self, namespace: Namespace, tenants: Tenants, plugins: Plugins, metrics: Metrics) -> None:
+        self.namespace = namespace
+        self.tenants = tenants
+        self.plugins = plugins
+        self.metrics = metrics
 
     async def count(self, selection: Selection) -> Counts:
         """Rows by table. A letter on its way from NATS to the store counts once."""
-        await self._namespace.survey()
-        lanes = [lane for lane in self._namespace.existing(selection.tenant) if lane.dead.held]
+        await self.namespace.survey()
+        lanes = [lane for lane in self.namespace.existing(selection.tenant) if lane.dead.held]
         here: Counter[str] = Counter()
         states: dict[str, Letters] = {}
         for lane in lanes:
             if selection.table in (None, table := str(lane.key.table)):
-                held = DeadLetterStream(lane)
-                states[table] = state = await held.state()
+                stream = DeadLetterStream(lane)
+                states[table] = state = await stream.state()
                 if selection == Selection(tenant=selection.tenant, table=selection.table):
-                    here[table] = held.count(state)
+                    here[table] = stream.count(state)
                 else:
-                    async for letter in held.scan(selection, state):
+                    async for letter in stream.scan(selection, state):
                         here[table] += letter.rows
         try:
             stored = await self._count_stored(selection, states)
@@ -65,13 +69,13 @@ class DeadLetterService:
 
     async def page(self, lane: Lane, selection: Selection, limit: int, max_bytes: int) -> Found:
         """One table's first letters, by position."""
-        held, store, warning = DeadLetterStream(lane), self._plugins.store, ""
+        stream, store, warning = DeadLetterStream(lane), self.plugins.store, ""
         selection = replace(selection, table=str(lane.key.table))
         found: list[DeadLetter] = []
         while len(found) < limit and max_bytes > 0:
             # NATS first: letters move from there to the store, so none can slip between the two reads.
-            state = await held.state()
-            here, there = await held.page(selection, state, limit - len(found), max_bytes), []
+            state = await stream.state()
+            here, there = await stream.page(selection, state, limit - len(found), max_bytes), []
             if store and not warning and (state.store.seq or not _only_own(selection, state)):
                 try:
                     there = list(await store.page(selection, limit - len(found), max_bytes))
@@ -114,25 +118,25 @@ class DeadLetterService:
 
     async def resolve(self, lane: Lane, positions: Sequence[str], rows: Sequence[int]) -> None:
         """Removes these letters from wherever they are. It is safe to repeat."""
-        held = DeadLetterStream(lane)
+        stream = DeadLetterStream(lane)
         elsewhere = (
-            await held.mark_gone(positions, rows)
+            await stream.mark_gone(positions, rows)
             if lane.dead.info or await lane.dead.refresh()
             else positions
         )
         if elsewhere:
-            if not (store := self._plugins.store):
+            if not (store := self.plugins.store):
                 raise PluginFailed("these dead letters are in a store whose plugin is now off: enable it")
             await store.resolve(*lane.labels, elsewhere)
-        if len(elsewhere) < len(positions) and await held.tidy(self.observers):
-            self._namespace.signal(lane, Signal.ROOM)
+        if len(elsewhere) < len(positions) and await stream.tidy(self.observers):
+            self.namespace.signal(lane, Signal.ROOM)
 
     async def purge(self, selection: Selection) -> Counts:
         selection = _until_now(selection)
         tables, warning = await self._tables(selection)
         purged: Counter[str] = Counter()
         for table in tables:
-            lane, within = self._namespace.lane(_key(selection, table)), selection
+            lane, within = self.namespace.lane(_key(selection, table)), selection
             try:
                 while (found := await self.page(lane, within, PAGE_LETTERS, PAGE_BYTES)).letters:
                     rows = [letter.rows for letter in found.letters]
@@ -146,7 +150,7 @@ class DeadLetterService:
             except PluginFailed as error:
                 warning = _incomplete(error)
             finally:
-                self._namespace.discard(lane)
+                self.namespace.discard(lane)
         return Counts(dict(purged), warning)
 
     async def replay(self, selection: Selection, settings: QueueSettings) -> Counts:
@@ -154,7 +158,7 @@ class DeadLetterService:
         selection = _until_now(selection)  # or a row that is still bad would go round for ever
         counts = await self.count(selection)
         for table, total in counts.tables.items():
-            lane = await self._namespace.ensure(_key(selection, table), settings)
+            lane = await self.namespace.ensure(_key(selection, table), settings)
             job = Replay(replace(selection, table=table), total)
 
             def add(state: Letters, job: Replay = job) -> Letters:
@@ -165,19 +169,19 @@ class DeadLetterService:
                 return replace(state, replays=(*state.replays, job))
 
             await DeadLetterStream(lane).change(add)
-            self._namespace.signal(lane, Signal.LETTERS)
+            self.namespace.signal(lane, Signal.LETTERS)
         return counts
 
     @property
     def has_store(self) -> bool:
-        return self._plugins.store is not None
+        return self.plugins.store is not None
 
     @property
     def observers(self) -> list[str]:
-        return [plugin.name for plugin in self._plugins.observers]
+        return [plugin.name for plugin in self.plugins.observers]
 
     async def _count_stored(self, selection: Selection, states: dict[str, Letters]) -> Counter[str]:
-        if not (store := self._plugins.store):
+        if not (store := self.plugins.store):
             return Counter()
         counts = Counter(await store.count(selection))
         for table, state in states.items():
@@ -200,11 +204,11 @@ class DeadLetterService:
         return list(counts.tables), counts.warning
 
     async def _page_of(self, table: str, selection: Selection, limit: int, max_bytes: int) -> Found:
-        lane = self._namespace.lane(_key(selection, table))
+        lane = self.namespace.lane(_key(selection, table))
         try:
             return await self.page(lane, selection, limit, max_bytes)
         finally:
-            self._namespace.discard(lane)
+            self.namespace.discard(lane)
 
 
 def _key(selection: Selection, table: str) -> LaneKey:

@@ -8,15 +8,13 @@ from collections.abc import Awaitable, Callable
 import structlog
 from msgspec.structs import replace
 
-from sidecar import ranges
+from sidecar import backoff, ranges
 from sidecar.deadletters import dropping
 from sidecar.deadletters.handover import Handover
 from sidecar.deadletters.replay import Replayer, parked_by
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.deadletters.stream import DeadLetterStream
-from sidecar.delivery import backoff
-from sidecar.delivery.context import Shared, own_fault
-from sidecar.model import DeadLetter, UserError
+from sidecar.model import DeadLetter, UserError, own_fault
 from sidecar.plugin_host.calls import PluginFailed
 from sidecar.queue import budget as budgets
 from sidecar.queue.errors import Conflict, Full, NatsAway, UnknownFormat
@@ -34,16 +32,15 @@ _FORESEEN = (PluginFailed, NatsAway, Conflict, Full, UserError)
 
 
 class DeadLetterWorker:
-    """Each plugin's hand-over is a chore of its own, as is replaying, so that none waits for another."""
+    """Each plugin's hand-over has a task of its own, as has replaying, so that none waits for another."""
 
-    def __init__(self, shared: Shared, dead_letters: DeadLetterService, lane: Lane) -> None:
-        self._shared = shared
-        self._dead_letters = dead_letters
-        self._lane = lane
-        self._held = DeadLetterStream(lane)
+    def __init__(self, service: DeadLetterService, lane: Lane) -> None:
+        self.service = service
+        self.lane = lane
+        self._stream = DeadLetterStream(lane)
         self._wake = asyncio.Event()
         self._tasks = Tasks()
-        self._chores: dict[str, asyncio.Task[None]] = {}
+        self._jobs: dict[str, asyncio.Task[None]] = {}
         self._again: set[str] = set()
         self._failing: set[str] = set()
 
@@ -52,8 +49,8 @@ class DeadLetterWorker:
             self._wake.set()
 
     async def run(self) -> None:
-        lane, plugins = self._lane, self._shared.plugins
-        replayer = Replayer(self._shared, self._dead_letters, self._held)
+        lane, plugins = self.lane, self.service.plugins
+        replayer = Replayer(self.service, self._stream)
         try:
             while True:
                 letters = lane.letters.value
@@ -66,12 +63,13 @@ class DeadLetterWorker:
                     self._start(_TIDY, self._tidy)
                 await wait_for_event(self._wake, None)
                 with contextlib.suppress(NatsAway, UnknownFormat):
-                    await self._held.state()
+                    await self._stream.state()
         finally:
             await self._tasks.stop()
 
     async def make_room(self, size: int, *, parking: bool) -> None:
-        lane, namespace = self._lane, self._shared.namespace
+        """Raises `Full` or `TooLarge` unless the dead-letter stream then exists and can take `size` bytes."""
+        lane, namespace = self.lane, self.service.namespace
         if lane.dead.info and lane.dead.held + size <= lane.dead.info.max_bytes:
             return
         budget = namespace.budget(lane.key.tenant, Pool.DEAD_LETTERS)
@@ -79,7 +77,7 @@ class DeadLetterWorker:
         async def grow() -> None:
             # The budget's last tenth is for tables with few dead letters, so that a flood stops no other's.
             modest = not parking and lane.dead.held + size <= budget.ledger.value.budget // 50
-            settings = self._shared.tenants.by_name[lane.key.tenant].settings.queue
+            settings = self.service.tenants.by_name[lane.key.tenant].settings.queue
             await budget.grow(lane.dead, size, settings, delivering=modest)
 
         with contextlib.suppress(Full):
@@ -92,56 +90,53 @@ class DeadLetterWorker:
             await grow()
             return
         except Full:
-            if parking or self._shared.tenants.table(lane.key).dead_letters.when_full != "drop_oldest":
+            if parking or self.service.tenants.table(lane.key).dead_letters.when_full != "drop_oldest":
                 raise
             excess = lane.dead.held + size - budgets.allowed(budget.ledger.value, lane.id, delivering=False)
-            if (drop := await dropping.choose(self._held, excess)).freed < excess:
+            if (drop := await dropping.choose(self._stream, excess)).freed < excess:
                 raise
-        await dropping.carry_out(drop, self._shared.metrics, self._dead_letters.observers)
+        await dropping.carry_out(drop, self.service.metrics, self.service.observers)
         await grow()
 
     async def find_parked(self, letter_id: str = "") -> DeadLetter | None:
+        """The one with this id, or any. Raises `PluginFailed` if a store that may have it does not answer."""
         ids = frozenset([letter_id]) if letter_id else None
-        selection = replace(parked_by(self._lane, await self._held.state()), ids=ids)
-        found = await self._dead_letters.page(self._lane, selection, 1, 1)
+        selection = replace(parked_by(self.lane, await self._stream.state()), ids=ids)
+        found = await self.service.page(self.lane, selection, 1, 1)
         if found.warning and not found.letters:
             raise PluginFailed(found.warning)
         return found.letters[0] if found.letters else None
 
     async def forget(self, letter: DeadLetter) -> None:
-        await self._dead_letters.resolve(self._lane, [letter.position], [letter.rows])
+        await self.service.resolve(self.lane, [letter.position], [letter.rows])
 
     async def _hand_over(self, name: str) -> bool:
-        plugin = self._shared.plugins.running.get(name)
+        plugin = self.service.plugins.running.get(name)
         if (
             not plugin
             or "on_dead_letter" not in plugin.hooks
-            or not await Handover(self._held, plugin).step()
+            or not await Handover(self._stream, plugin).step()
         ):
             return False
         await self._tidy()
         return True
 
     async def _tidy(self) -> bool:
-        if await self._held.tidy(self._dead_letters.observers):
-            self._lane.tell(Signal.ROOM)
+        if await self._stream.tidy(self.service.observers):
+            self.lane.tell(Signal.ROOM)
         return False
 
     async def _wait_for_store(self) -> None:
         """A store that is only a moment behind is about to make the room."""
-        store = self._shared.plugins.store
-        if (
-            store
-            and store.plugin.name not in self._failing
-            and (chore := self._chores.get(store.plugin.name))
-        ):
-            await asyncio.wait([chore], timeout=_STORE_PATIENCE_SECONDS)
+        store = self.service.plugins.store
+        if store and store.plugin.name not in self._failing and (job := self._jobs.get(store.plugin.name)):
+            await asyncio.wait([job], timeout=_STORE_PATIENCE_SECONDS)
 
     async def _stop_waiting_for_observers(self) -> None:
         """Letters that have gone, or that the store has, wait for other plugins only while there is room."""
-        names, missed = self._dead_letters.observers, dict[str, int]()
-        await self._held.state()
-        async with self._held.chunks(0) as chunks:
+        names, missed = self.service.observers, dict[str, int]()
+        await self._stream.state()
+        async with self._stream.chunks(0) as chunks:
             oldest = await anext(chunks, None)
 
         def pass_over(state: Letters) -> Letters:
@@ -160,14 +155,14 @@ class DeadLetterWorker:
             return replace(state, observers=state.observers | moved)
 
         if oldest:
-            await self._held.change(pass_over)
-            await self._held.tidy(names)
+            await self._stream.change(pass_over)
+            await self._stream.tidy(names)
         for name, rows in missed.items():
-            self._shared.metrics.plugin_letters_missed.labels(name).inc(rows)
+            self.service.metrics.plugin_letters_missed.labels(name).inc(rows)
             log.warning(
                 "dead letters left NATS before a plugin had them",
                 plugin=name,
-                table=self._lane.labels[1],
+                table=self.lane.labels[1],
                 rows=rows,
             )
 
@@ -179,7 +174,7 @@ class DeadLetterWorker:
     ) -> None:
         """Runs `step` until it finds nothing to do, backing off while it fails."""
 
-        async def chore() -> None:
+        async def job() -> None:
             attempts = 0
             while name in self._again:
                 self._again.discard(name)
@@ -189,15 +184,15 @@ class DeadLetterWorker:
                         self._failing.discard(name)
                 except Exception as error:
                     if not isinstance(error, _FORESEEN) and not attempts:
-                        log.exception("a chore met a fault", chore=name, table=self._lane.labels[1])
+                        log.exception("a job met a fault", job=name, table=self.lane.labels[1])
                     attempts += 1
                     self._again.add(name)
                     self._failing.add(name)
                     if report and not isinstance(error, NatsAway | Conflict):
                         with contextlib.suppress(NatsAway):
                             await report(str(error) if isinstance(error, _FORESEEN) else own_fault(error))
-                    await asyncio.sleep(backoff.delay(self._shared.tenants.settings.backoff, attempts))
+                    await asyncio.sleep(backoff.delay(self.service.tenants.settings.backoff, attempts))
 
         self._again.add(name)
-        if name not in self._chores or self._chores[name].done():
-            self._chores[name] = self._tasks.spawn(chore(), f"{name} of {self._lane.key.table}")
+        if name not in self._jobs or self._jobs[name].done():
+            self._jobs[name] = self._tasks.spawn(job(), f"{name} of {self.lane.key.table}")

@@ -1,11 +1,11 @@
-"""Reads a lane's batches within the allowance. In a backlog, it purges and reads on during an insert."""
+"""Reads a lane's batches within the memory limit. In a backlog, it reads the next during an insert."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from sidecar.delivery.batch import Batch
 from sidecar.delivery.context import LaneContext
+from sidecar.queue.batch import Batch
 from sidecar.queue.records import Intent
 from sidecar.tasks import cancel
 
@@ -17,14 +17,12 @@ class Reader:
         self._context = context
         self._ahead: tuple[object, asyncio.Task[Batch], contextlib.AsyncExitStack] | None = None
 
-    @property
-    def is_ahead(self) -> bool:
-        return self._ahead is not None
-
     @contextlib.asynccontextmanager
     async def batch(self) -> AsyncIterator[Batch]:
         """The chunks of the intent, if there is one; else as many after the cursor as the limits allow."""
-        cursor = self._context.progress.cursor
+        cursor, state = self._context.cursor.value, self._context.state
+        state.hurry = False
+        self._context.lane.batch_read()
         if self._ahead and (cursor.intent or self._ahead[0] != self._place(cursor.seq, cursor.replayed)):
             await self.forget()
         async with contextlib.AsyncExitStack() as memory:
@@ -34,12 +32,11 @@ class Reader:
                 batch = await reading
             else:
                 batch = await self._read(cursor.seq, cursor.replayed, cursor.intent, memory)
+            state.hurry |= batch.is_cut
             if batch.is_cut and not cursor.trouble:
                 held = contextlib.AsyncExitStack()
                 reading = asyncio.create_task(self._read_after(batch, held))
                 self._ahead = (self._place(batch.last, batch.replayed), reading, held)
-            else:  # no read-ahead will purge the batch before this one
-                await self._context.progress.purge()
             yield batch
 
     async def forget(self) -> None:
@@ -54,7 +51,6 @@ class Reader:
     async def _read_after(self, batch: Batch, memory: contextlib.AsyncExitStack) -> Batch:
         """Waits until `batch` is on its way, since the write of its intent would queue behind these."""
         await self._context.lane.until(lambda cursor: bool(cursor.intent) or cursor.seq >= batch.last)
-        await self._context.progress.purge()
         return await self._read(batch.last, batch.replayed, None, memory)
 
     def _place(self, after: int, replayed: tuple[int, int]) -> object:
@@ -63,7 +59,7 @@ class Reader:
         generation = context.shared.namespace.connection.generation
         return (
             generation,
-            context.progress.cursor.epoch,
+            context.cursor.value.epoch,
             context.lane.rows.epoch,
             after,
             replayed,
@@ -74,9 +70,9 @@ class Reader:
         self, after: int, replayed: tuple[int, int], intent: Intent | None, memory: contextlib.AsyncExitStack
     ) -> Batch:
         context, stream, limits = self._context, self._context.lane.rows, self._context.table.batch
-        batch = Batch(context.progress.cursor.epoch, replayed)
+        batch = Batch(context.cursor.value.epoch, replayed)
         # Failing lanes have a share of their own, since their inserts are the ones that hang.
-        holder = (context.tenant.server, context.progress.cursor.trouble is not None)
+        holder = (context.tenant.server, context.cursor.value.trouble is not None)
         size = intent.size if intent else min(stream.held, limits.max_bytes)
         holding = context.shared.batches.hold(holder, size, least=size if intent else 0)
         granted = await memory.enter_async_context(holding)

@@ -1,4 +1,4 @@
-"""A failing lane: when it tries again, whether its rows are parked, and what proves that it has healed."""
+"""A failing lane: how it backs off, what the plugins are told, and what proves that it has healed."""
 
 import time
 from collections.abc import Callable
@@ -6,176 +6,138 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from sidecar.clickhouse.classify import MISSING_CODES
-from sidecar.delivery import backoff
-from sidecar.delivery.batch import Doubt
+from sidecar import backoff
+from sidecar.clickhouse import codes
 from sidecar.delivery.context import LaneContext, NoRoom, Stuck
+from sidecar.delivery.state import TABLE_FAULTS
 from sidecar.formats import Framed, get_format
 from sidecar.formats.compression import compress
 from sidecar.logs import Throttle
-from sidecar.model import DeadLetter, Failure, Kind, Reason
+from sidecar.model import DeadLetter, Failure, Kind
 from sidecar.plugin import BackoffOpen, Park
 from sidecar.plugin_host.calls import PluginFailed
-from sidecar.queue.chunk import Cause
+from sidecar.queue import transitions
+from sidecar.queue.batch import Doubt
 from sidecar.queue.lane import Signal
 from sidecar.queue.records import Parking, Trouble
-from sidecar.queue.stream import Pool
 from sidecar.schema import Options
 
-_TABLE_FAULTS = (Kind.TABLE, Kind.VIEW, Kind.TOO_BIG)
-"""These share one clock, and only these can be parked."""
 _MAY_ECHO_ROWS = (Kind.ROW, Kind.VIEW, Kind.STATEMENT)
-"""Their messages have no place in a log."""
+"""Their messages can quote a row, so they are kept out of the log."""
+
+
+class _ServerDown(Stuck):
+    def __init__(self, failure: Failure, probed: bool) -> None:
+        super().__init__(failure)
+        self.probed = probed
 
 
 class Recovery:
     def __init__(self, context: LaneContext, wake: Callable[[], None]) -> None:
         self._context = context
-        self._progress = context.progress
+        self._cursor, self._state = context.cursor, context.state
         self._wake = wake
-        self._retry_at = 0.0
-        self._forced = False
-        self._verdicts: dict[str, Park | None] = {}
         self._complaints = Throttle(60)
 
-    @property
-    def seconds_left(self) -> float:
-        trouble = self._progress.cursor.trouble
-        spaced = trouble.not_before - time.time() if trouble and not self._forced else 0
-        return max(0, self._retry_at - time.monotonic(), spaced)
-
-    def retry_soon(self, *, even_if_costly: bool = False) -> None:
-        self._retry_at = 0
-        self._forced |= even_if_costly
-
     async def check_server(self) -> None:
-        """Costs nothing while the server is well."""
-        context, client = self._context, self._context.tenant.client
-        gate = context.shared.gate(client)
-        probed = await gate.check(client, context.shared.tenants.settings.backoff)
-        if gate.failure:
+        """Raises `Stuck` while the server is known to be down. It costs nothing while the server is well."""
+        context, breaker = self._context, self._context.server.breaker
+        probed = await breaker.check(context.tenant.client, context.shared.tenants.settings.backoff)
+        if breaker.failure:
             if probed:
-                context.count_failure(gate.failure, 0)
-            raise _ServerDown(gate.failure, probed)
+                context.count_failure(breaker.failure, 0)
+            raise _ServerDown(breaker.failure, probed)
 
     async def probe(self) -> None:
         """Raises `Stuck` unless the table seems to take inserts again. It reads nothing from the lane."""
-        context, cursor = self._context, self._progress.cursor
-        self._forced = False
+        context, cursor = self._context, self._cursor.value
         await self.check_server()
         if failure := await context.inserter.probe():
-            if failure.code in MISSING_CODES and await self._is_abandoned():
-                await self._stand_down()
-                return
-            context.count_failure(failure, 0)
-            raise Stuck(failure)
-        if parking := cursor.parking:
-            if parking.witness:
-                await self._insert_witness(parking.witness)
+            if failure.code not in codes.MISSING or not await self._is_abandoned():
+                context.count_failure(failure, 0)
+                raise Stuck(failure)
+            # A table that is gone for good must not keep its alerts firing, nor `drain` waiting.
+            await self._cursor.save(transitions.abandoned)
+            context.log.info("the table is missing, and no rows wait for it any more")
+        elif parking := cursor.parking:
+            if parking.batch_in_doubt:
+                await self._insert_parked(parking.batch_in_doubt)
             elif cursor.intent and cursor.trouble and cursor.trouble.kind is Kind.VIEW:
                 return  # the batch that failed is not parked yet, and its next try is the proof
-            self._verdicts = {}
             context.end_trouble()
-            await self._progress.save(parking=None, healed=self._progress.cursor.healed + parking.returns)
-            context.log.info(
-                "the table has healed", parked_rows="return now" if parking.returns else "await a replay"
-            )
+            await self._cursor.save(transitions.healed)
+            rows = "return now" if parking.returns else "await a replay"
+            context.log.info("the table has healed", parked_rows=rows)
             context.lane.tell(Signal.LETTERS)
 
-    async def _is_abandoned(self) -> bool:
-        """Whether no row waits for the table, in the lane or parked."""
-        await self._progress.reconcile()
-        if self._context.lane.has_backlog:
-            return False
-        try:
-            return not (self._progress.cursor.parking and await self._context.home.find_parked())
-        except PluginFailed:
-            return False
-
-    async def _stand_down(self) -> None:
-        """A table that is gone for good must not keep its alerts firing, nor `drain` waiting."""
-        self._verdicts = {}
-        await self._progress.save(trouble=None, parking=None)
-        self._context.log.info("the table is missing, and no rows wait for it any more")
+    async def end(self) -> None:
+        """For a lane whose probe has passed, and that has no rows to prove it with."""
+        if self._cursor.value.trouble:
+            self._context.end_trouble()
+            await self._cursor.flush()
 
     async def back_off(self, stuck: Stuck) -> None:
-        context, failure, settings = (
-            self._context,
-            stuck.failure,
-            self._context.shared.tenants.settings.backoff,
-        )
-        gate = context.shared.gate(context.tenant.client)
-        probed = isinstance(stuck, _ServerDown) and stuck.probed
-        if failure.kind is Kind.SERVER and not isinstance(stuck, _ServerDown):
-            probed = await gate.check(context.tenant.client, settings, suspect=True)
+        context, failure, breaker = self._context, stuck.failure, self._context.server.breaker
+        settings, old = context.shared.tenants.settings.backoff, self._cursor.value.trouble
+        if isinstance(stuck, _ServerDown):
+            probed = stuck.probed
+        else:
+            suspect = failure.kind is Kind.SERVER
+            probed = suspect and await breaker.check(context.tenant.client, settings, suspect=True)
         scope: Literal["table", "server"] = (
-            "server" if failure.kind is Kind.SERVER and gate.failure else "table"
+            "server" if failure.kind is Kind.SERVER and breaker.failure else "table"
         )
-        old = self._progress.cursor.trouble
-        goes_on = old is not None and (old.scope, _clock(old.kind)) == (scope, _clock(failure.kind))
+        goes_on = old is not None and (old.scope, _family(old.kind)) == (scope, _family(failure.kind))
         since, attempts = (old.since, old.attempts + 1) if old and goes_on else (time.time(), 1)
-        trouble = Trouble(
-            scope,
-            failure.kind,
-            failure.code,
-            failure.message,
-            since,
-            attempts,
-            needs_room=isinstance(stuck, NoRoom),
+        self._state.back_off(
+            breaker.retry_at if scope == "server" else time.monotonic() + backoff.delay(settings, attempts)
         )
-        self._retry_at = (
-            gate.retry_at if scope == "server" else time.monotonic() + backoff.delay(settings, attempts)
-        )
-        if scope == "server" and goes_on and not probed and isinstance(stuck, _ServerDown):
+        if goes_on and isinstance(stuck, _ServerDown) and not probed:
             return  # another lane made this window's probe, and nothing is new
-        definition = (
-            context.shared.catalog.peek(context.lane.key).definition if failure.kind is Kind.VIEW else None
-        )
-        if definition and not definition.deduplicates:
-            trouble = replace(trouble, not_before=time.time() + backoff.costly_delay(settings, attempts))
         if not goes_on:
-            self._verdicts = {}
-        await self._progress.save(trouble=trouble)
+            self._state.verdicts = {}
+        trouble = Trouble(scope, failure.kind, failure.code, failure.message, since, attempts)
+        if isinstance(stuck, NoRoom):
+            trouble = replace(trouble, needs_room=True)
+        if failure.kind is Kind.VIEW and self._retry_repeats_rows():
+            trouble = replace(trouble, not_before=time.time() + backoff.costly_delay(settings, attempts))
+        await self._cursor.save(transitions.backed_off, trouble)
         if not old:
-            await context.shared.namespace.budget(context.tenant.name, Pool.QUEUE).trim(
-                context.lane.rows, delivering=False
-            )
+            await context.budget.trim(context.lane.rows, delivering=False)
         if scope == "table" or probed:
             self._announce(trouble)
 
-    async def parking_cause(self) -> Cause | None:
-        """Set if the lane's rows are to be parked now. Records each change of that."""
-        cursor, trouble = self._progress.cursor, self._progress.cursor.trouble
-        running = self._context.shared.plugins.running
-        answers = [verdict for name, verdict in self._verdicts.items() if name in running]
-        verdict = next(filter(None, answers), None)
-        allowed = trouble and trouble.kind in _TABLE_FAULTS and self._context.table.dead_letters.enabled
-        parking = cursor.parking
-        if allowed and verdict:
-            parking = replace(parking or Parking(), active=True, returns=verdict.return_when_healed)
-        elif parking and (answers or not allowed):
-            parking = replace(parking, active=False)
-        if parking != cursor.parking:
-            if not cursor.parking:
-                self._context.log.warning(
-                    "parking this table's rows until it heals", code=trouble and trouble.code
-                )
-            await self._progress.save(parking=parking)
-        return (
-            Cause(Reason.PARKED, trouble.code, trouble.message) if trouble and allowed and verdict else None
-        )
+    async def set_parking(self, parking: Parking | None) -> None:
+        cursor = self._cursor.value
+        if not cursor.parking:
+            code = cursor.trouble and cursor.trouble.code
+            self._context.log.warning("parking this table's rows until it heals", code=code)
+        await self._cursor.save(transitions.parking_changed, parking)
+
+    def _retry_repeats_rows(self) -> bool:
+        definition = self._context.shared.catalog.peek(self._context.lane.key).definition
+        return definition is not None and not definition.deduplicates
+
+    async def _is_abandoned(self) -> bool:
+        """Whether no row waits for the table, in the lane or parked."""
+        await self._cursor.reconcile()
+        if self._context.lane.has_backlog:
+            return False
+        try:
+            return not (self._cursor.value.parking and await self._context.letters.find_parked())
+        except PluginFailed:
+            return False
 
     def _announce(self, trouble: Trouble) -> None:
         context, (tenant, table) = self._context, self._context.lane.labels
         if self._complaints.allows((trouble.scope, trouble.code)):
-            what = (
-                "ClickHouse is not taking inserts"
-                if trouble.scope == "server"
-                else "a table is not taking inserts"
-            )
+            what = "ClickHouse" if trouble.scope == "server" else "a table"
             error = "see `sidecar status`" if trouble.kind in _MAY_ECHO_ROWS else trouble.message
             context.log.warning(
-                f"{what}; its rows are kept", kind=str(trouble.kind), code=trouble.code, error=error
+                f"{what} is not taking inserts; its rows are kept",
+                kind=str(trouble.kind),
+                code=trouble.code,
+                error=error,
             )
         event = BackoffOpen(
             tenant=tenant,
@@ -190,55 +152,48 @@ class Recovery:
             dead_letters_enabled=context.table.dead_letters.enabled,
         )
 
-        def heed(plugin: str, verdict: Park | None) -> None:
-            now = self._progress.cursor.trouble
-            if now and now.since == trouble.since and self._verdicts.get(plugin, ...) != verdict:
-                self._verdicts[plugin] = verdict
+        def take_verdict(plugin: str, verdict: Park | None) -> None:
+            now = self._cursor.value.trouble
+            if now and now.since == trouble.since and self._state.verdicts.get(plugin, ...) != verdict:
+                self._state.verdicts[plugin] = verdict
                 self._wake()
 
-        context.shared.plugins.backoff_open(event, heed)
+        context.shared.plugins.backoff_open(event, take_verdict)
 
     def _others_with(self, code: int) -> tuple[str, ...]:
-        context = self._context
-        tenants = {
-            name
-            for name, other in context.shared.tenants.by_name.items()
-            if other.server == context.tenant.server
-        }
+        """The other tables on this server that are failing with this code."""
+        shared, server = self._context.shared, self._context.tenant.server
+        tenants = {name for name, other in shared.tenants.by_name.items() if other.server == server}
         failing = {
             key.table
-            for key, lane in context.shared.namespace.lanes.items()
+            for key, lane in shared.namespace.lanes.items()
             if key.tenant in tenants and (trouble := lane.cursor.value.trouble) and trouble.code == code
         }
-        return tuple(sorted(map(str, failing - {context.lane.key.table})))
+        return tuple(sorted(map(str, failing - {self._context.lane.key.table})))
 
-    async def _insert_witness(self, letter_id: str) -> None:
+    async def _insert_parked(self, letter_id: str) -> None:
         """An empty insert runs no view. Only the parked batch itself, under its own token, can tell."""
         context = self._context
         try:
-            letter = await context.home.find_parked(letter_id)
+            letter = await context.letters.find_parked(letter_id)
         except PluginFailed as error:
-            context.log.warning(
-                "cannot read the parked batch; trying the table with new rows", error=str(error)
-            )
+            context.log.warning("cannot read the parked batch, so new rows try the table", error=str(error))
             return
         if not letter or not (doubt := Doubt.decode(letter.doubt)):
             return
         if (body := await self._body(letter)) is None:
             return
-        failure = await context.inserter.insert(letter.shape, compress(body), doubt.token)
-        if failure:
+        if failure := await context.inserter.insert(letter.shape, compress(body), doubt.token):
             context.count_failure(failure, letter.rows)
             if failure.kind in (Kind.SERVER, Kind.TABLE, Kind.VIEW):
                 raise Stuck(failure)
             return  # the table works, and the batch is judged when it returns
+        self._cursor.note(transitions.rows_delivered, letter.rows)
         context.count_delivery(letter.rows)
         try:
-            await context.home.forget(letter)
+            await context.letters.forget(letter)
         except PluginFailed:
-            context.log.info(
-                "the parked batch stays a dead letter for now; its token keeps it from being repeated"
-            )
+            context.log.info("the parked batch stays a dead letter for now; its token prevents a repeat")
 
     async def _body(self, letter: DeadLetter) -> bytes | None:
         shape, data = letter.shape, letter.payload
@@ -251,11 +206,5 @@ class Recovery:
         return get_format(shape.format, dict(shape.settings)).join(shape.header, [data])
 
 
-class _ServerDown(Stuck):
-    def __init__(self, failure: Failure, probed: bool) -> None:
-        super().__init__(failure)
-        self.probed = probed
-
-
-def _clock(kind: Kind) -> Kind:
-    return Kind.TABLE if kind in _TABLE_FAULTS else kind
+def _family(kind: Kind) -> Kind:
+    return Kind.TABLE if kind in TABLE_FAULTS else kind

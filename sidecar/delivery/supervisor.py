@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
 
 import structlog
 from msgspec.structs import replace
 
-from sidecar.delivery.context import Home, LaneContext, Shared
+from sidecar.delivery.context import LaneContext, Shared
 from sidecar.delivery.worker import Worker
 from sidecar.logs import Throttle
 from sidecar.queue.errors import NatsAway, UnknownFormat
@@ -28,14 +27,6 @@ _LANES_A_SECOND = 50
 """Sweeps are spaced out beyond this, so that an idle sidecar costs little however many lanes it has."""
 
 
-class Keeper(Home, Protocol):
-    """Looks after a lane's dead letters, under the same lease as its worker."""
-
-    async def run(self) -> None: ...
-
-    def hear(self, signal: Signal) -> None: ...
-
-
 @dataclass
 class _Job:
     task: asyncio.Task[None] | None = None
@@ -49,12 +40,11 @@ class _Job:
 
 
 class LaneSupervisor:
-    def __init__(self, shared: Shared, keeper_for: Callable[[Lane], Keeper], *, delivers: bool) -> None:
+    def __init__(self, shared: Shared, *, delivers: bool) -> None:
         self.healthy = False
         """Whether JetStream took our last heartbeat."""
         self._shared = shared
         self._namespace = shared.namespace
-        self._keeper_for = keeper_for
         self._delivers = delivers
         self._jobs: dict[Lane, _Job] = {}
         self._tasks = Tasks()
@@ -74,7 +64,7 @@ class LaneSupervisor:
     def settings_changed(self) -> None:
         for lane, job in self._jobs.items():
             if job.worker:
-                job.worker.rouse(retry=True)
+                job.worker.retry()
                 lane.tell(Signal.LETTERS)
         self._describe_me()
         self._namespace.unworked.set()
@@ -134,7 +124,7 @@ class LaneSupervisor:
     def _describe_me(self) -> None:
         shared, members = self._shared, self._namespace.members
         tenants = shared.tenants.by_name.values() if self._delivers else ()
-        refused = [tenant.name for tenant in tenants if shared.gate(tenant.client).login_refused]
+        refused = [tenant.name for tenant in tenants if shared.server(tenant.client).breaker.login_refused]
         unreadable = [lane.id for lane in self._namespace.lanes.values() if lane.unreadable]
         members.me = members.alive[members.me.id] = replace(
             members.me,
@@ -176,7 +166,7 @@ class LaneSupervisor:
                 while job.wanted and not await members.acquire(lane.lease):  # noqa: ASYNC110
                     await asyncio.sleep(0.25)
                 if job.wanted and lane.key.tenant in self._shared.tenants.by_name:
-                    await self._run_shift(lane, job)
+                    await self._run_workers(lane, job)
             if self._delivers:  # on the way out, one last heartbeat frees them all
                 with self._until_next_round(lane):
                     await members.release(lane.lease)
@@ -184,21 +174,20 @@ class LaneSupervisor:
         finally:
             del self._jobs[lane]
 
-    async def _run_shift(self, lane: Lane, job: _Job) -> None:
-        keeper = self._keeper_for(lane)
-        job.worker = worker = Worker(LaneContext(self._shared, lane, keeper))
+    async def _run_workers(self, lane: Lane, job: _Job) -> None:
+        context = LaneContext(self._shared, lane)
+        job.worker = worker = Worker(context)
         if self._draining:
             worker.drain()
-        lane.listeners = [worker.hear, keeper.hear]
-        keeping = asyncio.create_task(keeper.run(), name=f"dead letters of {lane.key.table}")
-        keeping.add_done_callback(lambda _: worker.retire())
+        letters = asyncio.create_task(context.letters.run(), name=f"dead letters of {lane.key.table}")
+        letters.add_done_callback(lambda _: worker.retire())
         try:
-            await worker.run()
+            with lane.worked_by(worker.hear, context.letters.hear):
+                await worker.run()
         finally:
-            lane.listeners = []
-            await cancel(keeping)
-        if not keeping.cancelled():
-            keeping.result()
+            await cancel(letters)
+        if not letters.cancelled():
+            letters.result()
 
     async def _keep_sweeping(self) -> None:
         """Makes up for lost signals, and gives back room that lanes no longer need."""
@@ -214,16 +203,16 @@ class LaneSupervisor:
                     await self._sweep_lane(lane)
 
     async def _sweep_tenant(self, tenant: Tenant) -> None:
-        gate, backoff = self._shared.gate(tenant.client), self._shared.tenants.settings.backoff
-        if gate.login_refused:  # with its lanes given up, nobody else would look
-            self._tasks.spawn(gate.check(tenant.client, backoff), "try the login again")
+        breaker, backoff = self._shared.server(tenant.client).breaker, self._shared.tenants.settings.backoff
+        if breaker.login_refused:  # with its lanes given up, nobody else would look
+            self._tasks.spawn(breaker.check(tenant.client, backoff), "try the login again")
         for pool in Pool:
             await self._namespace.settle(tenant.name, pool)
 
     async def _sweep_lane(self, lane: Lane) -> None:
         cursor, letters = lane.cursor.value, lane.letters.value
         if self._given_up_at.get(lane, cursor.seq) != cursor.seq and not lane.has_backlog:
-            lane.unreadable = ""  # a newer release has delivered what stood in the way
+            lane.set_unreadable("")  # a newer release has delivered what stood in the way
             del self._given_up_at[lane]
         if not lane.listeners or not (tenant := self._shared.tenants.by_name.get(lane.key.tenant)):
             return
@@ -247,7 +236,8 @@ class LaneSupervisor:
             pass  # the connection has said so
         except UnknownFormat as error:
             if lane:
-                lane.unreadable, self._given_up_at[lane] = str(error), lane.cursor.value.seq
+                lane.set_unreadable(str(error))
+                self._given_up_at[lane] = lane.cursor.value.seq
             if self._complaints.allows((lane, UnknownFormat)):
                 log.error("cannot read what is stored", error=str(error), **where)
         except Exception:

@@ -1,8 +1,9 @@
 """A lane: one tenant's table, with its two streams and its records."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import StrEnum
 
 from sidecar.model import LaneKey
@@ -10,6 +11,7 @@ from sidecar.queue.jetstream import JetStream
 from sidecar.queue.records import Cursor, Lease, Letters, Orders
 from sidecar.queue.state import Record, State
 from sidecar.queue.stream import Pool, Stream
+from sidecar.settings import BatchSettings
 
 _POLL_SECONDS = 0.1
 
@@ -27,6 +29,8 @@ class Signal(StrEnum):
 
 
 class Lane:
+    """Other packages read its fields, and change them only through its methods."""
+
     def __init__(
         self, jetstream: JetStream, state: State, namespace: str, replicas: int, key: LaneKey
     ) -> None:
@@ -48,6 +52,8 @@ class Lane:
         """Requests that are storing rows in it just now."""
         self.announced = False
         """Another sidecar has spoken of it, so it exists even if we have not seen its streams."""
+        self.last_fault = ""
+        """The last error from NATS that its worker in this process met."""
         self._moved = asyncio.Event()
         self._polled = 0.0
 
@@ -68,6 +74,35 @@ class Lane:
 
     def stream(self, pool: Pool) -> Stream:
         return self.rows if pool is Pool.QUEUE else self.dead
+
+    @contextlib.contextmanager
+    def worked_by(self, *listeners: Callable[[Signal], None]) -> Iterator[None]:
+        self.listeners = list(listeners)
+        try:
+            yield
+        finally:
+            self.listeners = []
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        self.writers += 1
+        try:
+            yield
+        finally:
+            self.writers -= 1
+
+    def has_fresh(self, batch: BatchSettings) -> bool:
+        """Whether this process alone has added a full batch since the last was read."""
+        return self.fresh_rows >= batch.max_rows or self.fresh_bytes >= batch.max_bytes
+
+    def batch_read(self) -> None:
+        self.fresh_rows = self.fresh_bytes = 0
+
+    def set_unreadable(self, why: str) -> None:
+        self.unreadable = why
+
+    def report(self, fault: str) -> None:
+        self.last_fault = fault
 
     def tell(self, signal: Signal) -> None:
         for listener in self.listeners:

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from sidecar.model import Kind, Selection
+from sidecar.model import Kind, Reason, Selection
 from sidecar.queue.chunk import Cause
 from sidecar.ranges import Ranges
 
@@ -14,7 +14,7 @@ class _Record(Struct, frozen=True, omit_defaults=True):
 
 
 class Search(_Record, frozen=True):
-    """Progress through a statement that could not be inserted whole. `delivery.search` moves it."""
+    """Progress through a statement that could not be inserted whole. `delivery.bad_rows` moves it."""
 
     rows: Ranges
     """Neither inserted nor dead-lettered yet."""
@@ -54,6 +54,10 @@ class Diversion(_Record, frozen=True):
     """The rows stay together as one letter."""
     doubt: str = ""
 
+    @property
+    def parks(self) -> bool:
+        return self.verdicts[0].cause.reason == Reason.PARKED
+
 
 class Intent(_Record, frozen=True):
     """The batch being sent, and how far it has got. It alone decides what each token covers."""
@@ -86,7 +90,7 @@ class Trouble(_Record, frozen=True):
 class Parking(_Record, frozen=True):
     active: bool = True
     returns: bool = True
-    witness: str = ""
+    batch_in_doubt: str = field(default="", name="witness")
     """The id of a parked batch in doubt, whose insert would prove that the table has healed."""
 
 
@@ -100,7 +104,7 @@ class Outcome(_Record, frozen=True):
 
 
 class Cursor(_Record, frozen=True):
-    """Written only by the lane's worker."""
+    """Changed only by the functions of `transitions`, which the lane's `CursorOwner` applies."""
 
     epoch: str = ""
     seq: int = 0
@@ -115,7 +119,7 @@ class Cursor(_Record, frozen=True):
     """Rises whenever parked rows are due to return."""
     replayed: tuple[int, int] = (0, 0)
     bad_shapes: tuple[str, ...] = ()
-    """Shapes that have had their grace, and are dead-lettered at once while they keep failing."""
+    """Shapes that failed for longer than `statement_grace`, whose later rows become dead letters at once."""
     outcomes: tuple[Outcome, ...] = ()
     forgotten: int = 0
     """Outcomes through this sequence may have been dropped."""

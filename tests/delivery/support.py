@@ -5,6 +5,7 @@ from collections import Counter
 
 from sidecar.clickhouse.client import Client
 from sidecar.formats import get_format
+from sidecar.intake.rows import Rows
 from sidecar.model import LaneKey, Shape, Table
 from sidecar.plugin import Park, hookimpl
 from sidecar.testing import eventually
@@ -42,7 +43,8 @@ async def store(sidecar, table, body, format="JSONEachRow", **shape):
     reader = get_format(format)
     framed = reader.frame(body)
     shape = Shape(format, header=framed.header, **shape)
-    await sidecar.app.context.intake.store(key_of(sidecar, table), shape, framed, merges=reader.merges)
+    rows = Rows(shape, framed.data, framed.rows, len(framed.data), reader.merges)
+    await sidecar.app.context.intake.write(key_of(sidecar, table), rows)
 
 
 async def is_drained(sidecar, table):

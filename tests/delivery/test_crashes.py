@@ -49,7 +49,7 @@ class Fate:
 
 
 class Reaper:
-    """Kills a lane's worker and keeper together. From then on nothing of theirs reaches a server."""
+    """Kills a lane's two workers together. From then on nothing of theirs reaches a server."""
 
     def __init__(self, monkeypatch):
         self.fates = {}
@@ -72,14 +72,14 @@ class Reaper:
             try:
                 await work(worker)
             except Killed:
-                await eventually(lambda: worker._shift.retiring, timeout=600)
+                await eventually(lambda: worker._state.retiring, timeout=600)
             finally:
                 _table.reset(token)
 
-        async def mortal_keep(keeper):
-            _table.set(keeper._lane.key.table.name)
+        async def mortal_keep(letters):
+            _table.set(letters.lane.key.table.name)
             with contextlib.suppress(Killed):
-                await keep(keeper)
+                await keep(letters)
 
         monkeypatch.setattr(Connection, "request", mortal_request)
         monkeypatch.setattr(Client, "insert", mortal_insert)
@@ -120,7 +120,7 @@ class Reaper:
             for after in (False, True)
         }
         await asyncio.gather(*(play(table, fate) for table, fate in fates.items()))
-        # The last few writes are clean-up, whose number depends on how the worker and the keeper interleave.
+        # The last few writes are clean-up, whose number depends on how the two workers interleave.
         assert sum(fate.dead for fate in fates.values()) >= max(8, len(fates) // 2)
         await sidecar.stop()
         self.fates = {}

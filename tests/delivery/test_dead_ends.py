@@ -45,7 +45,7 @@ async def test_a_fault_of_the_worker(start_sidecar, database, monkeypatch):
     await database.create("t")
     sidecar = await start_sidecar(backoff=NO_RETRY)
     with monkeypatch.context() as patch:
-        patch.setattr(worker, "Remainder", fault)
+        patch.setattr(worker, "Sender", fault)
         await store(sidecar, "t", lines([1]))
         assert (await stuck(sidecar, "t")).attempts == 1
         error = await sidecar.field("t", "last_error")

@@ -134,15 +134,15 @@ async def test_a_server_outage(start_sidecar, database, proxy, monkeypatch):
         await stuck(sidecar, table, scope="server")
     monkeypatch.setattr(Client, "ping", lambda client: pings.append(1) or ping(client))
     context = sidecar.app.context
-    gate = context.supervisor._shared.gate(context.tenants.by_name["default"].client)
+    breaker = context.supervisor._shared.server(context.tenants.by_name["default"].client).breaker
 
     async def end_window():
-        gate.retry_at = 0
+        breaker.retry_at = 0
         await asyncio.gather(*(order(sidecar, "resume", table=table) for table in tables))
 
     for window in (1, 2, 3):
         await end_window()
-        await eventually(lambda: gate.retry_at)
+        await eventually(lambda: breaker.retry_at)
         await eventually(lambda: all(job.worker.resting for job in context.supervisor._jobs.values()))
         assert len(pings) == window
     assert await sidecar.dead_letters() == []

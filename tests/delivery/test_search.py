@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sidecar import ranges
-from sidecar.delivery import dry_run, search
+from sidecar.delivery import bad_rows
 from sidecar.model import Failure, Kind
 from sidecar.queue.records import Search
 
@@ -42,21 +42,21 @@ class Outcome:
 
 def run(size, bad, hints="true", is_too_big=lambda rows, attempt: False):
     state, outcome = Search(ranges.span(0, size)), Outcome()
-    while state.rows and not search.is_hopeless(state):
-        sent = search.attempt(state)
+    while state.rows and not bad_rows.is_hopeless(state):
+        sent = bad_rows.attempt(state)
         assert sent and not ranges.minus(sent, state.rows)
         outcome.attempts += 1
-        assert outcome.attempts < 4 * search.MAX_TRIES
+        assert outcome.attempts < 4 * bad_rows.MAX_TRIES
         if is_too_big(ranges.count(sent), outcome.attempts):
-            state = search.too_big(state)
+            state = bad_rows.too_big(state)
         elif (hint := hint_for(sent, bad, hints)) is None:
             outcome.parts.append(sent)
-            state = search.inserted(state)
+            state = bad_rows.inserted(state)
         elif ranges.count(sent) == 1:
             outcome.letters.append(sent)
-            state = search.found_bad(state)
+            state = bad_rows.found_bad(state)
         else:
-            state = search.refused(state, hint[0] if hint else None)
+            state = bad_rows.refused(state, hint[0] if hint else None)
     outcome.given_up = state.rows
     return outcome
 
@@ -92,16 +92,16 @@ def test_a_batch_that_turns_bad_is_given_up_early(hints, good):
 
 def test_tries_are_bounded(monkeypatch):
     """A batch with too many bad rows to find, and too many good ones to condemn, still ends."""
-    monkeypatch.setattr(search, "MAX_TRIES", 300)
+    monkeypatch.setattr(bad_rows, "MAX_TRIES", 300)
     outcome = run(1000, ranges.of(range(0, 1000, 2)))
-    assert outcome.given_up and len(outcome.letters) >= search.MAX_TRIES // 3
+    assert outcome.given_up and len(outcome.letters) >= bad_rows.MAX_TRIES // 3
 
 
 @pytest.mark.parametrize("period", [2, 3, 10])
 def test_a_sample_is_not_fooled_by_a_pattern(period):
     """Where every second, third or tenth row is bad, it holds a good one."""
-    for size in range(search.SAMPLE * period * 5, search.SAMPLE * period * 50, search.SAMPLE * period):
-        assert len({row % period for row in search.sample(ranges.span(0, size))}) > 1
+    for size in range(bad_rows.SAMPLE * period * 5, bad_rows.SAMPLE * period * 50, bad_rows.SAMPLE * period):
+        assert len({row % period for row in bad_rows.sample(ranges.span(0, size))}) > 1
 
 
 def test_a_split_grows_back():
@@ -120,7 +120,7 @@ def look(size, bad, hints="true", fails_at=None):
             return None
         return Failure(Kind.ROW, 27, f"(at row {hint[0] + 1})" if hint else "somewhere")
 
-    return asyncio.run(dry_run.find_unparsable(ranges.span(0, size), parse)), len(queries)
+    return asyncio.run(bad_rows.find_by_dry_run(ranges.span(0, size), parse)), len(queries)
 
 
 @seeded
@@ -145,7 +145,7 @@ def test_the_dry_run_takes_few_queries():
 
 def test_the_dry_run_is_bounded(monkeypatch):
     """At its limit it gives up the rows that it has not reached."""
-    monkeypatch.setattr(dry_run, "MAX_QUERIES", 20)
+    monkeypatch.setattr(bad_rows, "MAX_QUERIES", 20)
     found, queries = look(1000, ranges.of(range(0, 1000, 2)))
     assert (queries, list(found.bad), found.hopeless) == (20, list(range(0, 20, 2)), ((19, 1000),))
 

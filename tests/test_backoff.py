@@ -2,7 +2,7 @@
 
 import pytest
 
-from sidecar.delivery.backoff import costly_delay, delay
+from sidecar.backoff import costly_delay, delay
 from sidecar.settings import BackoffSettings
 
 

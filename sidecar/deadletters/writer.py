@@ -2,19 +2,19 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+import structlog
 from msgspec.structs import replace
 
 from sidecar import ranges
-from sidecar.delivery import search
-from sidecar.delivery.batch import Doubt, Pieces
-from sidecar.delivery.context import LaneContext
+from sidecar.deadletters.worker import DeadLetterWorker
 from sidecar.formats.compression import compress
 from sidecar.logs import Throttle
-from sidecar.model import Reason
-from sidecar.queue.budget import Budget
-from sidecar.queue.chunk import Chunk, Header
+from sidecar.queue import transitions
+from sidecar.queue.batch import Doubt, Pieces
+from sidecar.queue.chunk import Cause, Chunk, Entry, Header
+from sidecar.queue.cursor import CursorOwner
 from sidecar.queue.errors import Conflict, Full, TooLarge
 from sidecar.queue.lane import Signal
 from sidecar.queue.records import Diversion, Outcome, Search, Verdict
@@ -22,35 +22,41 @@ from sidecar.queue.stream import Pool, Write
 from sidecar.ranges import Ranges
 from sidecar.tasks import offload
 
+log = structlog.get_logger()
+
 _PORTION_ROWS = 10_000
 _PORTION_BYTES = 2 << 20
 _PORTION_VERDICT_BYTES = 400_000
 """A portion's verdicts must fit in the cursor."""
-_MAX_OUTCOMES = 200
 
 Advance = Callable[[Search, Ranges], Search]
-"""Takes the diverted rows out of the search."""
+"""Takes the rows that become dead letters out of the search."""
 
 
-class Diverter:
-    """Rows leave the search in the same write of the cursor that records them as a diversion.
+class DeadLetterWriter:
+    """Records the letters in the cursor, as a diversion, and then appends them to the dead-letter stream.
 
-    It is appended only if the dead-letter lane has not moved, and this worker is its only writer.
+    The append is made only if that stream has not moved, and the lane's worker is its only writer. Each
+    method raises `Full` or `TooLarge` when not even one more letter fits; what it had stored stays stored.
     """
 
-    def __init__(self, context: LaneContext) -> None:
-        self._context = context
-        self._progress = context.progress
-        self._dead = context.lane.dead
+    def __init__(self, worker: DeadLetterWorker, cursor: CursorOwner) -> None:
+        self._worker = worker
+        self._cursor = cursor
+        self._service, self._lane, self._dead = worker.service, worker.lane, worker.lane.dead
+        self._budget = self._service.namespace.budget(self._lane.key.tenant, Pool.DEAD_LETTERS)
         self._complaints = Throttle(10)
 
-    async def divert(
-        self,
-        pieces: Pieces,
-        verdicts: Sequence[Verdict],
-        advance: Advance = search.without,
+    async def write_each(self, pieces: Pieces, rows: Iterable[tuple[int, Cause]]) -> None:
+        by_cause: dict[Cause, list[int]] = {}
+        for row, cause in rows:
+            by_cause.setdefault(cause, []).append(row)
+        await self.write(pieces, [Verdict(ranges.of(some), cause) for cause, some in by_cause.items()])
+
+    async def write(
+        self, pieces: Pieces, verdicts: Sequence[Verdict], advance: Advance = transitions.without
     ) -> None:
-        """A letter for each piece, in portions. Raises `Full` or `TooLarge` when not even one more fits."""
+        """A letter for each piece, in portions."""
         budget = self._budget.ledger.value.budget
         most = _PORTION_ROWS
         while verdicts:
@@ -65,23 +71,22 @@ class Diverter:
             try:
                 await self._store(pieces, [verdict for verdict in now if verdict.rows], advance)
             except (Full, TooLarge):
-                if count == 1 or self._progress.intent.diversion:  # a recorded one must not be replaced
+                if count == 1 or self._cursor.intent.diversion:  # a recorded one must not be replaced
                     raise
                 most = count // 4 or 1
                 continue
             rest = (replace(v, rows=ranges.minus(v.rows, rows)) for v in first)
             verdicts = [*(verdict for verdict in rest if verdict.rows), *verdicts[len(first) :]]
 
-    async def divert_whole(self, pieces: Pieces, verdict: Verdict, doubt: Doubt | None) -> None:
+    async def write_whole(self, pieces: Pieces, verdict: Verdict, doubt: Doubt | None) -> None:
         """One letter, for rows that must keep their bounds and token."""
-        await self._store(
-            pieces, [verdict], search.without, whole=True, doubt=doubt.encode() if doubt else ""
-        )
+        encoded = doubt.encode() if doubt else ""
+        await self._store(pieces, [verdict], transitions.without, whole=True, doubt=encoded)
 
     async def finish(self, pieces: Pieces, write: Write | None = None) -> None:
         """Completes the recorded diversion."""
-        settings = self._context.tenant.settings.queue
-        while diversion := self._progress.intent.diversion:
+        settings = self._service.tenants.by_name[self._lane.key.tenant].settings.queue
+        while diversion := self._cursor.intent.diversion:
             write = write or await self._encode(pieces, diversion)
             info = await self._dead.refresh()
             last = info.state.last_seq if info and self._dead.epoch == diversion.epoch else -1
@@ -93,8 +98,7 @@ class Diverter:
                     await self._dead.append(write, after=last)
                     break
             else:  # the stream was lost meanwhile
-                self._progress.note_intent(diversion=await self._aim(diversion))
-                await self._progress.save()
+                await self._cursor.save(transitions.diversion_moved, await self._aim(diversion))
                 write = None
         assert diversion
         await self._done(pieces, diversion)
@@ -104,13 +108,9 @@ class Diverter:
         async with contextlib.aclosing(self._dead.read(diversion.after, last)) as chunks:
             if await anext(chunks, None):
                 return True
-        letters, ordinal = await self._context.lane.letters.load(), diversion.ordinal
+        letters, ordinal = await self._lane.letters.load(), diversion.ordinal
         left = letters.store.ordinal > ordinal or ranges.within(letters.gone, ordinal, ordinal + 1)
         return letters.epoch == diversion.epoch and bool(left)
-
-    @property
-    def _budget(self) -> Budget:
-        return self._context.shared.namespace.budget(self._context.tenant.name, Pool.DEAD_LETTERS)
 
     async def _store(
         self,
@@ -124,19 +124,16 @@ class Diverter:
         diversion = await self._aim(Diversion(tuple(verdicts), "", 0, 0, time.time(), whole, doubt))
         write = await self._encode(pieces, diversion)
         # Room comes first: once recorded, a diversion must be completed even if the table heals.
-        await self._context.home.make_room(write.size, parking=verdicts[0].cause.reason == Reason.PARKED)
+        await self._worker.make_room(write.size, parking=diversion.parks)
         rows = ranges.union(*(verdict.rows for verdict in verdicts))
-        intent = replace(
-            self._progress.intent,
-            diversion=replace(diversion, epoch=diversion.epoch or self._dead.epoch),
-            search=advance(self._progress.intent.search or Search(pieces.all), rows),
-            doubt=None,
-        )
-        await self._progress.save(intent=intent)
+        rest = advance(self._cursor.intent.search or Search(pieces.all), rows)
+        diversion = replace(diversion, epoch=diversion.epoch or self._dead.epoch)
+        await self._cursor.save(transitions.diversion_recorded, diversion, rest)
         await self.finish(pieces, write)
 
     async def _aim(self, diversion: Diversion) -> Diversion:
-        cursor, info = self._progress.cursor, await self._dead.refresh()
+        """Fills in where in the dead-letter stream the letters will go."""
+        cursor, info = self._cursor.value, await self._dead.refresh()
         last = info.state.last_seq if info else 0
         ordinal = cursor.dead_rows if cursor.dead_epoch == self._dead.epoch else 0
         if info and cursor.dead_epoch != self._dead.epoch:
@@ -146,38 +143,29 @@ class Diverter:
 
     async def _encode(self, pieces: Pieces, diversion: Diversion) -> Write:
         size = sum(pieces.size(verdict.rows) for verdict in diversion.verdicts)
-        return self._dead.encode(await offload(size, letters_chunk, pieces, diversion))
+        return self._dead.encode(await offload(size, _chunk, pieces, diversion))
 
     async def _done(self, pieces: Pieces, diversion: Diversion) -> None:
-        context, cursor, metrics = self._context, self._progress.cursor, self._context.shared.metrics
+        metrics, (tenant, table) = self._service.metrics, self._lane.labels
         counts = [(verdict.cause, pieces.rows(verdict.rows)) for verdict in diversion.verdicts]
         rows, cause = sum(count for _, count in counts), counts[0][0]
-        parked = cause.reason == Reason.PARKED
-        outcomes = cursor.outcomes + tuple(
+        outcomes = [
             Outcome(seq, awaited, replace(verdict.cause, error=verdict.cause.error[:300]), diversion.at)
             for verdict in diversion.verdicts
             for seq, awaited in pieces.awaited(verdict.rows).items()
-        )
-        if parked and diversion.doubt and cursor.parking and not cursor.parking.witness:
-            witness = letters_chunk(pieces, diversion).header.entries[0].id
-            self._progress.note(parking=replace(cursor.parking, witness=witness))
-        await self._progress.save(
-            intent=replace(self._progress.intent, diversion=None),
-            dead_epoch=diversion.epoch,
-            dead_rows=diversion.ordinal + rows,
-            dead_lettered_total=cursor.dead_lettered_total + (0 if parked else rows),
-            outcomes=outcomes[-_MAX_OUTCOMES:],
-            forgotten=max([cursor.forgotten, *(outcome.seq for outcome in outcomes[:-_MAX_OUTCOMES])]),
-        )
-        context.lane.tell(Signal.LETTERS)
-        if parked:
-            metrics.rows_parked.labels(*context.lane.labels).inc(rows)
+        ]
+        first_id = _entries(pieces, diversion)[0].id if diversion.whole else ""
+        await self._cursor.save(transitions.diversion_stored, rows, outcomes, first_id)
+        self._lane.tell(Signal.LETTERS)
+        if diversion.parks:
+            metrics.rows_parked.labels(tenant, table).inc(rows)
             return
         for each, count in counts:
-            metrics.rows_dead_lettered.labels(*context.lane.labels, each.reason).inc(count)
+            metrics.rows_dead_lettered.labels(tenant, table, each.reason).inc(count)
         if self._complaints.allows(cause.reason):
             # Not the message: it echoes the row, which is for those who may read dead letters.
-            context.log.warning("rows became dead letters", rows=rows, reason=cause.reason, code=cause.code)
+            facts = {"rows": rows, "reason": cause.reason, "code": cause.code}
+            log.warning("rows became dead letters", tenant=tenant, table=table, **facts)
 
 
 def _fitting(verdicts: Sequence[Verdict]) -> Sequence[Verdict]:
@@ -190,19 +178,22 @@ def _fitting(verdicts: Sequence[Verdict]) -> Sequence[Verdict]:
     return verdicts
 
 
-def letters_chunk(pieces: Pieces, diversion: Diversion) -> Chunk:
-    statement, verdicts = pieces.statement, diversion.verdicts
+def _entries(pieces: Pieces, diversion: Diversion) -> list[Entry]:
+    parts, verdicts = pieces.statement.parts, diversion.verdicts
+    if not diversion.whole:
+        return [
+            entry for cause, verdict in enumerate(verdicts) for entry in pieces.entries(verdict.rows, cause)
+        ]
+    rows, before = verdicts[0].rows, parts[0].chunk.header.entries
+    entry = replace(next(pieces.entries(rows, 0)), size=pieces.size(rows), rows=pieces.rows(rows))
+    is_same_letter = rows == pieces.all and len(parts) == 1 and len(before) == 1
+    return [replace(entry, id=before[0].id) if is_same_letter else entry]
+
+
+def _chunk(pieces: Pieces, diversion: Diversion) -> Chunk:
+    statement, verdicts, entries = pieces.statement, diversion.verdicts, _entries(pieces, diversion)
     data = b"".join(pieces.data(verdict.rows) for verdict in verdicts)
     rows = sum(pieces.rows(verdict.rows) for verdict in verdicts)
-    if diversion.whole:
-        entry = next(pieces.entries(verdicts[0].rows, 0))
-        before = statement.parts[0].chunk.header.entries
-        same_letter = verdicts[0].rows == pieces.all and len(statement.parts) == 1 and len(before) == 1
-        entries = [replace(entry, id=before[0].id if same_letter else entry.id, size=len(data), rows=rows)]
-    else:
-        entries = [
-            entry for number, verdict in enumerate(verdicts) for entry in pieces.entries(verdict.rows, number)
-        ]
     # The client's token stands for its whole request. On a part of it, it would have the other parts dropped.
     is_request = len(entries) == 1 and verdicts[0].rows == pieces.all
     header = Header(

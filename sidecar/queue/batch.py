@@ -125,15 +125,15 @@ class Pieces:
         for part in statement.parts:
             header, data = part.chunk.header, part.chunk.data()
             if header.rejected:
-                sizes = [entry.size for entry in header.entries]
+                sizes: Iterator[int] = (entry.size for entry in header.entries)
             else:
-                pieces = self.format.split(data)
-                sizes = list(map(len, pieces))
+                sizes = self.format.sizes(data)
                 if not self.format.has_records:
+                    pieces = self.format.split(data)
                     self._counts += [header.rows] if len(pieces) == 1 else map(self.format.count, pieces)
             self._data.append(data)
-            self._offsets.append(array("Q", itertools.accumulate(sizes, initial=0)))
-            self._starts.append(self._starts[-1] + len(sizes))
+            self._offsets.append(array("I", itertools.accumulate(sizes, initial=0)))
+            self._starts.append(self._starts[-1] + len(self._offsets[-1]) - 1)
         self.all = ranges.span(0, self._starts[-1])
 
     def data(self, which: Ranges) -> bytes:

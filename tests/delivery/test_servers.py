@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from sidecar.delivery import turns
+from sidecar.delivery import servers
 from sidecar.queue import writer
 from sidecar.tasks import cancel
 from sidecar.testing import eventually
@@ -21,8 +21,8 @@ async def crowded(start_sidecar, database, monkeypatch):
 
     async def start(longest_seconds, **sections):
         inserts = hang_inserts(monkeypatch, freed, lambda sent: "`slow_" in sent[-1])
-        monkeypatch.setattr(turns, "AT_ONCE", len(SLOW))
-        monkeypatch.setattr(turns, "LONGEST_SECONDS", longest_seconds)
+        monkeypatch.setattr(servers, "AT_ONCE", len(SLOW))
+        monkeypatch.setattr(servers, "LONGEST_SECONDS", longest_seconds)
         for table in (*SLOW, "well"):
             await database.create(table)
         sidecar = await start_sidecar(batch={"max_wait": "0s"}, **sections)
@@ -64,18 +64,18 @@ async def test_a_lane_whose_writer_needs_room_goes_out_of_turn(crowded, database
 
 async def test_no_turn_is_lost_or_doubled(monkeypatch):
     """Not by one that runs out, nor by a lane that goes out of turn or is cancelled while it waits."""
-    monkeypatch.setattr(turns, "AT_ONCE", 1)
-    queue, entered = turns.Turns(), []
+    monkeypatch.setattr(servers, "AT_ONCE", 1)
+    queue, entered = servers.InsertLimiter(), []
 
     async def lane(name, go):
-        async with queue.take(go):
+        async with queue.slot(go):
             entered.append(name)
             await asyncio.Event().wait()
 
-    monkeypatch.setattr(turns, "LONGEST_SECONDS", 0)
-    async with queue.take(asyncio.Event()) as first, queue.take(asyncio.Event()) as second:
+    monkeypatch.setattr(servers, "LONGEST_SECONDS", 0)
+    async with queue.slot(asyncio.Event()) as first, queue.slot(asyncio.Event()) as second:
         assert (first, second) == (False, True)
-    monkeypatch.setattr(turns, "LONGEST_SECONDS", 600)
+    monkeypatch.setattr(servers, "LONGEST_SECONDS", 600)
     events = {name: asyncio.Event() for name in "abcde"}
     tasks = {name: asyncio.create_task(lane(name, go)) for name, go in events.items()}
     events["d"].set()

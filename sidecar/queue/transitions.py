@@ -1,0 +1,162 @@
+"""Every change that a lane's cursor can undergo, as a pure function from the old cursor to the new."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from sidecar import ranges
+from sidecar.queue.batch import Batch
+from sidecar.queue.records import Cursor, Diversion, Intent, Outcome, Parking, Search, Trouble
+from sidecar.ranges import Ranges
+
+OUTCOME_SECONDS = 60
+MAX_OUTCOMES = 200
+"""A waiting client must hear of its dead letters within these bounds, or it is told that time ran out."""
+
+
+def open_intent(cursor: Cursor) -> Intent:
+    assert cursor.intent, "no batch is open"
+    return cursor.intent
+
+
+# The stream.
+
+
+def stream_seen(cursor: Cursor, epoch: str) -> Cursor:
+    return replace(cursor, epoch=cursor.epoch or epoch)
+
+
+def restarted(cursor: Cursor, epoch: str, seq: int) -> Cursor:
+    """The stream contradicts the cursor, so all that the cursor says about positions in it is void."""
+    return replace(cursor, epoch=epoch, seq=seq, intent=None, outcomes=(), forgotten=0)
+
+
+# A batch.
+
+
+def batch_opened(cursor: Cursor, batch: Batch) -> Cursor:
+    """An intent that is there already stays, since it decides what each token covers."""
+    return replace(cursor, intent=cursor.intent or Intent(batch.last, batch.digest, batch.stored_bytes))
+
+
+def statement_finished(cursor: Cursor) -> Cursor:
+    intent = open_intent(cursor)
+    return replace(cursor, intent=replace(intent, done=intent.done + 1, search=None, doubt=None))
+
+
+def batch_committed(cursor: Cursor, batch: Batch, now: float) -> Cursor:
+    old = [o for o in cursor.outcomes if o.at < now - OUTCOME_SECONDS and o.seq <= cursor.seq]
+    cursor = _forget(cursor, old)
+    return replace(cursor, seq=batch.last, mark=batch.mark, intent=None, replayed=batch.replayed)
+
+
+# An attempt to insert rows of the open statement.
+
+
+def attempt_sent(cursor: Cursor, fingerprint: str) -> Cursor:
+    """The attempt is in doubt until ClickHouse answers. A retry keeps the fingerprint of the first try."""
+    intent = open_intent(cursor)
+    return cursor if intent.doubt is not None else replace(cursor, intent=replace(intent, doubt=fingerprint))
+
+
+def doubt_cleared(cursor: Cursor) -> Cursor:
+    """The attempt is known to have written nothing."""
+    return replace(cursor, intent=replace(open_intent(cursor), doubt=None))
+
+
+def attempt_changed(cursor: Cursor, search: Search) -> Cursor:
+    intent = open_intent(cursor)
+    assert intent.doubt is None, "an attempt that may have been written must keep its rows"
+    return replace(cursor, intent=replace(intent, search=search))
+
+
+def attempt_delivered(cursor: Cursor, rows: int, rest: Search) -> Cursor:
+    return rows_delivered(attempt_changed(doubt_cleared(cursor), rest), rows)
+
+
+def rows_delivered(cursor: Cursor, rows: int) -> Cursor:
+    return replace(cursor, delivered_total=cursor.delivered_total + rows)
+
+
+def attempt_failed(cursor: Cursor) -> Cursor:
+    return replace(cursor, retries_total=cursor.retries_total + 1)
+
+
+def bad_shapes_changed(cursor: Cursor, bad_shapes: tuple[str, ...]) -> Cursor:
+    return replace(cursor, bad_shapes=bad_shapes)
+
+
+# Dead letters on their way.
+
+
+def without(search: Search, rows: Ranges) -> Search:
+    """The search after these rows have left it untried, which ends any narrowing down."""
+    return replace(search, rows=ranges.minus(search.rows, rows), suspects=0, singles=(), sampling=False)
+
+
+def diversion_recorded(cursor: Cursor, diversion: Diversion, rest: Search) -> Cursor:
+    """Rows leave the search in the same write that records them as dead letters to be."""
+    return replace(cursor, intent=replace(open_intent(cursor), diversion=diversion, search=rest, doubt=None))
+
+
+def diversion_moved(cursor: Cursor, diversion: Diversion) -> Cursor:
+    """The dead-letter stream was lost, so the same letters go to the new one."""
+    return replace(cursor, intent=replace(open_intent(cursor), diversion=diversion))
+
+
+def diversion_stored(cursor: Cursor, rows: int, outcomes: Sequence[Outcome], first_id: str) -> Cursor:
+    """`first_id` names the first of the letters."""
+    intent, parking = open_intent(cursor), cursor.parking
+    diversion = intent.diversion
+    assert diversion
+    if diversion.parks and diversion.doubt and parking and not parking.batch_in_doubt:
+        parking = replace(parking, batch_in_doubt=first_id)
+    cursor = replace(
+        cursor,
+        intent=replace(intent, diversion=None),
+        parking=parking,
+        dead_epoch=diversion.epoch,
+        dead_rows=diversion.ordinal + rows,
+        dead_lettered_total=cursor.dead_lettered_total + (0 if diversion.parks else rows),
+        outcomes=(*cursor.outcomes, *outcomes),
+    )
+    return _forget(cursor, cursor.outcomes[:-MAX_OUTCOMES])
+
+
+# The lane's health.
+
+
+def backed_off(cursor: Cursor, trouble: Trouble) -> Cursor:
+    return replace(cursor, trouble=trouble)
+
+
+def recovered(cursor: Cursor) -> Cursor:
+    return replace(cursor, trouble=None)
+
+
+def parking_changed(cursor: Cursor, parking: Parking | None) -> Cursor:
+    return replace(cursor, parking=parking)
+
+
+def healed(cursor: Cursor) -> Cursor:
+    """Parking ends, and the parked rows are due back if the plugin that parked them asked for that."""
+    returns = bool(cursor.parking and cursor.parking.returns)
+    return replace(cursor, trouble=None, parking=None, healed=cursor.healed + returns)
+
+
+def abandoned(cursor: Cursor) -> Cursor:
+    """The table is missing and no rows wait for it, so it is no longer failing."""
+    return replace(cursor, trouble=None, parking=None)
+
+
+def pause_changed(cursor: Cursor, paused: bool) -> Cursor:
+    """A pause is no part of a failure: the clock that leads to parking starts again after it."""
+    return replace(cursor, paused=paused, trouble=None)
+
+
+def _forget(cursor: Cursor, old: Sequence[Outcome]) -> Cursor:
+    return replace(
+        cursor,
+        outcomes=tuple(outcome for outcome in cursor.outcomes if outcome not in old),
+        forgotten=max([cursor.forgotten, *(outcome.seq for outcome in old)]),
+    )
