@@ -55,8 +55,7 @@ class RequestBody:
 
     def at_once(self) -> bytes | None:
         """The whole body, if it has arrived and has no Content-Encoding. Otherwise `start` and `read`."""
-        content = self._request.content
-        encoded = "Content-Encoding" in self._request.headers
+        content, encoded = self._request.content, "Content-Encoding" in self._request.headers
         if encoded or not content.is_eof() or content.total_bytes > self._settings.max_body:
             return None
         self._text = text = content.read_nowait()

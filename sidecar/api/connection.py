@@ -1,7 +1,6 @@
 """Subclasses of aiohttp's connection and response. tests/api/test_server.py covers what they rely on."""
 
 import asyncio
-from typing import cast
 
 from aiohttp import HttpVersion11, web
 from aiohttp.abc import AbstractStreamWriter
@@ -14,10 +13,6 @@ class Connection(web.RequestHandler):
     request: web.BaseRequest | None = None
     """The request being handled. The port's handler sets it."""
     half_closed = False
-
-    @staticmethod
-    def of(request: web.BaseRequest) -> "Connection":
-        return cast(Connection, request.protocol)
 
     def eof_received(self) -> bool:  # type: ignore[override]
         # A request that came with the end of the stream has not reached its handler yet.
@@ -42,9 +37,11 @@ class Acknowledgement(web.StreamResponse):
     """
 
     keep_alive = False
+    headers: dict[str, str] = {}  # type: ignore[assignment]  # noqa: RUF012
 
     def __init__(self, headers: dict[str, str], body: str = "") -> None:
-        super().__init__(headers=headers)
+        super().__init__()
+        self.headers = headers
         self._text = body
 
     async def prepare(self, request: web.BaseRequest) -> AbstractStreamWriter:

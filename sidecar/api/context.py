@@ -61,6 +61,7 @@ class Context:
             raise NatsAway("NATS has not been reached yet")
 
     def require_intake(self) -> None:
-        self.require_open()
+        if not self.opening.is_set():
+            self.require_open()
         if self.stopping:
             raise NatsAway("the sidecar is stopping")

@@ -35,16 +35,14 @@ class IngestRunner(web.ServerRunner):
         await self._protocol.close()
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
-        connection, path = Connection.of(request), request.rel_url.path_safe
+        connection, path = cast(Connection, request.protocol), request.rel_url.raw_path
         connection.request = request
         self._context.in_hand += 1
         try:
-            if (
-                request.headers.get("Expect", "").lower() == "100-continue"
-                and request.version == HttpVersion11
-            ):
+            expect = request.headers.get("Expect")
+            if expect and expect.lower() == "100-continue" and request.version == HttpVersion11:
                 await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            if path.startswith("/") and not path.startswith("/v1/"):
+            if path[:1] == "/" and path[:4] != "/v1/":
                 return await self._protocol.handle(request)
             return await self._ingest.handle(request, path)
         finally:
@@ -64,7 +62,7 @@ def ops_runner(context: Context) -> web.AppRunner:
 
 @web.middleware
 async def _note_request(request: web.Request, handler: Handler) -> web.StreamResponse:
-    connection = Connection.of(request)
+    connection = cast(Connection, request.protocol)
     connection.request = request
     try:
         return await handler(request)

@@ -4,6 +4,8 @@ import asyncio
 import time
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from sidecar.formats.compression import compress
 from sidecar.intake.rows import Rows
 from sidecar.metrics import Metrics
@@ -28,7 +30,7 @@ _STUCK_SECONDS = 5
 """How long a lane is assumed to stay full: briefly if it is delivering, and longer if it is not."""
 
 
-class Placement(NamedTuple):
+class Placement(Struct, frozen=True, gc=False):
     """Where a request's rows are."""
 
     receipt: Receipt
@@ -74,6 +76,7 @@ class GroupCommit:
         self._tenants = tenants
         self._metrics = metrics
         self._tasks = tasks
+        self._loop = asyncio.get_running_loop()
         self._writer = Writer(namespace, lane)
         self._ledger = namespace.budget(lane.key.tenant, Pool.QUEUE).ledger
         self._waiting: dict[Shape, _PendingChunk | None] = {}
@@ -94,20 +97,20 @@ class GroupCommit:
 
     async def join(self, rows: Rows, awaited: bool) -> Placement:
         """Adds uncompressed rows to the next chunk of their shape, and returns once that is stored."""
-        shape = rows.shape
+        shape, limit = rows.shape, min(_GROUP_BYTES, self._ledger.value.budget // 32)
         if (group := self._waiting.get(shape)) is None:
             if shape not in self._waiting:
                 self._tasks.spawn(self._flush(shape), "group commit")
             group = self._waiting[shape] = _PendingChunk()
-        elif rows.size >= self._group_bytes:
+        elif rows.size >= limit:
             group = _PendingChunk()  # alone, so that its size cannot get the small ones refused
         offset = group.rows
         group.bodies.append(rows.data)
         group.rows += rows.count
         group.size += rows.size
         group.awaited |= awaited
-        group.waiters.append(waiter := asyncio.get_running_loop().create_future())
-        if group.size >= self._group_bytes:
+        group.waiters.append(waiter := self._loop.create_future())
+        if group.size >= limit:
             if group is self._waiting[shape]:
                 self._waiting[shape] = None
             self._tasks.spawn(self._commit(shape, group), "group commit")
@@ -151,10 +154,6 @@ class GroupCommit:
         if rows.compressed:
             return Chunk(header, rows.data)
         return Chunk(header, await offload(rows.size, compress, rows.data, thread_from=_THREAD_BYTES))
-
-    @property
-    def _group_bytes(self) -> int:
-        return min(_GROUP_BYTES, self._ledger.value.budget // 32)
 
     async def _flush(self, shape: Shape) -> None:
         try:

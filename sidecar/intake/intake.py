@@ -104,7 +104,7 @@ class Intake:
 
     async def _outcome(self, key: LaneKey, placement: Placement, rows: int) -> dict[int, Cause] | None:
         """Waits for delivery. None if time ran out, or the rows were parked."""
-        receipt, start = placement
+        receipt, start = placement.receipt, placement.offset
         wait = asyncio.timeout(self._tenants.settings.server.wait_timeout)
         try:
             async with wait:

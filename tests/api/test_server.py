@@ -34,6 +34,19 @@ async def test_an_insert_during_the_start_waits_for_it(start_sidecar, database, 
 
 
 @pytest.mark.parametrize("entrance", ENTRANCES)
+async def test_a_client_that_asks_is_told_to_continue(start_sidecar, database, entrance):
+    """Otherwise curl would wait a second before each large body."""
+    table, sidecar = await database.create("t"), await start_sidecar()
+    reader, writer = await asyncio.open_connection("127.0.0.1", int(sidecar.url.rpartition(":")[2]))
+    head = f"POST {entrance.format(table)} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 7\r\n"
+    writer.write(f"{head}Expect: 100-Continue\r\n\r\n".encode())
+    assert await reader.readuntil(b"\r\n\r\n") == b"HTTP/1.1 100 Continue\r\n\r\n"
+    writer.write(b'{"n":1}')
+    assert (await reader.readline()).startswith(b"HTTP/1.1 200 ")
+    writer.close()
+
+
+@pytest.mark.parametrize("entrance", ENTRANCES)
 @pytest.mark.parametrize(
     ("version", "header", "stays"),
     [

@@ -13,14 +13,13 @@ from sidecar.api.protocol.calls import Call, CallCache
 from sidecar.api.protocol.databases import DefaultDatabases
 from sidecar.api.protocol.handshakes import HandshakeCache
 from sidecar.api.protocol.parameters import cut
-from sidecar.api.protocol.plan import InsertPlan, PassThrough, passing_on_failure
+from sidecar.api.protocol.plan import PassThrough, passing_on_failure
 from sidecar.api.protocol.planner import Planner
 from sidecar.api.protocol.probes import ShapeProbe
 from sidecar.api.protocol.relay import Relay
 from sidecar.api.protocol.sessions import AlteredSessions
 from sidecar.api.refusals import Refusal
 from sidecar.clickhouse.passthrough import NotSent, Passthrough
-from sidecar.intake.rows import Rows
 from sidecar.model import LaneKey
 from sidecar.queue.errors import TooLarge, TooManyTables
 from sidecar.tasks import THREAD_BYTES, Tasks, offload
@@ -90,35 +89,32 @@ class Entrance:
         if call.identity.refusal:
             raise Refusal(*call.identity.refusal)
         is_plain = not (call.in_blocks or "multipart/" in headers.get("Content-Type", ""))
-        if not is_plain or upload.at_once() is None:
+        if not is_plain or (text := upload.at_once()) is None:
             plan = await self._planner.read(request, call, session, upload)
-        elif (known := call.plan_for(upload.text)) and not (session and self._sessions.is_altered(session)):
+            text = upload.text
+        elif (known := call.plan_for(text)) and not (session and self._sessions.is_altered(session)):
             plan = known
         else:
-            plan = await self._planner.plan(request, call, session, upload.text)
+            plan = await self._planner.plan(request, call, session, text)
         context.require_intake()
-        wait = plan.wait or headers.get("X-Sidecar-Wait") in ("1", "true")
-        try:
-            accepted = await context.intake.accept(
-                plan.key,
-                await self._rows(call, plan, upload.text),
-                upload,
-                headers.get("Idempotency-Key", ""),
-                wait,
-            )
-        except (TooLarge, TooManyTables) as error:
-            raise PassThrough("too_big" if isinstance(error, TooLarge) else "too_many_tables") from None
-        return replies.accepted(accepted, wait)
-
-    async def _rows(self, call: Call, plan: InsertPlan, text: bytes) -> Rows:
-        columns = await self._columns(plan.key) if plan.needs_columns else None
-        small = len(text) < THREAD_BYTES
-        rows = plan.frame(text, columns) if small else await offload(len(text), plan.frame, text, columns)
-        if (plan.key, rows.shape) not in self._probe.passed:
-            await self._probe.require(call.identity.tenant, plan.key, rows.shape)
+        key, size = plan.key, len(text)
+        columns = await self._columns(key) if plan.needs_columns else None
+        rows = (
+            plan.frame(text, columns)
+            if size < THREAD_BYTES
+            else await offload(size, plan.frame, text, columns)
+        )
+        if (key, rows.shape) not in self._probe.passed:
+            await self._probe.require(call.identity.tenant, key, rows.shape)
         if not (rows.count or rows.merges):
             raise PassThrough("empty")
-        return rows
+        wait = plan.wait or headers.get("X-Sidecar-Wait") in ("1", "true")
+        accepting = context.intake.accept(key, rows, upload, headers.get("Idempotency-Key", ""), wait)
+        del text, rows  # they no longer count against the allowance while delivery is awaited
+        try:
+            return replies.accepted(await accepting, wait)
+        except (TooLarge, TooManyTables) as error:
+            raise PassThrough("too_big" if isinstance(error, TooLarge) else "too_many_tables") from None
 
     async def _columns(self, key: LaneKey) -> list[str] | None:
         """Those that an insert without a column list fills."""

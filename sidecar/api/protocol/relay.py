@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager
+from typing import cast
 
 from aiohttp import web
 
@@ -136,7 +137,7 @@ def _while_client_stays(request: web.BaseRequest) -> Iterator[None]:
 
     def look() -> None:
         nonlocal timer
-        if not request.transport or Connection.of(request).half_closed:
+        if not request.transport or cast(Connection, request.protocol).half_closed:
             handler.cancel()
         else:
             timer = loop.call_later(_WATCH_SECONDS, look)
