@@ -16,7 +16,7 @@ from sidecar.formats import Framed
 from sidecar.formats.compression import compress
 from sidecar.model import Failure, Kind, Reason
 from sidecar.queue import transitions
-from sidecar.queue.batch import Doubt, Pieces, Statement
+from sidecar.queue.batch import Batch, Doubt, Pieces, Statement
 from sidecar.queue.chunk import Cause
 from sidecar.queue.errors import Full, TooLarge
 from sidecar.queue.records import Search, Verdict
@@ -30,10 +30,10 @@ _BAD_SHAPES_REMEMBERED = 32
 class Sender:
     """What an attempt covers is in the cursor before it is sent, so after a crash the same is sent."""
 
-    def __init__(self, context: LaneContext, statement: Statement) -> None:
+    def __init__(self, context: LaneContext, batch: Batch, statement: Statement) -> None:
         self._context = context
         self._cursor, self._writer = context.cursor, context.writer
-        self._statement = statement
+        self._batch, self._statement = batch, statement
         self._finder = bad_rows.BadRowFinder(context, statement.shape)
         self._memory = contextlib.AsyncExitStack()
         self._unpacked: Pieces | None = None
@@ -55,6 +55,7 @@ class Sender:
                 while (search := self._cursor.intent.search) is None or search.rows:
                     self._context.checkpoint()
                     await self._attempt()
+            self._cursor.note(transitions.statement_finished)
         except (Full, TooLarge) as error:
             if set_aside:
                 raise

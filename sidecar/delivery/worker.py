@@ -107,9 +107,8 @@ class Worker:
             # 2. Record the intent. It is saved together with the first attempt, before that is sent.
             cursor.note(transitions.batch_opened, batch)
             # 3. Insert, one statement for each shape.
-            for statement in batch.statements[cursor.intent.done :]:
-                await Sender(self._context, statement).send(set_aside)
-                cursor.note(transitions.statement_finished)
+            while statement := batch.next_statement(cursor.intent):
+                await Sender(self._context, batch, statement).send(set_aside)
         if not set_aside:
             self._context.end_trouble()
         # 4. Commit the cursor, and purge behind it.

@@ -16,6 +16,7 @@ from sidecar import ranges
 from sidecar.formats import get_format
 from sidecar.formats.compression import compress
 from sidecar.queue.chunk import Entry, Header, Stored
+from sidecar.queue.records import Intent
 from sidecar.ranges import Ranges
 
 
@@ -86,6 +87,10 @@ class Batch:
     @property
     def digest(self) -> str:
         return self._digest.hexdigest()[:16]
+
+    def next_statement(self, intent: Intent) -> Statement | None:
+        count = len(self.statements)
+        return self.statements[(intent.first + intent.done) % count] if intent.done < count else None
 
     def add(self, part: Stored) -> None:
         header = part.chunk.header

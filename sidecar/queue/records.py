@@ -72,6 +72,17 @@ class Intent(_Record, frozen=True):
     doubt: str | None = None
     """Set while the current attempt may have been written: the table's fingerprint when it was first sent."""
     diversion: Diversion | None = None
+    token: str = ""
+    """If set, the token of the attempt in doubt, which has lost rows that a view refused."""
+    first: int = 0
+    """The statement that goes first. Those before it were refused for no known reason, and go last."""
+    landed: bool = False
+    """The table has taken rows of this batch."""
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether no statement is finished, and none can have reached the table."""
+        return not (self.done or self.landed) and self.doubt is None
 
 
 class Trouble(_Record, frozen=True):

@@ -41,7 +41,19 @@ def batch_opened(cursor: Cursor, batch: Batch) -> Cursor:
 
 def statement_finished(cursor: Cursor) -> Cursor:
     intent = open_intent(cursor)
-    return replace(cursor, intent=replace(intent, done=intent.done + 1, search=None, doubt=None))
+    return replace(cursor, intent=replace(intent, done=intent.done + 1, search=None, doubt=None, token=""))
+
+
+def statement_postponed(cursor: Cursor) -> Cursor:
+    intent = open_intent(cursor)
+    assert intent.is_untouched
+    return replace(cursor, intent=replace(intent, first=intent.first + 1, search=None))
+
+
+def batch_withdrawn(cursor: Cursor) -> Cursor:
+    """The next try forms the batch afresh, with the rows that have come since."""
+    assert open_intent(cursor).is_untouched
+    return replace(cursor, intent=None)
 
 
 def batch_committed(cursor: Cursor, batch: Batch, now: float) -> Cursor:
@@ -61,7 +73,7 @@ def attempt_sent(cursor: Cursor, fingerprint: str) -> Cursor:
 
 def doubt_cleared(cursor: Cursor) -> Cursor:
     """The attempt is known to have written nothing."""
-    return replace(cursor, intent=replace(open_intent(cursor), doubt=None))
+    return replace(cursor, intent=replace(open_intent(cursor), doubt=None, token=""))
 
 
 def attempt_changed(cursor: Cursor, search: Search) -> Cursor:
@@ -71,7 +83,13 @@ def attempt_changed(cursor: Cursor, search: Search) -> Cursor:
 
 
 def attempt_delivered(cursor: Cursor, rows: int, rest: Search) -> Cursor:
-    return rows_delivered(attempt_changed(doubt_cleared(cursor), rest), rows)
+    cursor = attempt_changed(doubt_cleared(cursor), rest)
+    return rows_delivered(replace(cursor, intent=replace(open_intent(cursor), landed=True)), rows)
+
+
+def token_kept(cursor: Cursor, token: str, rows: Ranges) -> Cursor:
+    """The attempt in doubt, which is all of `rows`, keeps its token even if some become dead letters."""
+    return replace(cursor, intent=replace(open_intent(cursor), token=token, search=Search(rows)))
 
 
 def rows_delivered(cursor: Cursor, rows: int) -> Cursor:
@@ -96,7 +114,9 @@ def without(search: Search, rows: Ranges) -> Search:
 
 def diversion_recorded(cursor: Cursor, diversion: Diversion, rest: Search) -> Cursor:
     """Rows leave the search in the same write that records them as dead letters to be."""
-    return replace(cursor, intent=replace(open_intent(cursor), diversion=diversion, search=rest, doubt=None))
+    if diversion.doubt or not open_intent(cursor).token:
+        cursor = doubt_cleared(cursor)
+    return replace(cursor, intent=replace(open_intent(cursor), diversion=diversion, search=rest))
 
 
 def diversion_moved(cursor: Cursor, diversion: Diversion) -> Cursor:
