@@ -8,13 +8,12 @@ from msgspec import Struct
 
 from sidecar import ranges
 from sidecar.catalog import Catalog
-from sidecar.formats import Framed
 from sidecar.intake.group_commit import GroupCommit, Placement
 from sidecar.intake.rows import Document, Reservation, Rows
 from sidecar.intake.tables import TableLookup
 from sidecar.intake.validator import Validator
 from sidecar.metrics import Metrics
-from sidecar.model import LaneKey, Reason, Shape
+from sidecar.model import LaneKey, Reason
 from sidecar.queue.chunk import Cause
 from sidecar.queue.errors import NatsAway
 from sidecar.queue.namespace import Namespace
@@ -82,9 +81,6 @@ class Intake:
             accepted.refused = await self._outcome(key, placement, accepted.rows)
         return accepted
 
-    async def store(self, key: LaneKey, shape: Shape, framed: Framed, *, merges: bool = True) -> Placement:
-        return await self.write(key, Rows(shape, framed.data, framed.rows, len(framed.data), merges))
-
     async def write(self, key: LaneKey, rows: Rows, write_id: str = "", awaited: bool = False) -> Placement:
         """Writes the rows and the invalid ones beside them, all or none, and once for each `write_id`."""
         if (commit := self._commits.get(key)) is None or commit.lane is not self._namespace.lanes.get(key):
@@ -92,13 +88,12 @@ class Intake:
                 self._namespace, self._tenants, self._metrics, self._tasks, self._namespace.lane(key)
             )
             self._commits[key] = commit
-        commit.lane.writers += 1
         try:
-            if rows.merges and not (write_id or rows.invalid or rows.compressed or rows.shape.token):
-                return await commit.join(rows, awaited)
-            return Placement(await commit.write(rows, rows.size, awaited, write_id), 0)
+            with commit.lane.writing():
+                if rows.merges and not (write_id or rows.invalid or rows.compressed or rows.shape.token):
+                    return await commit.join(rows, awaited)
+                return Placement(await commit.write(rows, rows.size, awaited, write_id), 0)
         finally:
-            commit.lane.writers -= 1
             if not commit.lane.rows.info and self._namespace.discard(commit.lane):
                 self._commits.pop(key, None)
 

@@ -6,7 +6,9 @@ from urllib.parse import parse_qsl
 
 from aiohttp import web
 from cachetools import FIFOCache
+from msgspec import Struct
 
+from sidecar.api.bodies import RequestBody
 from sidecar.api.protocol.logins import identify
 from sidecar.api.protocol.plan import InsertPlan
 from sidecar.sql import Insert, parse_insert
@@ -50,6 +52,16 @@ class Call:
             if plan := plans.get(body[:length]):
                 return plan
         return None
+
+
+class Exchange(Struct, gc=False):
+    """One request, with what has been worked out and read of it."""
+
+    request: web.BaseRequest
+    call: Call
+    session: str
+    """Its `session_id`, still encoded."""
+    body: RequestBody
 
 
 class CallCache:

@@ -9,9 +9,8 @@ from sidecar.api import access
 from sidecar.api.bodies import RequestBody
 from sidecar.api.context import Context
 from sidecar.api.protocol import patience, replies, statements
-from sidecar.api.protocol.calls import Call, CallCache
-from sidecar.api.protocol.databases import DefaultDatabases
-from sidecar.api.protocol.handshakes import HandshakeCache
+from sidecar.api.protocol.calls import CallCache, Exchange
+from sidecar.api.protocol.handshakes import DefaultDatabases, HandshakeCache
 from sidecar.api.protocol.parameters import cut
 from sidecar.api.protocol.plan import PassThrough, passing_on_failure
 from sidecar.api.protocol.planner import Planner
@@ -49,7 +48,7 @@ class Entrance:
         await self._passthrough.close()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        context, upload, tenant = self._context, None, ""
+        context, body, tenant = self._context, None, ""
         target, query_id = cut(request.raw_path.replace("?", "?&", 1), "&query_id=")
         target, session = cut(target, "&session_id=")
         try:
@@ -58,30 +57,30 @@ class Entrance:
                 await context.wait_for_opening()
             call = self._calls.of(request, target)
             tenant = call.identity.tenant.name
-            upload = RequestBody(request, tenant, context.memory, context.tenants.settings.server)
+            body = RequestBody(request, tenant, context.memory, context.tenants.settings.server)
+            exchange = Exchange(request, call, session, body)
             if session and not self._sessions.loaded and context.opened:
                 await self._sessions.load()
             try:
-                reply: web.StreamResponse = await self._buffer(request, call, session, upload)
+                reply: web.StreamResponse = await self._buffer(exchange)
             except PassThrough as passing:
                 reason, fault = passing.reason, passing.fault
             else:
                 reason = ""
             if reason:  # outside the `except`, where the traceback would keep the body in memory
-                reply = await self._pass(request, call, session, upload, reason, fault)
+                reply = await self._pass(exchange, reason, fault)
         except Exception as error:
             reply = replies.failed(error)
             context.metrics.refused.labels(tenant, reply.status).inc()
         finally:
-            if upload:
-                upload.release()
+            if body:
+                body.release()
         if not reply.prepared:
             reply.headers["X-ClickHouse-Query-Id"] = self._ids.of(request, query_id)
         return reply
 
-    async def _buffer(
-        self, request: web.BaseRequest, call: Call, session: str, upload: RequestBody
-    ) -> web.StreamResponse:
+    async def _buffer(self, exchange: Exchange) -> web.StreamResponse:
+        request, call, session, body = exchange.request, exchange.call, exchange.session, exchange.body
         context, headers = self._context, request.headers
         if request.method != "POST":  # for ClickHouse, any other method only reads
             is_ping = request.path == "/ping" or request.raw_path == "/"
@@ -89,27 +88,24 @@ class Entrance:
         if call.identity.refusal:
             raise Refusal(*call.identity.refusal)
         is_plain = not (call.in_blocks or "multipart/" in headers.get("Content-Type", ""))
-        if not is_plain or (text := upload.at_once()) is None:
-            plan = await self._planner.read(request, call, session, upload)
-            text = upload.text
+        if not is_plain or (text := body.at_once()) is None:
+            plan = await self._planner.read(exchange)
+            text = body.text
         elif (known := call.plan_for(text)) and not (session and self._sessions.is_altered(session)):
             plan = known
         else:
-            plan = await self._planner.plan(request, call, session, text)
+            plan = await self._planner.plan(exchange)
         context.require_intake()
         key, size = plan.key, len(text)
         columns = await self._columns(key) if plan.needs_columns else None
-        rows = (
-            plan.frame(text, columns)
-            if size < THREAD_BYTES
-            else await offload(size, plan.frame, text, columns)
-        )
+        frame = plan.frame
+        rows = frame(text, columns) if size < THREAD_BYTES else await offload(size, frame, text, columns)
         if (key, rows.shape) not in self._probe.passed:
             await self._probe.require(call.identity.tenant, key, rows.shape)
         if not (rows.count or rows.merges):
             raise PassThrough("empty")
         wait = plan.wait or headers.get("X-Sidecar-Wait") in ("1", "true")
-        accepting = context.intake.accept(key, rows, upload, headers.get("Idempotency-Key", ""), wait)
+        accepting = context.intake.accept(key, rows, body, headers.get("Idempotency-Key", ""), wait)
         del text, rows  # they no longer count against the allowance while delivery is awaited
         try:
             return replies.accepted(await accepting, wait)
@@ -125,27 +121,26 @@ class Entrance:
             return None
         return [column.name for column in known.definition.columns if column.default_kind in ("", "DEFAULT")]
 
-    async def _pass(
-        self, request: web.BaseRequest, call: Call, session: str, upload: RequestBody, reason: str, fault: str
-    ) -> web.StreamResponse:
+    async def _pass(self, exchange: Exchange, reason: str, fault: str) -> web.StreamResponse:
+        request, call, session, body = exchange.request, exchange.call, exchange.session, exchange.body
         context, identity = self._context, call.identity
         if identity.refusal and reason != "ping":
             raise Refusal(*identity.refusal)
         context.metrics.passed_through.labels(identity.tenant.name, reason).inc()
         if reason == "ping" and context.ready and (identity.known or identity.anonymous):
-            return await self._relay.ping(request, call, upload)
+            return await self._relay.ping(exchange)
         if reason in ("query", "form", "encoding"):
-            whole = await _read_if_short(upload)
-            words = statements.outline(call.lead + upload.text)
+            whole = await _read_if_short(body)
+            words = statements.outline(call.lead + body.text)
             if session and statements.changes_session(words):
                 await self._sessions.note(session, moved=statements.changes_database(words))
             plain = whole and request.path == "/" and not self._sessions.is_altered(session)
             if plain and identity.known and statements.is_handshake(words):
-                key = await self._planner.described(call, call.lead + upload.text)
+                key = await self._planner.described(call, call.lead + body.text)
                 in_use = bool(key and await context.intake.tables.is_in_use(key))
-                return await self._relay.handshake(request, call, upload, even_if_missing=in_use)
+                return await self._relay.handshake(exchange, even_if_missing=in_use)
         try:
-            return await self._relay.forward(request, call, upload)
+            return await self._relay.forward(exchange)
         except NotSent:
             if fault:
                 raise Refusal(400, fault) from None

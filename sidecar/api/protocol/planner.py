@@ -1,20 +1,18 @@
 """Decides whether a request is an insert that can be buffered, and whether it is allowed at all."""
 
 import structlog
-from aiohttp import web
 
 from sidecar.api import access
-from sidecar.api.bodies import RequestBody
 from sidecar.api.protocol import statements
-from sidecar.api.protocol.calls import Call, CallCache
-from sidecar.api.protocol.databases import DefaultDatabases
+from sidecar.api.protocol.calls import Call, CallCache, Exchange
+from sidecar.api.protocol.handshakes import DefaultDatabases
 from sidecar.api.protocol.parameters import read_options, reading_settings
 from sidecar.api.protocol.plan import InsertPlan, PassThrough, passing_on_failure
 from sidecar.api.protocol.sessions import AlteredSessions
 from sidecar.api.refusals import Refusal
 from sidecar.logs import Throttle
 from sidecar.model import MAX_NAME_BYTES, LaneKey, Table
-from sidecar.sql import Incomplete, Insert, NotInsert, Parsed, Reason, Unbufferable, parse_insert
+from sidecar.sql import Incomplete, Insert, NotInsert, Parsed, PassReason, Unbufferable, parse_insert
 from sidecar.tenants import Tenants
 
 log = structlog.get_logger()
@@ -30,11 +28,10 @@ class Planner:
         self._databases = databases
         self._warnings = Throttle()
 
-    async def read(
-        self, request: web.BaseRequest, call: Call, session: str, upload: RequestBody
-    ) -> InsertPlan:
+    async def read(self, exchange: Exchange) -> InsertPlan:
         """Reads the whole body, unless its start is enough to raise `PassThrough`."""
-        if request.headers.get("Content-Type", "").startswith("multipart/form-data"):
+        call, session, body = exchange.call, exchange.session, exchange.body
+        if exchange.request.headers.get("Content-Type", "").startswith("multipart/form-data"):
             # The body holds parameters and external tables, and is no part of the statement.
             if not isinstance(parse_insert(call.lead, complete=False), NotInsert):
                 self._refuse_if_confined(call, "a multipart form")
@@ -43,28 +40,27 @@ class Planner:
         parsed: Parsed = Incomplete()
         try:
             with passing_on_failure():
-                upload.start(in_blocks=call.in_blocks, keep_raw=True)
+                body.start(in_blocks=call.in_blocks, keep_raw=True)
                 while isinstance(parsed, Incomplete) and not plan:
-                    whole = await upload.read(2 * len(upload.text) + 1)
-                    if self._sessions.is_altered(session) or not (plan := call.plan_for(upload.text)):
-                        parsed = parse_insert(call.lead + upload.text, call.arguments, complete=whole)
+                    whole = await body.read(2 * len(body.text) + 1)
+                    if self._sessions.is_altered(session) or not (plan := call.plan_for(body.text)):
+                        parsed = parse_insert(call.lead + body.text, call.arguments, complete=whole)
         except PassThrough:
-            parsed = parse_insert(call.lead + upload.text, call.arguments, complete=False)
+            parsed = parse_insert(call.lead + body.text, call.arguments, complete=False)
             if isinstance(parsed, Incomplete):
                 self._refuse_if_confined(call, "a statement that cannot be read")
             elif not isinstance(parsed, NotInsert):
                 await self._lane(call, session, parsed)
             raise
-        plan = plan or await self.plan(request, call, session, upload.text, parsed)
+        plan = plan or await self.plan(exchange, parsed)
         if not whole:
             with passing_on_failure():
-                await upload.read()
+                await body.read()
         return plan
 
-    async def plan(
-        self, request: web.BaseRequest, call: Call, session: str, body: bytes, parsed: Parsed | None = None
-    ) -> InsertPlan:
-        """`parsed` is what the statement is; without it, `body` is whole."""
+    async def plan(self, exchange: Exchange, parsed: Parsed | None = None) -> InsertPlan:
+        """`parsed` is what the statement is; without it, the body is whole."""
+        call, session, body = exchange.call, exchange.session, exchange.body.text
         parsed = parsed or parse_insert(call.lead + body, call.arguments)
         if call.repeats:
             self._refuse_if_confined(call, "a URL that gives a parameter twice")
@@ -80,7 +76,7 @@ class Planner:
                     tenant=tenant.name,
                 )
             raise PassThrough("login")
-        if request.path not in ("/", "/query"):
+        if exchange.request.path not in ("/", "/query"):
             raise PassThrough("path")
         if self._sessions.is_altered(session):
             raise PassThrough("session")
@@ -112,12 +108,12 @@ class Planner:
         if not identity.has_tenants_rights:
             return None
         reason = insert.reason if isinstance(insert, Unbufferable) else None
-        if reason is Reason.FUNCTION:
+        if reason is PassReason.FUNCTION:
             return None
         database = insert.database or call.database
         moved = not database and self._sessions.has_moved(session)
         # A SETTINGS clause that was not understood may name a database.
-        overridden = not insert.database and reason is Reason.SETTINGS
+        overridden = not insert.database and reason is PassReason.SETTINGS
         if moved or overridden or call.repeats or not _is_nameable(database, insert.table):
             self._refuse_if_confined(call, "an insert whose table is not certain")
             return None

@@ -9,10 +9,9 @@ from typing import cast
 
 from aiohttp import web
 
-from sidecar.api.bodies import RequestBody
 from sidecar.api.connection import Connection
 from sidecar.api.protocol import patience, replies
-from sidecar.api.protocol.calls import Call
+from sidecar.api.protocol.calls import Exchange
 from sidecar.api.protocol.handshakes import MAX_REPLY_BYTES, HandshakeCache
 from sidecar.api.protocol.parameters import INCIDENTAL
 from sidecar.clickhouse import codes
@@ -40,50 +39,42 @@ class Relay:
         self._handshakes = handshakes
         self._hung_until: dict[str, float] = {}
 
-    async def forward(self, request: web.BaseRequest, call: Call, upload: RequestBody) -> web.StreamResponse:
-        with _while_client_stays(request):
-            async with self._send(request, call, upload) as reply:
-                return await _stream(request, reply, b"")
+    async def forward(self, exchange: Exchange) -> web.StreamResponse:
+        with _while_client_stays(exchange.request):
+            async with self._send(exchange) as reply:
+                return await _stream(exchange.request, reply, b"")
 
-    async def ping(self, request: web.BaseRequest, call: Call, upload: RequestBody) -> web.StreamResponse:
+    async def ping(self, exchange: Exchange) -> web.StreamResponse:
         """For when inserts can be buffered, which makes the answer "Ok." whatever ClickHouse says."""
-        return await self._forward_or(replies.pong(), codes.OVERLOADED, None, request, call, upload)
+        return await self._forward_or(replies.pong(), codes.OVERLOADED, None, exchange)
 
-    async def handshake(
-        self, request: web.BaseRequest, call: Call, upload: RequestBody, *, even_if_missing: bool
-    ) -> web.StreamResponse:
+    async def handshake(self, exchange: Exchange, *, even_if_missing: bool) -> web.StreamResponse:
         """`even_if_missing` is for a table whose inserts are buffered while it is gone, as in a migration."""
-        identity = call.identity
+        call, identity = exchange.call, exchange.call.identity
         question = (
             (identity.tenant.name, identity.tenant.server, identity.login.user, call.database),
             sorted(item for item in call.params.items() if item[0] not in INCIDENTAL),
-            [request.headers.get(name) for name in _DECIDING_HEADERS],
-            upload.text,
+            [exchange.request.headers.get(name) for name in _DECIDING_HEADERS],
+            exchange.body.text,
         )
         fallback = None
         if old := await self._handshakes.get(question):
             fallback = web.Response(body=old.body, headers=old.headers | {"X-Sidecar-Remembered": "1"})
         errors = codes.OVERLOADED | codes.MISSING if even_if_missing else codes.OVERLOADED
-        return await self._forward_or(fallback, errors, question, request, call, upload)
+        return await self._forward_or(fallback, errors, question, exchange)
 
     async def _forward_or(
-        self,
-        fallback: web.Response | None,
-        errors: frozenset[int],
-        question: object,
-        request: web.BaseRequest,
-        call: Call,
-        upload: RequestBody,
+        self, fallback: web.Response | None, errors: frozenset[int], question: object, exchange: Exchange
     ) -> web.StreamResponse:
         """`fallback` is given if ClickHouse is away or silent, or answers with one of `errors`."""
-        server = call.identity.tenant.server
+        server = exchange.call.identity.tenant.server
         if fallback is not None and time.monotonic() < self._hung_until.get(server, 0):
             return fallback
         try:
-            with _while_client_stays(request):
+            with _while_client_stays(exchange.request):
                 async with (
                     asyncio.timeout(None if fallback is None else patience.SECONDS) as deadline,
-                    self._send(request, call, upload) as reply,
+                    self._send(exchange) as reply,
                 ):
                     body = await reply.start(MAX_REPLY_BYTES)
                     deadline.reschedule(None)
@@ -91,11 +82,9 @@ class Relay:
                     if fallback is not None and (reply.status in _AWAY or code in set(map(str, errors))):
                         return fallback
                     if question and reply.status == 200 and not code and 0 < len(body) <= MAX_REPLY_BYTES:
-                        headers = {
-                            name: reply.headers[name] for name in _KEPT_HEADERS if name in reply.headers
-                        }
-                        await self._handshakes.put(question, body, headers)
-                    return await _stream(request, reply, body)
+                        kept = {name: reply.headers[name] for name in _KEPT_HEADERS if name in reply.headers}
+                        await self._handshakes.put(question, body, kept)
+                    return await _stream(exchange.request, reply, body)
         except (NoReply, TimeoutError) as error:
             if fallback is None:
                 raise
@@ -103,12 +92,11 @@ class Relay:
                 self._hung_until[server] = time.monotonic() + _HUNG_SECONDS
             return fallback
 
-    def _send(
-        self, request: web.BaseRequest, call: Call, upload: RequestBody
-    ) -> AbstractAsyncContextManager[RelayedReply]:
-        body = upload.as_sent() if request.body_exists else None
+    def _send(self, exchange: Exchange) -> AbstractAsyncContextManager[RelayedReply]:
+        request, client = exchange.request, exchange.call.identity.tenant.client
+        body = exchange.body.as_sent() if request.body_exists else None
         return self._passthrough.send(
-            call.identity.tenant.client, request.method, request.rel_url.raw_path_qs, request.headers, body
+            client, request.method, request.rel_url.raw_path_qs, request.headers, body
         )
 
 

@@ -4,8 +4,7 @@ import re
 from collections.abc import Mapping
 from itertools import islice
 
-from sidecar.sql import MAX_STATEMENT_BYTES, TokenKind, tokenize
-from sidecar.sql.cursor import Cursor, OutOfText
+from sidecar.sql import MAX_STATEMENT_BYTES, OutOfText, TokenKind, TokenReader, tokenize
 
 _MAX_TOKENS = 48
 _NAME = r"(?:[\w$]+|\{ \w+ : IDENTIFIER \})"
@@ -40,12 +39,12 @@ def is_handshake(words: str) -> bool:
 def described(text: bytes, params: Mapping[str, str]) -> tuple[str, str] | None:
     """The database, empty if it names none, and the table of a handshake that is a DESCRIBE."""
     try:
-        cursor = Cursor(text, params, complete=True)
-        if not (cursor.take(b"DESCRIBE") or cursor.take(b"DESC")):
+        reader = TokenReader(text, params, complete=True)
+        if not (reader.take(b"DESCRIBE") or reader.take(b"DESC")):
             return None
-        cursor.take(b"TABLE")
-        first = cursor.name()
-        return (first, cursor.name()) if cursor.take(b".") else ("", first)
+        reader.take(b"TABLE")
+        first = reader.name()
+        return (first, reader.name()) if reader.take(b".") else ("", first)
     except (ValueError, OutOfText):
         return None
 
