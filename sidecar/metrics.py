@@ -40,6 +40,9 @@ class Metrics:
             "rows_replayed", "Dead letters and parked rows put back in their lane", *_LANE
         )
         self.rows_dropped = counter("rows_dropped", "Dead letters deleted by drop_oldest", *_LANE)
+        self.rows_removed = counter(
+            "rows_removed", "Rows that a before_store hook left out", *_LANE, "plugin"
+        )
         self.retries = counter("ingest_retries", "Failed attempts to insert", *_LANE, "class")
         self.refused = counter("requests_refused", "Requests that stored nothing", "tenant", "status")
         self.passed_through = counter(

@@ -41,6 +41,7 @@ class Tenants:
             if (login := logins[name]) not in clients:
                 clients[login] = old.get(login) or Client(tenant.clickhouse)
         self.settings, self._clients = settings, clients
+        self.row_plugins = settings.row_plugins()
         self.by_name = {name: Tenant(name, t, clients[logins[name]]) for name, t in settings.tenants.items()}
         self._keys = [(_digest(key.value), t) for t in self.by_name.values() for key in t.settings.keys]
         for login in old.keys() - clients.keys():

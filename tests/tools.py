@@ -4,7 +4,9 @@ from pathlib import Path
 
 from sidecar.testing.processes import missing, need
 
-__all__ = ["ROOT", "TOOLS", "missing", "need"]
+__all__ = ["BUNDLED", "ROOT", "TOOLS", "missing", "need"]
 
 ROOT = Path(__file__).parent.parent
 TOOLS = ROOT / ".tools"
+BUNDLED = {path.parent.name for path in ROOT.glob("plugins/*/pyproject.toml")} - {"dlq-s3"}
+"""The plugins that the wheel carries."""

@@ -3,6 +3,7 @@
 from sidecar.clickhouse import codes
 from sidecar.model import (
     ClickHouseError,
+    Column,
     DeadLetter,
     Failure,
     Kind,
@@ -12,18 +13,28 @@ from sidecar.model import (
     Table,
     UserError,
 )
-from sidecar.plugin.events import BackoffOpen, DeadLetters, InsertError, LaneStatus, ReplayStatus, Resize
+from sidecar.plugin.events import (
+    BackoffOpen,
+    BeforeStore,
+    DeadLetters,
+    InsertError,
+    LaneStatus,
+    ReplayStatus,
+    Resize,
+)
 from sidecar.plugin.hooks import hookimpl
 from sidecar.plugin.host import ClickHouse, Host, Store
-from sidecar.plugin.verdicts import Allow, Defer, Keep, Park, Refuse, ResizeVerdict
+from sidecar.plugin.verdicts import Allow, Defer, Keep, Park, Refuse, ResizeVerdict, RowsRefused
 from sidecar.sql import quote_name, quote_string, quote_table
 from sidecar.units import Duration, Secret, Size
 
 __all__ = [
     "Allow",
     "BackoffOpen",
+    "BeforeStore",
     "ClickHouse",
     "ClickHouseError",
+    "Column",
     "DeadLetter",
     "DeadLetters",
     "Defer",
@@ -40,6 +51,7 @@ __all__ = [
     "ReplayStatus",
     "Resize",
     "ResizeVerdict",
+    "RowsRefused",
     "Secret",
     "Selection",
     "Shape",

@@ -1,9 +1,21 @@
 """What hooks are told. Each is frozen and built by keyword, so a new field breaks no plugin."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from sidecar.model import DeadLetter, Kind
+from sidecar.model import Column, DeadLetter, Kind
+
+
+@dataclass(frozen=True, kw_only=True)
+class BeforeStore:
+    tenant: str
+    table: str
+    received_at: float
+    """Unix time."""
+    columns: tuple[Column, ...]
+    """As last seen. Empty if ClickHouse has never described the table."""
+    rows: list[dict[str, Any]]
+    """One request's rows. A number is an `int` or a `Decimal`, and a cell of CSV or TSV is text."""
 
 
 @dataclass(frozen=True, kw_only=True)

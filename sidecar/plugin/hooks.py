@@ -1,8 +1,10 @@
 """The hooks. Each may be a plain function, which runs in a thread, or async. All run under a timeout."""
 
+from typing import Any
+
 import pluggy
 
-from sidecar.plugin.events import BackoffOpen, DeadLetters, InsertError, Resize
+from sidecar.plugin.events import BackoffOpen, BeforeStore, DeadLetters, InsertError, Resize
 from sidecar.plugin.host import Host
 from sidecar.plugin.verdicts import Park, ResizeVerdict
 
@@ -33,3 +35,8 @@ def before_resize(event: Resize) -> ResizeVerdict | None:
 @hookspec
 def on_dead_letter(event: DeadLetters) -> None:
     """Dead letters are stored in NATS. Returning acknowledges them; a failure brings them again."""
+
+
+@hookspec
+def before_store(event: BeforeStore) -> list[dict[str, Any]] | None:
+    """Returns the rows to store, or None for `event.rows`. A failure refuses the request with 503."""

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from prometheus_client import Counter, Gauge
 from structlog.typing import FilteringBoundLogger
 
-from sidecar.model import DeadLetter, Selection
+from sidecar.model import DeadLetter, Selection, Table
 from sidecar.plugin.events import LaneStatus
 
 
@@ -52,6 +52,10 @@ class Host(Protocol):
     @property
     def settings(self) -> Any:
         """`[plugins.NAME]` as an instance of the plugin's `Settings` class; None if it declares none."""
+
+    @property
+    def tables(self) -> Sequence[Table]:
+        """Those whose rows reach the plugin's `before_store`. It is set up again when they change."""
 
     @property
     def log(self) -> FilteringBoundLogger: ...

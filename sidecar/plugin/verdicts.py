@@ -2,6 +2,12 @@
 
 from dataclasses import dataclass
 
+from sidecar.model import UserError
+
+
+class RowsRefused(UserError):
+    """Raised by `before_store` for a request that would fail again: it gets 400, with this message."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Park:

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import inspect
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +14,12 @@ import structlog
 from sidecar.logs import Throttle
 from sidecar.metrics import Metrics
 from sidecar.model import ClickHouseError, UserError
+from sidecar.plugin import RowsRefused
 from sidecar.queue.errors import NatsAway
 
 log = structlog.get_logger()
 
+ROW_HOOK = "before_store"
 _MAX_THREADS = 16
 
 
@@ -49,6 +52,8 @@ class HookCaller:
         if task.cancelled():
             raise self.failed(hook, RuntimeError("it cancelled itself"))
         if error := task.exception():
+            if hook == ROW_HOOK and isinstance(error, RowsRefused):
+                raise error
             raise self.failed(hook, error) from error
         return task.result()
 
@@ -56,6 +61,11 @@ class HookCaller:
         self._metrics.plugin_failures.labels(self._plugin, hook).inc()
         expected = isinstance(error, TimeoutError | ClickHouseError | UserError | NatsAway)
         text = str(error) if expected and str(error) else f"{type(error).__name__}: {error}"
+        if hook == ROW_HOOK and not isinstance(error, TimeoutError | UserError):
+            # The message, and the locals in a traceback, may quote what the plugin was to remove.
+            frames = traceback.extract_tb(error.__traceback__)[-1:]
+            where = "".join(f" at {frame.filename}:{frame.lineno}" for frame in frames)
+            text, expected = type(error).__name__ + where, True
         if self._log_throttle.allows(hook):
             log.error(
                 "a plugin failed", plugin=self._plugin, hook=hook, error=text, exc_info=not expected and error

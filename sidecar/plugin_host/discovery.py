@@ -1,5 +1,6 @@
 """Which plugins are installed, which are wanted, and whether they and their settings are sound."""
 
+import contextlib
 import difflib
 import importlib.metadata
 import inspect
@@ -10,14 +11,14 @@ from typing import Any
 
 import pluggy
 
-from sidecar.model import UserError
+from sidecar.model import Table, UserError
 from sidecar.plugin import hooks
 from sidecar.settings import Settings, convert
 
 GROUP = "sidecar.plugins"
 _DEFAULTS_GROUP = "sidecar.default_plugins"
 _OUR_DISTRIBUTION = "ingest-sidecar"
-HOOKS = ("setup", "on_insert_error", "on_backoff_open", "before_resize", "on_dead_letter")
+HOOKS = ("setup", "on_insert_error", "on_backoff_open", "before_resize", "on_dead_letter", "before_store")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Prepared:
     instance: Any
     hooks: dict[str, pluggy.HookImpl]
     settings: Any
+    tables: tuple[Table, ...]
+    """Those whose `plugins` name it."""
 
 
 def discover(given: Mapping[str, Any]) -> dict[str, Installed]:
@@ -59,8 +62,9 @@ def _is_ours(point: importlib.metadata.EntryPoint) -> bool:
 def wanted(settings: Settings, installed: Mapping[str, Installed]) -> list[str]:
     choice = settings.plugins
     spellings = {_dashed(name): name for name in installed}
-    configured = (spellings.get(_dashed(table), table) for table in settings.plugin_tables)
-    for name in (*choice.enabled, *choice.disabled, *configured):
+    configured = [spellings.get(_dashed(table), table) for table in settings.plugin_tables]
+    for_tables = {name: key.table for key, names in settings.row_plugins().items() for name in names}
+    for name in (*choice.enabled, *for_tables, *choice.disabled, *configured):
         if name not in installed:
             near = difflib.get_close_matches(name, installed, n=1)
             remedy = (
@@ -69,8 +73,23 @@ def wanted(settings: Settings, installed: Mapping[str, Installed]) -> list[str]:
             raise UserError(
                 f"plugin {name!r} is not installed: {remedy} Installed: {', '.join(installed) or 'none'}"
             )
-    names = dict.fromkeys((*defaults(), *choice.enabled))
+    names = dict.fromkeys((*defaults(), *choice.enabled, *for_tables))
+    for name in choice.disabled:
+        if table := for_tables.get(name):
+            raise UserError(f'plugin {name} is disabled, but tables."{table}".plugins names it: remove one')
+    for name in set(configured).difference(names, choice.disabled):
+        if _shapes_rows(installed[name]):
+            raise UserError(
+                f"plugin {name} has settings, but would see no rows: "
+                f'add plugins = ["{name}"] under [tables."db.name"], or list it in plugins.disabled'
+            )
     return [name for name in names if name not in choice.disabled]
+
+
+def _shapes_rows(installed: Installed) -> bool:
+    with contextlib.suppress(UserError):  # a plugin that is off may be broken
+        return "before_store" in load(installed)[1]
+    return False
 
 
 def _dashed(name: str) -> str:
@@ -81,13 +100,20 @@ def _dashed(name: str) -> str:
 def prepare(installed: Installed, settings: Settings, files: set[Path]) -> Prepared:
     name = installed.name
     plugin, implementations = load(installed)
+    tables = tuple(sorted({key.table for key, names in settings.row_plugins().items() if name in names}))
+    if tables and "before_store" not in implementations:
+        raise UserError(
+            f'plugin {name} has no before_store hook: remove it from tables."{tables[0]}".plugins'
+        )
     raw: dict[str, Any] = {}
     for table, values in settings.plugin_tables.items():
         if _dashed(table) == _dashed(name):
             raw |= values
     if kind := getattr(plugin, "Settings", None):
         try:
-            return Prepared(name, plugin, implementations, convert(raw, kind, f"plugins.{name}", files))
+            return Prepared(
+                name, plugin, implementations, convert(raw, kind, f"plugins.{name}", files), tables
+            )
         except UserError:
             raise
         except Exception as error:
@@ -97,7 +123,7 @@ def prepare(installed: Installed, settings: Settings, files: set[Path]) -> Prepa
             ) from error
     if raw:
         raise UserError(f"unknown setting plugins.{name}.{next(iter(raw))}: that plugin takes no settings")
-    return Prepared(name, plugin, implementations, None)
+    return Prepared(name, plugin, implementations, None, tables)
 
 
 def load(installed: Installed) -> tuple[Any, dict[str, pluggy.HookImpl]]:

@@ -17,6 +17,7 @@ class PluginHost:
 
     def __init__(self, plugin: Running, services: Services) -> None:
         self.settings = plugin.settings
+        self.tables = plugin.tables
         self.namespace = services.namespace.name
         self.log: FilteringBoundLogger = structlog.get_logger().bind(plugin=plugin.name)
         self._plugin = plugin

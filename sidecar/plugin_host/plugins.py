@@ -62,6 +62,9 @@ class GuardedStore:
 class Plugins:
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.running: dict[str, Running] = {}
+        self.changing: set[str] = set()
+        """The plugins that a reload is starting or stopping. `switched` is set when it has finished."""
+        self.switched = asyncio.Event()
         self._given = given
         self._installed = discovery.discover(given)
         self._broken: dict[str, str] = {}
@@ -82,12 +85,22 @@ class Plugins:
         """The plugins that switching would start, stop or set up again."""
         names = dict.fromkeys((*self.running, *plan.plugins))
         same = {
-            n for n, p in self.running.items() if n in plan.plugins and plan.plugins[n].settings == p.settings
+            name
+            for name, old in self.running.items()
+            if (new := plan.plugins.get(name)) and (new.settings, new.tables) == (old.settings, old.tables)
         }
         return [name for name in names if name not in same]
 
     async def switch(self, plan: PluginPlan, services: Services) -> list[Exception]:
         """Starts and stops plugins to match `plan`. Returns the errors of `setup`, whose plugins stay off."""
+        self.changing, self.switched = set(self.changes(plan)), asyncio.Event()
+        try:
+            return await self._switch(plan, services)
+        finally:
+            self.changing = set()
+            self.switched.set()
+
+    async def _switch(self, plan: PluginPlan, services: Services) -> list[Exception]:
         faults: list[Exception] = []
         self._broken = {}
         # Plugins that are turned off stop first, so that one store can replace another.

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from prometheus_client import Counter, Gauge
 
-from sidecar.model import UserError
-from sidecar.plugin import Host, InsertError, Store
-from sidecar.plugin_host.calls import HookCaller, PluginFailed
+from sidecar.model import LaneKey, UserError
+from sidecar.plugin import BeforeStore, Host, InsertError, Store
+from sidecar.plugin_host.calls import ROW_HOOK, HookCaller, PluginFailed
 from sidecar.plugin_host.discovery import Prepared
 from sidecar.plugin_host.services import Services
 from sidecar.tasks import Tasks, cancel
@@ -26,10 +26,12 @@ class Running:
         self.instance = prepared.instance
         self.hooks = prepared.hooks
         self.settings = prepared.settings
+        self.tables = prepared.tables
         self.store: Store | None = None
         self.closers: list[Callable[[], Awaitable[None]]] = []
         self.caller = HookCaller(self.name, services.metrics, services.timeout)
         self._services = services
+        self._row_callers: dict[LaneKey, HookCaller] = {}
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
         self._singletons = Tasks()
@@ -61,11 +63,17 @@ class Running:
                 await self.caller.call("stop", self._singletons.stop)
             await self._services.resign(self.name)
 
-    async def call(self, hook: str, argument: object) -> Any:
+    async def call(self, hook: str, argument: object, caller: HookCaller | None = None) -> Any:
         implementation = self.hooks[hook]
-        return await self.caller.call(
+        return await (caller or self.caller).call(
             hook, implementation.function, *(argument for _ in implementation.argnames)
         )
+
+    async def before_store(self, key: LaneKey, event: BeforeStore) -> Any:
+        """Each table has threads of its own, so a hook that hangs on one leaves the others theirs."""
+        if key not in self._row_callers:
+            self._row_callers[key] = HookCaller(self.name, self._services.metrics, self._services.timeout)
+        return await self.call(ROW_HOOK, event, self._row_callers[key])
 
     def notify(self, event: InsertError) -> None:
         """Queues the event for `on_insert_error`, or drops it if the plugin is too far behind."""

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
 
-from sidecar.model import Table
+from sidecar.model import LaneKey, Table
 from sidecar.units import Duration, Secret, Size
 
 DEFAULT_TENANT = "default"
@@ -240,9 +240,14 @@ class TableSettings(Struct, frozen=True):
     settings: InsertSettings = {}
     buffer: bool = True
     ignore_unknown: bool = False
+    plugins: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         _check_insert_settings(self.settings)
+        if self.plugins and not self.buffer:
+            raise ValueError("with buffer = false, inserts would bypass the table's plugins: remove one")
+        if len(set(self.plugins)) < len(self.plugins):
+            raise ValueError("plugins names one twice, so it would change each row twice: name it once")
 
 
 class TenantSettings(Struct, frozen=True):
@@ -289,6 +294,15 @@ class Settings(Struct, frozen=True):
         return owner.tables.get(str(table)) or TableSettings(
             self.batch, owner.dead_letters, owner.clickhouse.settings
         )
+
+    def row_plugins(self) -> dict[LaneKey, tuple[str, ...]]:
+        """The tables that have `plugins`, with their names."""
+        return {
+            LaneKey(name, Table.parse(table, "")): own.plugins
+            for name, tenant in self.tenants.items()
+            for table, own in tenant.tables.items()
+            if own.plugins
+        }
 
     def may_write(self, tenant: str, table: Table) -> bool:
         """A tenant has its database and those it lists. Listing none, `default` has all but others'."""

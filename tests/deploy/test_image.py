@@ -17,7 +17,7 @@ from sidecar.plugin_host.discovery import defaults
 from sidecar.testing import eventually
 from tests.deploy.charts import CLAIM, render, settings
 from tests.deploy.pod import Pod
-from tests.tools import ROOT
+from tests.tools import BUNDLED, ROOT
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
 NATS_STAGE, BUILD_STAGE, LAST_STAGE = re.split(r"^FROM ", DOCKERFILE, flags=re.M)[1:]
@@ -111,7 +111,7 @@ async def test_the_install_steps_give_a_working_sidecar_that_takes_extra_plugins
         assert await database.column("events") == [1]
         listed = await pod.exec("sidecar", "plugins", "--json")
         plugins = {plugin["name"]: plugin["enabled"] for plugin in json.loads(listed.stdout)["plugins"]}
-        assert plugins == dict.fromkeys([*defaults(), "extra"], True) | {"dlq-s3": False}
+        assert plugins == {name: name in defaults() for name in (*BUNDLED, "dlq-s3")} | {"extra": True}
 
 
 def test_the_image_runs_the_tested_nats_under_an_init_as_the_charts_user():

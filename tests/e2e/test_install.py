@@ -10,7 +10,7 @@ import pytest
 from sidecar.plugin_host.discovery import defaults
 from sidecar.testing import eventually
 from tests.e2e.process import SidecarProcess
-from tests.tools import ROOT, need
+from tests.tools import BUNDLED, ROOT, need
 
 
 def run(*command, **options):
@@ -49,7 +49,7 @@ def install(source, repository, directory):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 async def test_an_installed_sidecar_does_the_job(source, repository, database, tmp_path):
-    """With its own NATS, its four default plugins and its status page, and nothing from the checkout."""
+    """With its own NATS, its plugins and its status page, and nothing from the checkout."""
     python = await asyncio.to_thread(install, source, repository, tmp_path)
     await database.create("events", "n UInt8")
     clickhouse = {"url": database.url, "database": database.name}
@@ -62,6 +62,7 @@ async def test_an_installed_sidecar_does_the_job(source, repository, database, t
         await eventually(lambda: database.query("SHOW TABLES LIKE 'sidecar_dead_letters'"))
         await eventually(lambda: database.count("sidecar_dead_letters"), 1)
         plugins = (await sidecar.ops("GET", "plugins")).json["plugins"]
-        assert {plugin["name"]: plugin["enabled"] for plugin in plugins} == dict.fromkeys(defaults(), True)
+        assert [plugin["name"] for plugin in plugins if plugin["enabled"]] == sorted(defaults())
+        assert {plugin["name"] for plugin in plugins if plugin["hooks"]} == BUNDLED
         assert (await sidecar.request("GET", sidecar.ops_url)).status == 200
         assert await sidecar.terminate() == 0

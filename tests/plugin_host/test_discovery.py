@@ -13,7 +13,7 @@ from sidecar.plugin import Duration, Secret, hookimpl
 from sidecar.plugin_host.discovery import discover
 from sidecar.plugin_host.plugins import Plugins
 from sidecar.settings import Source
-from tests.tools import ROOT
+from tests.tools import BUNDLED, ROOT
 
 
 class Good:
@@ -149,7 +149,7 @@ def test_the_wheel_carries_each_plugin_under_its_own_entry_point():
             expected[name] = value.replace((ROOT / source).name, target.replace("/", "."))
     assert points["sidecar.plugins"] == expected
     assert points["sidecar.default_plugins"].items() <= expected.items()
-    assert {path.name for path in ROOT.glob("plugins/*/")} - expected.keys() == {"dlq-s3"}
+    assert expected.keys() == BUNDLED
     assert "obstore" not in repr(root["project"])
 
 

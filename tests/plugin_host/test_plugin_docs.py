@@ -18,7 +18,7 @@ from tests.tools import ROOT
 
 REFERENCE = (ROOT / "docs/plugins/hooks.md").read_text()
 SECTIONS = dict(re.findall(r"^### `(.+?)`\n(.*?)(?=^##|\Z)", REFERENCE, re.MULTILINE | re.DOTALL))
-IN_PROSE = {"ClickHouseError", "Duration", "Secret", "Size", "Table", "UserError"}
+IN_PROSE = {"ClickHouseError", "Duration", "RowsRefused", "Secret", "Size", "Table", "UserError"}
 
 
 def signature(function):
@@ -92,5 +92,5 @@ def test_the_tutorial_works_as_written(tmp_path):
         return done.stdout
 
     run("-m", "pip", "install", "--no-build-isolation", "--no-index", ".")
-    (project / "crowd_control.py").unlink()  # only the installed copy can pass
+    (project / "ip_trim.py").unlink()  # only the installed copy can pass
     assert "1 passed" in run("-m", "pytest", f"--basetemp={tmp_path / 'pytest'}")

@@ -1,0 +1,220 @@
+"""A request's rows as dicts for `before_store`, and back into something that can be stored. Pure.
+
+CSV and TSV go back into their own format, because only ClickHouse knows what a cell's text means.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from sidecar.formats import Framed, frame_request, get_format
+from sidecar.formats.delimited import CSV, TSV
+from sidecar.formats.json_rows import JSONCompactEachRow, JSONEachRow
+from sidecar.formats.registry import setting
+from sidecar.model import Column, Shape
+from sidecar.plugin import RowsRefused
+from sidecar.plugin_host.values import from_json, to_json, to_text
+from sidecar.schema.names import Names
+from sidecar.sql import Insert, parse_insert, quote_name, unescape
+
+Row = dict[str, Any]
+
+FORMATS = "JSONEachRow, JSONCompactEachRow, CSV or TSV"
+_SKIP_UNKNOWN = "input_format_skip_unknown_fields"
+_USE_HEADER = "input_format_with_names_use_header"
+_CRLF = "input_format_tsv_crlf_end_of_line"
+_ABSENT = object()
+
+
+class _Cell(str):
+    """A cell's text with its spelling, so that a cell that no plugin changed is stored byte for byte."""
+
+    spelling: str
+    reader: object
+    """The spelling means nothing to another request's writer, should a plugin keep the value."""
+
+
+class _CsvCells:
+    def __init__(self, settings: Mapping[str, str]) -> None:
+        self.delimiter = settings.get("format_csv_delimiter", ",")
+        self._null = settings.get("format_csv_null_representation", r"\N")
+        self._empty_is_default = setting(settings, "input_format_csv_empty_as_default", "1") == "1"
+        mark = re.escape(self.delimiter)
+        self._cell = re.compile(rf'([ \t]*+((?:"[^"]*+")++)?+[^{mark}\n]*+)[{mark}\n]')
+
+    def read(self, record: str) -> list[Any]:
+        return [self._value(cell.strip(" \t\r"), quoted) for cell, quoted in self._cell.findall(record)]
+
+    def write(self, value: Any) -> str:
+        if value is _ABSENT or value is None:
+            return self._null if value is None else ""
+        if isinstance(value, _Cell) and value.reader is self:
+            return value.spelling
+        return '"' + to_text(value).replace('"', '""') + '"'
+
+    def _value(self, spelling: str, quoted: str) -> Any:
+        if not spelling and self._empty_is_default:
+            return _ABSENT
+        if spelling == self._null:
+            return None
+        if quoted and quoted != spelling:
+            raise ValueError("text follows a cell's closing quote")
+        return _cell(self, quoted[1:-1].replace('""', '"') if quoted else spelling, spelling)
+
+
+class _TsvCells:
+    delimiter = "\t"
+    _ESCAPES = str.maketrans({"\\": r"\\", "\t": r"\t", "\n": r"\n", "\r": r"\r"})
+    _CELL = re.compile(r"(?s)((?:[^\\\t\n]++|\\.)*+)[\t\n]")
+
+    def __init__(self, settings: Mapping[str, str]) -> None:
+        self._null = settings.get("format_tsv_null_representation", r"\N")
+        self._crlf = setting(settings, _CRLF, "0") == "1"
+
+    def read(self, record: str) -> list[Any]:
+        if self._crlf and record.endswith("\r\n"):
+            record = record[:-2] + "\n"
+        return [self._value(spelling) for spelling in self._CELL.findall(record)]
+
+    def write(self, value: Any) -> str:
+        if value is _ABSENT or value is None:
+            return self._null
+        if isinstance(value, _Cell) and value.reader is self:
+            return value.spelling
+        # ClickHouse reads an array's own escapes straight from the cell, so they are not escaped again.
+        return to_text(value) if isinstance(value, list | tuple) else to_text(value).translate(self._ESCAPES)
+
+    def _value(self, spelling: str) -> Any:
+        if spelling == self._null:
+            return None
+        if "\\" not in spelling:
+            return _cell(self, spelling, spelling)
+        text = unescape(spelling.encode(errors="surrogateescape"))
+        return _cell(self, text.decode(errors="surrogateescape"), spelling)
+
+
+def _cell(reader: object, text: str, spelling: str) -> _Cell:
+    cell = _Cell(text)
+    cell.spelling, cell.reader = spelling, reader
+    return cell
+
+
+class RowCodec:
+    """Reads one request's rows, and writes what the plugins made of them."""
+
+    def __init__(self, shape: Shape, columns: Sequence[Column]) -> None:
+        """`columns` is empty if the table has never been seen. Raises `RowsRefused` for other formats."""
+        self._shape = shape
+        self._settings = settings = dict(shape.settings)
+        self._format = form = get_format(shape.format, settings)
+        if not isinstance(form, JSONEachRow | JSONCompactEachRow | CSV | TSV):
+            raise RowsRefused(
+                f"they cannot be shown this {shape.format}: send {FORMATS}, with named columns and the "
+                "format's usual settings"
+            )
+        self._cells = (
+            _CsvCells(settings)
+            if isinstance(form, CSV)
+            else _TsvCells(settings)
+            if isinstance(form, TSV)
+            else None
+        )
+        self._listed = _listed_names(shape)
+        self._columns = columns
+        self._known = {column.name for column in columns}
+        self._names = Names([*self._listed, *self._known])
+        self._keys_read: set[str] = set()
+
+    def read(self, framed: Framed) -> list[Row]:
+        """Keys are spelt as the columns that they stand for. Raises `RowsRefused`."""
+        rows: list[Row] = []
+        spellings: dict[tuple[str, ...], tuple[str, ...]] = {}
+        try:
+            positional = None if isinstance(self._format, JSONEachRow) else self._positional_keys()
+            for record in self._format.split(framed.data):
+                row = self._row(record, positional)
+                if (names := spellings.get(keys := tuple(row))) is None:
+                    names = spellings[keys] = self._column_names(keys)
+                rows.append(row if names == keys else dict(zip(names, row.values(), strict=True)))
+        except (ValueError, ArithmeticError, RecursionError) as error:
+            cause = {UnicodeDecodeError: "it is not UTF-8", RecursionError: "it is nested too deeply"}
+            problem = cause.get(type(error)) or (
+                error if isinstance(error, ValueError) else "a number is huge"
+            )
+            raise RowsRefused(f"row {len(rows) + 1} cannot be read ({problem}): correct it") from None
+        self._keys_read = {name for names in spellings.values() for name in names}
+        if self._listed and setting(self._settings, _SKIP_UNKNOWN, "1") == "1":
+            # ClickHouse would skip these. Left in, they would keep a plugin from filling the column.
+            for name in (self._keys_read & self._known).difference(self._listed):
+                self._keys_read.remove(name)
+                for row in rows:
+                    row.pop(name, None)
+        return rows
+
+    def write(self, rows: Sequence[Row]) -> tuple[Shape, Framed]:
+        """Raises TypeError, ValueError or RecursionError for a value that cannot be stored."""
+        keys = list({key: None for row in rows for key in row})
+        added = [key for key in keys if key not in self._keys_read]
+        settings = {name: value for name, value in self._settings.items() if name not in (_USE_HEADER, _CRLF)}
+        if added and self._known and self._keys_read.intersection(keys) <= self._known:
+            settings[_SKIP_UNKNOWN] = "0"  # a plugin's misspelt key must not be skipped in silence
+        if (cells := self._cells) and keys:
+            lines: Iterable[Iterable[Any]] = ([row.get(key, _ABSENT) for key in keys] for row in rows)
+            text = "".join([cells.delimiter.join(map(cells.write, line)) + "\n" for line in (keys, *lines)])
+            name, data = self._format.name[:3] + "WithNames", text.encode(errors="surrogateescape")
+        else:
+            # Half of a surrogate pair goes back as the escape that it came as, and the check names it.
+            name, data = (
+                "JSONEachRow",
+                "".join([to_json(row) + "\n" for row in rows]).encode(errors="backslashreplace"),
+            )
+        name, kept, framed = frame_request(name, settings, data)
+        removed = self._keys_read.difference(keys)
+        listed = dict.fromkeys([*(name for name in self._listed if name not in removed), *added])
+        columns = (
+            f"({', '.join(map(quote_name, listed))})" if self._listed and listed else self._shape.columns
+        )
+        return Shape(name, columns, framed.header, tuple(sorted(kept.items())), self._shape.token), framed
+
+    def _row(self, record: bytes, positional: Sequence[str] | None) -> Row:
+        if positional is None:
+            row: Row = from_json(record.decode())
+            return row
+        values = self._values(record)
+        if len(values) == len(positional) + 1 and values[-1] is _ABSENT:  # CSV may end with a delimiter
+            values.pop()
+        if len(values) != len(positional):
+            raise ValueError(f"it has {len(values)} values for {len(positional)} columns")
+        return {key: value for key, value in zip(positional, values, strict=True) if value is not _ABSENT}
+
+    def _values(self, record: bytes) -> list[Any]:
+        if self._cells:
+            return self._cells.read(record.decode(errors="surrogateescape"))
+        return list(from_json(record.decode()))
+
+    def _positional_keys(self) -> Sequence[str]:
+        if self._shape.header and setting(self._settings, _USE_HEADER, "1") == "1":
+            header = self._values(self._format.split(self._shape.header)[0])
+            if not all(isinstance(name, str) for name in header) or len(set(header)) < len(header):
+                raise RowsRefused("the header must give each column a name of its own")
+            return list(map(str, header))
+        filled = [column.name for column in self._columns if column.default_kind in ("", "DEFAULT")]
+        if not (self._listed or filled):
+            raise RowsRefused("the table's columns are not known now: list them in the statement")
+        return self._listed or filled
+
+    def _column_names(self, keys: tuple[str, ...]) -> tuple[str, ...]:
+        """So that `Email`, which would be stored in the column `email`, cannot slip past a plugin."""
+        names = tuple(found[0] if len(found := self._names.matches(key)) == 1 else key for key in keys)
+        if len(set(names)) < len(names):
+            raise ValueError("it names a column twice")
+        return names
+
+
+def _listed_names(shape: Shape) -> tuple[str, ...]:
+    if not shape.columns:
+        return ()
+    insert = parse_insert(f"INSERT INTO t {shape.columns} FORMAT CSV\n".encode())
+    if not (isinstance(insert, Insert) and insert.names):
+        raise RowsRefused("the column list holds a pattern: name each column, or none")
+    return insert.names
