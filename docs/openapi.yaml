@@ -23,7 +23,7 @@ paths:
       parameters:
         - {name: wait, in: query, schema: {type: boolean}, description: Answer once ClickHouse has the rows}
         - {name: date_order, in: query, schema: {enum: [dmy, mdy]}}
-        - {name: epoch, in: query, schema: {enum: [s, ms, us, ns]}}
+        - {name: epoch, in: query, schema: {enum: [s, ms, us, ns, days]}}
         - {name: truncate_times, in: query, schema: {type: boolean}}
         - {name: decimal, in: query, schema: {enum: [point, comma]}}
         - {name: delimiter, in: query, schema: {enum: [comma, semicolon, tab, pipe]}}

@@ -50,7 +50,7 @@ INVALID_ROWS = 3
 )
 @click.option("--date-order", type=click.Choice(["dmy", "mdy"]), help="How to read 03/04/2026.")
 @click.option(
-    "--epoch", type=click.Choice(["s", "ms", "us", "ns"]), help="The unit of times that are numbers."
+    "--epoch", type=click.Choice(["s", "ms", "us", "ns", "days"]), help="The unit of times that are numbers."
 )
 @click.option(
     "--truncate-times/--no-truncate-times",

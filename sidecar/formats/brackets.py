@@ -142,12 +142,12 @@ class RowScanner:
         return FramingError(f"line {line}: {problem}")
 
 
-def is_too_deep(row: bytes) -> bool:
-    """Whether a well-bracketed row nests deeper than MAX_DEPTH."""
-    if len(row) <= SHORT or row.count(b"{") + row.count(b"[") <= MAX_DEPTH:
+def is_too_deep(row: bytes, limit: int = MAX_DEPTH) -> bool:
+    """Whether well-bracketed JSON nests deeper than the limit."""
+    if len(row) <= 2 * limit or row.count(b"{") + row.count(b"[") <= limit:
         return False
     steps = _STRINGS.sub(b"", row).translate(_STEPS, _NOT_BRACKETS)
-    return max(accumulate(array("b", steps))) > MAX_DEPTH
+    return max(accumulate(array("b", steps))) > limit
 
 
 def too_deep(row: int) -> FramingError:

@@ -11,7 +11,9 @@ from sidecar.formats import get_format
 from sidecar.formats.base import Framed
 from sidecar.formats.brackets import MAX_DEPTH, is_too_deep
 from sidecar.model import Column, Pairs, UserError
+from sidecar.schema.cells import parse_cell
 from sidecar.schema.names import Names
+from sidecar.schema.nested import NestedColumns, UnevenArrays, part_names
 from sidecar.schema.options import Options
 from sidecar.schema.rules import rule_for
 from sidecar.schema.shortcut import Shortcut
@@ -60,9 +62,15 @@ def insert_settings(options: Options) -> Pairs:
         ("date_time_input_format", "best_effort"),
         ("date_time_overflow_behavior", "throw"),
         ("input_format_defaults_for_omitted_fields", "1"),
+        ("input_format_json_ignore_unknown_keys_in_named_tuple", "0"),
+        ("input_format_json_ignore_unnecessary_fields", "0"),  # or a repeated key is reported as unknown
         ("input_format_json_named_tuples_as_objects", "1"),
+        ("input_format_json_read_bools_as_numbers", "0"),
+        ("input_format_json_read_bools_as_strings", "0"),
         ("input_format_null_as_default", "0"),
         ("input_format_skip_unknown_fields", "0"),
+        ("input_format_try_infer_dates", "0"),
+        ("input_format_try_infer_datetimes", "0"),
         ("precise_float_parsing", "1"),
     )
 
@@ -73,6 +81,7 @@ class Checker:
     def __init__(self, columns: Sequence[Column], options: Options, timezone: str = "UTC") -> None:
         self._ignore_unknown = options.ignore_unknown
         self._text = options.text
+        self._delimiter = options.delimiter
         self._names = Names(column.name for column in columns)
         self._unwritable = {
             c.name: _UNWRITABLE[c.default_kind] for c in columns if c.default_kind in _UNWRITABLE
@@ -84,9 +93,16 @@ class Checker:
         self._truncating = {
             c.name: rule_for(c.type, replace(options, truncate_times=True), timezone).convert
             for c in columns
-            if options.truncate_times is None and "DateTime" in c.type
+            if options.truncate_times is None and "Time" in c.type
         }
-        self._count_good = Shortcut(rules).count
+        writable = [column for column in columns if column.name in rules]
+        self._nested = NestedColumns(writable)
+        self._count_good = Shortcut(rules, self._nested.groups).count
+        # ClickHouse fails on a null for Dynamic, but stores one for a key that is left out.
+        self._null_if_absent = {
+            c.name for c in writable if c.type.startswith("Dynamic") and not c.default_kind
+        }
+        self._wholes = {part: c.name for c in writable for part in part_names(c)}
         self._format = get_format("JSONEachRow")
 
     def clean(self, body: bytes) -> Framed | None:
@@ -140,28 +156,41 @@ class Checker:
             if not isinstance(row, tuple):
                 raise Mismatch(row, "a JSON object")
             done: dict[str, str] = {}
-            for key, value in row:
-                name = key if key in self._converters else self._column(key, value)
-                if name is None:
-                    continue
-                key = name
-                if name in done:
-                    raise Mismatch(value, "one value", "the row names this column twice")
-                label, convert = self._converters[name]
+            cut: list[str] = []
+            pending = list(reversed(row))
+            while pending:
+                key, value = pending.pop()
+                if key not in self._converters:
+                    if parent := not self._names.matches(key) and self._nested.parent(key, value):
+                        pending += reversed(self._spread(parent, value))
+                        continue
+                    if (name := self._column(key, value)) is None:
+                        continue
+                    key = name
+                if key in done:
+                    raise Mismatch(value, "one value", "the key is repeated: the row names this column twice")
+                label, convert = self._converters[key]
                 try:
-                    done[name] = label + convert(value)
+                    done[key] = label + convert(value)
                 except TooFine:
-                    if name not in self._truncating:
+                    if key not in self._truncating:
                         raise
-                    done[name] = label + self._truncating[name](value)
-                    truncated.add(name)
+                    done[key] = label + self._truncating[key](value)
+                    cut.append(key)
                 except Mismatch:
+                    if value is None and key in self._null_if_absent:
+                        done[key] = ""
                     # A cell of spaces is text to a String, and empty to any other type.
-                    if not (self._text and isinstance(value, str) and value.isspace()):
+                    elif not (self._text and isinstance(value, str) and value.isspace()):
                         raise
             if row and not done:
                 raise Mismatch(row[-1][1], "a column of the table", "no value of this row belongs to one")
-            return f"{{{','.join(done.values())}}}\n".encode()
+            text = f"{{{','.join(filter(None, done.values()))}}}\n"
+            self._nested.check_lengths(text)
+            truncated.update(cut)
+            return text.encode()
+        except UnevenArrays as uneven:
+            return _reject(index, record, uneven.column, uneven)
         except Mismatch as mismatch:
             return _reject(index, record, key, mismatch)
         except UnicodeEncodeError as error:
@@ -176,6 +205,11 @@ class Checker:
         except RecursionError:
             return _unreadable(index, record, "less nesting", "send the deep part as a string")
 
+    def _spread(self, parent: str, value: Value) -> list[tuple[str, Value]]:
+        if self._text and isinstance(value, str):
+            value = parse_cell(value, self._delimiter)
+        return list(self._nested.spread(parent, value))
+
     def _column(self, key: str, value: Value) -> str | None:
         """The writable column that a key means, or None if the key is to be left out."""
         match self._names.matches(key):
@@ -183,6 +217,10 @@ class Checker:
                 raise Mismatch(value, "no value", self._unwritable[name])
             case [name]:
                 return name
+            case [] if whole := self._wholes.get(key):
+                raise Mismatch(
+                    value, "a whole column", f"this is a part of {quote(whole)}, so send it in there"
+                )
             case [] if self._ignore_unknown:
                 return None
             case []:

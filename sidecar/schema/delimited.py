@@ -123,6 +123,10 @@ class Sheet:
         if cell == _NULL and self._backslash != "text":
             return "null"
         if self.delimiter == "\t" and self._backslash == "escape":
+            if "\\'" in cell and re.match(r"[\[({][^\\]*'", cell):
+                return quote(
+                    cell
+                )  # An array as ClickHouse writes it. Unescaped, its strings would end early.
             try:
                 return quote(unescape(cell.encode()).decode())
             except ValueError:

@@ -1,6 +1,7 @@
 """Integers, decimals and floats, in the ways that people and programs write them."""
 
 import math
+import operator
 import re
 import struct
 from decimal import Decimal
@@ -15,6 +16,12 @@ from sidecar.schema.values import Mismatch, Number, Rule, Value
 _PLAIN = r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]{1,6})?"
 _NOT_FINITE = {"nan": "nan", "inf": "inf", "infinity": "inf", "-inf": "-inf", "-infinity": "-inf"}
 _SPACES = " \u00a0\u202f\u2009'\u2019"
+# How each is packed, up to where it holds every whole number, and a bound just below its largest value.
+_FLOATS = {
+    "BFloat16": ("<f", 2**8, 3.38e38),
+    "Float32": ("<f", 2**24, 3.4e38),
+    "Float64": ("<d", 2**53, 1.79e308),
+}
 _FLAGS = {"true": 1, "false": 0}
 
 
@@ -64,10 +71,10 @@ def _point_is_sure(options: Options) -> bool:
     return options.decimal == "." if options.decimal else options.delimiter != ";"
 
 
-def integer(name: str, bits: int, options: Options) -> Rule:
-    low, high = (0, 2**bits - 1) if name[0] == "U" else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+def integer(name: str, low: int, high: int, options: Options) -> Rule:
+    is_short = high < 2**64
     expected = (
-        f"a whole number from {low} to {high} ({name})" if bits <= 64 else f"a whole number that fits {name}"
+        f"a whole number from {low} to {high} ({name})" if is_short else f"a whole number that fits {name}"
     )
     read = _NumberReader(options, expected, whole=True)
     digits = f"{'-?' if low else ''}(?:{_up_to(high)})|0"
@@ -121,12 +128,14 @@ def decimal(precision: int, scale: int, options: Options) -> Rule:
     return Rule(convert, pattern=f'{digits}|"{digits}"' if _point_is_sure(options) else digits)
 
 
-def floating(bits: int, options: Options) -> Rule:
-    expected = f"a number that fits Float{bits}"
+def floating(name: str, options: Options) -> Rule:
+    expected = f"a number that fits {name}"
     read = _NumberReader(options, expected)
+    layout, exact, largest = _FLOATS[name]
+    survives = operator.eq if name == "BFloat16" else _survives
+    digits = min(len(str(exact)) - 1, 7)
     fraction = r"(?:\.[0-9]+)?" if _point_is_sure(options) else ""
-    is_good = re.compile(f"-?(?:0|[1-9][0-9]{{0,6}}){fraction}").fullmatch
-    layout, exact, largest = ("<f", 2**24, 3.4e38) if bits == 32 else ("<d", 2**53, 1.79e308)
+    is_good = re.compile(f"-?(?:0|[1-9][0-9]{{0,{digits - 1}}}){fraction}").fullmatch
 
     def convert(value: Value) -> str:
         if isinstance(value, str) and is_good(value):
@@ -135,19 +144,21 @@ def floating(bits: int, options: Options) -> Rule:
             return f'"{word}"'
         number = read(value)
         try:
-            (stored,) = struct.unpack(layout, struct.pack(layout, near := float(number)))
+            packed = struct.pack(layout, near := float(number))
         except OverflowError:
             raise Mismatch(value, expected) from None
+        # ClickHouse makes a BFloat16 by dropping the lower half of a Float32.
+        (stored,) = struct.unpack(layout, b"\0\0" + packed[2:] if name == "BFloat16" else packed)
         if math.isinf(stored):
             raise Mismatch(value, expected)
         # A fraction is expected to be rounded. A whole number is more likely an id or a count.
         is_whole = number.as_tuple().exponent == 0 and "e" not in str(value).lower()
-        if abs(near) >= exact and is_whole and not _survives(number, stored):
+        if abs(near) >= exact and is_whole and not survives(number, stored):
             raise Mismatch(value, expected, f"it would be stored as {stored:.0f}, so use a wider type")
         return value if isinstance(value, Number) else repr(near)
 
     annotation = Annotated[int, Meta(ge=-exact, le=exact)] | Annotated[float, Meta(ge=-largest, le=largest)]
-    return Rule(convert, annotation, r"-?[0-9]{1,7}|-?[0-9]{1,30}\.[0-9]+")
+    return Rule(convert, annotation, rf"-?[0-9]{{1,{digits}}}|-?[0-9]{{1,30}}\.[0-9]+")
 
 
 def _survives(number: Decimal, stored: float) -> bool:

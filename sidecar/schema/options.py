@@ -13,7 +13,7 @@ _CHOICES: Mapping[str, Mapping[str, object]] = {
     "ignore_unknown": _FLAG,
     "truncate_times": _FLAG,
     "date_order": {"dmy": "dmy", "mdy": "mdy"},
-    "epoch": {"s": "s", "ms": "ms", "us": "us", "ns": "ns"},
+    "epoch": {"s": "s", "ms": "ms", "us": "us", "ns": "ns", "days": "days"},
     "decimal": {"point": ".", "comma": ",", ".": ".", ",": ","},
     "delimiter": {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|"}
     | {mark: mark for mark in ",;\t|"},
@@ -31,7 +31,7 @@ class Options(Struct, frozen=True, kw_only=True, cache_hash=True):
     date_order: str = ""
     """`dmy` or `mdy`: how to read 03/04/2026."""
     epoch: str = ""
-    """`s`, `ms`, `us` or `ns`: the unit of a time that is a number."""
+    """`s`, `ms`, `us`, `ns` or `days`: the unit of a time that is a number."""
     decimal: str = ""
     """`.` or `,`: the decimal mark of numbers that come as text."""
     delimiter: str = ""

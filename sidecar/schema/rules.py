@@ -1,18 +1,18 @@
-"""The rule of each ClickHouse type. Numbers and times have files of their own."""
+"""Finds the rule of each ClickHouse type. The rules of text, booleans, enums and addresses are here too."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address
-from types import GenericAlias
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 from uuid import UUID
 
-from sidecar.schema import columns, numbers, times
-from sidecar.schema.names import Names
+from sidecar.schema import columns, containers, numbers, times, untyped, variants
+from sidecar.schema.cells import parse_cell
 from sidecar.schema.options import Options
-from sidecar.schema.values import Mismatch, Number, Rule, Value, dump, load, quote, shorten
-from sidecar.sql import split_call, split_label, unquote
+from sidecar.schema.types import element_types, family_of, integer_range
+from sidecar.schema.values import Mismatch, Number, Rule, Value, dump, quote, shorten
+from sidecar.sql import split_label, unquote
 
 _ASCII_STRING = r'"(?:[ !#-\[\]-~]|\\[^u])*"'
 _UUID = re.compile(r"(?ai)[0-9a-f]{8}(-?)(?:[0-9a-f]{4}\1){3}[0-9a-f]{12}")
@@ -29,60 +29,127 @@ _BOOLS = dict.fromkeys(["true", "t", "yes", "y", "1", "1.0"], "true") | dict.fro
 
 
 def rule_for(type_name: str, options: Options, timezone: str) -> Rule:
-    """The rule of a type. One that is not known here leaves the verdict to ClickHouse."""
-    try:
-        return _known_rule(type_name, options, timezone) or Rule(dump)
-    except ValueError:  # Such as an enum whose names are not UTF-8.
-        return Rule(dump)
+    """The rule of a column's type. A type that is newer than this code leaves the verdict to ClickHouse."""
+    return _Place(options, timezone, is_cell=options.text).rule(type_name)
 
 
-def _known_rule(type_name: str, options: Options, timezone: str) -> Rule | None:
-    def inner(argument: str) -> Rule:
-        return rule_for(argument, options, timezone)
+class _Place(NamedTuple):
+    """Where a value stands, which decides how it is spelt and how ClickHouse parses it."""
 
-    match split_call(type_name):
-        case name, [] if sized := re.fullmatch(r"U?Int(8|16|32|64|128|256)", name):
-            return numbers.integer(name, int(sized[1]), options)
-        case "Float32" | "Float64" as name, []:
-            return numbers.floating(int(name[-2:]), options)
-        case "Decimal", [precision, scale]:
-            return numbers.decimal(int(precision), int(scale), options)
-        case "Date" | "Date32" as name, []:
-            return times.day(name, options)
-        case "DateTime", zone:
-            return times.moment(None, unquote(zone[0]) if zone else timezone, options)
-        case "DateTime64", [scale, *zone]:
-            return times.moment(int(scale), unquote(zone[0]) if zone else timezone, options)
-        case "String", []:
-            return Rule(_string, str, _ASCII_STRING)
-        case "FixedString", [size]:
-            return _fixed_string(int(size))
-        case "Bool", []:
-            return Rule(_bool, bool, "true|false")
-        case "UUID", []:
-            dashed = "-".join(f"[0-9a-fA-F]{{{n}}}" for n in (8, 4, 4, 4, 12))
-            return Rule(_uuid, UUID, f'"(?:{dashed}|[0-9a-fA-F]{{32}})"', columns.dashed_uuids)
-        case "IPv4", []:
-            return Rule(_ipv4, pattern=f'"{_IPV4}"')
-        case "IPv6", []:
-            return Rule(_ipv6, pattern=f'"(?:{_IPV6})"')
-        case "Enum8" | "Enum16", members:
-            return _enum({number: name or "" for name, number in map(split_label, members)})
-        case ("LowCardinality", [wrapped]) | ("SimpleAggregateFunction", [_, wrapped]):
-            return inner(wrapped)
-        case "Nullable", [wrapped]:
-            return _nullable(inner(wrapped))
-        case "Array", [item]:
-            return _from_cell(_array(inner(item)), options)
-        case "Map", [key, item]:
-            return _from_cell(_map(inner(key), inner(item)), options)
-        case "Tuple", elements:
-            parts = [split_label(element) for element in elements]
-            names = [name for name, _ in parts if name is not None]
-            return _from_cell(_tuple(names, [inner(part) for _, part in parts]), options)
-        case "JSON", _:
-            return _from_cell(Rule(dump), options)
-    return None
+    options: Options
+    timezone: str
+    is_cell: bool = False
+    """Whether it is a whole cell of CSV or TSV."""
+    in_json: bool = False
+    """Whether it is under a typed path of a JSON column."""
+    in_variant: bool = False
+    is_part: bool = False
+    """Whether an array, map or tuple holds it, rather than a column or a Variant."""
+
+    def rule(self, type_name: str) -> Rule:
+        try:
+            family, arguments = family_of(type_name, keep_nullable=True)
+            if rule := self._replace(is_cell=False, is_part=True)._container(family, arguments):
+                return _from_cell(rule, self.options.delimiter) if self.is_cell else rule
+            return self._scalar(family, arguments) or Rule(dump)
+        except ValueError:  # Such as an enum whose names are not UTF-8.
+            return Rule(dump)
+
+    def _container(self, family: str, arguments: Sequence[str]) -> Rule | None:
+        match family, arguments:
+            case "Array", [item]:
+                return containers.array(self.rule(item))
+            case "QBit", [item, length, *_]:
+                return containers.vector(self.rule(item), int(length))
+            case "Map", [key, item]:
+                return containers.mapping(self._key(key), self.rule(item))
+            case "Tuple", _:
+                parts = [split_label(element) for element in arguments]
+                names = [name for name, _ in parts if name is not None]
+                required = [name for name, part in parts if name is not None and _lacks_default(part)]
+                return containers.record(names, [self.rule(part) for _, part in parts], required)
+            case "JSON" | "Object", _:
+                return self._replace(in_json=True)._json(arguments if family == "JSON" else ())
+        return None
+
+    def _key(self, type_name: str) -> Rule:
+        """A key always stands in quotes, and from there ClickHouse cannot read every type."""
+        family, _ = family_of(type_name)
+        if family in ("Bool", "Array", "Tuple", "Map", "JSON", "QBit", "Variant"):
+            remedy = f"ClickHouse cannot read a Map with {family} keys from JSON, so send it to / as Values"
+            return _refusing("no entry", remedy)
+        return self.rule("String" if family == "Dynamic" else type_name)
+
+    def _json(self, arguments: Sequence[str]) -> Rule:
+        typed, skipped = {}, []
+        for argument in arguments:
+            name, rest = split_label(argument)
+            if argument.startswith("SKIP "):
+                skipped += [] if rest.startswith("REGEXP '") else [unquote(rest)]
+            elif name is not None and not rest.isdigit():  # not a limit, such as max_dynamic_paths=8
+                typed[name] = self.rule(rest)
+        few_types = any(argument.startswith("max_dynamic_types=") for argument in arguments)
+        return untyped.json_object(typed, skipped, few_types=few_types)
+
+    def _scalar(self, family: str, arguments: Sequence[str]) -> Rule | None:
+        options = self.options
+        match family, arguments:
+            case _ if bounds := integer_range(family):
+                rule = numbers.integer(family, *bounds, options)
+                return _in_quotes(rule) if self.in_json and bounds[1] >= 2**64 else rule
+            case "Float32" | "Float64" | "BFloat16", []:
+                return numbers.floating(family, options)
+            case "Decimal", _ if self.in_variant and self.is_part and not self.in_json:
+                return _refusing(
+                    "no value", "ClickHouse cannot read a Decimal this deep in a Variant from JSON"
+                )
+            case "Decimal", [precision, scale]:
+                rule = numbers.decimal(int(precision), int(scale), options)
+                return _in_quotes(rule) if self.in_json else rule
+            case "Date" | "Date32", []:
+                return times.day(family, options)
+            case "DateTime", zone:
+                return times.moment(None, unquote(zone[0]) if zone else self.timezone, options)
+            case "DateTime64", [scale, *zone]:
+                return times.moment(int(scale), unquote(zone[0]) if zone else self.timezone, options)
+            case "Time" | "Time64", _:
+                return times.clock(int(arguments[0]) if family == "Time64" else None, options)
+            case "String", []:
+                return Rule(_string, str, _ASCII_STRING)
+            case "FixedString", [size]:
+                return _fixed_string(int(size))
+            case "Bool", []:
+                return Rule(_bool, bool, "true|false")
+            case "UUID", []:
+                dashed = "-".join(f"[0-9a-fA-F]{{{n}}}" for n in (8, 4, 4, 4, 12))
+                return Rule(_uuid, UUID, f'"(?:{dashed}|[0-9a-fA-F]{{32}})"', columns.dashed_uuids)
+            case "IPv4", []:
+                return Rule(_ipv4, pattern=f'"{_IPV4}"')
+            case "IPv6", []:
+                return Rule(_ipv6, pattern=f'"(?:{_IPV6})"')
+            case "Enum8" | "Enum16", members:
+                return _enum({number: name or "" for name, number in map(split_label, members)})
+            case "Nullable", [inner]:
+                return containers.nullable(self.rule(inner))
+            case "Variant", members:
+                place = self._replace(is_cell=False, in_variant=True, is_part=False)
+                rules = [place.rule(member) for member in members]
+                delimiter = options.delimiter if self.is_cell else None
+                return variants.variant(members, rules, in_json=self.in_json, delimiter=delimiter)
+            case "Dynamic", _:
+                return Rule(untyped.json_value) if self.in_json else untyped.dynamic()
+            case "AggregateFunction", _:
+                remedy = "send it to / as RowBinary or Native, or fill it from a materialized view"
+                return _refusing("no value", f"an aggregate function's state is binary, so {remedy}")
+        return None
+
+
+def _lacks_default(type_name: str) -> bool:
+    """ClickHouse fills a tuple's missing Enum with 0, even where no name has that number."""
+    family, arguments = family_of(type_name, keep_nullable=True)
+    if family == "Tuple":
+        return any(map(_lacks_default, element_types(arguments)))
+    return family.startswith("Enum") and all(split_label(member)[1] != "0" for member in arguments)
 
 
 def _string(value: Value) -> str:
@@ -125,7 +192,8 @@ def _ipv6(value: Value) -> str:
     # ClickHouse has no room for a %scope.
     if isinstance(value, str) and "%" not in value:
         with suppress(ValueError):
-            return f'"{IPv6Address(("" if ":" in value else "::ffff:") + value.strip())}"'
+            text = value.strip()
+            return f'"{IPv6Address(text if ":" in text else f"::ffff:{IPv4Address(text)}")}"'
     raise Mismatch(value, "an IP address such as 2001:db8::1")
 
 
@@ -145,101 +213,20 @@ def _enum(by_number: dict[str, str]) -> Rule:
     return Rule(convert, Literal.__getitem__(tuple(names)), pattern)
 
 
-def _nullable(rule: Rule) -> Rule:
+def _from_cell(rule: Rule, delimiter: str) -> Rule:
     def convert(value: Value) -> str:
-        if value is None:
-            return "null"
-        try:
-            return rule.convert(value)
-        except Mismatch:
-            if value in ("NULL", "null"):
-                return "null"
-            raise
+        return rule.convert(parse_cell(value, delimiter) if isinstance(value, str) else value)
 
-    annotation = rule.annotation and rule.annotation | None
-    return Rule(convert, annotation, rule.pattern and f"{rule.pattern}|null")
+    return Rule(convert)
 
 
-def _from_cell(rule: Rule, options: Options) -> Rule:
-    """In CSV and TSV, a value with parts is JSON inside a cell."""
+def _in_quotes(rule: Rule) -> Rule:
+    """Inside a JSON column, ClickHouse reads a bare number through 64 bits and would lose digits."""
+    return Rule(lambda value: quote(rule.convert(value)), pattern=rule.pattern and f'(?=")(?:{rule.pattern})')
 
+
+def _refusing(expected: str, remedy: str) -> Rule:
     def convert(value: Value) -> str:
-        if isinstance(value, str):
-            try:
-                value = load(value)
-            except ValueError:
-                raise Mismatch(value, "JSON in the cell", 'write it like ["a","b"] or {"a":1}') from None
-        return rule.convert(value)
+        raise Mismatch(value, expected, remedy)
 
-    return Rule(convert) if options.text else rule
-
-
-def _part(convert: Callable[[Value], str], value: Value, place: int | str) -> str:
-    try:
-        return convert(value)
-    except Mismatch as mismatch:
-        raise mismatch.under(f"[{place if isinstance(place, int) else shorten(quote(place))}]") from None
-
-
-def _generic(container: type, *rules: Rule) -> Any:
-    annotations = tuple(rule.annotation for rule in rules)
-    return None if None in annotations else GenericAlias(container, annotations)
-
-
-def _repeated(opening: str, item: str, closing: str) -> str:
-    # Atomic, so that a bad item does not make the search retry the items before it.
-    return rf"{opening}(?>\s*(?:{item})\s*(?:,|(?={closing})))*\s*{closing}"
-
-
-def _array(item: Rule) -> Rule:
-    def convert(value: Value) -> str:
-        if not isinstance(value, list):
-            raise Mismatch(value, "an array")
-        return f"[{','.join([_part(item.convert, part, n) for n, part in enumerate(value, 1)])}]"
-
-    return Rule(convert, _generic(list, item), item.pattern and _repeated(r"\[", item.pattern, r"\]"))
-
-
-def _map(key: Rule, item: Rule) -> Rule:
-    def entry(name: str, part: Value) -> str:
-        text = _part(key.convert, name, name)
-        if key.annotation is bool:
-            raise Mismatch(name, "no entry", "ClickHouse cannot read a Map with Bool keys from JSON")
-        return (text if text[0] == '"' else quote(text)) + ":" + _part(item.convert, part, name)
-
-    def convert(value: Value) -> str:
-        if not isinstance(value, tuple):
-            raise Mismatch(value, "an object")
-        return f"{{{','.join([entry(name, part) for name, part in value])}}}"
-
-    pattern = key.pattern and item.pattern and rf"(?:{key.pattern})\s*:\s*(?:{item.pattern})"
-    annotation = _generic(dict, key, item) if key.annotation is str else None
-    return Rule(convert, annotation, pattern and _repeated(r"\{", pattern, r"\}"))
-
-
-def _tuple(names: Sequence[str], rules: Sequence[Rule]) -> Rule:
-    """ClickHouse wants a tuple with names as an object, and one without as an array."""
-    by_name, lookup = dict(zip(names, rules, strict=False)), Names(names)
-    expected = f"an object with the keys {', '.join(names)}" if names else f"an array of {len(rules)} values"
-
-    def convert(value: Value) -> str:
-        if isinstance(value, list) and len(value) == len(rules):
-            if not names:
-                parts = enumerate(zip(rules, value, strict=True), 1)
-                return f"[{','.join([_part(rule.convert, part, n) for n, (rule, part) in parts])}]"
-            value = tuple(zip(names, value, strict=True))
-        if not (names and isinstance(value, tuple)):
-            raise Mismatch(value, expected)
-        done: dict[str, str] = {}
-        for key, part in value:
-            found = lookup.matches(key)
-            if len(found) != 1 or found[0] in done:
-                raise Mismatch(value, expected, f"the key {shorten(quote(key))} is unknown or repeated")
-            done[found[0]] = f"{quote(found[0])}:{_part(by_name[found[0]].convert, part, key)}"
-        return f"{{{','.join(done.values())}}}"
-
-    labels = [rf"{re.escape(quote(name))}\s*:\s*" for name in names] or [""] * len(rules)
-    inside = ",".join(rf"\s*{label}(?:{rule.pattern})\s*" for label, rule in zip(labels, rules, strict=True))
-    pattern = rf"(?>\{{{inside}\}})" if names else rf"(?>\[{inside}\])"
-    annotation = _generic(tuple, *rules) if rules and not names else None
-    return Rule(convert, annotation, pattern if all(rule.pattern for rule in rules) else None)
+    return Rule(convert)

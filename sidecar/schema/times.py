@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 
 from sidecar.schema import columns
 from sidecar.schema.options import Options
-from sidecar.schema.values import Mismatch, Rule, TooFine, Value, quote
+from sidecar.schema.values import Mismatch, Number, Rule, TooFine, Value, quote
 
 _DAY = (
     r"(?P<year>\d{4})(?P<dash>[-/.])(?P<month>\d\d?)(?P=dash)(?P<day>\d\d?)"
@@ -24,6 +24,14 @@ _EPOCH = r"(?a)(-?)(\d{1,20})(?:\.(\d{1,30}))?"
 _START = datetime(1970, 1, 1, tzinfo=UTC)
 _MONTHS = "january february march april may june july august september october november december"
 _NAME_THE_UNIT = "write it as ISO 8601 or, if it counts from 1970, give its unit with epoch=s, ms, us or ns"
+_TOO_FINE = "digits of its second would be lost, which truncate_times=true allows"
+_NAME_THE_DAYS = (
+    "it looks like a day number: add epoch=days if it counts days from 1970, but a spreadsheet counts from "
+    "1900, so format such a cell as a date"
+)
+_DAY_DIGITS = 6
+"""A number of up to this many digits may count days."""
+_DURATION = r"(?ai)(-?)(\d{1,3}):([0-5]\d)(?::([0-5]\d)(?:[.,](\d{1,30}))?)?(?:\s?([ap])m)?"
 _UNIT_DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 _UNIT_BY_LENGTH = {9: "s", 10: "s", 12: "ms", 13: "ms", 15: "us", 16: "us", 18: "ns", 19: "ns"}
 
@@ -33,14 +41,16 @@ _LEAP_DAY = "20(?:[02468][048]|[13579][26])-02-29"
 
 
 class _Unreadable(Exception):
-    """Carries the remedy."""
+    """A time with two readings. The message is the remedy."""
 
 
 class _TimeReader:
     """Reads a time as whole seconds, with a zone if it had one, and the digits of its fraction."""
 
-    def __init__(self, options: Options, expected: str) -> None:
+    def __init__(self, options: Options, expected: str, *, is_date: bool = False) -> None:
         self._options = options
+        self._unit = _unit(options)
+        self._is_date = is_date
         self._expected = expected
         self._stamp = re.compile(_STAMP).fullmatch
         self._epoch = re.compile(_EPOCH).fullmatch
@@ -51,7 +61,7 @@ class _TimeReader:
             text = value.strip().replace("\u202f", " ").replace("\u00a0", " ")
             try:
                 epoch, stamp = self._epoch(text), None
-                if not epoch or (len(text) == 8 and not self._options.epoch):
+                if not epoch or (len(text) == 8 and not self._unit):
                     stamp = self._stamp(text)
                 if stamp:
                     return self._from_stamp(stamp), (stamp["fraction"] or "").rstrip("0")
@@ -64,9 +74,15 @@ class _TimeReader:
         raise Mismatch(value, self._expected, "" if value is None else remedy)
 
     def _from_epoch(self, sign: str, whole: str, fraction: str) -> tuple[datetime, str]:
-        unit = self._options.epoch or ("s" if whole == "0" else _UNIT_BY_LENGTH.get(len(whole)))
+        if len(whole) <= _DAY_DIGITS and (whole + fraction).strip("0"):
+            if self._options.epoch == "days" and not fraction.strip("0"):
+                return datetime(1970, 1, 1) + timedelta(days=int(sign + whole)), ""
+            # So few seconds would make nearly every day number the date 1970-01-01.
+            if self._is_date or not self._unit:
+                raise _Unreadable(_NAME_THE_DAYS)
+        unit = self._unit or ("s" if whole == "0" else _UNIT_BY_LENGTH.get(len(whole)))
         # Twelve digits that begin with a century are more likely 202612312359 than a time in 1976.
-        if not unit or (not self._options.epoch and len(whole) == 12 and whole[:2] in ("19", "20")):
+        if not unit or (not self._unit and len(whole) == 12 and whole[:2] in ("19", "20")):
             raise _Unreadable(_NAME_THE_UNIT)
         places = _UNIT_DIGITS[unit] + len(fraction)
         seconds, rest = divmod(int(sign + whole + fraction), 10**places)
@@ -116,7 +132,7 @@ def _zone(stamp: re.Match[str]) -> tzinfo | None:
 def day(name: str, options: Options) -> Rule:
     low, high = ("1970-01-01", "2149-06-06") if name == "Date" else ("1900-01-01", "2299-12-31")
     expected = f"a date from {low} to {high} ({name})"
-    read = _TimeReader(options, expected)
+    read = _TimeReader(options, expected, is_date=True)
 
     years = f"(?:20[0-9]|19[{low[2]}-9])[0-9]"
     pattern = f'"(?:{years}-(?:{_MONTH_DAY})|{_LEAP_DAY})"'
@@ -148,8 +164,7 @@ def moment(scale: int | None, zone_name: str, options: Options) -> Rule:
     def convert(value: Value) -> str:
         moment, fraction = read(value)
         if len(fraction) > places and not options.truncate_times:
-            remedy = "digits of its second would be lost, which truncate_times=true allows"
-            raise TooFine(value, expected, remedy)
+            raise TooFine(value, expected, _TOO_FINE)
         fraction = "." + fraction[:places].ljust(places, "0") if fraction and places else ""
         if fraction and (moment if moment.tzinfo else moment.replace(tzinfo=zone)) < _START:
             remedy = "ClickHouse 24.8 misreads a fraction of a second before 1970, so send whole seconds"
@@ -170,8 +185,57 @@ def moment(scale: int | None, zone_name: str, options: Options) -> Rule:
     return _rule(convert, pattern)._replace(proof=proof)
 
 
+def clock(scale: int | None, options: Options) -> Rule:
+    """The rule of Time64(scale), or of Time if there is no scale."""
+    name, places = "Time" if scale is None else f"Time64({scale})", scale or 0
+    expected = f"a time from -999:59:59 to 999:59:59 ({name})"
+
+    def convert(value: Value) -> str:
+        unit = _unit(options) or (
+            "s" if scale is None and isinstance(value, Number) and "." not in value else ""
+        )
+        sign, seconds, fraction = _read_duration(value, unit, expected)
+        if seconds >= 1000 * 3600:
+            raise Mismatch(value, expected)
+        if len(fraction := fraction.rstrip("0")) > places and not options.truncate_times:
+            raise TooFine(value, expected, _TOO_FINE)
+        fraction = "." + fraction[:places] if fraction and places else ""
+        return f'"{sign}{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{fraction}"'
+
+    fraction = rf"(?:\.[0-9]{{1,{scale}}}|)" if scale else ""
+    return _rule(convert, f'"[0-9][0-9]:[0-5][0-9]:[0-5][0-9]{fraction}"')
+
+
+def _read_duration(value: Value, unit: str, expected: str) -> tuple[str, int, str]:
+    """The sign, the whole seconds and the digits of the fraction."""
+    text = value.strip().replace("\u202f", " ") if isinstance(value, str) else ""
+    if number := re.fullmatch(_EPOCH, text):
+        sign, whole, fraction = number.groups("")
+        if not unit:
+            raise Mismatch(
+                value, expected, "write it like 23:59:00, or give its unit with epoch=s, ms, us or ns"
+            )
+        places = _UNIT_DIGITS[unit] + len(fraction)
+        count, rest = divmod(int(whole + fraction), 10**places)
+        return sign, count, str(rest).zfill(places)
+    if found := re.fullmatch(_DURATION, text):
+        sign, hours, minutes, seconds, fraction, half = found.groups("")
+        # 10:30 alone is hours and minutes to most people, but minutes and seconds to ClickHouse.
+        if 1 <= int(hours) <= 12 and not sign if half else seconds:
+            hour = int(hours) % 12 + 12 * (half in "pP") if half else int(hours)
+            return sign, hour * 3600 + int(minutes) * 60 + int(seconds or 0), fraction
+    raise Mismatch(
+        value, expected, "" if value is None else "write hours, minutes and seconds, like 23:59:00"
+    )
+
+
+def _unit(options: Options) -> str:
+    """The chosen unit of numbers that do not count days, if any."""
+    return options.epoch if options.epoch in _UNIT_DIGITS else ""
+
+
 def _rule(convert: Callable[[Value], str], pattern: str) -> Rule:
-    """Spares `convert` the times that are good as they stand, in rows rewritten for another reason."""
+    """Skips `convert` for a time that matches the pattern, in a row that is rewritten for another reason."""
     is_good = re.compile(pattern).fullmatch
 
     def unless_good(value: Value) -> str:
@@ -193,7 +257,7 @@ def _pattern(scale: int | None, zone: tzinfo, options: Options) -> str:
     stamp = (
         f'"(?:20[0-9][0-9]-(?:{_MONTH_DAY})|{_LEAP_DAY})[ T]{hour}:[0-5][0-9]:[0-5][0-9]{fraction}{offset}"'
     )
-    return stamp + "|[1-3][0-9]{9}" if scale is None and options.epoch in ("", "s") else stamp
+    return stamp + "|[1-3][0-9]{9}" if scale is None and _unit(options) in ("", "s") else stamp
 
 
 def _find_zone(name: str) -> tzinfo:

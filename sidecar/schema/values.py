@@ -21,7 +21,7 @@ Value: TypeAlias = "bool | str | list[Value] | tuple[tuple[str, Value], ...] | N
 
 
 class Mismatch(Exception):
-    """A value that its column cannot hold as it is. Whoever catches it on the way up says where it was."""
+    """A value that its column cannot hold as it is. Each container around it adds a step to `path`."""
 
     def __init__(self, value: Value, expected: str, remedy: str = "") -> None:
         self.value = value
@@ -29,8 +29,9 @@ class Mismatch(Exception):
         self.remedy = remedy
         self.path = ""
 
-    def under(self, step: str) -> "Mismatch":
-        self.path = step + self.path
+    def under(self, place: int | str) -> "Mismatch":
+        """Puts an index or a key before the path."""
+        self.path = f"[{place if isinstance(place, int) else shorten(quote(place))}]{self.path}"
         return self
 
 
@@ -41,8 +42,8 @@ class TooFine(Mismatch):
 class Rule(NamedTuple):
     """What a type accepts.
 
-    `convert` is the judge. `annotation` and `pattern` are shortcuts: they may turn down a good value, but
-    what they let pass must be something that `convert` accepts and ClickHouse reads rightly as it stands.
+    `convert` decides. The other fields are shortcuts: they may turn down a good value, but what they
+    let pass must be something that `convert` accepts and ClickHouse reads rightly as it stands.
     """
 
     convert: Callable[[Value], str]
@@ -52,7 +53,7 @@ class Rule(NamedTuple):
     pattern: str | None = None
     """A regular expression over the value's JSON, which is known to be well formed."""
     proof: Proof | None = None
-    """Shows, sooner than `pattern` or `annotation` would, that many values all match `pattern`."""
+    """Checks a whole column at once: faster than `pattern` for many values, or in place of a pattern."""
 
 
 load: Callable[[str], Value] = json.JSONDecoder(

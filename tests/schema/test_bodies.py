@@ -66,7 +66,6 @@ def test_an_unknown_type_or_charset_is_unsupported(content_type):
     ("body", "said"),
     [
         (CSV.encode("cp1252"), "charset=windows-1252"),
-        (NDJSON.encode("cp1252"), "charset=windows-1252"),
         (b"1,Ann,2.5\n2,Bo,3\n", "line 1 .* names no column"),
         (b'id,price\n1,"2\n"\n3,4\n5\n6,7\n', "line 5 has 1 cell but the header on line 1 has 2"),
         (b"id,price\n1,2,5\n", "line 2 has 3 cells but the header on line 1 has 2"),

@@ -1,3 +1,4 @@
+import json
 import random
 
 import pytest
@@ -68,7 +69,26 @@ def check_value(type_name, value, **options):
         ("Array(UInt8)", '"[1, 2]"', {"text": True}, "[1,2]"),
         ("JSON", r'"{\"a\": 1.50}"', {"text": True}, '{"a":1.50}'),
         (r"Enum8('\xFF' = 1)", "1", {}, "1"),
-        ("Variant(String, UInt8)", "[300]", {}, "[300]"),
+        ("Variant(String, UInt8)", "[300]", {}, '"[300]"'),
+        ("Variant(String, UInt8)", '"007"', {}, r'"\u003007"'),
+        ("Variant(String, UInt8)", '"7"', {"text": True}, "7"),
+        ("Variant(String, UInt8)", '"007"', {"text": True}, r'"\u003007"'),
+        ("Variant(DateTime, String)", '"May"', {}, r'"\u004day"'),
+        ("Variant(Date, String)", '"2026-02-30"', {}, r'"\u0032026-02-30"'),
+        ("Variant(Float64, UInt64)", f"{2**64 - 1}", {}, f"{2**64 - 1}"),
+        ("Date", "20500", {"epoch": "days"}, '"2026-02-16"'),
+        ("Date", "1767225600", {"epoch": "days"}, '"2026-01-01"'),
+        ("Time", '"1:05 PM"', {}, '"13:05:00"'),
+        ("Time64(3)", "1500", {"epoch": "ms"}, '"00:00:01.5"'),
+        ("JSON(a Decimal(38, 20))", '{"a":0.12345678901234567891}', {}, '{"a":"0.12345678901234567891"}'),
+        ("Point", '"(1.5, -2)"', {"text": True}, "[1.5,-2]"),
+        (
+            "Array(Nullable(String))",
+            r'''"['it\\'s (\"a\")',NULL]"''',
+            {"text": True},
+            r"""["it's (\"a\")",null]""",
+        ),
+        ("Map(UInt8, Float64)", '"{1:-inf,2:1e3}"', {"text": True}, '{"1":"-inf","2":1e3}'),
     ],
 )
 def test_a_value_is_sent_as_clickhouse_reads_it(type_name, value, options, sent):
@@ -101,7 +121,23 @@ def test_a_value_is_sent_as_clickhouse_reads_it(type_name, value, options, sent)
         ("Date", '"2026-02-30"', "no such day"),
         ("Date", '"03/04/2026"', "date_order=dmy"),
         ("Date", '"31/12/2026"', "date_order=dmy"),
-        ("Date", "46085", "epoch=s"),
+        ("Date", "46085", "a spreadsheet counts from 1900"),
+        ("DateTime", "0.5", "a spreadsheet counts from 1900"),
+        ("IPv6", '"12"', "an IP address"),
+        ("Time", '"10:30"', "hours, minutes and seconds"),
+        ("Time64(3)", "3600", "epoch=s"),
+        ("BFloat16", "257", "stored as 256"),
+        ("QBit(Float32, 2)", "[1]", "an array of 2 finite numbers"),
+        ("AggregateFunction(count)", '"1"', "materialized view"),
+        ("Variant(Decimal(9, 2), Float64)", "1.239", "would read it as Decimal(9, 2)"),
+        ("Variant(String, UInt8)", '""', "would read it as UInt8"),
+        ("Dynamic", '[{"a":1},{"b":2}]', "the same keys"),
+        ("Dynamic", '{"a":{"b":1,"b":2}}', '"v"["a"]["b"] got 2, expected one value; this key is repeated'),
+        ("JSON", f'{{"a":[{2**53 + 1}]}}', "put it in quotes"),
+        ("JSON(`a.b` Date)", '{"a":{"b":"2026-02-30"}}', "no such day"),
+        ("JSON(`a.b` Date)", '{"a.b":"2026-02-30"}', "no such day"),
+        ("Tuple(a UInt8)", '{"a":1,"a":2}', 'the key "a" is repeated'),
+        ("Tuple(a UInt8, b Enum8('x' = 1))", '{"a":1}', 'give "b"'),
         ("Date", '"2026-03-04 10:00"', "truncate_times=true"),
         ("DateTime", '"2126-03-04T10:00:00.5Z"', "to 2106-02-07"),
         ("DateTime", '"2026-03-29 02:30:00"', "Europe/Berlin skip"),
@@ -192,13 +228,13 @@ def test_columns_may_have_any_name():
     assert [reject.column for reject in checked.rejects] == ['a"\\', "Id"]
 
 
-@pytest.mark.parametrize("extra", [[], [Column("any", "Array(Dynamic)")]])
+@pytest.mark.parametrize("extra", [[], [Column("any", "JSON")]])
 def test_clean_is_as_safe_as_frame_and_check(extra):
     """Whatever `clean` passes, framing and checking would have passed with the same bytes."""
     rng = random.Random(6)
     checker = Checker(COLUMNS + extra, Options())
-    deep = b'{"any":' + b"[" * 300 + b"]" * 300 + b"}\n"
-    rows = [GOOD, GOOD, b"{}\n", b"{}", b'{"tags":\n{}}', b'{"any":["a"]}\n', b'{"any":["\xff"]}\n', deep]
+    deep = b'{"any":{"a":' + b"[" * 300 + b"]" * 300 + b"}}\n"
+    rows = [GOOD, GOOD, b"{}\n", b"{}", b'{"tags":\n{}}', b'{"any":{"a":1}}\n', b'{"any":{"\xff":1}}\n', deep]
     passed = 0
     for _ in range(5000):
         body = bytearray(b"".join(rng.choices(rows, k=rng.randint(0, 3))))
@@ -213,6 +249,7 @@ def test_clean_is_as_safe_as_frame_and_check(extra):
                 pytest.fail(f"{body}: {error}")
             assert clean == framed
             assert checker.check(framed).data is framed.data
+            assert b"\xff" not in body and deep not in body
     assert passed > 300
 
 
@@ -238,3 +275,71 @@ def test_a_fault_in_one_row_costs_only_that_row(row, said):
     [reject] = checked.rejects
     assert (checked.data, reject.index, reject.record) == (good * 2, 1, row + b"\n")
     assert said in reject.error
+
+
+@pytest.mark.parametrize("epoch", ["", "s", "ms", "us", "ns"])
+def test_a_day_number_never_becomes_the_first_day(epoch):
+    """No unit of seconds, with or without truncation, makes 20500 the date 1970-01-01."""
+    [reject] = check_value("Date", "20500", epoch=epoch, truncate_times=True).rejects
+    assert "epoch=days" in reject.error
+
+
+@pytest.mark.parametrize(
+    ("cell", "delimiter"), [(r"['\x80']", ","), (r"['\u200b']", ","), ("['a", ","), (r"['a\n']", "\t")]
+)
+def test_a_cell_whose_escapes_have_two_readings_is_refused(cell, delimiter):
+    """Python and ClickHouse read some escapes differently, and in TSV they may be the file's own."""
+    [reject] = check_value("Array(String)", json.dumps(cell), text=True, delimiter=delimiter).rejects
+    assert "JSON in the cell" in reject.error
+
+
+NESTED = [
+    Column("it.sku", "Array(String)"),
+    Column("it.day", "Array(Nullable(Date))"),
+    Column("user.home.city", "String"),
+    Column("whole", "Nested(a UInt8)"),
+]
+
+
+@pytest.mark.parametrize("ignore_unknown", [False, True])
+@pytest.mark.parametrize(
+    ("row", "outcome"),
+    [
+        (
+            '{"it":[{"SKU":"a","day":"1.2.2026"},{"sku":"b"}]}',
+            '{"it.sku":["a","b"],"it.day":["2026-02-01",null]}',
+        ),
+        ('{"it":{"sku":["a"],"day":[null]}}', '{"it.sku":["a"],"it.day":[null]}'),
+        ('{"it":[]}', '{"it.sku":[],"it.day":[]}'),
+        ('{"user":{"home":{"city":"Oslo"}}}', '{"user.home.city":"Oslo"}'),
+        ('{"it":[{"day":null}]}', 'column "it"[1] got {"day":null}, expected an object with the key "sku"'),
+        ('{"it":[{"sku":"a","sku":"b"}]}', 'the key "sku" is repeated'),
+        ('{"it":[],"it.sku":[]}', "is repeated"),
+        ('{"it":7}', 'or send its arrays "it.sku", "it.day"'),
+        ('{"it.sku":["a"]}', 'column "it.day" got [], expected an array as long as "it.sku"'),
+        ('{"it.sku":["a"],"it.day":[null,null]}', "must have the same length"),
+        ('{"whole.a":[1]}', 'a part of "whole"'),
+    ],
+)
+def test_a_nested_column_is_known_by_its_own_name_too(row, outcome, ignore_unknown):
+    """Its values are stored or refused with the cause, and never left out as unknown."""
+    checked = check(row.encode(), NESTED, ignore_unknown=ignore_unknown)
+    [said] = [reject.error for reject in checked.rejects] or checked.data.decode().split()
+    assert outcome in said and "unknown" not in said
+
+
+@pytest.mark.parametrize(
+    ("type_name", "value"),
+    [
+        ("JSON", f'{{"é":[1.5,"a"],"ns":{2**63},"at":"2026-02-30"}}'),
+        ("JSON(`a.b` UInt8, c String)", '{"a":{"b":1,"z":2},"c":"x"}'),
+        ("Dynamic", '"x"'),
+        ("Polygon", "[[[1.5, 2]]]"),
+        ("QBit(Float32, 2)", "[1, 0.5]"),
+        ("Time64(3)", '"10:00:00.5"'),
+    ],
+)
+def test_usual_values_of_these_types_need_no_rewriting(type_name, value):
+    """They pass the one-step check of a whole body."""
+    body = f'{{"v": {value}}}\n{{}}\n'.encode()
+    assert Checker([Column("v", type_name)], Options()).clean(body) == (body, 2, b"")
