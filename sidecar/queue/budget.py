@@ -124,7 +124,7 @@ class Budget:
         size = limit(ledger, stream.id, delivering=delivering)
         if sum(ledger.grants.values()) <= ledger.budget and held <= share(ledger.budget, 0):
             size = max(size, held)  # its share fell only because others grew, so it keeps what it holds
-        if now or (info.ts - info.state.last_ts).total_seconds() > _IDLE_SECONDS:
+        if now or info.idle_seconds > _IDLE_SECONDS:
             size = min(size, 2 * held)
         return max(size, least) if max(size, least) < info.max_bytes else 0
 
@@ -150,13 +150,16 @@ class Budget:
             else:
                 await stream.create(size, settings.idempotency_window)
         except Refused as error:
-            if error.code not in STORE_FULL:
-                raise
             if stream.info:
                 await self.ledger.update(lambda ledger: _with(ledger, stream.id, _counted(stream)))
             else:
                 await self.forget([stream.id])
-            raise Full(f"NATS has no room for {Size(size)} more: raise its JetStream storage limit") from None
+            if error.code not in STORE_FULL:
+                raise
+            raise Full(
+                f"NATS has no room for {Size(size)} more: raise its JetStream storage limit, "
+                "which is the server's max_file_store or the account's max_file"
+            ) from None
 
 
 def _counted(stream: Stream) -> int:

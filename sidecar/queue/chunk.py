@@ -65,7 +65,7 @@ class Header(Struct, omit_defaults=True, kw_only=True):
 class Chunk(NamedTuple):
     header: Header
     frame: bytes
-    """The rows, as one zstd frame."""
+    """The rows, as zstd frames end to end."""
 
     def data(self) -> bytes:
         return decompress(self.frame)

@@ -15,13 +15,33 @@ class NoResponder(NatsAway):
     """Nothing listens: the stream is gone or has no leader. The request had no effect."""
 
 
-class Refused(NatsAway):
-    """JetStream's own error. Callers catch the codes that they expect."""
+class NoStream(NoResponder):
+    """JetStream says that the stream does not exist."""
 
-    def __init__(self, code: int, description: str) -> None:
-        super().__init__(f"JetStream refused: {description} ({code})")
+
+class Refused(NatsAway):
+    """JetStream is there and says no, so a retry alone may never help.
+
+    Work that is optional may treat it as any `NatsAway`. Work that is not must show it to the operator.
+    """
+
+    def __init__(self, code: int, description: str, remedy: str) -> None:
+        cause = f"JetStream refused: {description} ({code})" if code else description
+        super().__init__(f"{cause}: {remedy}")
         self.code = code
         self.description = description
+        self.remedy = remedy
+
+
+class ReplicaAway(Refused):
+    """Messages are missing, and a replica that may have them cannot be asked."""
+
+    def __init__(self, stream: str, server: str) -> None:
+        super().__init__(
+            0,
+            f"stream {stream} lacks messages that its replica on {server} may still have",
+            f"bring {server} back; if it is gone for good, remove it with `nats stream cluster peer-remove`",
+        )
 
 
 class Conflict(Exception):

@@ -21,7 +21,7 @@ import msgspec
 from msgspec import Struct, field
 
 from sidecar.queue.connection import Connection, status
-from sidecar.queue.errors import Conflict, NatsAway, Refused
+from sidecar.queue.errors import Conflict, NatsAway, NoResponder, NoStream, Refused
 
 T = TypeVar("T")
 
@@ -33,6 +33,17 @@ _NO_STREAM = 10059
 _NO_MESSAGE = 10037
 _NOT_DELETED = (10043, 10057)
 _WRONG_LAST_SEQUENCE = (10071, 10164)
+_TEMPORARY = (10004, 10007, 10008, 10009, 10118, 10163, 10167, 10176, 10194, 10210)
+"""Elections, servers that are down, and overload."""
+_REMEDIES = {
+    10002: "raise the NATS account's max_file, or lower queue.max_bytes and dead_letters.max_bytes",
+    10005: "start the NATS servers that are down, raise their max_file_store, or lower nats.replicas",
+    10023: "raise the NATS server's max_file_store, or make room on its disk",
+    10027: "raise the NATS account's max_streams: a table takes up to two",
+    10047: "raise the NATS server's max_file_store or the account's max_file",
+    10054: "remove the limit on the size of a message from the stream",
+    10122: "raise the NATS account's disk_max_stream_bytes to at least queue.max_bytes",
+}
 
 READ_BYTES = 2 << 20
 """One read's replies. All reads at once stay far from the 64 MB at which NATS drops a client."""
@@ -48,9 +59,15 @@ class StreamState(Struct):
     last_ts: datetime
     subjects: dict[str, int] = {}
 
+    @property
+    def rows(self) -> int:
+        """Each subject ends in the number of rows that a message of it completes."""
+        return sum(int(subject.rpartition(".")[2]) * count for subject, count in self.subjects.items())
+
 
 class Peer(Struct):
     name: str
+    current: bool = False
 
 
 class Placement(Struct):
@@ -66,6 +83,14 @@ class StreamInfo(Struct):
     state: StreamState
     ts: datetime
     cluster: Placement = field(default_factory=Placement)
+    first_seen_for: float = 0
+    last_seen_for: float = 0
+    """Not from NATS: how long this process has known of the first and the last message, in seconds."""
+
+    @property
+    def has_leader(self) -> bool:
+        """Without one, a server still answers for the stream, with a state that is empty or old."""
+        return bool(self.cluster.leader or not self.cluster.name)
 
     @property
     def max_bytes(self) -> int:
@@ -73,14 +98,27 @@ class StreamInfo(Struct):
 
     @property
     def oldest_seconds(self) -> float:
-        """By the server's clock alone."""
-        return max(0.0, (self.ts - self.state.first_ts).total_seconds()) if self.state.messages else 0.0
+        """By the server's clock, unless that has stepped back and ours says more."""
+        age = (self.ts - self.state.first_ts).total_seconds()
+        return max(age, self.first_seen_for) if self.state.messages else 0.0
+
+    @property
+    def idle_seconds(self) -> float:
+        return max((self.ts - self.state.last_ts).total_seconds(), self.last_seen_for)
+
+
+class Listing(NamedTuple):
+    streams: list[StreamInfo]
+    unavailable: dict[str, StreamInfo | None]
+    """By name, the streams that have no leader. Of their info, if there is any, only the config is true."""
 
 
 class Message(NamedTuple):
     seq: int
     subject: str
     data: bytes
+    time: str
+    """When it was stored, in RFC 3339. Every replica has the same."""
 
 
 class Ack(Struct):
@@ -108,6 +146,7 @@ class _Reply(Struct):
 
 class _Streams(Struct):
     total: int
+    limit: int
     streams: list[StreamInfo] | None
     missing: list[str] | None = None
 
@@ -128,7 +167,7 @@ class JetStream:
                 {"name": name, "storage": "file", "num_replicas": replicas, "max_bytes": size}
             )
         finally:
-            with contextlib.suppress(Refused):
+            with contextlib.suppress(Refused, NoStream):
                 await self._api(f"STREAM.DELETE.{name}", {}, _Reply)
 
     async def create(self, config: dict[str, Any]) -> StreamInfo:
@@ -142,34 +181,47 @@ class JetStream:
 
     async def info(self, stream: str, *, subjects: bool = False) -> StreamInfo | None:
         """The leader's view."""
+        request = {"subjects_filter": ">"} if subjects else {}
         try:
-            return await self._api(
-                f"STREAM.INFO.{stream}", {"subjects_filter": ">"} if subjects else {}, StreamInfo
-            )
-        except Refused as error:
-            if error.code != _NO_STREAM:
-                raise
-        return None
+            info = await self._api(f"STREAM.INFO.{stream}", request, StreamInfo)
+        except NoStream:
+            return None
+        if not info.has_leader:
+            raise NoResponder(f"stream {stream} has no leader")
+        return info
 
     async def update(self, config: dict[str, Any]) -> StreamInfo:
         """`config` must be whole: a field left out is reset, and the default discard policy deletes."""
         return await self._api(f"STREAM.UPDATE.{config['name']}", config, StreamInfo)
 
-    async def streams(self, subject: str) -> list[StreamInfo]:
-        """The streams under `subject`, but for any that has no leader just now."""
-        found: list[StreamInfo] = []
-        offset = 0
+    async def streams(self, subject: str) -> Listing:
+        """Every stream under `subject`."""
+        listing, offset = Listing([], {}), 0
         while True:
             page = await self._api("STREAM.LIST", {"subject": subject, "offset": offset}, _Streams)
-            found += page.streams or ()
-            offset += (size := len(page.streams or ()) + len(page.missing or ()))
-            if not size or offset >= page.total:
-                return found
+            missing = dict.fromkeys(page.missing or ())
+            listing.unavailable.update(missing)
+            for info in page.streams or ():
+                if info.config["name"] in missing or not info.has_leader:
+                    listing.unavailable[info.config["name"]] = info
+                else:
+                    listing.streams.append(info)
+            offset += page.limit
+            if offset >= page.total:
+                return listing
 
-    async def purge(self, stream: str, subject: str, through: int) -> None:
-        """Removes messages up to `through`. The subject keeps a late purge off a stream made anew."""
+    async def elect(self, stream: str, server: str) -> None:
+        """Asks the stream's leader to hand over to this replica. Only `info` tells whether it did."""
+        await self._api(f"STREAM.LEADER.STEPDOWN.{stream}", {"placement": {"preferred": server}}, _Reply)
+
+    async def purge(self, stream: str, through: int) -> None:
+        """Removes messages up to `through`."""
         if through > 0:  # a bound of 0, and of 1 on older servers, means everything
-            await self._api(f"STREAM.PURGE.{stream}", {"filter": subject, "seq": through + 1}, _Reply)
+            await self._api(f"STREAM.PURGE.{stream}", {"seq": through + 1}, _Reply)
+
+    async def purge_subject(self, stream: str, subject: str) -> None:
+        """Only for a small stream: NATS reads all of it into memory for this."""
+        await self._api(f"STREAM.PURGE.{stream}", {"filter": subject}, _Reply)
 
     async def delete(self, stream: str, seq: int) -> None:
         try:
@@ -179,19 +231,19 @@ class JetStream:
                 raise
 
     async def get(self, stream: str, **which: int | str) -> Message | None:
-        """One message, from the leader: by `seq` or by `last_by_subj`."""
+        """One message, from the leader: by `seq`, by `last_by_subj`, or from `seq` on with `next_by_subj`."""
         try:
             found = (await self._api(f"STREAM.MSG.GET.{stream}", which, dict))["message"]
         except Refused as error:
             if error.code != _NO_MESSAGE:
                 raise
             return None
-        return Message(found["seq"], found["subject"], base64.b64decode(found.get("data", "")))
+        return Message(found["seq"], found["subject"], base64.b64decode(found.get("data", "")), found["time"])
 
     async def read(
         self, stream: str, subject: str, start: int, count: int, size: int = READ_BYTES
     ) -> list[Message]:
-        """Messages from `start` on, from any replica: a short or empty answer may only mean "ask again"."""
+        """Messages from `start` on, from any replica. One that lags or is damaged leaves some out."""
         request = {"seq": start, "next_by_subj": subject, "batch": count, "max_bytes": min(size, READ_BYTES)}
         async with self._reading:
             *stored, end = await self.connection.request(
@@ -200,9 +252,9 @@ class JetStream:
         if status(end) not in ("204", "404"):
             raise NatsAway(f"reading {stream} gave {end.headers}")
         return [
-            Message(int(m.headers["Nats-Sequence"]), m.headers["Nats-Subject"], m.data)
+            Message(int(h["Nats-Sequence"]), h["Nats-Subject"], m.data, h["Nats-Time-Stamp"])
             for m in stored
-            if m.headers
+            if (h := m.headers)
         ]
 
     async def publish(
@@ -253,11 +305,21 @@ class JetStream:
         return _decode(reply.data, kind)
 
 
+def is_full(error: Exception) -> bool:
+    """Whether a write met its stream's `max_bytes`. The code alone also stands for a fault of the disk."""
+    return isinstance(error, Refused) and error.code == STREAM_FULL and "bytes" in error.description
+
+
 def _decode(data: bytes, kind: type[T]) -> T:
     if b'"error"' in data and (error := msgspec.json.decode(data, type=_Reply).error):
         if error.err_code in _WRONG_LAST_SEQUENCE:
             raise Conflict(error.description)
-        raise Refused(error.err_code, error.description)
+        if error.err_code == _NO_STREAM:
+            raise NoStream(f"JetStream says: {error.description}")
+        if error.err_code in _TEMPORARY:
+            raise NatsAway(f"JetStream is not available: {error.description} ({error.err_code})")
+        remedy = _REMEDIES.get(error.err_code, "see the NATS server's log")
+        raise Refused(error.err_code, error.description, remedy)
     try:
         return msgspec.json.decode(data, type=kind)
     except msgspec.DecodeError as problem:

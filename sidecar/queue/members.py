@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import time
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -44,6 +45,8 @@ class Members:
         self.me = me
         self.alive: dict[str, Member] = {}
         self._state = state
+        self._beats: dict[str, tuple[int, float]] = {}
+        """By member: the revision of its last heartbeat, and when we first saw that one."""
 
     async def beat(self) -> None:
         """Renews all of our leases with one write, and learns who else is there."""
@@ -52,12 +55,22 @@ class Members:
         self.alive[self.me.id] = self.me
 
     async def look(self) -> None:
-        found = []
-        for item in await self._state.scan("member.*"):
+        found, asked, beats = [], time.monotonic(), await self._state.scan("member.*")
+        for item in beats:
             # A member of a newer release is left out, but its leases still keep us off its lanes.
             with contextlib.suppress(UnknownFormat):
-                found.append(decode(item.data, Member))
-        self.alive = {member.id: member for member in found if not member.left}
+                member = decode(item.data, Member)
+                if self._is_alive(member, item.seq, asked):
+                    found.append(member)
+        self.alive = {member.id: member for member in found}
+        listed = {item.subject.removeprefix("member.") for item in beats}
+        self._beats = {name: beat for name, beat in self._beats.items() if name in listed}
+
+    def _is_alive(self, member: Member, revision: int, asked: float) -> bool:
+        """NATS expires a heartbeat by its wall clock, which can step back. So its age is also timed here."""
+        if self._beats.get(member.id, (0, 0))[0] != revision:
+            self._beats[member.id] = (revision, time.monotonic())
+        return not member.left and asked - self._beats[member.id][1] < TTL_SECONDS
 
     async def leave(self) -> None:
         await self._state.put(f"member.{self.me.id}", replace(self.me, left=True), ttl=1)
@@ -68,8 +81,9 @@ class Members:
         if held.holder == self.me.id:
             return True
         if held.holder:
-            holder, _ = await self._state.get(f"member.{held.holder}", Member)
-            if holder and not holder.left:
+            asked = time.monotonic()
+            holder, beat = await self._state.get(f"member.{held.holder}", Member)
+            if holder and self._is_alive(holder, beat, asked):
                 return False
         try:
             await lease.write(Lease(self.me.id), revision)

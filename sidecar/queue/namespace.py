@@ -16,7 +16,7 @@ from sidecar.queue.jetstream import JetStream
 from sidecar.queue.lane import Lane, Signal
 from sidecar.queue.members import Member, Members
 from sidecar.queue.state import Record, State
-from sidecar.queue.stream import Pool, identify
+from sidecar.queue.stream import Pool, Stream, identify
 from sidecar.settings.types import NatsSettings, QueueSettings
 
 _SIGNAL_SECONDS = 0.02
@@ -34,6 +34,8 @@ class Namespace:
         self.lanes: dict[LaneKey, Lane] = {}
         self.unworked = asyncio.Event()
         """Set when a lane that nobody here works gets a signal, so that a worker can be assigned to it."""
+        self.unidentified: list[str] = []
+        """Streams that may hold rows, but whose lane is not known: their names, as of the last survey."""
         self.complaints = Throttle()
         self._replicas = settings.replicas
         self._free_disk = free_disk
@@ -55,14 +57,14 @@ class Namespace:
 
     def discard(self, lane: Lane) -> bool:
         """Forgets a lane that was never made, so that refused names cost no memory."""
-        unused = not (lane.rows.info or lane.dead.info or lane.announced or lane.writers or lane.listeners)
+        unused = not (_exists(lane) or lane.announced or lane.writers or lane.listeners)
         if unused and self.lanes.get(lane.key) is lane:
             del self.lanes[lane.key], self._by_id[lane.id]
         return unused
 
     def existing(self, tenant: str | None = None) -> list[Lane]:
         lanes = (lane for key, lane in self.lanes.items() if tenant in (None, key.tenant))
-        return [lane for lane in lanes if lane.rows.info or lane.dead.info]
+        return [lane for lane in lanes if _exists(lane)]
 
     def held(self, tenant: str, pool: Pool) -> int:
         return sum(lane.stream(pool).held for lane in self.existing(tenant))
@@ -86,20 +88,34 @@ class Namespace:
 
     async def survey(self) -> None:
         """Brings what we know of every lane up to date."""
-        listed = set()
-        for info in await self.jetstream.streams(f"sidecar.{self.name}.>"):
-            key, pool = identify(info)
-            if key not in self.lanes:
-                self._scanned = (0, 0)  # its records may have been passed over
-            stream = self.lane(key).stream(pool)
-            stream.learn(info)
+        listing = await self.jetstream.streams(f"sidecar.{self.name}.>")
+        listed, unidentified = set(), []
+        available = {info.config["name"]: info for info in listing.streams}
+        for name, info in (available | listing.unavailable).items():
+            if not (stream := self._stream_named(name, info.config["metadata"] if info else {})):
+                if not info or name in listing.unavailable or info.state.messages:
+                    unidentified.append(name)
+                continue
             listed.add(stream)
+            if name in listing.unavailable:
+                stream.unavailable = True
+            else:
+                stream.learn(info)
+        self.unidentified = unidentified
         for lane in list(self.lanes.values()):
             for stream in (lane.rows, lane.dead):
-                if stream.info and stream not in listed:
+                if (stream.info or stream.unavailable) and stream not in listed:
                     with contextlib.suppress(NatsAway):
                         await stream.refresh()
         await self.catch_up()
+
+    def _stream_named(self, name: str, metadata: dict[str, str]) -> Stream | None:
+        if not (lane := self._by_id.get(name.removesuffix("_dead").rpartition("_")[2])):
+            if not (key := identify(self.name, name, metadata)):
+                return None
+            lane = self.lane(key)
+            self._scanned = (0, 0)  # its records may have been passed over
+        return lane.dead if name == lane.dead.name else lane.rows
 
     async def catch_up(self) -> None:
         """Reads the lanes' records that have changed, and tells their workers."""
@@ -130,8 +146,9 @@ class Namespace:
         when two calls in a row find no stream.
         """
         budget = self.budget(tenant, pool)
-        streams = {lane.id for lane in self.existing(tenant) if lane.stream(pool).info}
-        idle = (await budget.ledger.load()).grants.keys() - streams
+        streams = [lane.stream(pool) for lane in self.existing(tenant)]
+        used = {stream.id for stream in streams if stream.info or stream.unavailable}
+        idle = (await budget.ledger.load()).grants.keys() - used
         before, self._unused_grants[tenant, pool] = self._unused_grants.get((tenant, pool), set()), idle
         if idle & before:
             await budget.forget(idle & before)
@@ -141,7 +158,7 @@ class Namespace:
         budget = self.budget(tenant, pool)
         ledger = await budget.ledger.load()
         for lane in self.existing(tenant):
-            if ledger.grants.get(lane.id, 0) > floor(ledger.budget):
+            if ledger.grants.get(lane.id, 0) > floor(ledger.budget) and not lane.stream(pool).unavailable:
                 with contextlib.suppress(UnknownFormat, NoResponder, Refused):
                     await budget.trim(lane.stream(pool), delivering=lane.delivering, now=True)
 
@@ -173,3 +190,7 @@ class Namespace:
                 lane.tell(Signal(signal))
             elif lane.lease.value.holder not in self.members.alive:
                 self.unworked.set()
+
+
+def _exists(lane: Lane) -> bool:
+    return any(stream.info or stream.unavailable for stream in (lane.rows, lane.dead))

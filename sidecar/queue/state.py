@@ -1,24 +1,30 @@
 """The namespace's KV bucket: versioned JSON records, changed by compare-and-set."""
 
 import asyncio
+import itertools
 import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from sidecar.formats.compression import compress, decompress
-from sidecar.queue.errors import Conflict, TooLarge, UnknownFormat
-from sidecar.queue.jetstream import JetStream, Message
+from sidecar.queue.errors import Conflict, Refused, TooLarge, UnknownFormat
+from sidecar.queue.jetstream import STREAM_FULL, JetStream, Message, is_full
 
 T = TypeVar("T")
 
 VERSION = 1
 _RESERVED_BYTES = 64 << 20
-_PACK_FROM = 8192
+_PACK_FROM = 1024
+_ESSENTIAL = ("lane.", "member.", "ledger.", "tenant.")
+"""Delivery cannot go on without these keys, so all others together may take only half of the bucket."""
+_CACHES = ("catalog.", "protocol.replies.")
+"""These can be learned again. They get a quarter of the bucket, and are deleted when others need the room."""
+_GAPS_AT_ONCE = 64
 
 
 class _Envelope(Struct):
@@ -26,37 +32,35 @@ class _Envelope(Struct):
     value: msgspec.Raw
 
 
+def bucket_config(namespace: str) -> dict[str, Any]:
+    return {
+        "name": f"KV_sidecar_{namespace}",
+        "subjects": [f"$KV.sidecar_{namespace}.>"],
+        "storage": "file",
+        "max_msgs_per_subject": 1,
+        # Reserved, so that lanes cannot take the room that their cursors need in order to drain.
+        "max_bytes": _RESERVED_BYTES,
+        "discard": "new",
+        "allow_direct": True,
+        "allow_msg_ttl": True,
+        "allow_rollup_hdrs": True,
+    }
+
+
 class State:
     def __init__(self, jetstream: JetStream, namespace: str, replicas: int) -> None:
         self._jetstream = jetstream
-        self._stream = f"KV_sidecar_{namespace}"
-        self._prefix = f"$KV.sidecar_{namespace}."
+        self._config = bucket_config(namespace)
+        self._stream = self._config["name"]
+        self._prefix = self._config["subjects"][0].removesuffix(">")
         self._replicas = replicas
+        self._rationing = asyncio.Lock()
 
     async def create(self) -> None:
-        info = await self._jetstream.create(
-            {
-                "name": self._stream,
-                "subjects": [self._prefix + ">"],
-                "storage": "file",
-                "num_replicas": self._replicas,
-                "max_msgs_per_subject": 1,
-                # Reserved, so that lanes cannot take the room that their cursors need in order to drain.
-                "max_bytes": _RESERVED_BYTES,
-                "discard": "new",
-                "allow_direct": True,
-                "allow_msg_ttl": True,
-                "allow_rollup_hdrs": True,
-            }
-        )
-
+        info = await self._jetstream.create(self._config | {"num_replicas": self._replicas})
         if info.config["num_replicas"] < self._replicas:
             await self._jetstream.update(info.config | {"num_replicas": self._replicas})
-
-    async def is_crowded(self) -> bool:
-        """Whether half of the bucket is taken."""
-        info = await self._jetstream.info(self._stream)
-        return info is not None and info.state.bytes > info.max_bytes // 2
+        self._replicas = max(self._replicas, info.config["num_replicas"])
 
     async def get(self, key: str, kind: type[T]) -> tuple[T | None, int]:
         """The value and its revision, from the leader; `(None, 0)` if there is none."""
@@ -64,7 +68,10 @@ class State:
         return (decode(found.data, kind), found.seq) if found else (None, 0)
 
     async def put(self, key: str, value: object, revision: int | None = None, *, ttl: float = 0) -> int:
-        """Raises `Conflict` unless the key is still at `revision`, if one is given. Returns the new one."""
+        """Raises `Conflict` unless the key is still at `revision`, if one is given. Returns the new one.
+
+        Raises `Refused` if the bucket has no room for a key of this kind.
+        """
         headers = {} if revision is None else {"Nats-Expected-Last-Subject-Sequence": str(revision)}
         if ttl:
             headers["Nats-TTL"] = f"{math.ceil(ttl)}s"
@@ -73,16 +80,72 @@ class State:
             data = compress(data)
         if len(data) > self._jetstream.connection.max_payload - 512:  # NATS would close the connection for it
             raise TooLarge(f"the record {key} has {len(data)} bytes, which is over NATS's max_payload")
-        return (await self._jetstream.publish([(self._prefix + key, data)], first=headers, last={})).seq
+        try:
+            return await self._store(key, data, headers)
+        except Refused as error:
+            if not is_full(error):
+                raise
+            if key.startswith(_CACHES):
+                await self.delete(key)  # or the value that it was to replace would be taken for the newest
+                raise
+        for cache in _CACHES:
+            await self._jetstream.purge_subject(self._stream, f"{self._prefix}{cache}>")
+        return await self._store(key, data, headers)
+
+    async def _store(self, key: str, data: bytes, headers: dict[str, str]) -> int:
+        message = [(self._prefix + key, data)]
+        if key.startswith(_ESSENTIAL) or key.endswith(".lease"):
+            try:
+                return (await self._jetstream.publish(message, first=headers, last={})).seq
+            except Refused as error:
+                raise self._full() if is_full(error) else error from None
+        async with self._rationing:  # or writes at the same moment would all see the same room
+            info = await self._jetstream.info(self._stream)
+            share = 1 / 4 if key.startswith(_CACHES) else 1 / 2
+            if info and info.state.bytes + len(data) > info.max_bytes * share:
+                raise self._full()
+            return (await self._jetstream.publish(message, first=headers, last={})).seq
+
+    def _full(self) -> Refused:
+        remedy = f"raise its limit, as with `nats stream edit {self._stream} --max-bytes 256MB`"
+        return Refused(STREAM_FULL, "maximum bytes exceeded in the KV bucket", remedy)
+
+    async def delete(self, key: str, revision: int | None = None) -> None:
+        """Removes a record and frees its room. With `revision`, a record that was written since is kept.
+
+        A `scan` does not report it: other sidecars keep the value that they saw until they read the key.
+        """
+        if revision is None:
+            found = await self._jetstream.get(self._stream, last_by_subj=self._prefix + key)
+            revision = found.seq if found else 0
+        if revision:
+            await self._jetstream.delete(self._stream, revision)
 
     async def scan(self, pattern: str, after: int = 0) -> list[Message]:
-        """The keys written since revision `after`, from any replica: they may be a moment old."""
-        found: list[Message] = []
-        while page := await self._jetstream.read(self._stream, self._prefix + pattern, after + 1, 1000):
-            found += (item._replace(subject=item.subject.removeprefix(self._prefix)) for item in page)
-            after = page[-1].seq
+        """The keys written since revision `after`, oldest first. None that the leader has is left out."""
+        subject, found = self._prefix + pattern, list[Message]()
+        while page := await self._jetstream.read(
+            self._stream, subject, (found[-1].seq if found else after) + 1, 1000
+        ):
+            found += page
             if len(page) < 1000 and sum(len(item.data) for item in page) < 1 << 20:
                 break
+        if self._replicas > 1:  # the replica that answered may lag, or be damaged
+            bounds = [after, *(item.seq for item in found), math.inf]
+            gaps = [(int(low), high) for low, high in itertools.pairwise(bounds) if high > low + 1]
+            for at in range(0, len(gaps), _GAPS_AT_ONCE):
+                asking = (self._between(subject, *gap) for gap in gaps[at : at + _GAPS_AT_ONCE])
+                found += itertools.chain(*await asyncio.gather(*asking))
+        newest = {item.subject.removeprefix(self._prefix): item for item in sorted(found)}
+        return sorted(item._replace(subject=key) for key, item in newest.items())
+
+    async def _between(self, subject: str, low: int, high: float) -> list[Message]:
+        """What the leader has between two revisions."""
+        found = []
+        while (item := await self._jetstream.get(self._stream, seq=low + 1, next_by_subj=subject)) and (
+            low := item.seq
+        ) < high:
+            found.append(item)
         return found
 
 
@@ -130,6 +193,11 @@ class Record(Generic[T]):
                     await asyncio.sleep(random.uniform(0, 0.01))
                 else:
                     return new
+
+    async def delete(self, revision: int | None = None) -> None:
+        """See `State.delete`. Afterwards `value` is the default, or what was written since `revision`."""
+        await self._state.delete(self._key, revision)
+        await self.read()
 
     def observe(self, message: Message) -> bool:
         """Takes a value from a scan, and says whether it is newer than the one held."""

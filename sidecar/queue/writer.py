@@ -11,13 +11,14 @@ import structlog
 
 from sidecar.queue.chunk import Chunk
 from sidecar.queue.errors import Full, NatsAway, NoAnswer, Refused, TooLarge
-from sidecar.queue.jetstream import DUPLICATE_IN_BATCH, STORE_FULL, STREAM_FULL
+from sidecar.queue.jetstream import DUPLICATE_IN_BATCH, STORE_FULL, is_full
 from sidecar.queue.lane import Lane, Signal
 from sidecar.queue.namespace import Namespace
 from sidecar.queue.records import Cursor
 from sidecar.queue.state import decode
 from sidecar.queue.stream import Pool, Write
 from sidecar.settings.types import QueueSettings
+from sidecar.tasks import offload
 
 log = structlog.get_logger()
 
@@ -25,6 +26,8 @@ _DOUBT_SECONDS = 15
 """How long a write that may have been stored is tried again, so that the client gets a true answer."""
 _AWAY_SECONDS = 2
 _PROOF_SECONDS = 3
+_MAX_LOST_RACES = 100
+_ENTRY_BYTES = 50
 _KEYS_PER_RECORD = 2000
 
 
@@ -47,10 +50,20 @@ class Writer:
 
     async def append(self, chunks: Sequence[Chunk], settings: QueueSettings, key: str = "") -> Receipt:
         """Raises `Full` or `NatsAway`. After `NoAnswer`, the write may be stored all the same."""
+        try:
+            return await self._append(chunks, settings, key)
+        except Refused as error:
+            if self._namespace.complaints.allows((Refused, error.code)):
+                tenant, table = self._lane.labels
+                log.error("NATS refuses a table's rows", tenant=tenant, table=table, error=str(error))
+            raise
+
+    async def _append(self, chunks: Sequence[Chunk], settings: QueueSettings, key: str) -> Receipt:
         stream = self._lane.rows
-        write = stream.encode(*chunks)
+        size = sum(len(chunk.frame) + _ENTRY_BYTES * len(chunk.header.entries) for chunk in chunks)
+        write = await offload(size, stream.encode, *chunks)
         write_id = key or secrets.token_urlsafe(12)
-        started, in_doubt, crowded = time.monotonic(), False, False
+        failed_at, lost_races, in_doubt, crowded = 0.0, 0, False, False
         while True:
             try:
                 if key and await self._was_used(key):
@@ -73,13 +86,17 @@ class Writer:
                 if code in STORE_FULL and not in_doubt:
                     raise Full("NATS is out of storage: raise its JetStream storage limit") from None
                 in_doubt |= isinstance(error, NoAnswer)
-                if time.monotonic() - started > (_DOUBT_SECONDS if in_doubt else _AWAY_SECONDS):
+                # Another writer took the room. That is no fault: the budget decides whether there is more.
+                if crowded := is_full(error):
+                    lost_races += 1
+                    if lost_races < _MAX_LOST_RACES:
+                        continue
+                failed_at = failed_at or time.monotonic()
+                if time.monotonic() - failed_at >= (_DOUBT_SECONDS if in_doubt else _AWAY_SECONDS):
                     raise NoAnswer(str(error)) if in_doubt else error from None
-                if crowded or code != STREAM_FULL:
-                    await asyncio.sleep(0.1)
-                    with contextlib.suppress(NatsAway):
-                        await stream.refresh()  # it may have been made anew
-                crowded = code == STREAM_FULL
+                await asyncio.sleep(0.1)
+                with contextlib.suppress(NatsAway):
+                    await stream.refresh()  # it may have been made anew
         for chunk in chunks:
             self._lane.fresh_rows += chunk.header.rows
             self._lane.fresh_bytes += chunk.header.size
@@ -143,14 +160,16 @@ async def note_keys(namespace: Namespace, lane: Lane, seq: int, keys: dict[str, 
     """Keeps idempotency keys, each with the time at which it lapses, past the purge of their chunks."""
     if not keys or (ttl := max(keys.values()) - time.time()) <= 0:
         return
-    if await namespace.state.is_crowded():  # the rest of the bucket is for the cursors of every lane
+    items = list(keys.items())
+    try:
+        for start in range(0, len(items), _KEYS_PER_RECORD):
+            note = dict(items[start : start + _KEYS_PER_RECORD])
+            await namespace.state.put(f"keys.{lane.id}.{seq}-{start}", note, ttl=ttl)
+    except Refused as error:
+        if not is_full(error):
+            raise
         if namespace.complaints.allows("keys"):
             log.warning(
                 "too many idempotency keys to note: these will not outlast a restart of NATS",
                 remedy="shorten queue.idempotency_window",
             )
-        return
-    items = list(keys.items())
-    for start in range(0, len(items), _KEYS_PER_RECORD):
-        note = dict(items[start : start + _KEYS_PER_RECORD])
-        await namespace.state.put(f"keys.{lane.id}.{seq}-{start}", note, ttl=ttl)

@@ -212,7 +212,7 @@ async def test_unknown_format_holds_its_lane_alone(start, database, write):
     await eventually(lambda: verdict(door), ("backoff", True, None))
     await door.ingest("other", [{"n": 2}], wait=True)
     assert await database.column("other") == [2]
-    assert lane.rows.info.state.first_seq == 1
+    assert lane.rows.info.state.first_seq == lane.rows.origin + 1
     assert hand.app.context.ready
 
 

@@ -15,10 +15,10 @@ from sidecar.queue.chunk import Chunk, Header
 from sidecar.queue.members import Member
 from sidecar.queue.namespace import Namespace
 from sidecar.queue.stream import Pool
-from sidecar.settings.types import NatsSettings, QueueSettings
+from sidecar.settings import Source
+from sidecar.settings.types import QueueSettings
 from sidecar.testing import eventually
 from sidecar.testing.ports import Port
-from sidecar.units import Secret
 from tests.servers import Process
 
 KiB, MiB = 2**10, 2**20
@@ -48,10 +48,20 @@ async def set_budget(namespace, size):
     await namespace.budget("default", Pool.QUEUE).ledger.update(lambda ledger: replace(ledger, budget=size))
 
 
-@asynccontextmanager
-async def joined(server, name, *, budget=256 * MiB, free_disk=None):
+def joined(server, name, **options):
     """A new member of the namespace `name`."""
-    settings = NatsSettings(server.url, name, user=server.user, password=Secret(server.password))
+    login = {"user": server.user, "password": server.password}
+    return joined_to({"url": server.url, "namespace": name, **login}, **options)
+
+
+@asynccontextmanager
+async def joined_to(nats, *, budget=256 * MiB, free_disk=None):
+    """The same, for a sidecar's `[nats]`."""
+    settings = (
+        Source(None, environment={}, overrides={"nats": nats, "clickhouse": {"url": "http://unused"}})
+        .load()
+        .nats
+    )
     namespace = Namespace(settings, Member(secrets.token_hex(4), "test"), free_disk)
     await namespace.connection.connect()
     try:
@@ -64,6 +74,23 @@ async def joined(server, name, *, budget=256 * MiB, free_disk=None):
 
 async def delete_stream(namespace, stream):
     await namespace.connection.request(f"$JS.API.STREAM.DELETE.{stream.name}", b"")
+
+
+async def limit_bucket(namespace, size):
+    bucket = await namespace.jetstream.info(f"KV_sidecar_{namespace.name}")
+    await namespace.jetstream.update(bucket.config | {"max_bytes": size})
+
+
+def folder_of(store, slug, *, dead=False):
+    """Of the one stream under `store` whose name holds `slug`."""
+    (folder,) = [path for path in store.rglob(f"streams/*{slug}_*") if path.name.endswith("_dead") == dead]
+    return folder
+
+
+def flip(file, offset, bit=0):
+    data = bytearray(file.read_bytes())
+    data[offset] ^= 1 << bit
+    file.write_bytes(data)
 
 
 class OwnNats:
@@ -82,6 +109,10 @@ class OwnNats:
     @property
     def url(self):
         return f"nats://{self._port.address}"
+
+    @property
+    def pid(self):
+        return self._process.pid
 
     async def start(self):
         log = self._directory / "nats.log"

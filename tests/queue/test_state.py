@@ -1,16 +1,20 @@
 import asyncio
+import random
 
 import pytest
 from msgspec.structs import replace
 
+from sidecar.model import LaneKey, Table
+from sidecar.queue import members as membership
 from sidecar.queue.budget import Ledger
-from sidecar.queue.errors import Conflict, Full, TooLarge, UnknownFormat
+from sidecar.queue.errors import Conflict, Full, Refused, TooLarge, UnknownFormat
 from sidecar.queue.lane import Signal
 from sidecar.queue.members import Member, worker_for
 from sidecar.queue.records import Orders
-from sidecar.queue.state import BusyRecord, decode
+from sidecar.queue.state import BusyRecord, State, decode
+from sidecar.queue.stream import identify
 from sidecar.testing import eventually
-from tests.queue.support import SETTINGS, MiB, joined, key, noise
+from tests.queue.support import SETTINGS, KiB, MiB, joined, key, limit_bucket, noise
 
 
 @pytest.fixture
@@ -67,14 +71,70 @@ async def test_a_scan_reads_every_page(namespace):
     assert [item.subject for item in await namespace.state.scan("many.*")] == [f"many.{n}" for n in range(8)]
 
 
+async def test_a_record_can_be_deleted(namespace):
+    """Its room is freed and it can be made anew. A deletion of an older revision spares a newer one."""
+    record = namespace.lane(key()).orders
+    first = await record.write(Orders(nudges=1), 0)
+    await record.write(Orders(nudges=2), first)
+    await record.delete(first)
+    assert record.value.nudges == 2
+    await record.delete()
+    assert (record.value, await namespace.state.scan("lane.>")) == (Orders(), [])
+    await record.write(Orders(nudges=3), 0)
+
+
+async def test_nothing_crowds_out_the_cursors(namespace):
+    """Caches stop first and are given up first; then the other optional records. No old cache value stays."""
+    state = namespace.state
+    await limit_bucket(namespace, 400 * KiB)
+
+    async def fill(prefix):
+        tries = (state.put(f"{prefix}.{n}", noise(9 * KiB, n)) for n in range(60))
+        outcomes = await asyncio.gather(*tries, return_exceptions=True)
+        assert all(isinstance(found, int | Refused) for found in outcomes)
+        return sum(len(item.data) for item in await state.scan(f"{prefix}.*")) // KiB
+
+    assert 80 < await fill("catalog") <= 100
+    with pytest.raises(Refused):
+        await state.put("catalog.0", noise(30 * KiB))
+    assert await state.get("catalog.0", bytes) == (None, 0)
+    assert 180 < await fill("plugin") <= 200
+    assert await state.scan("catalog.*") == []
+    assert await fill("lane") > 180
+    with pytest.raises(Refused, match=r"KV bucket.*raise its limit"):
+        await state.put("lane.x", noise(30 * KiB))
+
+
+async def test_a_bucket_that_an_earlier_release_filled_is_cleared(namespace):
+    """Its catalog records give way to a cursor."""
+    await limit_bucket(namespace, 64 * KiB)
+    with pytest.raises(Refused):
+        for n in range(1000):
+            message = (f"$KV.sidecar_{namespace.name}.catalog.{n}", bytes(KiB))
+            await namespace.jetstream.publish([message], first={}, last={})
+    assert await namespace.state.put("lane.x.cursor", noise(4 * KiB))
+
+
+@pytest.mark.parametrize(
+    ("tenant", "database", "table"),
+    [("default", "db", "t"), ("team-a", "my_db", "page_views_2"), ("team_a", "db", "T")],
+)
+async def test_a_lane_is_known_by_its_streams_name(namespace, tenant, database, table):
+    """That is all that NATS gives of a stream whose server has just gone. A wrong guess is never taken."""
+    lane = namespace.lane(LaneKey(tenant, Table(database, table)))
+    assert identify(namespace.name, lane.rows.name, {}) == lane.key
+    assert identify(namespace.name, lane.dead.name, {"tenant": "wrong"}) == lane.key
+    assert identify(namespace.name, namespace.lane(key("a b")).rows.name, {}) is None
+
+
 def test_a_newer_record_is_not_guessed_at():
     """Its version is looked at before its fields."""
     with pytest.raises(UnknownFormat, match="version 2"):
         decode(b'{"version":2,"value":[]}', Orders)
 
 
-@pytest.mark.parametrize("how", ["released", "left", "silent"])
-async def test_a_lease_has_one_holder(namespace, other, how):
+@pytest.mark.parametrize("how", ["released", "left", "silent", "silent, and the clock stepped back"])
+async def test_a_lease_has_one_holder(namespace, other, how, monkeypatch):
     """It changes hands only when its holder lets go, leaves, or stops beating."""
     ours, theirs = namespace.lane(key()).lease, other.lane(key()).lease
     await namespace.members.beat()
@@ -86,10 +146,14 @@ async def test_a_lease_has_one_holder(namespace, other, how):
         await namespace.members.release(ours)
     elif how == "left":
         await namespace.members.leave()
+    elif how != "silent":  # NATS will keep this heartbeat for an hour
+        monkeypatch.setattr(membership, "TTL_SECONDS", 1)
+        await namespace.state.put(f"member.{namespace.members.me.id}", namespace.members.me, ttl=3600)
     else:
         await namespace.state.put(f"member.{namespace.members.me.id}", namespace.members.me, ttl=1)
     await eventually(lambda: other.members.acquire(theirs))
     await other.members.beat()
+    assert how == "released" or list(other.members.alive) == [other.members.me.id]
     assert not await namespace.members.acquire(ours)
 
 
@@ -124,3 +188,18 @@ async def test_news_reaches_the_other_sidecar(namespace, other):
     namespace.signal(lane, Signal.HURRY)
     await eventually(lambda: heard, [Signal.HURRY])
     carrier.cancel()
+
+
+async def test_a_scan_has_all_that_the_leader_has(namespace, monkeypatch):
+    """Here every read from a replica lacks some keys, as those of a damaged one do."""
+    for n in range(200):
+        await namespace.state.put(f"{'many' if n % 7 else 'other'}.{n}", n)
+    whole, read, generator = await namespace.state.scan("many.*"), namespace.jetstream.read, random.Random(1)
+
+    async def damaged(*arguments):
+        return [item for item in await read(*arguments) if generator.random() < share]
+
+    monkeypatch.setattr(namespace.jetstream, "read", damaged)
+    for share in (0, 0.1, 0.5, 0.9):
+        found = await State(namespace.jetstream, namespace.name, replicas=3).scan("many.*", whole[4].seq)
+        assert [item[:3] for item in found] == [item[:3] for item in whole[5:]], share

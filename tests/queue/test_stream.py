@@ -1,5 +1,8 @@
 import asyncio
+import datetime
+import sys
 
+import psutil
 import pytest
 
 from sidecar.queue import writer as writing
@@ -7,6 +10,7 @@ from sidecar.queue.errors import Conflict, Full, NoAnswer, Refused, UnknownForma
 from sidecar.queue.jetstream import STREAM_FULL
 from sidecar.queue.stream import Pool
 from sidecar.queue.writer import Writer, note_keys
+from sidecar.testing import eventually
 from tests.queue.support import (
     SETTINGS,
     KiB,
@@ -48,19 +52,63 @@ async def test_a_purge_takes_no_more_than_it_was_told(lane, writer):
     """NATS reads a bound of 0, and once read 1, as everything."""
     for data in (b"a", b"b", b"c"):
         await writer.append([chunk(data)], SETTINGS)
-    for through, left in ((0, [b"a", b"b", b"c"]), (1, [b"b", b"c"]), (1, [b"b", b"c"]), (3, [])):
+    first = lane.rows.origin + 1
+    for through, left in ((0, b"abc"), (1, b"abc"), (first, b"bc"), (first, b"bc"), (first + 2, b"")):
         await lane.rows.purge(lane.rows.epoch, through)
-        assert await contents(lane.rows) == left
+        assert b"".join(await contents(lane.rows)) == left
 
 
-async def test_a_stream_deleted_is_made_again(namespace, lane, writer):
-    """Writes go on under a new epoch, which a late purge of the old one leaves alone."""
+@pytest.mark.parametrize("old_stream", ["usual", "starts at 1", "made before the clock stepped back"])
+async def test_a_stream_deleted_is_made_again(namespace, lane, writer, old_stream):
+    """Writes go on under a new epoch, which a late purge leaves alone even if it was already on its way."""
+    config = (await namespace.ensure(key(), SETTINGS)).rows.info.config
+    if old_stream != "usual":
+        await delete_stream(namespace, lane.rows)
+        first = 0 if old_stream == "starts at 1" else config["first_seq"] + (3600 << 16)
+        lane.rows.learn(await namespace.jetstream.create(config | {"first_seq": first}))
     old = await writer.append([chunk(b"old")], SETTINGS)
     await delete_stream(namespace, lane.rows)
     new = await writer.append([chunk(b"new")], SETTINGS)
-    assert new.epoch != old.epoch and new.last == old.last
-    await lane.rows.purge(old.epoch, old.last)
+    assert new.epoch != old.epoch and new.last < 16**12
+    await namespace.jetstream.purge(lane.rows.name, old.last)
     assert await contents(lane.rows) == [b"new"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's count of the bytes read")
+async def test_a_purge_does_not_read_the_backlog(tmp_path):
+    """With a subject filter NATS would load every block, and run out of memory after a long outage."""
+    async with OwnNats(tmp_path) as server:
+        async with joined(server, "n") as namespace:
+            writer, data = Writer(namespace, namespace.lane(key())), chunk(noise(MiB // 2))
+            receipts = [await writer.append([data], SETTINGS) for _ in range(128)]
+        await server.stop()
+        await server.start()
+        async with joined(server, "n") as namespace:
+            before = psutil.Process(server.pid).io_counters().read_chars
+            await namespace.lane(key()).rows.purge(receipts[0].epoch, receipts[0].last)
+            assert psutil.Process(server.pid).io_counters().read_chars - before < 16 * MiB
+            assert await namespace.lane(key()).rows.count_rows() == 127
+
+
+async def test_writers_that_race_for_room_all_get_it(namespace, lane, writer, monkeypatch):
+    """Losing room to another writer is not an outage, so no patience with NATS is spent on it."""
+    monkeypatch.setattr(writing, "_AWAY_SECONDS", 0)
+    write = [chunk(noise(100 * KiB))]
+    await asyncio.gather(*(writer.append(write, SETTINGS) for _ in range(60)))
+    assert await lane.rows.count_rows() == 60
+
+
+async def test_a_message_from_the_future_still_ages(lane, writer):
+    """After NATS's clock has stepped back an hour, a batch falls due and idle room is returned on time."""
+    await writer.append([chunk(b"a")], SETTINGS)
+
+    async def ages():
+        info = await lane.rows.census()
+        info.ts -= datetime.timedelta(hours=1)
+        lane.rows.learn(info)
+        return min(info.oldest_seconds, info.idle_seconds) > 0.05
+
+    await eventually(ages)
 
 
 async def test_a_stream_cut_short(tmp_path):
@@ -110,9 +158,9 @@ async def test_a_write_can_name_its_place(namespace, size):
     rows = (await namespace.ensure(key(), SETTINGS)).rows
     await rows.configure(max_bytes=8 * MiB)
     write = rows.encode(chunk(noise(size)))
-    await rows.append(write, after=0)
+    await rows.append(write, after=rows.origin)
     with pytest.raises(Conflict):
-        await rows.append(write, after=0)
+        await rows.append(write, after=rows.origin)
     assert len(await contents(rows)) == 1
 
 

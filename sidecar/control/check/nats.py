@@ -112,7 +112,7 @@ async def _jetstream(jetstream: JetStream, settings: Settings, budgets: int) -> 
         findings.append(Finding("warning", "JetStream", message, "set nats.replicas = 3"))
     ours = await jetstream.streams(f"sidecar.{nats.namespace}.>")
     # A server does not tell its own limit to an account, so the room is asked for.
-    wanted = max(1 << 16, budgets - sum(stream.max_bytes for stream in ours))
+    wanted = max(1 << 16, budgets - sum(stream.max_bytes for stream in ours.streams))
     try:
         await jetstream.try_stream(nats.replicas, wanted)
     except Refused as error:

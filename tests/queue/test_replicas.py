@@ -1,0 +1,67 @@
+"""The queue on three nodes of the oldest server, which hides a damaged replica the least well."""
+
+import contextlib
+import os
+
+import pytest
+
+from sidecar.queue import stream as streams
+from sidecar.queue.errors import NatsAway
+from sidecar.queue.writer import Writer
+from sidecar.testing import eventually
+from tests.e2e.cluster import Cluster
+from tests.queue.support import SETTINGS, KiB, chunk, joined_to, key, noise
+from tests.tools import need
+
+WRITES = [noise(KiB, seed) for seed in range(60)]
+
+
+async def patiently(action):
+    """Elections make any request fail now and then."""
+
+    async def attempt():
+        with contextlib.suppress(NatsAway):
+            return [await action()]
+
+    return (await eventually(attempt))[0]
+
+
+async def read_all(rows):
+    """As delivery does: at a gap, the other replicas are asked."""
+    info = await rows.refresh()
+    return [found.chunk.data() async for found in rows.read(0, info.state.last_seq, on_gap=rows.find_replica)]
+
+
+async def test_a_damaged_replica_costs_nothing(tmp_path, monkeypatch):
+    """Not as a follower, nor as a leader that takes new writes. No gap is confirmed while a node is away."""
+    cluster = Cluster(tmp_path, need("nats-server-oldest"))
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(cluster.stop)
+        await cluster.start()
+        namespace = await stack.enter_async_context(joined_to(cluster.settings("n")))
+        lane = namespace.lane(key())
+        rows, writer = lane.rows, Writer(namespace, lane)
+        for data in WRITES:
+            await writer.append([chunk(data)], SETTINGS)
+        await patiently(lambda: rows._elect("n2"))
+
+        async def search():
+            with pytest.raises(NatsAway) as failure:
+                await rows.find_replica(1, 2)
+            return "bring n1 back" in str(failure.value)
+
+        await cluster.kill("n1")
+        with monkeypatch.context() as patch:
+            patch.setattr(streams, "_ELECTION_SECONDS", 1)
+            await eventually(search)
+        for block in tmp_path.glob("n1/jetstream/$G/streams/*/msgs/*.blk"):
+            os.truncate(block, block.stat().st_size // 2)
+        await cluster.start()
+
+        for _ in range(10):
+            assert await patiently(lambda: read_all(rows)) == WRITES
+        await patiently(lambda: rows._elect("n1"))
+        assert rows.info.state.messages < len(WRITES)
+        await writer.append([chunk(b"new")], SETTINGS)
+        for _ in range(10):
+            assert await patiently(lambda: read_all(rows)) == [*WRITES, b"new"]
