@@ -2,7 +2,7 @@
 
 import asyncio
 import importlib.metadata
-import json
+import os
 import re
 import secrets
 import shutil
@@ -15,6 +15,7 @@ import structlog
 
 from sidecar.embedded.child import Child
 from sidecar.model import UserError
+from sidecar.queue import repair
 from sidecar.queue.version import check_version
 
 log = structlog.get_logger()
@@ -40,16 +41,16 @@ _WEDGED = re.compile(
     r"will be DISABLED|disabling JetStream|[Cc]ritical write error"
     r"|(Error recreating stream|Failed restoring partial batch).*(no space left|quota exceeded)"
 )
-# A resize replaces a stream's config and then its checksum. After a crash between the two, the server
-# starts without the stream.
-_TORN = re.compile(r'Stream metafile "(.+)": checksums do not match "\w*" vs "(\w+)"')
+_READY = r"Listening for client connections on .*:(\d+)"
+_MEMORY_LIMIT = "192MiB"
+"""Go then collects garbage, and with it NATS's cache of blocks, rather than grow. It is a soft limit."""
 
 
 class EmbeddedNats:
     """A nats-server on loopback that syncs every write, with a login that only this process knows.
 
     Between `start` and `stop` a server that dies, or whose store stops taking writes, is replaced on the
-    same port and with the same login.
+    same port and with the same login. Before each start, damaged files are repaired as far as they can be.
     """
 
     def __init__(self, directory: Path, *, binary: str = "", port: int = 0) -> None:
@@ -91,34 +92,65 @@ class EmbeddedNats:
         binary = await asyncio.to_thread(_safe_binary, self._binary)
         _write_config(self._directory)
 
-        mended = False
+        await self._repair(binary)
 
         def on_line(line: str) -> None:
-            nonlocal mended
             _relay(line)
-            if (torn := _TORN.search(line)) and _mend_checksum(self._directory / torn[1], torn[2]):
-                mended = True
-                child.abort()
             if _WEDGED.search(line):
                 # Not SIGTERM: a clean shutdown would save an index of writes that never reached the disk.
                 child.abort()
 
-        child = Child(
-            "nats-server", self._directory, r"Listening for client connections on .*:(\d+)", on_line
+        child = Child("nats-server", self._directory, _READY, on_line)
+        listening = await child.start(
+            [binary, "--config", "nats.conf", "--port", str(self._port or -1)], self._environment()
         )
-        try:
-            listening = await child.start(
-                [binary, "--config", "nats.conf", "--port", str(self._port or -1)],
-                {"EMBEDDED_NATS_PASSWORD": f'"{self.password}"'},
-            )
-        except UserError:
-            if not mended:
-                raise
-        if mended:
-            await child.wait()
-            return await self._launch()
         self._child, self._port = child, int(listening[1])
         return child
+
+    def _environment(self) -> dict[str, str]:
+        return {
+            "EMBEDDED_NATS_PASSWORD": f'"{self.password}"',
+            "GOMEMLIMIT": os.environ.get("GOMEMLIMIT", _MEMORY_LIMIT),
+        }
+
+    async def _repair(self, binary: str) -> None:
+        """Mends what the server would drop in silence. Raises `UserError` rather than let it do that."""
+        if not repair.streams(self._directory):
+            return
+        # A child starts only once the folder is free, so this waits for a server that is on its way out.
+        await (waiter := Child("nats-server", self._directory, "", _ignore)).start([binary, "--version"])
+        await waiter.wait()
+        scratch = self._directory / "scratch"
+        try:
+            for stream in repair.streams(self._directory):
+                await asyncio.to_thread(repair.mend_config, stream)
+            for blocks in await asyncio.to_thread(list, repair.block_groups(self._directory)):
+                # The server can give up on a stream at its first damaged block, so the rest are tried again.
+                while damaged := await self._find_damage(binary, blocks, scratch):
+                    for block in damaged:
+                        await asyncio.to_thread(repair.mend_block, block)
+                    blocks = [block for block in blocks if block not in damaged]
+        except OSError as error:
+            raise UserError(
+                f"cannot repair the files in {self._directory}: {error}. Mend that, and start again"
+            ) from error
+        finally:
+            await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
+
+    async def _find_damage(self, binary: str, blocks: list[Path], scratch: Path) -> list[Path]:
+        """A server checks a block far faster than we can, but cuts a damaged one. So it gets copies."""
+        if not blocks:
+            return []
+        try:
+            await asyncio.to_thread(repair.copy_blocks, blocks, scratch)
+            (scratch / "nats.conf").write_text(_CONFIG.replace("sync_interval: always, ", ""))
+            checker = Child("nats-server", scratch, _READY, _ignore)
+            await checker.start([binary, "--config", "nats.conf", "--port", "-1"], self._environment())
+        except (OSError, UserError) as error:  # A full disk must not keep the backlog from being delivered.
+            log.warning("embedded NATS's files could not be checked for damage", error=str(error))
+            return []
+        await checker.kill()
+        return await asyncio.to_thread(repair.damaged_blocks, blocks, scratch)
 
     async def _supervise(self, child: Child) -> None:
         delay = FIRST_RESTART_SECONDS
@@ -151,15 +183,8 @@ def _write_config(directory: Path) -> None:
         ) from error
 
 
-def _mend_checksum(config: Path, checksum: str) -> bool:
-    """Only for a config that is whole."""
-    try:
-        json.loads(config.read_bytes())
-        config.with_suffix(".sum").write_text(checksum)
-    except (OSError, ValueError):
-        return False
-    log.warning("mended the checksum of a stream whose resize was cut short", stream=config.parent.name)
-    return True
+def _ignore(line: str) -> None:
+    pass
 
 
 def _relay(line: str) -> None:
