@@ -1,21 +1,13 @@
-"""Turns a body of /v1/ingest into JSON records."""
+"""Tells the format and the encoding of a body of /v1/ingest."""
 
 import codecs
-import io
 import json
-import math
 import re
-from collections.abc import Sequence
 from email.message import Message
 from functools import lru_cache
 
-from msgspec.structs import replace
-
-from sidecar.formats import get_format
-from sidecar.formats.base import Framed, FramingError
-from sidecar.model import Column, UserError
-from sidecar.schema.delimited import Sheet
-from sidecar.schema.names import Names
+from sidecar.formats.base import FramingError
+from sidecar.model import UserError
 from sidecar.schema.options import Options
 
 _JSON = r"(application|text)/(x-)?(json|ndjson|jsonl|json-?lines|.+\+json)"
@@ -31,45 +23,6 @@ class UnsupportedType(UserError):
 
 class Swollen(UserError):
     """CSV or TSV that grows too large as JSON, where every row repeats the header's names."""
-
-
-def read_rows(
-    body: bytes,
-    content_type: str,
-    options: Options,
-    columns: Sequence[Column] | None,
-    max_bytes: float = math.inf,
-) -> tuple[Framed, Options]:
-    """The body as JSONEachRow records, and the options to check them under.
-
-    Without `columns`, the records are the same, or the body is refused.
-    """
-    is_json, encoding = identify(body, content_type, options)
-    # What was only needed for reading must not divide the checkers or the batches.
-    settled = replace(options, charset="", backslash="", delimiter="", text=False)
-    if is_json and encoding == "utf-8" and body.isascii():
-        return get_format("JSONEachRow").frame(body), settled
-    try:
-        text = body.decode(encoding).removeprefix("\ufeff")
-    except UnicodeError as error:
-        raise undecodable(error) from None
-    if is_json:
-        return get_format("JSONEachRow").frame(text.encode()), settled
-    if not text or text.isspace():
-        return Framed(b"", 0), settled
-    names = None if columns is None else Names(column.name for column in columns)
-    sheet = Sheet(io.StringIO(text, newline=""), options, names)
-    sheet.confirm(names)
-    records, rows = io.BytesIO(), 0
-    for record in sheet.records():
-        rows += 1
-        records.write(record.encode())
-        if records.tell() > max_bytes:
-            raise Swollen(
-                f"with the header's names on every row, the body is over {max_bytes} bytes at row {rows}: "
-                "send it in smaller pieces, as `sidecar send` does"
-            )
-    return Framed(records.getvalue(), rows), replace(settled, text=True, delimiter=sheet.delimiter)
 
 
 def may_be_clean(content_type: str, options: Options) -> bool:

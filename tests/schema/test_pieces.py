@@ -53,10 +53,10 @@ def test_a_file_is_streamed(start, row):
 @pytest.mark.parametrize(
     ("data", "said"),
     [
-        (b'{"id":1}\n' * 40_000 + b'{"id":}\n{"id":1}', "line 40001"),
-        (b'[{"id":1},\n{"id":2}', "line 2 .* never closed"),
+        (b'{"id":1}\n' * 40_000 + b'{"id":]\n{"id":1}', "line 40001"),
+        (b'[{"id":1},\n{"id":2}', "line 2: the array is not closed"),
         (b'{"id":1}\n{"a":"x', "line 2"),
-        (b"[1]", "must be an object"),
+        (b"[1]", "not a JSON object"),
         (b"id,a\n" + b"1,x\n" * 2000 + b"1\n", "line 2002 has 1 cell"),
         (b"id,a\n1,\xe9\n", "charset="),
     ],
