@@ -154,7 +154,7 @@ class Sidecar:
             tenants=tenants,
             namespace=namespace,
             catalog=catalog,
-            intake=Intake(namespace, tenants, catalog, metrics),
+            intake=Intake(namespace, tenants, catalog, metrics, plugins),
             supervisor=supervisor,
             dead_letters=dead_letters,
             status=status,

@@ -12,6 +12,7 @@ from sidecar.formats.compression import UnknownEncoding
 from sidecar.intake.tables import MissingGrant, UnknownTable
 from sidecar.intake.validator import InvalidRows
 from sidecar.model import UserError
+from sidecar.plugin_host.calls import PluginFailed
 from sidecar.queue.errors import Conflict, Full, NatsAway, NoAnswer, TooLarge, TooManyTables
 from sidecar.schema import Reject, Swollen, UnsupportedType
 
@@ -52,7 +53,7 @@ def refusal_for(error: Exception) -> Refusal:
         return Refusal(503, f"{error}, {doubt}", maybe_stored=True)
     if isinstance(error, InvalidRows):
         return Refusal(400, str(error), errors=row_errors(error.rejects))
-    if isinstance(error, NatsAway | Conflict):
+    if isinstance(error, NatsAway | Conflict | PluginFailed):
         return Refusal(503, f"{error}. Nothing was stored; try again")
     for kind, status in _STATUSES.items():
         if isinstance(error, kind):

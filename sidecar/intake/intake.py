@@ -8,16 +8,19 @@ from msgspec import Struct
 
 from sidecar import ranges
 from sidecar.catalog import Catalog
+from sidecar.formats import Framed, get_format
 from sidecar.intake.group_commit import GroupCommit, Placement
 from sidecar.intake.rows import Document, Reservation, Rows
 from sidecar.intake.tables import TableLookup
-from sidecar.intake.validator import Validator
+from sidecar.intake.validator import Validator, max_json_bytes
 from sidecar.metrics import Metrics
-from sidecar.model import LaneKey, Reason
+from sidecar.model import LaneKey, Reason, Shape
+from sidecar.plugin_host.before_store import RowHooks
+from sidecar.plugin_host.plugins import Plugins
 from sidecar.queue.chunk import Cause
 from sidecar.queue.errors import NatsAway
 from sidecar.queue.namespace import Namespace
-from sidecar.schema import Reject
+from sidecar.schema import Reject, read_rows
 from sidecar.tasks import Tasks, offload
 from sidecar.tenants import Tenants
 
@@ -40,9 +43,12 @@ class Accepted(Struct, gc=False):
 
 
 class Intake:
-    def __init__(self, namespace: Namespace, tenants: Tenants, catalog: Catalog, metrics: Metrics) -> None:
+    def __init__(
+        self, namespace: Namespace, tenants: Tenants, catalog: Catalog, metrics: Metrics, plugins: Plugins
+    ) -> None:
         self.tables = TableLookup(namespace, tenants, catalog)
         self._validator = Validator(self.tables, tenants)
+        self._hooks = RowHooks(plugins, tenants, metrics)
         self._namespace = namespace
         self._tenants = tenants
         self._metrics = metrics
@@ -67,10 +73,12 @@ class Intake:
             self.admit(key, len(rows.data), idempotency_key)
         write_id = idempotency_key and await offload(len(rows.data), fingerprint, idempotency_key, rows)
         # Every buffered row passes this point, as it was sent: it is not checked or written anywhere yet.
+        if key in self._tenants.row_plugins:
+            rows = await self._through_plugins(key, rows, memory)
         if isinstance(rows, Document):
             rows = await self._validator.check(key, rows, memory)
         if not rows.count:
-            return Accepted()
+            return Accepted(refused={})
         placement = await self.write(key, rows, write_id, wait)
         accepted = Accepted(rows.count, rows.size, placement.receipt.duplicate, rows.truncated)
         if rows.invalid:
@@ -80,6 +88,28 @@ class Intake:
             memory.release()
             accepted.refused = await self._outcome(key, placement, accepted.rows)
         return accepted
+
+    async def _through_plugins(
+        self, key: LaneKey, rows: Rows | Document, memory: Reservation
+    ) -> Rows | Document:
+        """What the table's `before_store` hooks make of the rows. A document is still to be checked."""
+        if not (known := self.tables.peek(key)).definition:
+            await self.tables.require(key, known)
+        columns, size = known.definition.columns if known.definition else (), len(rows.data)
+        if isinstance(rows, Document):
+            most = max_json_bytes(size, self._tenants.settings.server.max_body)
+            arguments = rows.data, rows.content_type, rows.options, columns or None, most
+            shape, (framed, options) = Shape(), await offload(16 * size, read_rows, *arguments)
+        else:
+            shape, framed = rows.shape, Framed(rows.data, rows.count)
+        if not framed.rows:
+            return rows
+        shape, framed = await self._hooks.apply(key, shape, framed, columns)
+        memory.reserve(size + len(framed.data))
+        if isinstance(rows, Document) and framed.rows:
+            return Document(framed.data, "application/json; charset=utf-8", options)
+        merges = get_format(shape.format, dict(shape.settings)).merges
+        return Rows(shape, framed.data, framed.rows, len(framed.data), merges)
 
     async def write(self, key: LaneKey, rows: Rows, write_id: str = "", awaited: bool = False) -> Placement:
         """Writes the rows and the invalid ones beside them, all or none, and once for each `write_id`."""

@@ -87,9 +87,7 @@ class Validator:
         self, key: LaneKey, known: Known, document: Document, memory: Reservation
     ) -> Rows:
         size = len(document.data)
-        steps = _steps(
-            known, document, min(64 * size + (8 << 20), 4 * self._tenants.settings.server.max_body)
-        )
+        steps = _steps(known, document, max_json_bytes(size, self._tenants.settings.server.max_body))
         if size < _INLINE_BYTES:
             return next(step for step in steps if isinstance(step, Rows))
         # One large and one small body of a table compete for the thread, however many are waiting.
@@ -101,6 +99,11 @@ class Validator:
                     memory.reserve(size + len(step.data))
                     return step
                 memory.reserve(size + step)
+
+
+def max_json_bytes(size: int, max_body: int) -> int:
+    """How large CSV or TSV of this size may grow as JSON."""
+    return min(64 * size + (8 << 20), 4 * max_body)
 
 
 def _take_turn(steps: Iterator[int | Rows]) -> int | Rows:

@@ -81,7 +81,8 @@ def read_in_pieces(
     # What was only needed for reading must not divide the checkers or the batches.
     settled = replace(options, charset="", backslash="", delimiter="", text=False)
     if is_json and encoding.startswith("utf-8"):
-        return _JSON.windows(body), settled
+        # `text` is already set for cells that were made JSON earlier, to be shown to plugins.
+        return _JSON.windows(body), options if options.text else settled
     if not (lines := _lines(_decoded(body, encoding, _BLOCK if is_json else -1))):
         return iter(()), settled
     if is_json:

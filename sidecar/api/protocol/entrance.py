@@ -14,6 +14,7 @@ from sidecar.api.protocol.handshakes import DefaultDatabases, HandshakeCache
 from sidecar.api.protocol.parameters import cut
 from sidecar.api.protocol.plan import PassThrough, passing_on_failure
 from sidecar.api.protocol.planner import Planner
+from sidecar.api.protocol.plugin_tables import refuse_if_unseen
 from sidecar.api.protocol.probes import ShapeProbe
 from sidecar.api.protocol.relay import Relay
 from sidecar.api.protocol.sessions import AlteredSessions
@@ -126,6 +127,8 @@ class Entrance:
         context, identity = self._context, call.identity
         if identity.refusal and reason != "ping":
             raise Refusal(*identity.refusal)
+        if context.tenants.row_plugins and request.method == "POST":
+            refuse_if_unseen(context.tenants, call, exchange.body.text, reason, fault)
         context.metrics.passed_through.labels(identity.tenant.name, reason).inc()
         if reason == "ping" and context.ready and (identity.known or identity.anonymous):
             return await self._relay.ping(exchange)
