@@ -149,7 +149,8 @@ class Sidecar:
             supervisor.settings_changed()
             self._on_settings(new)
 
-        services = Services(namespace, tenants, metrics, status.lanes)
+        orders = LaneControl(namespace, tenants)
+        services = Services(namespace, tenants, metrics, status.lanes, catalog, orders, dead_letters.replay)
         return Context(
             tenants=tenants,
             namespace=namespace,
@@ -158,7 +159,7 @@ class Sidecar:
             supervisor=supervisor,
             dead_letters=dead_letters,
             status=status,
-            orders=LaneControl(namespace, tenants),
+            orders=orders,
             reloader=Reloader(self._source, namespace, tenants, plugins, services, adopted),
             plugins=plugins,
             metrics=metrics,

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from prometheus_client import Counter, Gauge
 from structlog.typing import FilteringBoundLogger
 
-from sidecar.model import DeadLetter, Selection, Table
+from sidecar.model import Column, DeadLetter, Selection, Table
 from sidecar.plugin.events import LaneStatus
 
 
@@ -74,6 +74,18 @@ class Host(Protocol):
 
     def clickhouse(self, tenant: str) -> ClickHouse:
         """Ask each time: a reload can change the login."""
+
+    async def columns(self, tenant: str, table: str) -> Sequence[Column]:
+        """Asks ClickHouse now, which also updates this sidecar's check. Raises `ClickHouseError`."""
+
+    async def replay(self, selection: Selection) -> Mapping[str, int]:
+        """Orders a replay of the matching dead letters, and returns their rows by table without waiting."""
+
+    async def pause(self, tenant: str, table: str) -> bool:
+        """Stops the table's delivery. True once no insert is under way; False if that is not confirmed."""
+
+    async def resume(self, tenant: str, table: str) -> bool:
+        """Ends a pause, or makes a failing table try again now. False if that is not confirmed."""
 
     def spawn(self, work: Callable[[], Awaitable[None]], *, singleton: bool = False) -> None:
         """Runs `work` until it returns, and again if it raises. A singleton runs in one sidecar only."""

@@ -1,13 +1,15 @@
 """The `Host` that a plugin is handed. Its public members are exactly those of the protocol."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import structlog
+from msgspec.structs import replace
 from prometheus_client import Counter, Gauge
 from structlog.typing import FilteringBoundLogger
 
-from sidecar.plugin import ClickHouse, LaneStatus, Store
+from sidecar.model import LaneKey
+from sidecar.plugin import ClickHouse, ClickHouseError, Column, LaneStatus, Selection, Store, Table, UserError
 from sidecar.plugin_host.running import Running
 from sidecar.plugin_host.services import Services
 
@@ -35,6 +37,28 @@ class PluginHost:
     def clickhouse(self, tenant: str) -> ClickHouse:
         return self._services.clickhouse(tenant)
 
+    async def columns(self, tenant: str, table: str) -> Sequence[Column]:
+        known = await self._services.catalog.look(self._lane(tenant, table))
+        if known.failure:
+            raise ClickHouseError(known.failure)
+        return known.definition.columns if known.definition else ()
+
+    async def replay(self, selection: Selection) -> Mapping[str, int]:
+        self._refuse_in_trial()
+        tenant = self._services.tenant(selection.tenant)
+        if selection.table:
+            selection = replace(selection, table=str(self._lane(tenant.name, selection.table).table))
+        counts = await self._services.replay(selection, tenant.settings.queue)
+        return counts.tables
+
+    async def pause(self, tenant: str, table: str) -> bool:
+        self._refuse_in_trial()
+        return await self._services.lanes.pause(self._lane(tenant, table))
+
+    async def resume(self, tenant: str, table: str) -> bool:
+        self._refuse_in_trial()
+        return await self._services.lanes.resume(self._lane(tenant, table))
+
     def spawn(self, work: Callable[[], Awaitable[None]], *, singleton: bool = False) -> None:
         self._plugin.spawn(work, singleton=singleton)
 
@@ -50,3 +74,12 @@ class PluginHost:
 
     def add_store(self, store: Store) -> None:
         self._plugin.store = store
+
+    def _lane(self, tenant: str, table: str) -> LaneKey:
+        return LaneKey(tenant, Table.parse(table, self.clickhouse(tenant).database))
+
+    def _refuse_in_trial(self) -> None:
+        if self._services.trial:
+            raise UserError(
+                "setup also runs for a reload that may not happen: give orders from a task or a hook"
+            )

@@ -3,11 +3,12 @@
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
+from sidecar.catalog import Catalog
 from sidecar.clickhouse.client import Client
 from sidecar.metrics import Metrics
-from sidecar.model import UserError
+from sidecar.model import LaneKey, Selection, UserError
 from sidecar.plugin import ClickHouse, LaneStatus
 from sidecar.queue.errors import NatsAway
 from sidecar.queue.members import choose
@@ -15,7 +16,21 @@ from sidecar.queue.namespace import Namespace
 from sidecar.queue.records import Lease
 from sidecar.queue.state import Record
 from sidecar.settings import ClickHouseSettings
-from sidecar.tenants import Tenants
+from sidecar.settings.types import QueueSettings
+from sidecar.tenants import Tenant, Tenants
+
+
+class LaneOrders(Protocol):
+    """What plugins may ask of `control`, which is a layer above."""
+
+    async def pause(self, key: LaneKey) -> bool: ...
+
+    async def resume(self, key: LaneKey) -> bool: ...
+
+
+class ReplayCounts(Protocol):
+    @property
+    def tables(self) -> Mapping[str, int]: ...
 
 
 @dataclass(frozen=True)
@@ -24,16 +39,22 @@ class Services:
     tenants: Tenants
     metrics: Metrics
     status: Callable[[], Awaitable[Sequence[LaneStatus]]]
+    catalog: Catalog
+    lanes: LaneOrders
+    replay: Callable[[Selection, QueueSettings], Awaitable[ReplayCounts]]
     trial: bool = False
     """The plugin is set up only to be asked about a reload: it runs no task and remembers nothing."""
 
     def timeout(self) -> float:
         return self.tenants.settings.plugins.hook_timeout
 
+    def tenant(self, name: str) -> Tenant:
+        if name not in self.tenants.by_name:
+            raise UserError(f"there is no tenant {name}")
+        return self.tenants.by_name[name]
+
     def clickhouse(self, tenant: str) -> ClickHouse:
-        if tenant not in self.tenants.by_name:
-            raise UserError(f"there is no tenant {tenant}")
-        own = self.tenants.by_name[tenant]
+        own = self.tenant(tenant)
         return PluginClickHouse(own.client, own.settings.clickhouse)
 
     async def leads(self, plugin: str, *, leading: bool) -> bool:

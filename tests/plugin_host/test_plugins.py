@@ -5,7 +5,19 @@ import threading
 import pytest
 
 from sidecar.model import UserError
-from sidecar.plugin import Allow, ClickHouse, Defer, Host, Keep, Kind, Park, Refuse, hookimpl
+from sidecar.plugin import (
+    Allow,
+    ClickHouse,
+    ClickHouseError,
+    Defer,
+    Host,
+    Keep,
+    Kind,
+    Park,
+    Refuse,
+    Selection,
+    hookimpl,
+)
 from sidecar.testing import eventually
 
 
@@ -284,3 +296,37 @@ async def test_a_host_has_only_what_the_protocol_names(start_sidecar):
 
     assert public(hosts[0]) == public(Host)
     assert public(hosts[0].clickhouse("default")) == public(ClickHouse)
+
+
+async def test_a_plugin_can_mend_a_table_and_bring_its_rows_back(start_sidecar, database):
+    """It pauses delivery, alters the table, sees the new columns, replays what it chooses, and resumes."""
+    hosts = []
+    table = await database.create("t", "n UInt8")
+    sidecar = await start_sidecar(with_plugins={"p": plugin(setup=lambda host: hosts.append(host))})
+    await sidecar.ingest("t", [{"n": 1}, {"n": 300}, {"n": 301}], wait=True)
+    [host], (first, _) = hosts, await sidecar.dead_letters()
+    assert await host.pause("default", "t") and await sidecar.field("t", "state") == "paused"
+    await host.clickhouse("default").query(f"ALTER TABLE {table} MODIFY COLUMN n UInt16")
+    assert [(column.name, column.type) for column in await host.columns("default", table)] == [
+        ("n", "UInt16")
+    ]
+    assert await host.replay(Selection(tenant="default", table="t", ids=frozenset([first["id"]]))) == {
+        table: 1
+    }
+    assert await host.resume("default", table)
+    await eventually(lambda: database.column("t"), [1, 300])
+    with pytest.raises(ClickHouseError, match="nope"):
+        await host.columns("default", "nope")
+
+
+async def test_a_dry_run_gives_no_orders(start_sidecar, database):
+    """Not even if `setup` tries."""
+
+    async def setup(host):
+        await host.pause("default", "t")
+
+    await database.create("t")
+    sidecar = await start_sidecar(with_plugins={"p": plugin(setup=setup)}, plugins={"disabled": ["p"]})
+    reply = await sidecar.reload(dry_run=True, plugins={"disabled": []})
+    assert "give orders from a task" in reply.json["findings"][0]["message"]
+    assert await sidecar.status("t") == {}

@@ -1,21 +1,16 @@
 """Finds the values that a rule's name means in a row. Pure."""
 
-import re
-import unicodedata
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from sidecar.plugin import RowsRefused
+from sidecar.plugin import RowsRefused, fold_name
 
-
-@lru_cache(4096)
-def _fold_short(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+_fold_short = lru_cache(4096)(fold_name)
 
 
 def fold(name: str) -> str:
-    """Case, spaces and hyphens do not count, as when the sidecar matches a key to a column."""
+    """`fold_name`, remembered, since the same few keys come back in every row."""
     return _fold_short(name) if len(name) <= 256 else name
 
 
