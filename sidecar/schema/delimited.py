@@ -31,6 +31,8 @@ class Row(NamedTuple):
     reach: int
     """The number of cells up to the last one that is not blank."""
     source: str
+    span: int
+    """The number of lines that it takes."""
 
 
 class _Candidate(NamedTuple):
@@ -180,7 +182,7 @@ class Sheet:
                 while reach and not cells[reach - 1].strip():
                     reach -= 1
                 if reach:
-                    yield Row(line, cells, reach, "".join(taken))
+                    yield Row(line, cells, reach, "".join(taken), len(taken))
                 line += len(taken)
                 taken.clear()
         except csv.Error as error:
