@@ -25,7 +25,7 @@ from sidecar.plugin.events import (
 from sidecar.plugin.hooks import hookimpl
 from sidecar.plugin.host import ClickHouse, Host, Store
 from sidecar.plugin.verdicts import Allow, Defer, Keep, Park, Refuse, ResizeVerdict, RowsRefused
-from sidecar.schema.names import _fold as fold_name
+from sidecar.schema.names import fold_name
 from sidecar.sql import quote_name, quote_string, quote_table
 from sidecar.units import Duration, Secret, Size
 

@@ -17,7 +17,7 @@ class Names:
         self._exact = dict.fromkeys(names)
         self._folded: dict[str, list[str]] = defaultdict(list)
         for name in self._exact:
-            self._folded[_fold(name)].append(name)
+            self._folded[fold_name(name)].append(name)
         # The same few keys come back in every row of a file.
         self._similar = lru_cache(1024)(self._find_similar)
         self._nearest = lru_cache(128)(self._find_nearest)
@@ -33,12 +33,12 @@ class Names:
         return self._nearest(key[:_LONGEST])
 
     def _find_similar(self, key: str) -> list[str]:
-        return self._folded.get(_fold(key), [])
+        return self._folded.get(fold_name(key), [])
 
     def _find_nearest(self, key: str) -> str | None:
-        close = difflib.get_close_matches(_fold(key), self._folded, n=1)
+        close = difflib.get_close_matches(fold_name(key), self._folded, n=1)
         return self._folded[close[0]][0] if close else None
 
 
-def _fold(name: str) -> str:
+def fold_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
