@@ -60,6 +60,20 @@ async def bulk(rig, options):
         yield Result("1,000 rows a request, only framed and compressed", *pair, None)
 
 
+async def transform(rig, options):
+    """A table with the transform plugin, against the same table in a sidecar without."""
+    rules = {"drop_rows": [{"event": "debug"}], "drop": ["ms"], "hash": ["path"], "stamp": "at"}
+    own = {"transform": {"hash_key": "0123456789abcdef", "tables": {"events": rules}}}
+    async with (
+        rig.sidecar(rig.sink_url) as plain,
+        rig.sidecar(rig.sink_url, plugins=own, tables={"events": {"plugins": ["transform"]}}) as shaping,
+    ):
+        for load, title in ((SINGLE, "1 row a request"), (BULK, "1,000 rows a request")):
+            measures = [await rig.warmed(sidecar, INGEST, load, rig.sunk) for sidecar in (shaping, plain)]
+            async for pair in _in_turns(*measures):
+                yield Result(f"{title}, sink, /v1/ingest, through transform", *pair, None)
+
+
 async def engine(rig, options):
     for load, title, target in ((SINGLE, "1 row a request", 25), (BULK, "1,000 rows a request", 1)):
         await rig.new_table("events")
@@ -184,4 +198,4 @@ async def tables(rig, options):
         yield Result(f"{title}: time, {kind}", seconds, (before + after) / 2, 10, "s", at_most=True)
 
 
-WORKS = {work.__name__: work for work in (single, bulk, engine, backlog, broken, tables)}
+WORKS = {work.__name__: work for work in (single, bulk, transform, engine, backlog, broken, tables)}

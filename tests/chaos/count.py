@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-PROBLEMS = ("lost", "repeated", "refused but stored", "misplaced")
+PROBLEMS = ("lost", "repeated", "refused but stored", "misplaced", "unmasked")
 
 
 @dataclass
@@ -34,6 +34,9 @@ class Count:
 
     def add_view(self, target, source_rows, rows):
         self._compare(target, Counter(rows), set(source_rows), set())
+
+    def add_unmasked(self, table, numbers):
+        self._note("unmasked", table, numbers)
 
     def _compare(self, table, found, must, may):
         self._note("lost", table, must - found.keys())

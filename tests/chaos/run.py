@@ -8,7 +8,7 @@ from pathlib import Path
 from sidecar.testing import eventually
 from tests.chaos.count import Count
 from tests.chaos.faults import FAULTS
-from tests.chaos.world import TABLES, VIEW_TARGET, open_world
+from tests.chaos.world import SECRET, TABLES, TRANSFORMED, VIEW_TARGET, open_world
 from tests.chaos.writers import Writers, numbers_in
 
 _LONG_SECONDS = 7
@@ -87,9 +87,13 @@ async def _settle(sidecar):
 async def _count(world, writers, letters, count):
     database = world.database
     for table, sent in writers.sent.items():
-        payloads = (letter["payload"] for letter in letters if letter["table"] == f"{database.name}.{table}")
+        payloads = [letter["payload"] for letter in letters if letter["table"] == f"{database.name}.{table}"]
         dead = [n for payload in payloads for n in numbers_in(payload)]
         count.add_table(table, sent, await database.column(table), dead)
+        if table == TRANSFORMED:
+            plain = await database.query(f"SELECT n FROM {table} WHERE p != '***' OR at = 0")
+            count.add_unmasked(table, [row["n"] for row in plain])
+            count.add_unmasked(table, [n for p in payloads if SECRET in p for n in numbers_in(p)])
     count.add_view(VIEW_TARGET, await database.column("viewed"), await database.column(VIEW_TARGET))
     count.rows["parked on the way, at least"] = world.rows_parked
     count.tracebacks = world.sidecar.output.count("Traceback (most recent call last)")

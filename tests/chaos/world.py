@@ -13,12 +13,16 @@ from tests.e2e.process import SidecarProcess
 DATABASE = "chaos"
 TABLES = {"plain": "", "partitioned": "PARTITION BY n % 3", "viewed": "", "quiet": ""}
 VIEW_TARGET = "viewed_copy"
+TRANSFORMED, SECRET = "partitioned", "secret"
+"""The table whose rows pass through the transform plugin, and the value that it must hide."""
 ROOMY = {"queue": {"max_bytes": "64MiB"}, "dead_letters": {"max_bytes": "64MiB"}}
 
-_COLUMNS = "n UInt64, v UInt8, s String"
+_COLUMNS = "n UInt64, v UInt8, s String, p String, at DateTime64(6)"
 # Longer than any run, since the promise of no repeats holds only within these two windows.
 _ENGINE = "ENGINE = MergeTree {} ORDER BY n SETTINGS non_replicated_deduplication_window = 100000"
 _KEYS_HOLD = "1h"
+# The stamp makes each retry of a request differ from the last, which must not defeat its key.
+_TRANSFORM = {"tables": {TRANSFORMED: {"mask": ["p"], "stamp": "at"}}}
 
 
 class World:
@@ -60,7 +64,8 @@ async def open_world(directory, launcher):
             clickhouse={"url": proxy.url, "database": database.name, "timeout": "4s"},
             batch={"max_wait": "200ms"},
             backoff={"initial": "100ms", "max": "400ms"},
-            plugins={"parking": {"after": "500ms"}, "alerts": {"window": "5s"}},
+            plugins={"parking": {"after": "500ms"}, "alerts": {"window": "5s"}, "transform": _TRANSFORM},
+            tables={TRANSFORMED: {"plugins": ["transform"]}},
             queue=ROOMY["queue"] | {"idempotency_window": _KEYS_HOLD},
             dead_letters=ROOMY["dead_letters"],
         )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from tests.chaos.world import DATABASE, TABLES
+from tests.chaos.world import DATABASE, SECRET, TABLES
 
 _PATIENCE_SECONDS = 30
 _BAD_SHARE = 0.004
@@ -48,7 +48,8 @@ class Writers:
         bad = {n: rng.choice(_BAD_VALUES) for n in numbers[1:] if rng.random() < _BAD_SHARE}
         sent.bad.update(bad)
         rows = [
-            {"n": n, "v": bad.get(n, n % 100), "s": f"row-{n} {rng.randbytes(20).hex()}"} for n in numbers
+            {"n": n, "v": bad.get(n, n % 100), "s": f"row-{n} {rng.randbytes(20).hex()}", "p": SECRET}
+            for n in numbers
         ]
         path, params, headers, body = rng.choice(_WAYS)(table, rows)
         if retries:
@@ -91,7 +92,7 @@ def _ingest_csv(table, rows):
         "/v1/ingest",
         {"table": table},
         {"Content-Type": "text/csv"},
-        "n,v,s\n" + _lines(rows, "{n},{v},{s}\n"),
+        "n,v,s,p\n" + _lines(rows, "{n},{v},{s},{p}\n"),
     )
 
 
@@ -104,7 +105,7 @@ def _insert_tsv(table, rows):
         "/",
         {},
         {},
-        f"INSERT INTO {DATABASE}.{table} (s, v, n) FORMAT TSV\n" + _lines(rows, "{s}\t{v}\t{n}\n"),
+        f"INSERT INTO {DATABASE}.{table} (s, v, n, p) FORMAT TSV\n" + _lines(rows, "{s}\t{v}\t{n}\t{p}\n"),
     )
 
 
