@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test lint format chaos bench lock
+.PHONY: run test lint format chaos differential bench lock
 
 run: $(VENV)/.run  ## A sidecar with its own NATS and ClickHouse, to try things
 	$(BIN)/sidecar dev
@@ -23,6 +23,9 @@ format: $(VENV)/.develop
 
 chaos: $(VENV)/.develop  ## Random faults under load, then an exact count
 	$(BIN)/python -m tests.chaos --faults 200 $(ARGS)
+
+differential: $(VENV)/.develop  ## Random tables and requests, through the sidecar and directly
+	$(BIN)/python -m tests.differential $(ARGS)
 
 bench: $(VENV)/.develop  ## Needs wrk; ARGS=--help lists its options
 	$(BIN)/python -m tests.bench $(ARGS)

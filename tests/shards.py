@@ -19,11 +19,12 @@ class Shards:
     """
 
     local: Database
-    remote: Database
+    remote: Database | None = None
 
     async def query(self, sql, **settings):
         """Runs it on both servers, and returns the rows of both."""
-        return [*await self.local.query(sql, **settings), *await self.remote.query(sql, **settings)]
+        servers = filter(None, (self.local, self.remote))
+        return [row for server in servers for row in await server.query(sql, **settings)]
 
 
 @contextlib.asynccontextmanager
