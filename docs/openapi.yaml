@@ -32,6 +32,7 @@ paths:
         - {name: ignore_unknown, in: query, schema: {type: boolean}}
         - {name: X-Tenant-ID, in: header, schema: {type: string}, description: A tenant that has no keys}
         - {name: Idempotency-Key, in: header, schema: {type: string}, description: Makes a retry safe}
+        - {name: X-Sidecar-Receipt, in: header, schema: {type: boolean}, description: Asks for a receipt}
         - {name: Content-Encoding, in: header, schema: {type: string}, description: "Such as gzip, zstd or lz4"}
       requestBody:
         required: true
@@ -54,6 +55,24 @@ paths:
     parameters:
       - {name: table, in: path, required: true, schema: {type: string}, description: name or db.name}
     post: *rows
+  /v1/receipt:
+    servers: *ingest
+    get:
+      tags: [ingest]
+      summary: What became of the rows that a receipt stands for
+      security: [{}, {tenantKey: []}]
+      parameters:
+        - {name: table, in: query, required: true, schema: {type: string}}
+        - {name: id, in: query, required: true, schema: {type: string}, description: The receipt}
+      responses:
+        "200": {description: ClickHouse has taken or refused each row, content: *stored}
+        "202":
+          description: The rows are waiting, or parked
+          content:
+            application/json:
+              schema: {type: object, properties: {delivered: {const: false}, parked: {const: true}}}
+        4XX: *refused
+        "503": *away
   /ping:
     servers: *ingest
     get:
@@ -338,6 +357,7 @@ components:
         dead_lettered: {type: integer}
         errors: *rowErrors
         delivered: {const: false}
+        receipt: {type: string, description: For /v1/receipt}
         warning: {type: string, description: Names the columns whose times lost digits of their second}
     Lane:
       type: object

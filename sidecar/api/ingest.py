@@ -8,7 +8,7 @@ from aiohttp import web
 from cachetools import FIFOCache
 from msgspec.structs import replace
 
-from sidecar.api import access
+from sidecar.api import access, receipts
 from sidecar.api.bodies import RequestBody
 from sidecar.api.connection import Acknowledgement
 from sidecar.api.context import Context
@@ -46,6 +46,8 @@ class Ingest:
         server = context.tenants.settings.server
         try:
             access.refuse_pages(request, server.listen)
+            if path == "/v1/receipt" and request.method == "GET":
+                return await receipts.look_up(context, access.identify(request, context.tenants), request)
             is_ingest = path == "/v1/ingest" or path.startswith("/v1/ingest/")
             if not is_ingest or request.method != "POST":
                 problem = f"{request.method} {request.path[:200]} is not served here"
@@ -72,6 +74,7 @@ class Ingest:
                 body,
                 idempotency_key,
                 wait,
+                traced=headers.get("X-Sidecar-Receipt") in ("1", "true"),
             )
             return _reply(accepted, wait)
         except Exception as error:
@@ -109,7 +112,7 @@ class Ingest:
 
 def _reply(accepted: Accepted, waited: bool) -> web.StreamResponse:
     rows, invalid, truncated, refused = accepted.rows, accepted.invalid, accepted.truncated, accepted.refused
-    if not (waited or invalid or accepted.duplicate or truncated):
+    if not (waited or invalid or accepted.duplicate or truncated or accepted.placement):
         reply = f'{{"accepted":{rows},"dead_lettered":0,"errors":[]}}'
         return Acknowledgement({"Content-Type": "application/json"}, reply)
     errors = row_errors(accepted.rejects)
@@ -123,6 +126,8 @@ def _reply(accepted: Accepted, waited: bool) -> web.StreamResponse:
         "dead_lettered": len(invalid) + len(refused or ()),
         "errors": sorted(errors, key=lambda error: error["row"])[:MAX_ERRORS],
     }
+    if accepted.placement:
+        result["receipt"] = receipts.receipt_for(accepted.placement, rows)
     if truncated:
         columns = ", ".join(sorted(truncated))
         result["warning"] = (

@@ -20,6 +20,7 @@ from sidecar.plugin_host.plugins import Plugins
 from sidecar.queue.chunk import Cause
 from sidecar.queue.errors import NatsAway
 from sidecar.queue.namespace import Namespace
+from sidecar.queue.records import Cursor
 from sidecar.schema import Reject, read_rows
 from sidecar.tasks import Tasks, offload
 from sidecar.tenants import Tenants
@@ -40,6 +41,8 @@ class Accepted(Struct, gc=False):
     """Why the first of those failed."""
     refused: dict[int, Cause] | None = None
     """Set if delivery was awaited and seen: which of `rows`, from 0, became dead letters."""
+    placement: Placement | None = None
+    """Set if the rows are traced."""
 
 
 class Intake:
@@ -63,10 +66,17 @@ class Intake:
             commit.admit(size)
 
     async def accept(
-        self, key: LaneKey, rows: Rows | Document, memory: Reservation, idempotency_key: str, wait: bool
+        self,
+        key: LaneKey,
+        rows: Rows | Document,
+        memory: Reservation,
+        idempotency_key: str,
+        wait: bool,
+        traced: bool = False,
     ) -> Accepted:
         """Returns once JetStream has every row or, with `wait`, once they are delivered or time is up.
 
+        With `traced`, delivery records the rows' outcome as it does for `wait`, to be asked for later.
         Raises `UserError`, `Full` or `NatsAway`. Only after `NoAnswer` may rows be stored all the same.
         """
         if rows.data:
@@ -79,8 +89,10 @@ class Intake:
             rows = await self._validator.check(key, rows, memory)
         if not rows.count:
             return Accepted(refused={})
-        placement = await self.write(key, rows, write_id, wait)
+        placement = await self.write(key, rows, write_id, wait or traced)
         accepted = Accepted(rows.count, rows.size, placement.receipt.duplicate, rows.truncated)
+        if traced:
+            accepted.placement = placement
         if rows.invalid:
             accepted.invalid, accepted.rejects = rows.invalid.indexes, rows.invalid.first
         if wait:
@@ -129,7 +141,7 @@ class Intake:
 
     async def _outcome(self, key: LaneKey, placement: Placement, rows: int) -> dict[int, Cause] | None:
         """Waits for delivery. None if time ran out, or the rows were parked."""
-        receipt, start = placement.receipt, placement.offset
+        receipt = placement.receipt
         wait = asyncio.timeout(self._tenants.settings.server.wait_timeout)
         try:
             async with wait:
@@ -142,15 +154,8 @@ class Intake:
             return None
         finally:
             self._waits.discard(wait)
-        if 0 < receipt.first <= cursor.forgotten or (receipt.duplicate and cursor.parking):
-            return None
-        mine = (outcome for outcome in cursor.outcomes if outcome.seq == receipt.first)
-        refused = {
-            row - start: outcome.cause
-            for outcome in mine
-            for row in ranges.each(ranges.within(outcome.rows, start, start + rows))
-        }
-        return None if any(cause.reason == Reason.PARKED for cause in refused.values()) else refused
+        refused = refused_rows(cursor, placement, rows)
+        return None if refused is None or are_parked(refused) else refused
 
     def stop_waiting(self) -> None:
         """Ends each wait for delivery, so that its client hears that the rows are stored before we stop."""
@@ -160,6 +165,23 @@ class Intake:
 
     async def stop(self) -> None:
         await self._tasks.stop()
+
+
+def refused_rows(cursor: Cursor, placement: Placement, rows: int) -> dict[int, Cause] | None:
+    """Which of these delivered rows became dead letters, from 0. None if that is not known."""
+    receipt, start = placement.receipt, placement.offset
+    if 0 < receipt.first <= cursor.forgotten or (receipt.duplicate and cursor.parking):
+        return None
+    return {
+        row - start: outcome.cause
+        for outcome in cursor.outcomes
+        if outcome.seq == receipt.first
+        for row in ranges.each(ranges.within(outcome.rows, start, start + rows))
+    }
+
+
+def are_parked(refused: dict[int, Cause]) -> bool:
+    return any(cause.reason == Reason.PARKED for cause in refused.values())
 
 
 def fingerprint(idempotency_key: str, rows: Rows | Document) -> str:

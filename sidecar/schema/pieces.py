@@ -5,7 +5,7 @@ import contextlib
 import io
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, repeat
+from itertools import chain, islice, repeat, tee
 from typing import IO, NamedTuple
 
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from sidecar.formats.json_rows import JSONEachRow
 from sidecar.model import Column
 from sidecar.schema.bodies import Swollen, identify, undecodable
 from sidecar.schema.checker import Checked, Checker
-from sidecar.schema.delimited import Sheet
+from sidecar.schema.delimited import Row, Sheet
 from sidecar.schema.names import Names
 from sidecar.schema.options import Options
 
@@ -31,6 +31,16 @@ class Piece(NamedTuple):
     """UTF-8, whatever the file was: send it with every option but `charset`."""
     content_type: str
     rows: int
+    sources: Sequence[Row] = ()
+    """For CSV and TSV, the rows of the file that follow the `sep=` line with which the body begins."""
+
+    def line_in_file(self, line: int) -> int:
+        line -= 2
+        for row in self.sources:
+            if line < row.span:
+                return row.line + line
+            line -= row.span
+        return line + 2
 
 
 def cut(file: IO[bytes], size: int, options: Options, content_type: str = "") -> Iterator[Piece]:
@@ -59,8 +69,10 @@ def cut(file: IO[bytes], size: int, options: Options, content_type: str = "") ->
             # The titles go with the first piece, so that the server can confirm the header.
             titles = "".join(title.source for title in sheet.titles)
             heads = (declared + titles + header).encode(), (declared + header).encode()
-            for piece in _gather((row.source.encode() for row in sheet.rows()), size, *heads):
-                yield Piece(piece.header + piece.data, "text/csv; charset=utf-8", piece.rows)
+            above, (ahead, behind) = [*sheet.titles, sheet.header], tee(sheet.rows())
+            for piece in _gather((row.source.encode() for row in ahead), size, *heads):
+                sources, above = [*above, *islice(behind, piece.rows)], [sheet.header]
+                yield Piece(piece.header + piece.data, "text/csv; charset=utf-8", piece.rows, sources)
     except UnicodeError as error:
         raise undecodable(error) from None
 

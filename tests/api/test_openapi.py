@@ -58,6 +58,7 @@ async def test_it_has_the_routes_and_parameters_of_both_ports(spec, start_sideca
     ingest = {
         ("POST", "/v1/ingest"),
         ("POST", "/v1/ingest/{table}"),
+        ("GET", "/v1/receipt"),
         ("GET", "/"),
         ("POST", "/"),
         ("GET", "/ping"),
@@ -90,6 +91,7 @@ async def test_real_replies_fit_their_schemas(spec, start_sidecar, database):
     await call("POST", "/v1/ingest", port="ingest", body=b'{"n":1}{"n":300}', table="t")
     await call("POST", "/v1/ingest", 400, "ingest", b'{"n":300}', table="t")
     await call("POST", "/", port="ingest", body=b"SELECT 1")
+    await call("GET", "/v1/receipt", 202, "ingest", table="t", id="other.1.1.0.1")
     await call("GET", "/ping", port="ingest")
     await eventually(sidecar.dead_letters)
     await call("POST", "/v1/ops/pause", table="t")
