@@ -80,6 +80,8 @@ class Ingest:
         except Exception as error:
             refusal = refusal_for(error)
             context.metrics.refused.labels(name, refusal.status).inc()
+            if path == "/v1/receipt":  # it carries no rows, and says nothing of those that it asks about
+                return json_refusal(refusal)
             return json_refusal(refusal, maybe_stored=refusal.maybe_stored)
         finally:
             if body:

@@ -31,8 +31,17 @@ class Piece(NamedTuple):
     """UTF-8, whatever the file was: send it with every option but `charset`."""
     content_type: str
     rows: int
-    sources: Sequence[Row] = ()
-    """For CSV and TSV, the rows of the file that follow the `sep=` line with which the body begins."""
+
+    def line_in_file(self, line: int) -> int:
+        """For CSV and TSV, the line of the file that is this line of the body."""
+        return line
+
+
+class _SheetPiece(Piece):
+    """A subclass, so that a `Piece` still unpacks into three values."""
+
+    sources: Sequence[Row]
+    """The rows of the file that follow the `sep=` line with which the body begins."""
 
     def line_in_file(self, line: int) -> int:
         line -= 2
@@ -71,8 +80,9 @@ def cut(file: IO[bytes], size: int, options: Options, content_type: str = "") ->
             heads = (declared + titles + header).encode(), (declared + header).encode()
             above, (ahead, behind) = [*sheet.titles, sheet.header], tee(sheet.rows())
             for piece in _gather((row.source.encode() for row in ahead), size, *heads):
-                sources, above = [*above, *islice(behind, piece.rows)], [sheet.header]
-                yield Piece(piece.header + piece.data, "text/csv; charset=utf-8", piece.rows, sources)
+                part = _SheetPiece(piece.header + piece.data, "text/csv; charset=utf-8", piece.rows)
+                part.sources, above = [*above, *islice(behind, piece.rows)], [sheet.header]
+                yield part
     except UnicodeError as error:
         raise undecodable(error) from None
 

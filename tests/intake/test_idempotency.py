@@ -5,6 +5,7 @@ import pytest
 from sidecar.intake.intake import fingerprint
 from sidecar.intake.rows import Document, Rows
 from sidecar.model import Shape
+from sidecar.queue.errors import Full, NatsAway, NoAnswer
 from sidecar.schema import Options
 from sidecar.testing import eventually
 from tests.intake.support import PADDED, fill, numbered
@@ -99,3 +100,18 @@ async def test_a_retry_is_not_told_of_anothers_dead_letters(start_sidecar, datab
         "dead_lettered": 0,
         "errors": [],
     }
+
+
+async def test_a_refusal_says_whether_rows_may_be_stored(start_sidecar, database, monkeypatch):
+    """Only a write that got no answer, or a fault of our own, leaves that open."""
+    await database.create("t")
+    sidecar, heard = await start_sidecar(), []
+    for error in (NatsAway("away"), NoAnswer("silent"), RuntimeError("a bug"), Full("full")):
+
+        async def append(*arguments, error=error):
+            raise error
+
+        monkeypatch.setattr("sidecar.queue.writer.Writer.append", append)
+        reply = await sidecar.post("t", numbered([1]), headers=KEY)
+        heard.append((reply.status, reply.json["maybe_stored"]))
+    assert heard == [(503, False), (503, True), (500, True), (503, False)]
