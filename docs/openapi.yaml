@@ -215,6 +215,12 @@ paths:
       summary: Send the batch that a table is stuck on to the dead letters
       parameters: *order
       responses: *ordered
+  /v1/ops/acknowledge:
+    post:
+      tags: [ops]
+      summary: Take note that a table has lost rows, which ends the alert
+      parameters: *order
+      responses: *ordered
   /v1/ops/drain:
     post:
       tags: [ops]
@@ -365,7 +371,7 @@ components:
       properties:
         tenant: {type: string}
         table: {type: string, description: db.name}
-        state: {enum: [ok, backoff, parked, paused]}
+        state: {enum: [ok, backoff, parked, paused, lost]}
         backlog_rows: {type: integer}
         backlog_bytes: {type: integer, description: "As stored, so compressed"}
         oldest_seconds: {type: number}
@@ -381,6 +387,9 @@ components:
         delivered_total: {type: integer}
         dead_lettered_total: {type: integer}
         retries_total: {type: integer}
+        stuck: {enum: [unavailable, refused, stalled, null], description: "What holds it up, if not ClickHouse"}
+        loss: {type: [string, "null"], description: "What NATS last lost of it, until that is acknowledged"}
+        lost_rows_total: {type: integer, description: As far as they could be counted}
         replay:
           type: [object, "null"]
           properties: {done: {type: integer}, total: {type: integer}, error: *text}

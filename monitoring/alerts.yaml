@@ -35,6 +35,19 @@ groups:
         annotations:
           summary: "Rows are not moving for {{ $value }} of the healthy tables of tenant {{ $labels.tenant }}"
 
+      - alert: SidecarTableStuck
+        expr: sidecar_lane_stuck == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.table }} of tenant {{ $labels.tenant }} is stuck ({{ $labels.why }})"
+
+      - alert: SidecarRowsLost
+        expr: sidecar_lane_loss == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "NATS has lost rows for {{ $labels.table }} of tenant {{ $labels.tenant }}"
+
       - alert: SidecarBacklogOld
         expr: sidecar_oldest_row_seconds > 3600
         labels: {severity: warning}

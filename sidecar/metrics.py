@@ -68,6 +68,9 @@ class Metrics:
         self.lane_state = gauge("lane_state", "1 for the state that a lane is in", *_LANE, "state")
         self.backoff_seconds = gauge("backoff_seconds", "How long a lane has been failing", *_LANE, "scope")
         self.lane_fill = gauge("lane_fill_ratio", "What a lane holds over what it may hold", *_LANE, "budget")
+        self.lane_stuck = gauge("lane_stuck", "1 for what holds a lane up, if not ClickHouse", *_LANE, "why")
+        self.lane_loss = gauge("lane_loss", "1 from a loss of rows until it is acknowledged", *_LANE)
+        self.lost_rows = gauge("lost_rows", "Rows that NATS has ever lost, as far as counted", *_LANE)
         self.budget_bytes = gauge("budget_bytes", "A tenant's budget in force", "tenant", "budget")
         self.budget_used_bytes = gauge("budget_used_bytes", "What a tenant's lanes hold", "tenant", "budget")
         self.lane_gauges = (
@@ -78,6 +81,9 @@ class Metrics:
             self.lane_state,
             self.backoff_seconds,
             self.lane_fill,
+            self.lane_stuck,
+            self.lane_loss,
+            self.lost_rows,
             self.budget_bytes,
             self.budget_used_bytes,
         )

@@ -94,6 +94,7 @@ class OpsRoutes:
             web.post("/v1/ops/pause", self.pause),
             web.post("/v1/ops/resume", self.resume),
             web.post("/v1/ops/skip", self.skip),
+            web.post("/v1/ops/acknowledge", self.acknowledge),
             web.post("/v1/ops/drain", self.drain),
         ]
 
@@ -146,6 +147,9 @@ class OpsRoutes:
 
     async def skip(self, request: web.Request) -> web.Response:
         return await self._order(request, self._context.orders.skip)
+
+    async def acknowledge(self, request: web.Request) -> web.Response:
+        return await self._order(request, self._context.orders.acknowledge)
 
     async def drain(self, request: web.Request) -> web.Response:
         parameters(request, "timeout")

@@ -1,4 +1,4 @@
-"""`sidecar pause`, `resume`, `skip` and `drain`."""
+"""`sidecar pause`, `resume`, `skip`, `acknowledge` and `drain`."""
 
 import time
 
@@ -44,6 +44,16 @@ def skip(ops: OpsClient, table: str, tenant: str) -> None:
         ops, "skip", table, tenant, "the batch is still there, perhaps as the dead letters are full"
     )
     say(f"{name} is past its stuck batch: see `sidecar dlq list --reason skipped`.")
+
+
+@click.command()
+@click.argument("table")
+@tenant_option
+@with_ops
+def acknowledge(ops: OpsClient, table: str, tenant: str) -> None:
+    """Take note that a table has lost rows, which ends the alert."""
+    name = _order(ops, "acknowledge", table, tenant, "the loss may still show")
+    say(f"The loss of {name} is acknowledged. Its count is kept, and a new loss will show again.")
 
 
 def _order(ops: OpsClient, route: str, table: str, tenant: str, doubt: str) -> str:

@@ -16,7 +16,7 @@ from sidecar.units import Size
 
 Json = Mapping[str, Any]
 
-_STYLES = {"ok": "green", "backoff": "red", "parked": "magenta", "paused": "yellow"}
+_STYLES = {"ok": "green", "backoff": "red", "parked": "magenta", "paused": "yellow", "lost": "red"}
 _STYLES |= {"warning": "yellow", "error": "red"}
 _ERROR_CHARACTERS = 400
 
@@ -84,17 +84,17 @@ def lanes(found: Sequence[Json]) -> RenderableType:
     found = sorted(found, key=lambda lane: lane["state"] == "ok")
     headings = ("Table", "State", ">Backlog", ">Size", ">Oldest", ">Dead letters", ">Delivered")
     parts: list[RenderableType] = [table(headings, map(_lane, found))]
-    troubles: dict[tuple[str, str, str], list[str]] = {}
+    troubles: dict[tuple[str, ...], list[str]] = {}
     for lane in found:
-        if any(
-            trouble := (_shorten(lane["last_error"] or ""), lane["remedy"] or "", _replay(lane["replay"]))
-        ):
+        loss = "" if lane["state"] == "lost" else lane.get("loss") or ""  # else it is the error
+        trouble = (_shorten(lane["last_error"] or ""), lane["remedy"] or "", loss, _replay(lane["replay"]))
+        if any(trouble):
             troubles.setdefault(trouble, []).append(lane_name(lane))
-    for trouble, names in troubles.items():
+    for texts, names in troubles.items():
         title = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
         parts += [
             "",
-            notes(cell(title, "bold"), dict(zip(("error", "remedy", "replay"), trouble, strict=True))),
+            notes(cell(title, "bold"), dict(zip(("error", "remedy", "loss", "replay"), texts, strict=True))),
         ]
     return Group(*parts)
 
@@ -103,8 +103,8 @@ def _lane(lane: Json) -> Iterable[object]:
     waiting = lane["backlog_rows"] or lane["backlog_bytes"]
     return (
         lane_name(lane),
-        cell(lane["state"], _STYLES.get(lane["state"], "")),
-        f"{lane['backlog_rows']:,}",
+        cell(lane.get("stuck") or lane["state"], _STYLES.get(lane["state"], "")),
+        "?" if lane.get("stuck") == "unavailable" else f"{lane['backlog_rows']:,}",
         cell(Size(lane["backlog_bytes"]) if waiting else "-", "red" if lane["queue_fill"] >= 0.8 else ""),
         age(lane["oldest_seconds"]) if waiting else "-",
         cell(f"{lane['dead_letters']:,}", "yellow" if lane["dead_letters"] else ""),

@@ -12,6 +12,7 @@ from sidecar.clickhouse import codes
 from sidecar.clickhouse.describe import describe_columns
 from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.model import ClickHouseError, LaneKey, UserError
+from sidecar.queue.errors import NatsAway
 from sidecar.queue.lane import Lane, Signal
 from sidecar.queue.namespace import Namespace
 from sidecar.queue.records import Cursor
@@ -70,12 +71,23 @@ class LaneControl:
         await lane.orders.update(lambda orders: replace(orders, skip=cursor.place))
         return await self._confirmed(lane, lambda now: now.place != cursor.place)
 
+    async def acknowledge(self, key: LaneKey) -> bool:
+        """Takes note of the losses so far, so that only a new one shows again. Their count stays."""
+        await self._namespace.survey()
+        if not (lane := self._namespace.lanes.get(key)) or not any(lost.events for lost in lane.losses):
+            raise UserError(f"{key.table} has lost nothing: see `sidecar status`")
+        seen = (lane.cursor.value.lost.events, lane.letters.value.lost.events)
+        await lane.orders.update(lambda orders: replace(orders, acknowledged=seen))
+        return True
+
     async def drain(self, seconds: float) -> dict[Lane, Holding]:
         """Waits until NATS holds no row or dead letter. Returns the lanes that still do in the end."""
         deadline = time.monotonic() + seconds
         while True:
             await self._namespace.survey()
             waiting = {lane: held for lane in self._namespace.existing() if (held := _holding(lane))}
+            if not waiting and (names := self._namespace.unidentified):
+                raise NatsAway(f"stream {names[0]} may hold rows, and cannot be read: see `sidecar status`")
             if not waiting or time.monotonic() >= deadline:
                 return waiting
             for lane in waiting:
@@ -122,6 +134,10 @@ class LaneControl:
 
 def _holding(lane: Lane) -> Holding | None:
     letters, cursor = lane.letters.value, lane.cursor.value
+    if lane.unavailable:
+        return Holding("a stream that cannot be reached, and may hold rows", "bring its NATS server back")
+    if lane.tally.value.covers(cursor) and lane.contradicts(cursor):
+        return Holding("missing rows that are being looked for", "wait longer")
     if lane.has_backlog:
         return Holding("rows that are not delivered yet", "stop the writers, or wait longer")
     # Parked rows may be safe in a store, but only this lane would bring them back unasked.

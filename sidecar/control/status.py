@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Literal
 
-from sidecar.control.remedies import remedy
+from sidecar.control.health import latest_loss, problem, unidentified
 from sidecar.control.store_counts import StoreCounts
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.deadletters.stream import DeadLetterStream
@@ -33,7 +33,7 @@ class Status:
         """As they are now. Raises `NatsAway`. Only with `recount` can it wake an idle ClickHouse."""
         await self._namespace.survey()
         lanes = sorted(self._namespace.existing(), key=lambda lane: lane.key)
-        waiting = [lane for lane in lanes if lane.has_backlog]
+        waiting = [lane for lane in lanes if lane.has_backlog and not lane.rows.unavailable]
         for start in range(0, len(waiting), 32):
             await asyncio.gather(*map(self._count_backlog, waiting[start : start + 32]))
         await self._stored.refresh(self._tenants.by_name, recount=recount)
@@ -42,7 +42,8 @@ class Status:
             for t in {x.key.tenant for x in lanes}
             for pool in Pool
         }
-        return [self._describe(lane, totals) for lane in lanes]
+        described = [self._describe(lane, totals) for lane in lanes]
+        return [*described, *map(unidentified, self._namespace.unidentified)]
 
     async def letters_changed(self, tenant: str) -> None:
         await self._stored.invalidate(tenant)
@@ -70,6 +71,11 @@ class Status:
             metrics.lane_state.labels(*labels, lane.state).set(1)
             metrics.lane_fill.labels(*labels, Pool.QUEUE).set(lane.queue_fill)
             metrics.lane_fill.labels(*labels, Pool.DEAD_LETTERS).set(lane.dead_letter_fill)
+            metrics.lost_rows.labels(*labels).set(lane.lost_rows_total)
+            if lane.loss:
+                metrics.lane_loss.labels(*labels).set(1)
+            if lane.stuck:
+                metrics.lane_stuck.labels(*labels, lane.stuck).set(1)
             if lane.scope:
                 metrics.backoff_seconds.labels(*labels, lane.scope).set(lane.failing_seconds)
         for tenant in self._tenants.by_name:
@@ -98,21 +104,13 @@ class Status:
     def _describe(self, lane: Lane, totals: dict[tuple[str, Pool], int]) -> LaneStatus:
         cursor, tenant, info = lane.cursor.value, self._tenants.by_name.get(lane.key.tenant), lane.rows.info
         trouble, holder = cursor.trouble, self._namespace.members.alive.get(lane.lease.value.holder)
-        error, advice = (trouble.message, remedy(trouble, lane.key.table)) if trouble else (None, None)
-        served = tenant or any(
-            lane.key.tenant in member.tenants for member in self._namespace.members.alive.values()
-        )
-        if lane.unreadable:
-            error, advice = lane.unreadable, "run the newer release that wrote it"
-        elif not holder and any(lane.id in m.unable for m in self._namespace.members.alive.values()):
-            error = "the sidecars that deliver it cannot read its format version. Nothing is lost"
-            advice = "run the newer release that wrote it"
-        elif not served and lane.has_backlog:
-            error, advice = (
-                f"tenant {lane.key.tenant} is not configured",
-                "add the tenant again; its rows are kept",
-            )
-        state: Literal["ok", "backoff", "parked", "paused"] = "backoff" if error else "ok"
+        members, loss = self._namespace.members.alive, latest_loss(lane)
+        batch = self._tenants.table(lane.key).batch if tenant else None
+        error, advice, stuck = problem(lane, members, batch)
+        state: Literal["ok", "backoff", "parked", "paused", "lost"] = "backoff" if error else "ok"
+        if loss and not error:
+            state, error = "lost", loss
+            advice = "check NATS's disks, send the rows again if you can, and run `sidecar acknowledge`"
         if lane.orders.value.paused:
             state, advice = "paused", "`sidecar resume` when the table is ready"
         elif cursor.parking and cursor.parking.active:
@@ -139,6 +137,9 @@ class Status:
             delivered_total=cursor.delivered_total,
             dead_lettered_total=cursor.dead_lettered_total,
             retries_total=cursor.retries_total,
+            stuck=stuck,
+            loss=loss,
+            lost_rows_total=sum(losses.rows for losses in lane.losses),
             replay=ReplayStatus(done=progress[0], total=progress[1], error=replays[0].error or None)
             if replays
             else None,

@@ -5,16 +5,23 @@ So any sidecar may do any of this at any time.
 """
 
 import contextlib
+import time
 from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Sequence
 
+import structlog
 from msgspec.structs import replace
 
 from sidecar import ranges
 from sidecar.deadletters.positions import Position, letters_in, may_match, rows_of
 from sidecar.model import DeadLetter, Selection, UserError
+from sidecar.queue.audit import DELETED, HOLES
 from sidecar.queue.chunk import Stored
+from sidecar.queue.errors import Conflict
 from sidecar.queue.lane import Lane
-from sidecar.queue.records import Handoff, Letters
+from sidecar.queue.records import Handoff, Letters, Losses
+from sidecar.ranges import Ranges
+
+log = structlog.get_logger()
 
 _MAX_GAPS = 50_000
 
@@ -29,20 +36,102 @@ class DeadLetterStream:
         return self._current(await self.lane.letters.load())
 
     async def change(self, change: Callable[[Letters], Letters]) -> Letters:
+        before = self.lane.letters.value
         await self._dead.refresh()
-        return await self.lane.letters.update(lambda letters: change(self._current(letters)))
+
+        def apply(letters: Letters) -> Letters:
+            nonlocal before
+            if letters.epoch not in (before.epoch, self._dead.epoch):
+                raise Conflict("the dead letters' stream has changed since it was looked at")
+            before = letters
+            return change(self._current(letters))
+
+        after = await self.lane.letters.update(apply)
+        if after.lost != before.lost:
+            tenant, table = self.lane.labels
+            log.error("NATS has lost dead letters", tenant=tenant, table=table, loss=after.lost.last)
+        return after
+
+    @property
+    def is_short(self) -> bool:
+        """Whether the stream, as last seen, is empty or gone although it should hold letters."""
+        return not (self._dead.held or self._dead.unavailable) and bool(self._owed(self.lane.letters.value))
+
+    async def audit(self) -> bool:
+        """Counts the letters that NATS has lost, if it holds fewer than it should. Always returns False."""
+        await self.lane.cursor.load()
+        state = await self.change(lambda letters: letters)
+        if info := await self._dead.census():
+            if info.state.last_seq < state.store.seq:  # or new letters would be taken for handed over
+                await self._dead.purge(state.epoch, state.store.seq)
+            if info.state.rows < ranges.count(self._owed(await self.state())):
+                async with self.chunks(state.store.seq) as chunks:
+                    async for _ in chunks:
+                        pass
+        return False
 
     def count(self, state: Letters | None = None) -> int:
         """The rows whose home is still here, by what was last seen."""
-        cursor, state = self.lane.cursor.value, state or self._current(self.lane.letters.value)
-        taken = cursor.dead_rows if self._dead.held and cursor.dead_epoch == self._dead.epoch else 0
-        return ranges.count(ranges.minus(ranges.span(state.store.ordinal, taken), state.gone))
+        state = state or self._current(self.lane.letters.value)
+        return ranges.count(self._owed(state)) if self._dead.held else 0
 
     def chunks(
         self, after: int, through: int | None = None
     ) -> contextlib.aclosing[AsyncGenerator[Stored, None]]:
-        last = self._dead.info.state.last_seq if self._dead.info else 0
-        return contextlib.aclosing(self._dead.read(after, last if through is None else through))
+        """Letters that are missing are looked for on every replica, and else counted as lost."""
+        return contextlib.aclosing(self._checked(after, through))
+
+    async def _checked(self, after: int, through: int | None) -> AsyncGenerator[Stored, None]:
+        """Holes in the sequences are usual here, so a loss shows as ordinals that are not accounted for."""
+        epoch, searching = self._dead.epoch, False
+        ordinal = 0 if after <= self._current(self.lane.letters.value).store.seq else None
+        while True:
+            # The cursor counts letters only once they are stored, so it is looked at before the stream.
+            owed = self._owed(self._current(self.lane.letters.value))
+            info = await self._dead.refresh() if searching else self._dead.info
+            if not info or self._dead.epoch != epoch:
+                return
+            last = info.state.last_seq if through is None else through
+            reading = self._dead.read(after, last, on_gap=self._dead.find_replica if searching else None)
+            async with contextlib.aclosing(reading) as chunks:
+                async for stored in chunks:
+                    start = stored.chunk.header.ordinal
+                    if ordinal is not None and (missing := await self._missing(ranges.span(ordinal, start))):
+                        if not searching:
+                            break
+                        await self._write_off(epoch, missing)
+                    yield stored
+                    after, ordinal = stored.last, start + stored.chunk.header.rows
+                    if searching:
+                        break
+                else:
+                    rest = ranges.minus(owed, ranges.span(0, ordinal)) if ordinal is not None else ()
+                    missing = await self._missing(rest) if through is None or after < through else ()
+                    if searching and missing and through is None:
+                        if await self._dead.find_replica(last + 1, 1 << 48):
+                            continue
+                        await self._write_off(epoch, missing)
+                    if searching or not missing:
+                        return
+            searching = not searching
+
+    def _owed(self, state: Letters) -> Ranges:
+        """The rows that the stream of `state`'s epoch should hold, by the records as last seen."""
+        cursor = self.lane.cursor.value
+        return _held(state, ranges.span(0, cursor.dead_rows if cursor.dead_epoch == state.epoch else 0))
+
+    async def _missing(self, rows: Ranges) -> Ranges:
+        """Those of these absent rows that nobody has deleted. A letter is marked before it is deleted."""
+        rows = _held(self._current(self.lane.letters.value), rows)
+        return rows and _held(self._current(await self.lane.letters.load()), rows)
+
+    async def _write_off(self, epoch: str, rows: Ranges) -> None:
+        def write_off(state: Letters) -> Letters:
+            if state.epoch != epoch or not (lost := _held(state, rows)):
+                return state
+            return replace(state, gone=ranges.union(state.gone, lost), lost=_plus(state, lost, HOLES))
+
+        await self.change(write_off)
 
     async def scan(self, selection: Selection, state: Letters) -> AsyncGenerator[DeadLetter, None]:
         after = state.store.seq
@@ -108,7 +197,7 @@ class DeadLetterStream:
                         continue
                     if any(_is_being_handed(stored, cursor) for cursor in cursors):
                         kept.append(stored.first)
-                    elif stored.first == first:
+                    elif stored.first == first and not _held(state, ranges.span(0, rows_of(stored)[0][0])):
                         prefix, first = stored.last, stored.last + 1
                     else:
                         scattered += range(stored.first, stored.last + 1)
@@ -129,9 +218,19 @@ class DeadLetterStream:
         """What was recorded of an earlier incarnation of the stream means nothing for this one."""
         if letters.epoch == self._dead.epoch:
             return letters
-        return Letters(
-            self._dead.epoch, replays=letters.replays, pages=letters.pages, returned=letters.returned
-        )
+        lost = _plus(letters, owed, DELETED) if (owed := self._owed(letters)) else letters.lost
+        kept = Letters(replays=letters.replays, pages=letters.pages, returned=letters.returned, lost=lost)
+        return replace(kept, epoch=self._dead.epoch)
+
+
+def _held(state: Letters, rows: Ranges) -> Ranges:
+    """Those of `rows` that have neither gone nor moved on to the store."""
+    return rows and ranges.minus(ranges.minus(rows, ranges.span(0, state.store.ordinal)), state.gone)
+
+
+def _plus(state: Letters, rows: Ranges, cause: str) -> Losses:
+    count = ranges.count(rows)
+    return state.lost.plus(count, f"dead letters were lost, {count:,} rows in all: {cause}", time.time())
 
 
 def with_gone(state: Letters, rows: Iterable[tuple[int, int]], sequences: Iterable[int]) -> Letters:

@@ -27,6 +27,7 @@ log = structlog.get_logger()
 
 _REPLAY = "<replay>"
 _TIDY = "<tidy>"
+_AUDIT = "<audit>"
 _STORE_PATIENCE_SECONDS = 2
 _FORESEEN = (PluginFailed, NatsAway, Conflict, Full, UserError)
 
@@ -61,6 +62,8 @@ class DeadLetterWorker:
                         if "on_dead_letter" in plugin.hooks:
                             self._start(name, functools.partial(self._hand_over, name))
                     self._start(_TIDY, self._tidy)
+                if lane.dead.held or self._stream.is_short:
+                    self._start(_AUDIT, self._stream.audit)
                 await wait_for_event(self._wake, None)
                 with contextlib.suppress(NatsAway, UnknownFormat):
                     await self._stream.state()

@@ -77,7 +77,8 @@ class Reader:
         holding = context.shared.batches.hold(holder, size, least=size if intent else 0)
         granted = await memory.enter_async_context(holding)
         through = intent.last if intent else stream.info.state.last_seq if stream.info else 0
-        async with contextlib.aclosing(stream.read(after, through, max(granted, 1 << 16))) as parts:
+        reading = stream.read(after, through, max(granted, 1 << 16), context.cursor.on_gap)
+        async with contextlib.aclosing(reading) as parts:
             async for part in parts:
                 header = part.chunk.header
                 full = (

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 import structlog
 from msgspec.structs import replace
 
+from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.delivery.context import LaneContext, Shared
 from sidecar.delivery.worker import Worker
 from sidecar.logs import Throttle
-from sidecar.queue.errors import NatsAway, UnknownFormat
+from sidecar.queue.audit import needs_tally, take_tally
+from sidecar.queue.errors import Conflict, NatsAway, UnknownFormat
 from sidecar.queue.lane import Lane, Signal
 from sidecar.queue.members import Member, worker_for
 from sidecar.queue.stream import Pool
@@ -23,6 +25,7 @@ log = structlog.get_logger()
 
 _BEAT_SECONDS = 1
 _SURVEY_SECONDS = 5
+_SHARED_FAULTS = 20
 _LANES_A_SECOND = 50
 """Sweeps are spaced out beyond this, so that an idle sidecar costs little however many lanes it has."""
 
@@ -84,12 +87,15 @@ class LaneSupervisor:
         # The last fifth is for inserts under way: cutting one off leaves its batch in doubt.
         while self.healthy and self._has_work_left() and time.monotonic() < deadline - seconds / 5:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
-        self._delivers = False
+        self._delivers, worked = False, list(self._jobs) if self.healthy else []
         for job in self._jobs.values():
             job.dismiss()
         if self.healthy and (tasks := [job.task for job in self._jobs.values() if job.task]):
             await asyncio.wait(tasks, timeout=max(0, deadline - time.monotonic()))
         await self._tasks.stop()
+        with contextlib.suppress(NatsAway, Conflict, UnknownFormat, TimeoutError):
+            async with asyncio.timeout(1):
+                await asyncio.gather(*(take_tally(lane) for lane in worked if lane.rows.held))
         with contextlib.suppress(NatsAway, TimeoutError):
             async with asyncio.timeout(1):
                 await self._namespace.members.leave()
@@ -126,10 +132,12 @@ class LaneSupervisor:
         tenants = shared.tenants.by_name.values() if self._delivers else ()
         refused = [tenant.name for tenant in tenants if shared.server(tenant.client).breaker.login_refused]
         unreadable = [lane.id for lane in self._namespace.lanes.values() if lane.unreadable]
+        faults = [(lane.id, fault) for lane in self._namespace.lanes.values() if (fault := lane.fault)]
         members.me = members.alive[members.me.id] = replace(
             members.me,
             tenants=tuple(tenant.name for tenant in tenants),
             unable=(*refused, *unreadable),
+            faults=dict(sorted(faults, key=lambda pair: not pair[1].remedy)[:_SHARED_FAULTS]),
             plugins=tuple(shared.plugins.running) if self._delivers else (),
         )
 
@@ -214,11 +222,18 @@ class LaneSupervisor:
         if self._given_up_at.get(lane, cursor.seq) != cursor.seq and not lane.has_backlog:
             lane.set_unreadable("")  # a newer release has delivered what stood in the way
             del self._given_up_at[lane]
-        if not lane.listeners or not (tenant := self._shared.tenants.by_name.get(lane.key.tenant)):
+        tenant = self._shared.tenants.by_name.get(lane.key.tenant)
+        if not tenant or not lane.listeners or lane.unavailable:
             return
         if lane.has_backlog:
             lane.tell(Signal.ROWS)
-        if lane.dead.held or letters.replays or letters.returned != cursor.healed:
+        if lane.contradicts(cursor):
+            lane.tell(Signal.DAMAGE)
+        elif needs_tally(lane):
+            with contextlib.suppress(Conflict):
+                await take_tally(lane)
+        has_letters = lane.dead.held or DeadLetterStream(lane).is_short
+        if has_letters or letters.replays or letters.returned != cursor.healed:
             lane.tell(Signal.LETTERS)
         for stream in (lane.rows, lane.dead):
             await stream.keep_up(tenant.settings.queue.idempotency_window)

@@ -55,7 +55,7 @@ class Worker:
                 try:
                     await self._work()
                 except (Conflict, NatsAway) as error:
-                    self._lane.report(str(error))
+                    self._lane.failed("delivery", error)
                     if isinstance(error, Refused) and self._complaints.allows(error.code):
                         self._context.log.error("NATS refuses what delivery needs", error=str(error))
                     await self._reader.forget()
@@ -117,7 +117,7 @@ class Worker:
     async def _is_sendable(self, batch: Batch) -> bool:
         cursor = self._cursor.value
         if cursor.intent and batch.digest != cursor.intent.digest:
-            await self._cursor.start_again("the chunks of the open batch have changed", cursor.seq)
+            await self._cursor.batch_changed()
             return False
         if not batch.chunks:
             await self._close_torn_write()

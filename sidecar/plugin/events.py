@@ -84,7 +84,7 @@ class LaneStatus:
 
     tenant: str
     table: str
-    state: Literal["ok", "backoff", "parked", "paused"] = "ok"
+    state: Literal["ok", "backoff", "parked", "paused", "lost"] = "ok"
     backlog_rows: int = 0
     backlog_bytes: int = 0
     oldest_seconds: float = 0
@@ -108,3 +108,9 @@ class LaneStatus:
     """Equal for lanes that deliver to the same ClickHouse."""
     worker: str | None = None
     """The name of the sidecar that holds its lease."""
+    stuck: Literal["unavailable", "refused", "stalled"] | None = None
+    """Set if NATS holds it up, or if rows have waited for long with no progress and no error."""
+    loss: str | None = None
+    """What NATS last lost of it, until the operator acknowledges that."""
+    lost_rows_total: int = 0
+    """As far as they could be counted. It survives restarts."""

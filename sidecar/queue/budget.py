@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sidecar.limiter import share
-from sidecar.queue.errors import Full, Refused, TooLarge, TooManyTables
+from sidecar.queue.errors import Full, NoStorage, Refused, TooLarge, TooManyTables
 from sidecar.queue.jetstream import STORE_FULL
 from sidecar.queue.state import BusyRecord, State
 from sidecar.queue.stream import Pool, Stream
@@ -156,7 +156,7 @@ class Budget:
                 await self.forget([stream.id])
             if error.code not in STORE_FULL:
                 raise
-            raise Full(
+            raise NoStorage(
                 f"NATS has no room for {Size(size)} more: raise its JetStream storage limit, "
                 "which is the server's max_file_store or the account's max_file"
             ) from None

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from sidecar.formats.compression import compress, decompress
-from sidecar.model import Shape
+from sidecar.model import Pairs, Shape
 from sidecar.queue.errors import UnknownFormat
 
 VERSION = 1
@@ -60,6 +60,8 @@ class Header(Struct, omit_defaults=True, kw_only=True):
     causes: list[Cause] = []
     ordinal: int = 0
     """In a dead-letter lane: how many rows that lane took before these."""
+    renames: Pairs = ()
+    """For replayed rows: the columns that the operator has renamed, or with an empty name dropped."""
 
 
 class Chunk(NamedTuple):

@@ -7,8 +7,11 @@ from typing import Concatenate, ParamSpec
 
 import structlog
 
+from sidecar import ranges
 from sidecar.queue import transitions
+from sidecar.queue.audit import CUT, Damage, audit, is_overwritten
 from sidecar.queue.batch import Batch
+from sidecar.queue.errors import Conflict
 from sidecar.queue.jetstream import StreamInfo
 from sidecar.queue.lane import Lane
 from sidecar.queue.records import Cursor, Intent
@@ -31,7 +34,9 @@ class CursorOwner:
     def __init__(self, lane: Lane) -> None:
         self._lane = lane
         self._value = Cursor()
+        self._saved = Cursor()
         self._revision = 0
+        self._met_gap = False
         self._purging: asyncio.Task[None] | None = None
 
     @property
@@ -46,6 +51,7 @@ class CursorOwner:
         """Drops whatever was not saved."""
         await self.close()
         self._value, self._revision = await self._lane.cursor.read()
+        self._saved = self._value
 
     def note(self, transition: Transition[P], /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Applies a transition in memory. It must be saved before anything that depends on it is done."""
@@ -53,9 +59,11 @@ class CursorOwner:
 
     async def save(self, transition: Transition[P], /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Saves a transition, and all that were noted before it. If it raises, this one is not applied."""
-        value = transition(self._value, *args, **kwargs)
+        value = transitions.saved(transition(self._value, *args, **kwargs), self._saved, time.time())
         self._revision = await self._lane.cursor.write(value, self._revision)
-        self._value = value
+        if value.progress != self._saved.progress:
+            self._lane.succeeded("delivery")
+        self._value = self._saved = value
         self._lane.moved()
 
     async def flush(self) -> None:
@@ -83,37 +91,64 @@ class CursorOwner:
             await asyncio.gather(purging, return_exceptions=True)
 
     async def reconcile(self) -> StreamInfo | None:
-        """Looks at the stream. A cursor that it contradicts starts again from what is held."""
-        stream = self._lane.rows
-        if not (info := await stream.refresh()):
-            return None
-        self.note(transitions.stream_seen, stream.epoch)
-        if await self._contradiction(info):
+        """Looks at the stream. What it has lost is counted, and the cursor goes on with what it holds."""
+        lane, stream = self._lane, self._lane.rows
+        if (info := await stream.refresh()) and stream.epoch != self._value.epoch:
+            await self._adopt(info)
+        if self._met_gap or lane.contradicts(self._value) or await is_overwritten(lane, self._value):
+            await self._require_current()
             await asyncio.sleep(_SECOND_LOOK_SECONDS)  # a deposed leader may have answered
-            if (info := await stream.refresh()) and (how := await self._contradiction(info)):
-                await self.start_again(how, seq=0)
+            if damage := await audit(lane, self._value):
+                await self._record(damage)
+            self._met_gap, info = False, await stream.refresh()
         if info and info.state.messages and info.state.first_seq <= self._value.seq and not self._purging:
             await stream.purge(self._value.epoch, self._value.seq)
             info = await stream.refresh()
         return info
 
-    async def start_again(self, how: str, seq: int) -> None:
-        log.error(
-            "a lane's stream contradicts its cursor; delivering what it holds now",
-            tenant=self._lane.key.tenant,
-            table=str(self._lane.key.table),
-            cause=how,
-            consequence="rows that NATS lost are gone, and rows of the last batch may be repeated",
-        )
-        await self.save(transitions.restarted, self._lane.rows.epoch, seq)
+    async def on_gap(self, start: int, stop: int) -> bool:
+        """For `Stream.read`: a batch passes only over gaps that are counted. Others raise `Conflict`."""
+        if not (new := ranges.minus(ranges.span(start, stop), self._value.gaps)):
+            return False
+        if (await self._lane.cursor.load()).seq < new[0][0]:  # else another sidecar has delivered them
+            if await self._lane.rows.find_replica(new[0][0], new[-1][1]):
+                return True
+            self._met_gap = True
+        raise Conflict("messages are missing from the lane's stream")
 
-    async def _contradiction(self, info: StreamInfo) -> str:
-        cursor, state = self._value, info.state
-        if cursor.epoch != self._lane.rows.epoch:
-            return "the stream was deleted and made again"
-        if state.last_seq < (cursor.intent.last if cursor.intent else cursor.seq):
-            return "the stream was cut short, as by a power loss"
-        unpurged = state.messages and state.first_seq <= cursor.seq
-        if unpurged and await self._lane.rows.mark(cursor.seq) not in (None, cursor.mark):
-            return "the stream was cut short and has reused its sequences"
-        return ""
+    async def batch_changed(self) -> None:
+        """The intent's sequences now hold other messages."""
+        await self._record(Damage(CUT, self._value.epoch, self._value.seq))
+
+    async def _adopt(self, info: StreamInfo) -> None:
+        """Takes up the lane's first stream, or an empty one that a repair has given a new epoch."""
+        stream, cursor = self._lane.rows, self._value
+        while not cursor.epoch and info.state.first_seq > stream.origin + 1:
+            if not await stream.find_replica(stream.origin + 1, info.state.first_seq):
+                log.warning("a lane has no cursor, so delivery starts at its oldest row", **self._where)
+                break
+            info = await stream.refresh() or info
+        start = max(0, info.state.first_seq - 1)
+        if not cursor.epoch or 0 < start == cursor.seq == self._lane.known_end(cursor):
+            await self.save(transitions.stream_seen, stream.epoch, start)
+
+    async def _require_current(self) -> None:
+        """To a sidecar that was frozen, rows that another has delivered meanwhile look like lost ones."""
+        if (await self._lane.cursor.read())[1] != self._revision:
+            raise Conflict("another sidecar has worked the lane")
+
+    async def _record(self, damage: Damage) -> None:
+        """It logs only after the save, which fails if the cursor has become stale meanwhile."""
+        repeats = bool(self._value.intent and not damage.keeps_intent) or damage.seq < self._value.seq
+        await self.save(transitions.damage_found, damage, time.time())
+        log.error(
+            "NATS has lost rows; delivering those that are left",
+            loss=str(damage),
+            rows=damage.rows,
+            last_batch_may_repeat=repeats,
+            **self._where,
+        )
+
+    @property
+    def _where(self) -> dict[str, str]:
+        return dict(zip(("tenant", "table"), self._lane.labels, strict=True))

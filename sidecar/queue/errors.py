@@ -26,8 +26,8 @@ class Refused(NatsAway):
     """
 
     def __init__(self, code: int, description: str, remedy: str) -> None:
-        cause = f"JetStream refused: {description} ({code})" if code else description
-        super().__init__(f"{cause}: {remedy}")
+        self.cause = f"JetStream refused: {description} ({code})" if code else description
+        super().__init__(f"{self.cause}: {remedy}")
         self.code = code
         self.description = description
         self.remedy = remedy
@@ -50,6 +50,10 @@ class Conflict(Exception):
 
 class Full(Exception):
     """No room in the budget for now. The message names what to raise."""
+
+
+class NoStorage(Full):
+    """The budget has room, but NATS does not."""
 
 
 class TooLarge(UserError):

@@ -5,15 +5,29 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from enum import StrEnum
+from typing import Literal, NamedTuple
 
+from sidecar import ranges
 from sidecar.model import LaneKey
+from sidecar.queue.errors import NoStorage, Refused
 from sidecar.queue.jetstream import JetStream
-from sidecar.queue.records import Cursor, Lease, Letters, Orders
+from sidecar.queue.records import Cursor, Lease, Letters, Losses, Orders, Tally
 from sidecar.queue.state import Record, State
 from sidecar.queue.stream import Pool, Stream
 from sidecar.settings import BatchSettings
 
 _POLL_SECONDS = 0.1
+_REFUSAL_SECONDS = 60
+
+Part = Literal["intake", "delivery"]
+
+
+class Fault(NamedTuple):
+    """An error from NATS."""
+
+    message: str
+    remedy: str = ""
+    """Only a refusal has one. The other errors pass by themselves."""
 
 
 class Signal(StrEnum):
@@ -26,6 +40,7 @@ class Signal(StrEnum):
     ORDERS = "orders"
     LETTERS = "letters"
     ROOM = "room"
+    DAMAGE = "damage"
 
 
 class Lane:
@@ -42,6 +57,7 @@ class Lane:
         self.orders = Record(state, f"lane.{self.id}.orders", Orders())
         self.letters = Record(state, f"lane.{self.id}.letters", Letters())
         self.lease = Record(state, f"lane.{self.id}.lease", Lease())
+        self.tally = Record(state, f"lane.{self.id}.tally", Tally())
         self.listeners: list[Callable[[Signal], None]] = []
         """Those who work the lane in this process; empty if it is worked elsewhere."""
         self.fresh_rows = self.fresh_bytes = 0
@@ -52,8 +68,9 @@ class Lane:
         """Requests that are storing rows in it just now."""
         self.announced = False
         """Another sidecar has spoken of it, so it exists even if we have not seen its streams."""
-        self.last_fault = ""
-        """The last error from NATS that its worker in this process met."""
+        self._faults: dict[Part, tuple[Fault, float]] = {}
+        self._progress: tuple[object, float] = (None, 0)
+        """The cursor's progress as last looked at, and when it was first seen so."""
         self._moved = asyncio.Event()
         self._polled = 0.0
 
@@ -71,6 +88,64 @@ class Lane:
         info, cursor = self.rows.info, self.cursor.value
         done = cursor.seq if cursor.epoch == self.rows.epoch else 0
         return bool(info and info.state.messages and info.state.last_seq != done)
+
+    @property
+    def unavailable(self) -> bool:
+        return self.rows.unavailable or self.dead.unavailable
+
+    @property
+    def exists(self) -> bool:
+        """It has a stream, or something to tell about why it has none."""
+        cursor, refused = self.cursor.value, (fault := self.fault) and fault.remedy
+        has_stream = self.rows.info or self.dead.info or self.unavailable
+        return bool(has_stream or self.open_losses or self.tally.value.covers(cursor) or refused)
+
+    @property
+    def losses(self) -> tuple[Losses, Losses]:
+        return self.cursor.value.lost, self.letters.value.lost
+
+    @property
+    def open_losses(self) -> list[Losses]:
+        """Those of `losses` that have grown since the operator last acknowledged them."""
+        pairs = zip(self.losses, self.orders.value.acknowledged, strict=True)
+        return [losses for losses, seen in pairs if losses.events not in (0, seen)]
+
+    def known_end(self, cursor: Cursor) -> int:
+        """The highest sequence that the stream of rows is known to have had."""
+        tally = self.tally.value
+        tallied = tally.through if tally.covers(cursor) else 0
+        return max(cursor.intent.last if cursor.intent else cursor.seq, tallied)
+
+    def contradicts(self, cursor: Cursor) -> bool:
+        """Whether the stream of rows, as last seen, lacks something that is not counted as lost yet."""
+        if not cursor.epoch or self.rows.unavailable:
+            return False
+        if not (info := self.rows.info) or cursor.epoch != self.rows.epoch:
+            return True
+        state = info.state
+        due = ranges.span(min(cursor.seq + 1, max(1, state.first_seq)), state.last_seq + 1)
+        return state.last_seq < self.known_end(cursor) or state.messages < ranges.count(
+            ranges.minus(due, cursor.gaps)
+        )
+
+    @property
+    def fault(self) -> Fault | None:
+        """A recent refusal, or else what delivery in this process has met since its last progress."""
+        for fault, at in self._faults.values():
+            if fault.remedy and time.monotonic() - at < _REFUSAL_SECONDS:
+                return fault
+        return Fault(self._faults["delivery"][0].message) if "delivery" in self._faults else None
+
+    def stalled_seconds(self) -> float:
+        """How long rows have waited with no progress, whoever works the lane and whatever the cause."""
+        cursor, now = self.cursor.value, time.monotonic()
+        if self._progress[0] != cursor.progress:
+            self._progress = (cursor.progress, now)
+        if not (self.rows.info and self.has_backlog):
+            return 0
+        # The stored time serves a sidecar that has just started, and our own if a clock has stepped back.
+        stored = time.time() - cursor.progressed_at if cursor.progressed_at or not cursor.epoch else 0
+        return min(self.rows.info.oldest_seconds, max(stored, now - self._progress[1]))
 
     def stream(self, pool: Pool) -> Stream:
         return self.rows if pool is Pool.QUEUE else self.dead
@@ -101,8 +176,17 @@ class Lane:
     def set_unreadable(self, why: str) -> None:
         self.unreadable = why
 
-    def report(self, fault: str) -> None:
-        self.last_fault = fault
+    def failed(self, part: Part, error: Exception) -> None:
+        if isinstance(error, Refused):
+            fault = Fault(error.cause, error.remedy)
+        elif isinstance(error, NoStorage):
+            fault = Fault(str(error), "give NATS more storage; `sidecar check` compares it with the budgets")
+        else:
+            fault = Fault(str(error))
+        self._faults[part] = (fault, time.monotonic())
+
+    def succeeded(self, part: Part) -> None:
+        self._faults.pop(part, None)
 
     def tell(self, signal: Signal) -> None:
         for listener in self.listeners:

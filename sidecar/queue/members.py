@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sidecar.queue.errors import Conflict, UnknownFormat
+from sidecar.queue.lane import Fault
 from sidecar.queue.records import Lease
 from sidecar.queue.state import Record, State, decode
 
@@ -24,6 +25,8 @@ class Member(Struct, frozen=True, omit_defaults=True):
     """Tenants whose login ClickHouse refuses it, and ids of lanes that it cannot read."""
     plugins: tuple[str, ...] = ()
     left: bool = False
+    faults: dict[str, Fault] = {}
+    """By lane id, for a few of the lanes that have one, so that any sidecar's status can show it."""
 
 
 def choose(members: Iterable[Member], work: str) -> Member | None:

@@ -12,10 +12,11 @@ from sidecar.model import LaneKey
 from sidecar.queue.budget import Budget, floor
 from sidecar.queue.connection import Connection
 from sidecar.queue.errors import NatsAway, NoResponder, Refused, UnknownFormat
-from sidecar.queue.jetstream import JetStream
+from sidecar.queue.jetstream import JetStream, Message
 from sidecar.queue.lane import Lane, Signal
 from sidecar.queue.members import Member, Members
-from sidecar.queue.state import Record, State
+from sidecar.queue.records import Tally
+from sidecar.queue.state import Record, State, decode
 from sidecar.queue.stream import Pool, Stream, identify
 from sidecar.settings.types import NatsSettings, QueueSettings
 
@@ -57,14 +58,14 @@ class Namespace:
 
     def discard(self, lane: Lane) -> bool:
         """Forgets a lane that was never made, so that refused names cost no memory."""
-        unused = not (_exists(lane) or lane.announced or lane.writers or lane.listeners)
+        unused = not (lane.exists or lane.announced or lane.writers or lane.listeners)
         if unused and self.lanes.get(lane.key) is lane:
             del self.lanes[lane.key], self._by_id[lane.id]
         return unused
 
     def existing(self, tenant: str | None = None) -> list[Lane]:
         lanes = (lane for key, lane in self.lanes.items() if tenant in (None, key.tenant))
-        return [lane for lane in lanes if _exists(lane)]
+        return [lane for lane in lanes if lane.exists]
 
     def held(self, tenant: str, pool: Pool) -> int:
         return sum(lane.stream(pool).held for lane in self.existing(tenant))
@@ -125,19 +126,25 @@ class Namespace:
             _, lane_id, name = item.subject.split(".")
             after = item.seq
             if not (lane := self._by_id.get(lane_id)):
+                if name == "tally":
+                    await self._recall(item)
                 continue
-            records: dict[str, Record[Any]] = {
-                "cursor": lane.cursor,
-                "orders": lane.orders,
-                "letters": lane.letters,
-                "lease": lane.lease,
-            }
+            records = _records(lane)
             try:
                 if name in records and records[name].observe(item) and name in ("orders", "letters"):
                     lane.tell(Signal(name))
             except UnknownFormat as error:
                 lane.unreadable = str(error)
         self._scanned = (generation, after)
+
+    async def _recall(self, tally: Message) -> None:
+        """Takes up a lane that has no stream, although it had rows waiting once."""
+        with contextlib.suppress(UnknownFormat):
+            if key := decode(tally.data, Tally).key:
+                lane = self.lane(key)
+                for record in _records(lane).values():
+                    await record.load()
+                lane.announced |= lane.exists
 
     async def settle(self, tenant: str, pool: Pool) -> None:
         """Reads a ledger, and takes back the grants of streams that were deleted or never created.
@@ -192,5 +199,5 @@ class Namespace:
                 self.unworked.set()
 
 
-def _exists(lane: Lane) -> bool:
-    return any(stream.info or stream.unavailable for stream in (lane.rows, lane.dead))
+def _records(lane: Lane) -> dict[str, Record[Any]]:
+    return {name: getattr(lane, name) for name in ("cursor", "orders", "letters", "lease", "tally")}

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from sidecar.model import Kind, Reason, Selection
+from sidecar.model import Kind, LaneKey, Reason, Selection
 from sidecar.queue.chunk import Cause
 from sidecar.ranges import Ranges
 
@@ -114,6 +114,20 @@ class Outcome(_Record, frozen=True):
     at: float
 
 
+class Losses(_Record, frozen=True):
+    """What NATS has ever lost of one of a lane's streams."""
+
+    events: int = 0
+    rows: int = 0
+    """As far as they could be counted."""
+    last: str = ""
+    """The latest loss in words."""
+    at: float = 0
+
+    def plus(self, rows: int, what: str, at: float) -> "Losses":
+        return Losses(self.events + 1, self.rows + rows, what, at)
+
+
 class Cursor(_Record, frozen=True):
     """Changed only by the functions of `transitions`, which the lane's `CursorOwner` applies."""
 
@@ -140,11 +154,42 @@ class Cursor(_Record, frozen=True):
     delivered_total: int = 0
     dead_lettered_total: int = 0
     retries_total: int = 0
+    passed: int = 0
+    """The rows of all the chunks that the cursor has moved past."""
+    gaps: Ranges = ()
+    """Sequences ahead that are lost and have been counted."""
+    lost: Losses = Losses()
+    progressed_at: float = 0
+    """When `progress` last changed."""
+
+    @property
+    def progress(self) -> object:
+        """Changes with each commit, insert and stored dead letter, and with a pause or its end."""
+        return self.epoch, self.seq, self.delivered_total, self.dead_rows, self.paused
 
     @property
     def place(self) -> str:
         """Names the next batch, whether or not it has been formed."""
         return f"{self.epoch}-{self.seq}"
+
+
+class Tally(_Record, frozen=True):
+    """What a lane held at one moment, from which a later loss is noticed and counted."""
+
+    key: LaneKey | None = None
+    """So that the lane is still found when its streams are gone."""
+    epoch: str = ""
+    losses: int = 0
+    """The cursor's `lost.events` at that moment. A loss uses the tally up."""
+    through: int = 0
+    mark: int = 0
+    total: int = 0
+    """What the cursor's `passed` will be at `through`."""
+    at: float = 0
+
+    def covers(self, cursor: Cursor) -> bool:
+        """Whether some of the rows that it counts should still be waiting."""
+        return (self.epoch, self.losses) == (cursor.epoch, cursor.lost.events) and self.through > cursor.seq
 
 
 class Orders(_Record, frozen=True):
@@ -155,6 +200,8 @@ class Orders(_Record, frozen=True):
     """The `Cursor.place` of a batch to be sent to the dead letters."""
     nudges: int = 0
     """Rises to ask for a retry now."""
+    acknowledged: tuple[int, int] = (0, 0)
+    """The `Losses.events` of the rows and of the dead letters that the operator has taken note of."""
 
 
 class Handoff(_Record, frozen=True):
@@ -200,6 +247,7 @@ class Letters(_Record, frozen=True):
     pages: int = 0
     returned: int = 0
     """The `Cursor.healed` for which a return of parked rows was last ordered."""
+    lost: Losses = Losses()
 
 
 class Lease(_Record, frozen=True):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from sidecar import ranges
+from sidecar.queue.audit import Damage
 from sidecar.queue.batch import Batch
 from sidecar.queue.records import Cursor, Diversion, Intent, Outcome, Parking, Search, Trouble
 from sidecar.ranges import Ranges
@@ -22,13 +23,27 @@ def open_intent(cursor: Cursor) -> Intent:
 # The stream.
 
 
-def stream_seen(cursor: Cursor, epoch: str) -> Cursor:
-    return replace(cursor, epoch=cursor.epoch or epoch)
+def stream_seen(cursor: Cursor, epoch: str, seq: int) -> Cursor:
+    """The cursor's first stream, or the same under a new epoch. It holds what comes after `seq`."""
+    return replace(cursor, epoch=epoch, seq=seq)
 
 
-def restarted(cursor: Cursor, epoch: str, seq: int) -> Cursor:
-    """The stream contradicts the cursor, so all that the cursor says about positions in it is void."""
-    return replace(cursor, epoch=epoch, seq=seq, intent=None, outcomes=(), forgotten=0)
+def damage_found(cursor: Cursor, damage: Damage, now: float) -> Cursor:
+    """A client that waits for rows at or before the damage is not told that they were delivered."""
+    if (damage.epoch, damage.seq) != (cursor.epoch, cursor.seq):  # all that it says of positions is void
+        cursor = replace(cursor, epoch=damage.epoch, seq=damage.seq, outcomes=(), forgotten=0, gaps=())
+    gaps = ranges.union(cursor.gaps, damage.gaps)
+    return replace(
+        cursor,
+        intent=cursor.intent if damage.keeps_intent else None,
+        gaps=gaps,
+        forgotten=max(cursor.forgotten, gaps[-1][1] - 1 if gaps else 0),
+        lost=cursor.lost.plus(damage.rows, str(damage), now),
+    )
+
+
+def saved(cursor: Cursor, before: Cursor, now: float) -> Cursor:
+    return cursor if cursor.progress == before.progress else replace(cursor, progressed_at=now)
 
 
 # A batch.
@@ -58,7 +73,8 @@ def batch_withdrawn(cursor: Cursor) -> Cursor:
 
 def batch_committed(cursor: Cursor, batch: Batch, now: float) -> Cursor:
     old = [o for o in cursor.outcomes if o.at < now - OUTCOME_SECONDS and o.seq <= cursor.seq]
-    cursor = _forget(cursor, old)
+    ahead = ranges.minus(cursor.gaps, ranges.span(0, batch.last + 1))
+    cursor = replace(_forget(cursor, old), passed=cursor.passed + batch.rows, gaps=ahead)
     return replace(cursor, seq=batch.last, mark=batch.mark, intent=None, replayed=batch.replayed)
 
 

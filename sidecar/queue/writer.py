@@ -10,7 +10,7 @@ from typing import NamedTuple
 import structlog
 
 from sidecar.queue.chunk import Chunk
-from sidecar.queue.errors import Full, NatsAway, NoAnswer, Refused, TooLarge
+from sidecar.queue.errors import Full, NatsAway, NoAnswer, NoStorage, Refused, TooLarge
 from sidecar.queue.jetstream import DUPLICATE_IN_BATCH, STORE_FULL, is_full
 from sidecar.queue.lane import Lane, Signal
 from sidecar.queue.namespace import Namespace
@@ -51,12 +51,15 @@ class Writer:
     async def append(self, chunks: Sequence[Chunk], settings: QueueSettings, key: str = "") -> Receipt:
         """Raises `Full` or `NatsAway`. After `NoAnswer`, the write may be stored all the same."""
         try:
-            return await self._append(chunks, settings, key)
-        except Refused as error:
-            if self._namespace.complaints.allows((Refused, error.code)):
+            receipt = await self._append(chunks, settings, key)
+        except (Refused, NoStorage) as error:
+            self._lane.failed("intake", error)
+            if self._namespace.complaints.allows(self._lane.id):
                 tenant, table = self._lane.labels
                 log.error("NATS refuses a table's rows", tenant=tenant, table=table, error=str(error))
             raise
+        self._lane.succeeded("intake")
+        return receipt
 
     async def _append(self, chunks: Sequence[Chunk], settings: QueueSettings, key: str) -> Receipt:
         stream = self._lane.rows
@@ -84,7 +87,7 @@ class Writer:
                 if code == DUPLICATE_IN_BATCH:
                     return await self._stored_before(duplicate=not in_doubt)
                 if code in STORE_FULL and not in_doubt:
-                    raise Full("NATS is out of storage: raise its JetStream storage limit") from None
+                    raise NoStorage("NATS is out of storage: raise its JetStream storage limit") from None
                 in_doubt |= isinstance(error, NoAnswer)
                 # Another writer took the room. That is no fault: the budget decides whether there is more.
                 if crowded := is_full(error):

@@ -219,6 +219,7 @@ class BatchSettings(Struct, frozen=True):
     max_wait: Duration = Duration(1)
     max_rows: Positive = 500_000
     max_bytes: Size = Size(32 * MiB)
+    stalled_after: Duration = Duration(120)
 
     def __post_init__(self) -> None:
         _at_least(self, max_bytes=Size(1))

@@ -57,6 +57,26 @@ tests:
           - exp_labels: {severity: warning, tenant: a, table: t}
             exp_annotations: {summary: A row for t of tenant a has waited 1h 1m 0s}
 
+  - name: a loss fires at once and until it is acknowledged; a lane must be stuck for longer than an election
+    interval: 1m
+    input_series:
+      - {series: 'sidecar_lane_loss{tenant="a", table="t"}', values: _ 1x30 stale}
+      - {series: 'sidecar_lane_stuck{tenant="a", table="t", why="stalled"}', values: 1x10}
+      - {series: 'sidecar_lane_stuck{tenant="a", table="u", why="unavailable"}', values: _ _ 1 stale}
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: SidecarRowsLost
+        exp_alerts:
+          - exp_labels: {severity: critical, tenant: a, table: t}
+            exp_annotations: {summary: NATS has lost rows for t of tenant a}
+      - {eval_time: 33m, alertname: SidecarRowsLost}
+      - {eval_time: 1m, alertname: SidecarTableStuck}
+      - eval_time: 4m
+        alertname: SidecarTableStuck
+        exp_alerts:
+          - exp_labels: {severity: critical, tenant: a, table: t, why: stalled}
+            exp_annotations: {summary: t of tenant a is stuck (stalled)}
+
   - name: a counter's very first event fires, as does a later one, but not a gap in the scrapes
     interval: 1m
     input_series:

@@ -57,7 +57,7 @@ class Broken:
         raise RuntimeError("broken")
 
 
-async def test_the_queries_use_what_a_real_sidecar_exports(start_sidecar, database):
+async def test_the_queries_use_what_a_real_sidecar_exports(start_sidecar, database, monkeypatch):
     """Rules and dashboard name only real metrics and labels, and the output passes promtool's linter."""
     for table in ("good", "stuck"):
         await database.create(table)
@@ -93,6 +93,9 @@ async def test_the_queries_use_what_a_real_sidecar_exports(start_sidecar, databa
     metrics = sidecar.app.context.metrics
     for counter in (metric for metric in declared(metrics) if metric._type == "counter"):
         counter.labels(*counter._labelnames)
+    for gauge in (metrics.lane_loss, metrics.lane_stuck):
+        gauge.labels(*gauge._labelnames)
+        monkeypatch.setattr(gauge, "clear", lambda: None)
     text = (await sidecar.request("GET", f"{sidecar.ops_url}/metrics")).body.decode()
     promtool("check", "metrics", given=text)
     assert "_created" not in text

@@ -98,9 +98,11 @@ function newLane(lane) {
 function drawLane(lane, parts) {
   const { replay, backlog_rows: waiting } = lane;
   const texts = {
-    state: lane.state, backlog: count(waiting), delivered: count(lane.delivered_total), dead: count(lane.dead_letters),
+    state: lane.stuck ?? lane.state, backlog: lane.stuck === "unavailable" ? "?" : count(waiting),
+    delivered: count(lane.delivered_total), dead: count(lane.dead_letters),
     size: waiting ? size(lane.backlog_bytes) : "–", oldest: waiting ? age(lane.oldest_seconds) : "–",
-    error: lane.last_error ?? "", remedy: lane.remedy ? `Remedy: ${lane.remedy}` : "",
+    error: [...new Set([lane.last_error, lane.loss])].filter(Boolean).join("; "),
+    remedy: lane.remedy ? `Remedy: ${lane.remedy}` : "",
     replay: replay ? `Replaying: ${count(replay.done)} of ${rows(replay.total)}. ${replay.error ?? ""}` : "",
   };
   for (const [name, text] of Object.entries(texts)) {
@@ -141,6 +143,7 @@ function draw(lanes) {
   const failing = lanes.filter((lane) => lane.state === "backoff" || lane.state === "parked").length;
   const paused = lanes.filter((lane) => lane.state === "paused").length;
   if (failing) health("backoff", `${failing} of ${lanes.length} failing`);
+  else if (lanes.some((lane) => lane.loss)) health("lost", "rows were lost");
   else health(paused ? "paused" : "ok", paused ? `${paused} of ${lanes.length} paused` : "healthy");
 }
 
