@@ -16,6 +16,8 @@ class BeforeStore:
     """As last seen. Empty if ClickHouse has never described the table."""
     rows: list[dict[str, Any]]
     """One request's rows. A number is an `int` or a `Decimal`, and a cell of CSV or TSV is text."""
+    checked: bool = False
+    """True on /v1/ingest, where the sidecar's check reads the values next. On `/`, only ClickHouse does."""
 
 
 @dataclass(frozen=True, kw_only=True)

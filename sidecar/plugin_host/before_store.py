@@ -1,8 +1,10 @@
 """Runs a request's rows through the `before_store` hooks of its table's plugins."""
 
+import asyncio
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from sidecar.formats import Framed, FramingError
 from sidecar.metrics import Metrics
@@ -12,11 +14,13 @@ from sidecar.plugin_host.calls import ROW_HOOK, PluginFailed
 from sidecar.plugin_host.plugins import Plugins
 from sidecar.plugin_host.rows import Row, RowCodec
 from sidecar.plugin_host.running import Running
-from sidecar.tasks import offload
+from sidecar.tasks import THREAD_BYTES
 from sidecar.tenants import Tenants
 
+T = TypeVar("T")
+
 _COST = 16
-"""About how many times dearer a byte is here than in framing, which `offload` is tuned for."""
+"""About how many times dearer a byte is here than in framing, which `THREAD_BYTES` is tuned for."""
 
 
 class RowHooks:
@@ -25,9 +29,10 @@ class RowHooks:
         self._tenants = tenants
         self._metrics = metrics
         self._bytes_in_hooks: Counter[LaneKey] = Counter()
+        self._threads: defaultdict[LaneKey, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def apply(
-        self, key: LaneKey, shape: Shape, framed: Framed, columns: Sequence[Column]
+        self, key: LaneKey, shape: Shape, framed: Framed, columns: Sequence[Column], checked: bool = False
     ) -> tuple[Shape, Framed]:
         """The rows to store in place of these, which may be none.
 
@@ -39,17 +44,17 @@ class RowHooks:
             raise PluginFailed(f"the plugins of {key.table} are behind with earlier requests")
         self._bytes_in_hooks[key] += size
         try:
-            return await self._apply(key, shape, framed, columns)
+            return await self._apply(key, shape, framed, columns, checked)
         finally:
             self._bytes_in_hooks[key] -= size
 
     async def _apply(
-        self, key: LaneKey, shape: Shape, framed: Framed, columns: Sequence[Column]
+        self, key: LaneKey, shape: Shape, framed: Framed, columns: Sequence[Column], checked: bool
     ) -> tuple[Shape, Framed]:
         received_at, size = time.time(), _COST * len(framed.data)
         try:
             codec = RowCodec(shape, columns)
-            rows = await offload(size, codec.read, framed)
+            rows = await self._offload(key, size, codec.read, framed)
         except RowsRefused as error:
             raise RowsRefused(f"plugins must see every row of {key.table}, but {error}") from None
         if not (plugins := await self._plugins_of(key)):
@@ -61,6 +66,7 @@ class RowHooks:
                 received_at=received_at,
                 columns=tuple(columns),
                 rows=rows,
+                checked=checked,
             )
             before, rows = len(rows), await _ask(plugin, key, event)
             if len(rows) < before:
@@ -70,7 +76,7 @@ class RowHooks:
             if not rows:
                 return shape, Framed(b"", 0)
         try:
-            return await offload(size, codec.write, rows)
+            return await self._offload(key, size, codec.write, rows)
         except FramingError as error:
             raise RowsRefused(
                 f"the rows that the plugins of {key.table} gave cannot be stored: {error}"
@@ -79,6 +85,13 @@ class RowHooks:
             cause = error if isinstance(error, TypeError) else type(error).__name__
             problem = UserError(f"it, or a plugin before it, gave a row that cannot be written ({cause})")
             raise plugins[-1].caller.failed(ROW_HOOK, problem) from None
+
+    async def _offload(self, key: LaneKey, size: int, work: Callable[[Any], T], argument: Any) -> T:
+        """One thread for each table. More would be no faster, and would starve the loop of the GIL."""
+        if size < THREAD_BYTES:
+            return work(argument)
+        async with self._threads[key]:
+            return await asyncio.to_thread(work, argument)
 
     async def _plugins_of(self, key: LaneKey) -> Sequence[Running]:
         """Waits out a reload, so that no row meets a plugin that has not been given its new settings."""

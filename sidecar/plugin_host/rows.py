@@ -24,10 +24,14 @@ _SKIP_UNKNOWN = "input_format_skip_unknown_fields"
 _USE_HEADER = "input_format_with_names_use_header"
 _CRLF = "input_format_tsv_crlf_end_of_line"
 _ABSENT = object()
+MAX_VALUES = 3_000_000
+"""Of one request, each row counting as one more. A value takes 100 to 200 bytes as a Python object."""
 
 
 class _Cell(str):
-    """A cell's text with its spelling, so that a cell that no plugin changed is stored byte for byte."""
+    """A cell that would be spelt otherwise if written anew. If unchanged, it is stored as it came."""
+
+    __slots__ = ("reader", "spelling")
 
     spelling: str
     reader: object
@@ -59,7 +63,7 @@ class _CsvCells:
             return None
         if quoted and quoted != spelling:
             raise ValueError("text follows a cell's closing quote")
-        return _cell(self, quoted[1:-1].replace('""', '"') if quoted else spelling, spelling)
+        return quoted[1:-1].replace('""', '"') if quoted else _cell(self, spelling, spelling)
 
 
 class _TsvCells:
@@ -88,7 +92,7 @@ class _TsvCells:
         if spelling == self._null:
             return None
         if "\\" not in spelling:
-            return _cell(self, spelling, spelling)
+            return spelling
         text = unescape(spelling.encode(errors="surrogateescape"))
         return _cell(self, text.decode(errors="surrogateescape"), spelling)
 
@@ -128,11 +132,16 @@ class RowCodec:
     def read(self, framed: Framed) -> list[Row]:
         """Keys are spelt as the columns that they stand for. Raises `RowsRefused`."""
         rows: list[Row] = []
+        values = 0
         spellings: dict[tuple[str, ...], tuple[str, ...]] = {}
         try:
             positional = None if isinstance(self._format, JSONEachRow) else self._positional_keys()
             for record in self._format.split(framed.data):
                 row = self._row(record, positional)
+                if (values := values + 1 + len(row)) > MAX_VALUES:
+                    raise RowsRefused(
+                        f"there are over {MAX_VALUES:,} values: send it in pieces, as `sidecar send` does"
+                    )
                 if (names := spellings.get(keys := tuple(row))) is None:
                     names = spellings[keys] = self._column_names(keys)
                 rows.append(row if names == keys else dict(zip(names, row.values(), strict=True)))

@@ -390,3 +390,12 @@ async def test_settings_that_would_let_rows_by_stop_the_start(start_sidecar, sec
     """With the remedy."""
     with pytest.raises(UserError, match=message):
         await start_sidecar(**sections)
+
+
+async def test_a_request_with_too_many_values_is_refused(start, monkeypatch):
+    """Since each becomes a Python object, however few bytes it has."""
+    monkeypatch.setattr("sidecar.plugin_host.rows.MAX_VALUES", 6)
+    sidecar = await start(hide)
+    await sidecar.ingest("t", [{"n": 1, "s": ""}] * 2)
+    reply = await sidecar.post("t", [{"n": 1, "s": ""}] * 3)
+    assert reply.status == 400 and "in pieces" in reply.json["error"]

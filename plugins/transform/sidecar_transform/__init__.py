@@ -22,6 +22,7 @@ class Plugin:
         """Rules and tables must match both ways, since a misspelt name would leave a table unmasked."""
         settings: Settings = host.settings
         self._transformers: dict[str, Transformer] = {}
+        self._threads = {str(table): asyncio.Lock() for table in host.tables}
         unused = set(settings.tables)
         for table in host.tables:
             names = [name for name in settings.tables if Table.parse(name, table.database) == table]
@@ -42,4 +43,5 @@ class Plugin:
         transformer = self._transformers[event.table]
         if len(event.rows) <= _ROWS_IN_THE_LOOP:
             return transformer.apply(event)
-        return await asyncio.to_thread(transformer.apply, event)
+        async with self._threads[event.table]:  # more threads would only compete for the GIL
+            return await asyncio.to_thread(transformer.apply, event)

@@ -5,9 +5,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from sidecar.plugin import Secret, Table, UserError
-
-from .fields import fold
+from sidecar.plugin import Secret, Table, UserError, fold_name
 
 _MIN_KEY_LENGTH = 16
 
@@ -39,13 +37,13 @@ class Rules(Struct, frozen=True):
     stamp: str = ""
 
     def __post_init__(self) -> None:
-        changed = [fold(name) for name in (*self.drop, *self.mask, *self.hash)]
+        changed = [fold_name(name) for name in (*self.drop, *self.mask, *self.hash)]
         if twice := [name for name in changed if changed.count(name) > 1]:
             raise ValueError(f"{twice[0]} stands twice in drop, mask and hash: choose one")
-        gone = {fold(old): new for old, new in self.rename.items()}
+        gone = {fold_name(old): new for old, new in self.rename.items()}
         for new in self.rename.values():
-            gone.pop(fold(new), None)
-        for name in (*changed, *(fold(name) for condition in self.drop_rows for name in condition)):
+            gone.pop(fold_name(new), None)
+        for name in (*changed, *(fold_name(name) for condition in self.drop_rows for name in condition)):
             if new_name := gone.get(name) or gone.get(name.partition(".")[0]):
                 raise ValueError(
                     f"rename runs first, so a rule for {name} would find nothing: use {new_name}"
