@@ -5,6 +5,7 @@ import fcntl
 import hashlib
 import os
 import secrets
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from msgspec import Struct, field
 from sidecar.model import UserError
 
 _RECORD_BYTES = 512
-"""One sector, overwritten in place, so that a record is either the old one or the new."""
+"""The place is one sector, overwritten in place, so it is never half written. Stored pieces follow it."""
 
 
 class Place(Struct, frozen=True):
@@ -33,11 +34,35 @@ class Place(Struct, frozen=True):
     in_doubt: str = ""
     """What `digest` would be after the next piece, if that may have been stored."""
     in_doubt_since: float = 0
+    stored: int = 0
+    settled: int = 0
+    """The last piece whose delivery need not be asked about again."""
+    landed: int = 0
+    refused: int = 0
+    unknown: int = 0
+    """Rows that were delivered, but whose outcome the sidecar had forgotten."""
+
+
+class StoredPiece(Struct, frozen=True, array_like=True):
+    number: int
+    receipt: str
+    rows_before: int
+    rows: int
+    """Those that were valid."""
+    invalid: list[int]
+    """The first of the others, counted from 1 within the piece."""
+
+    def row_in_file(self, valid_row: int) -> int:
+        for invalid in self.invalid:
+            valid_row += invalid <= valid_row
+        return self.rows_before + valid_row
 
 
 class Bookmark:
     def __init__(self, place: Place, descriptor: int | None = None) -> None:
         self.place = place
+        self.waiting: deque[StoredPiece] = deque()
+        """The pieces that are stored, and not yet known to be delivered."""
         self._descriptor = descriptor
 
     @property
@@ -53,6 +78,22 @@ class Bookmark:
                 "tenant's, or --restart to send the whole file"
             )
         self.move(key=digest)
+
+    def add(self, piece: StoredPiece) -> None:
+        """Call this before the `move` that counts the piece, which also makes it durable."""
+        self.waiting.append(piece)
+        if self._descriptor is not None:
+            os.lseek(self._descriptor, 0, os.SEEK_END)
+            os.write(self._descriptor, b"\n" + msgspec.json.encode(piece))
+
+    def recall(self, lines: bytes) -> None:
+        """Takes up the pieces of an interrupted send. One that was cut short is sent again anyway."""
+        pieces = {}
+        for line in lines.splitlines():
+            with contextlib.suppress(msgspec.DecodeError):
+                piece = msgspec.json.decode(line, type=StoredPiece)
+                pieces[piece.number] = piece
+        self.waiting.extend(pieces[n] for n in sorted(pieces) if self.place.settled < n <= self.place.pieces)
 
     def move(self, **changes: Any) -> None:
         self.place = msgspec.structs.replace(self.place, **changes)
@@ -81,8 +122,11 @@ def bookmark_for(file: Path, target: Sequence[str], piece_size: int, *, restart:
     with kept:
         try:
             fcntl.flock(kept, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            record = b"" if restart else kept.read()
+            if restart:
+                kept.truncate(0)
+            record = kept.read(_RECORD_BYTES)
             bookmark = Bookmark(msgspec.json.decode(record, type=Place) if record else fresh, kept.fileno())
+            bookmark.recall(kept.read())
         except BlockingIOError:
             raise UserError(f"another `sidecar send` is sending {file} to that table just now") from None
         except msgspec.DecodeError:

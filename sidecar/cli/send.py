@@ -11,7 +11,7 @@ from sidecar.cli.text import Parsed
 from sidecar.units import Duration, Size
 
 INVALID_ROWS = 3
-"""The exit status of a send that reached the end of the file, but not with every row accepted."""
+"""The exit status of a send that reached the end of the file, but left some rows out of the table."""
 
 
 @click.command()
@@ -48,6 +48,13 @@ INVALID_ROWS = 3
     show_default=True,
     help="How long to wait for a sidecar that is full or away.",
 )
+@click.option(
+    "--wait",
+    type=Parsed("duration", Duration.parse),
+    default="30s",
+    show_default=True,
+    help="At the end, how long to wait for ClickHouse to take more of the rows.",
+)
 @click.option("--date-order", type=click.Choice(["dmy", "mdy"]), help="How to read 03/04/2026.")
 @click.option(
     "--epoch", type=click.Choice(["s", "ms", "us", "ns", "days"]), help="The unit of times that are numbers."
@@ -73,6 +80,7 @@ def send(
     set_aside: Path | None,
     piece_size: Size,
     patience: Duration,
+    wait: Duration,
     **reading: Any,
 ) -> None:
     """Send a JSON, CSV or TSV file of any size.
@@ -88,6 +96,7 @@ def send(
     endpoint = Endpoint(url, key)
     with bookmark_for(file, (endpoint.url, tenant, table), piece_size, restart=restart) as bookmark:
         bookmark.use_key(key, rotated=new_key)
-        FileSender(endpoint, table, tenant, options, bookmark, patience, set_aside).run(file)
-    if bookmark.place.invalid or bookmark.place.set_aside:
+        FileSender(endpoint, table, tenant, options, bookmark, patience, set_aside).run(file, wait)
+    place = bookmark.place
+    if place.invalid or place.set_aside or place.refused or place.unknown:
         sys.exit(INVALID_ROWS)

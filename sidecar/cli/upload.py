@@ -6,6 +6,7 @@ import gzip
 import hashlib
 import lzma
 import os
+import re
 import sys
 import time
 import zlib
@@ -16,7 +17,8 @@ from typing import IO, Any
 import lz4.frame
 
 from sidecar.cli import views
-from sidecar.cli.bookmark import Bookmark
+from sidecar.cli.bookmark import Bookmark, StoredPiece
+from sidecar.cli.receipts import ReceiptFollower
 from sidecar.cli.remote import Away, Endpoint, JsonReply, NotSent
 from sidecar.cli.text import age, report, rows, say
 from sidecar.formats.compression import compress
@@ -36,6 +38,7 @@ _OPENERS: Mapping[str, Callable[..., Any]] = {
     ".xz": lzma.open,
 }
 _UNREADABLE = (OSError, EOFError, RuntimeError, zlib.error, zstd.ZstdError, lzma.LZMAError)
+_LINE = re.compile(r"(?<=\bline )\d+(?= \(| has | names )")
 _TRY_AGAIN = (408, 429, 502, 503, 504)
 _LONGEST_PAUSE_SECONDS = 2
 _USUAL_WINDOW_SECONDS = 120
@@ -62,18 +65,32 @@ class FileSender:
         self._set_aside = set_aside
         self._shown = 0
         self._warned = ""
+        self._follower = ReceiptFollower(endpoint, table, self._headers, bookmark, self._show_error)
 
-    def run(self, path: Path) -> None:
-        """Returns once every row is stored or set aside. However it ends, it says how far it came."""
+    def run(self, path: Path, wait: float = 0) -> None:
+        """Stores or sets aside every row, then waits for delivery. It always says how far it came."""
         try:
             self._send_file(path)
+            self._follower.wait(wait)
         except (UserError, KeyboardInterrupt):
             if done := self._bookmark.place.rows:
                 then = "; the same command goes on from there" if self._bookmark.is_kept else ""
                 say(f"Stopped after row {done:,}{then}.", err=True)
             raise
         place = self._bookmark.place
-        say(f"Sent {rows(place.rows - place.invalid - place.set_aside)} to {self._query['table']}.")
+        waiting = place.stored - place.landed - place.refused - place.unknown
+        if place.landed or not waiting:
+            say(f"Sent {rows(place.landed)} to {self._query['table']}.")
+        if waiting:
+            say(
+                f"Stored by the sidecar, but not yet seen in {self._query['table']}: {rows(waiting)}. "
+                "Do not send them again. See `sidecar status`."
+            )
+        if place.refused:
+            refused = rows(place.refused)
+            say(f"Refused by ClickHouse, and kept as dead letters: {refused}. See `sidecar dlq list`.")
+        if place.unknown:
+            say(f"Delivered, but some may be dead letters: {rows(place.unknown)}. See `sidecar dlq list`.")
         if place.invalid:
             say(f"Invalid, and kept as dead letters: {rows(place.invalid)}. See `sidecar dlq list`.")
         if place.set_aside:
@@ -95,6 +112,7 @@ class FileSender:
                     raise _changed(path)
                 if number > resumed.pieces:
                     self._send_piece(piece, digest)
+                    self._follower.keep_up()
                 done = file.tell() if file.seekable() else None
                 bar.update(task, description=rows(self._bookmark.place.rows), completed=done)
         if number < resumed.pieces + bool(resumed.in_doubt):
@@ -115,30 +133,41 @@ class FileSender:
         first, last = before.rows + 1, before.rows + piece.rows
         span = f"row {first:,}" if first == last else f"rows {first:,} to {last:,}"
         status, reply = self._post(piece, digest, span)
-        for error in reply.get("errors", ())[: _ERRORS_SHOWN - self._shown]:
-            self._shown += 1
-            say(f"row {before.rows + error['row']}: {error['error']}", err=True)
-            if self._shown == _ERRORS_SHOWN:
-                say("Further invalid rows are counted, but not shown.", err=True)
+        for error in reply.get("errors", ()):
+            self._show_error(before.rows + error["row"], error["error"])
         if (warning := reply.get("warning")) and warning != self._warned:
             self._warned = warning
             report("warning", warning, err=True)
         invalid = aside = 0
         if status == 200 and "accepted" in reply:
             invalid = reply["dead_lettered"]
+            if receipt := reply.get("receipt"):
+                # Past that many, no error is shown any more, so no row needs its number.
+                places = [error["row"] for error in reply["errors"]] if self._shown < _ERRORS_SHOWN else []
+                self._bookmark.add(
+                    StoredPiece(before.pieces + 1, receipt, before.rows, reply["accepted"], places)
+                )
         elif status == 400 and "errors" in reply and self._set_aside:
             aside = piece.rows
             report("warning", f"not stored: {span}, now in {self._put_aside(piece, first, last)}", err=True)
         else:
-            raise UserError(self._explain(JsonReply(status, reply), span))
+            raise UserError(self._explain(JsonReply(status, reply), span, piece))
         self._bookmark.move(
             pieces=before.pieces + 1,
             digest=digest,
             rows=last,
+            stored=before.stored + reply.get("accepted", 0),
             invalid=before.invalid + invalid,
             set_aside=before.set_aside + aside,
             in_doubt="",
         )
+
+    def _show_error(self, row: int, error: str) -> None:
+        self._shown += 1
+        if self._shown <= _ERRORS_SHOWN:
+            say(f"row {row}: {error}", err=True)
+        if self._shown == _ERRORS_SHOWN:
+            say("Further invalid rows are counted, but not shown.", err=True)
 
     def _post(self, piece: Piece, digest: str, span: str) -> JsonReply:
         """Tries until the answer is final. The bookmark says all along whether the piece may be stored."""
@@ -146,6 +175,7 @@ class FileSender:
         headers = self._headers | {
             "Content-Type": piece.content_type.encode(),
             "Content-Encoding": b"zstd",
+            "X-Sidecar-Receipt": b"true",
             "Idempotency-Key": f"{bookmark.place.run}-{bookmark.place.pieces}".encode(),
         }
         deadline, pause, said = time.monotonic() + self._patience, 0.05, ""
@@ -183,7 +213,7 @@ class FileSender:
         path.write_bytes(piece.body)
         return path
 
-    def _explain(self, reply: JsonReply, span: str) -> str:
+    def _explain(self, reply: JsonReply, span: str, piece: Piece) -> str:
         error = str(reply.body.get("error"))
         if error.endswith(("POST /v1/ingest", "server.ops_token")) or "error" not in reply.body:
             return (
@@ -200,9 +230,7 @@ class FileSender:
             return "the sidecar wants a tenant's key that it knows: give one in SIDECAR_KEY or --key-file"
         if reply.status == 413:
             return f"{span}: {error}. Try a smaller --piece-size"
-        if reply.status == 400 and self._bookmark.place.pieces:
-            return f"{span}, counting lines from the start of that piece: {error}"
-        return error
+        return _LINE.sub(lambda line: str(piece.line_in_file(int(line[0]))), error)
 
 
 def _changed(path: Path) -> UserError:

@@ -78,7 +78,7 @@ async def test_a_send_killed_with_a_piece_in_doubt_stores_each_row_once(
 ):
     """It retries a lost reply, resumes after kill -9, and refuses a file whose sent part has changed."""
     send = ("send", "t", file, *SMALL, "--url", between.url)
-    between.lose_replies(10_000, when=lambda exchange: len(between.requests) > 2)
+    between.lose_replies(10_000, when=lambda exchange: sum(r.method == "POST" for r in between.requests) > 2)
     async with command.running(*send) as process:
         await eventually(lambda: between.lost >= 2)
         assert "just now" in (await command(*send, status=1)).err
@@ -111,6 +111,39 @@ async def test_such_a_piece_can_be_set_aside(command, sidecar, database, file, t
     assert "Sent 20 rows" in ran.out and "not stored: 10 rows" in ran.out
     assert [path.read_bytes() for path in (tmp_path / "aside").iterdir()] == [lines([-1] * 10)]
     assert await delivered(sidecar, database) == [*range(10), *range(20, 30)]
+
+
+async def test_rows_that_clickhouse_refuses_are_named_and_counted(command, database, file):
+    """By their number in the file, whatever was invalid before them. The rest have landed when it ends."""
+    await database.create("even", "n UInt16, CONSTRAINT c CHECK n != 14 AND n != 25")
+    file.write_bytes(lines([*range(11), -1, *range(12, 30)]))
+    ran = await command("send", "even", file, *SMALL, status=3)
+    assert re.findall(r"row (\d+):", ran.err) == ["12", "15", "26"]
+    assert "Sent 27 rows" in ran.out and "Refused by ClickHouse, and kept as dead letters: 2 rows" in ran.out
+    assert len(await database.column("even")) == 27
+
+
+async def test_rows_that_are_only_stored_are_not_called_sent(command, sidecar, database, file):
+    """They are safe, so the status is 0, and they land later."""
+    await sidecar.ops("POST", "pause", table="t")
+    out = (await command("send", "t", file, *SMALL, "--wait", "200ms")).out
+    assert "not yet seen in t: 50 rows" in out and "Sent" not in out
+    await sidecar.ops("POST", "resume", table="t")
+    assert await delivered(sidecar, database) == list(range(50))
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b"// exported\n" + b'{"n":1,"s":"a"}\n' * 3, "line 1 (// exported)"),
+        (b"\n\nn\ts\n" + b'1\t"a\nb"\n\n' * 30 + b"1\tC:\\new\n", "line 94 has a backslash"),
+    ],
+    ids=["header", "later piece"],
+)
+async def test_a_fault_is_named_by_its_line_in_the_file(command, file, content, said):
+    """Also one that only the sidecar finds, in a piece that has other lines than the file."""
+    file.write_bytes(content)
+    assert said in (await command("send", "t", file, *SMALL, "--ignore-unknown", status=1)).err
 
 
 async def test_a_full_buffer_is_waited_out(start_sidecar, database, tmp_path):
