@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from sidecar.formats import get_format
 from sidecar.formats.base import Framed
 from sidecar.formats.brackets import MAX_DEPTH, is_too_deep
-from sidecar.model import Column, Pairs, UserError
+from sidecar.model import Column, Pairs, Shape, UserError
 from sidecar.schema.cells import parse_cell
 from sidecar.schema.names import Names
 from sidecar.schema.nested import NestedColumns, UnevenArrays, part_names
@@ -29,6 +29,26 @@ _UNWRITABLE = {
     "ALIAS": "ClickHouse computes this ALIAS column, so leave it out",
     "EPHEMERAL": "an EPHEMERAL column needs an INSERT that lists it, so send such a statement to /",
 }
+
+# Stored rows are known to be checked by these settings, so none of them may change.
+_FIRST_SETTINGS = (
+    ("date_time_input_format", "best_effort"),
+    ("date_time_overflow_behavior", "throw"),
+    ("input_format_defaults_for_omitted_fields", "1"),
+    ("input_format_json_named_tuples_as_objects", "1"),
+    ("input_format_null_as_default", "0"),
+    ("input_format_skip_unknown_fields", "0"),
+    ("precise_float_parsing", "1"),
+)
+_TURNED_OFF = (
+    "input_format_json_ignore_unknown_keys_in_named_tuple",
+    "input_format_json_ignore_unnecessary_fields",  # It has a repeated key reported as unknown.
+    "input_format_json_read_bools_as_numbers",
+    "input_format_json_read_bools_as_strings",
+    "input_format_try_infer_dates",
+    "input_format_try_infer_datetimes",
+)
+_INSERT_SETTINGS = tuple(sorted([*_FIRST_SETTINGS, *((name, "0") for name in _TURNED_OFF)]))
 
 
 class Reject(Struct, frozen=True):
@@ -58,21 +78,13 @@ def insert_settings(options: Options) -> Pairs:
 
     The check applies every option to the rows themselves, so all checked rows can share a batch.
     """
-    return (
-        ("date_time_input_format", "best_effort"),
-        ("date_time_overflow_behavior", "throw"),
-        ("input_format_defaults_for_omitted_fields", "1"),
-        ("input_format_json_ignore_unknown_keys_in_named_tuple", "0"),
-        ("input_format_json_ignore_unnecessary_fields", "0"),  # or a repeated key is reported as unknown
-        ("input_format_json_named_tuples_as_objects", "1"),
-        ("input_format_json_read_bools_as_numbers", "0"),
-        ("input_format_json_read_bools_as_strings", "0"),
-        ("input_format_null_as_default", "0"),
-        ("input_format_skip_unknown_fields", "0"),
-        ("input_format_try_infer_dates", "0"),
-        ("input_format_try_infer_datetimes", "0"),
-        ("precise_float_parsing", "1"),
-    )
+    return _INSERT_SETTINGS
+
+
+def was_checked(shape: Shape) -> bool:
+    """Whether rows of this shape have passed the check, in this release or an earlier one."""
+    is_ours = shape.format == "JSONEachRow" and set(shape.settings).issuperset(_FIRST_SETTINGS)
+    return is_ours and shape.check is None
 
 
 class Checker:

@@ -14,6 +14,7 @@ from functools import partial
 
 import pytest
 
+from sidecar.formats import Framed
 from sidecar.model import Column
 from sidecar.schema import Checker, Options, insert_settings, read_rows
 from sidecar.schema.rules import rule_for
@@ -100,6 +101,8 @@ def round_trip(ask, type_name, make, rng, rows):
         else:
             changed = [(sent[int(n)][0], value) for n, value in stored if not holds(sent[int(n)][1], value)]
         assert not changed, f"{min(changed, key=lambda pair: len(str(pair)))} in {type_name}"
+        again = Checker(columns, Options()).check(Framed(checked.data, checked.rows))
+        assert (again.rejects, again.data) == ([], checked.data), f"a second check differs in {type_name}"
         accepted.append(len(stored))
     return accepted[0]
 

@@ -4,8 +4,9 @@ import random
 import pytest
 
 from sidecar.formats import FramingError, get_format
-from sidecar.model import Column
-from sidecar.schema import Checker, Options
+from sidecar.model import Column, Shape
+from sidecar.schema import Checker, Options, insert_settings
+from sidecar.schema.checker import was_checked
 
 frame = get_format("JSONEachRow").frame
 COLUMNS = [
@@ -343,3 +344,15 @@ def test_usual_values_of_these_types_need_no_rewriting(type_name, value):
     """They pass the one-step check of a whole body."""
     body = f'{{"v": {value}}}\n{{}}\n'.encode()
     assert Checker([Column("v", type_name)], Options()).clean(body) == (body, 2, b"")
+
+
+def test_checked_rows_are_known_by_their_shape():
+    """Not those that still await their check, nor those of a plain insert."""
+    settings = insert_settings(Options())
+    shapes = [
+        Shape(settings=settings),
+        Shape(settings=settings, check=()),
+        Shape(),
+        Shape("CSV", settings=settings),
+    ]
+    assert list(map(was_checked, shapes)) == [True, False, False, False]
