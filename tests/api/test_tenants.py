@@ -172,7 +172,11 @@ async def test_secrets_go_nowhere(start_sidecar, database, proxy, tmp_path, caps
         ]:
             replies.append(await sidecar.request(method, f"{sidecar.ops_url}/{path}", headers=token))
         assert [reply.status for reply in replies] == [200, 404, 401, 200, 200, 200, 200]
-        chunks = [s.chunk for stream in (lane.rows, lane.dead) async for s in stream.read(0, 100)]
+        chunks = [
+            s.chunk
+            for stream in (lane.rows, lane.dead)
+            async for s in stream.read(stream.origin, stream.origin + 100)
+        ]
         await sidecar.stop()
     log, files = (
         capsys.readouterr().err.encode(),

@@ -1,5 +1,7 @@
 """A misspelt name is refused, and a table that has gone is not, on both entrances."""
 
+import asyncio
+
 import pytest
 
 from sidecar.api.protocol import patience, probes
@@ -7,7 +9,7 @@ from sidecar.clickhouse import codes
 from sidecar.intake import tables
 from sidecar.model import ClickHouseError, Failure, Kind
 from sidecar.testing import eventually
-from tests.api.protocol.support import JSON, send
+from tests.api.protocol.support import JSON, passed, send
 
 
 async def by_ingest(sidecar, n):
@@ -47,6 +49,20 @@ async def test_a_typo_that_got_a_200_does_not_keep_it(
     await database.create("t")
     assert await insert(sidecar, 2) == 200
     await eventually(lambda: database.column("t", "max(n) = 2"), [1])
+
+
+async def test_a_known_typo_gets_no_200_from_a_slow_server(start_sidecar, database, proxy, monkeypatch):
+    """ClickHouse's last answer stands until it gives another."""
+    sidecar = await start_sidecar(clickhouse={"url": proxy.url})
+    assert (await by_ingest(sidecar, 1), await by_protocol(sidecar, 1)) == (404, 404)
+    monkeypatch.setattr(patience, "SECONDS", 0.05)
+    monkeypatch.setattr(tables, "_PATIENCE_SECONDS", 0.05)
+    proxy.hang()
+    assert await by_ingest(sidecar, 1) == 404
+    passing = asyncio.create_task(by_protocol(sidecar, 1))
+    await eventually(lambda: passed(sidecar, "refused"), 2)
+    proxy.release()
+    assert await passing == 404
 
 
 @ENTRANCES
