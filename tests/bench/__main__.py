@@ -23,6 +23,7 @@ def parse():
     parser.add_argument("--rounds", type=int, default=3, help="the median is taken over these")
     parser.add_argument("--seconds", type=int, default=2, help="of load in each measurement")
     parser.add_argument("--backlog", type=float, default=2, help="in GB before compression")
+    parser.add_argument("--stored", type=float, default=1.5, help="in GB on disk, for the work `recovery`")
     parser.add_argument("--peer", metavar="URL", help="a proxy of yours to measure too; point it at the sink")
     parser.add_argument("--sink-port", type=int, default=0, help="where the sink listens on 127.0.0.1")
     options = parser.parse_args()

@@ -38,7 +38,7 @@ class Rig:
         self._directory = directory
         self._numbers = itertools.count()
         self._sink_port = sink_port
-        self._ports = Port(), Port(), Port()
+        self._ports = Port(), Port(), Port(), Port()
         self._exit = contextlib.AsyncExitStack()
 
     async def __aenter__(self):
@@ -52,6 +52,7 @@ class Rig:
         self.bare_url = await self._standin("bare", self._ports[0].number)
         self.least_url = await self._standin("least", self._ports[2].number)
         self.sink_url = await self._standin("sink", self._sink_port or self._ports[1].number, engine.url)
+        self.void_url = await self._standin("void", self._ports[3].number, engine.url)
         for load, count in ((SINGLE, 20_000), (BULK, 64)):
             self._file(load).write_bytes(
                 b"".join(body + b"\n" for body in rows.bodies(count, load.rows_each))

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import sys
+from functools import partial
 
 import aiohttp
 import uvloop
@@ -33,8 +34,8 @@ def least():
     return [web.post("/{path:.*}", read)]
 
 
-def sink(engine_url):
-    """Counts rows and discards them."""
+def sink(engine_url, counts=True):
+    """Counts rows and discards them. Unless it `counts`, it keeps no body either."""
     rows, frames, replies = 0, [], {}
 
     async def count(request):
@@ -48,7 +49,7 @@ def sink(engine_url):
         nonlocal rows
         start = b"" if "query" in request.query else await request.content.readline()
         if not start or start.startswith(b"INSERT"):  # a peer may put its statement on the first line
-            if "Content-Encoding" in request.headers:
+            if counts and "Content-Encoding" in request.headers:
                 frames.append(await request.read())
             else:
                 async for data in request.content.iter_any():
@@ -68,6 +69,7 @@ def sink(engine_url):
 if __name__ == "__main__":
     kind, port, *arguments = sys.argv[1:]
     app = web.Application(client_max_size=1 << 30)
-    app.add_routes({"bare": bare, "least": least, "sink": sink}[kind](*arguments))
+    kinds = {"bare": bare, "least": least, "sink": sink, "void": partial(sink, counts=False)}
+    app.add_routes(kinds[kind](*arguments))
     options = {"access_log": None, "auto_decompress": False, "print": None}
     web.run_app(app, host="127.0.0.1", port=int(port), loop=uvloop.new_event_loop(), **options)

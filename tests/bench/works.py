@@ -2,15 +2,17 @@
 
 import asyncio
 import itertools
+import random
 import time
 from functools import partial
 from typing import NamedTuple
 from urllib.parse import urlencode
 
+import msgspec
 import psutil
 
 from sidecar.formats.compression import compress
-from sidecar.settings.types import PINNED
+from sidecar.settings.types import PINNED, QueueSettings
 from sidecar.tasks import cancel
 from tests.bench import rows
 from tests.bench.rig import BULK, INGEST, PROTOCOL, SINGLE, drain
@@ -116,6 +118,32 @@ async def backlog(rig, options):
     yield Result(f"Draining a {options.backlog:g} GB backlog, engine", ours, direct, 0.9)
 
 
+async def recovery(rig, options):
+    """A backlog builds up, the sidecar is killed, and the next run drains it. The rows hardly compress."""
+    dice, size = random.Random(1), options.stored * 1e9
+    row = msgspec.json.decode(rows.bodies(1, 1)[0])
+    body = msgspec.json.Encoder().encode_lines(row | {"path": dice.randbytes(3000)} for _ in range(500))
+    budget = {"max_bytes": int(max(QueueSettings().max_bytes, 2 * size))}  # one table may take 60% of it
+    async with rig.sidecar(rig.void_url, queue=budget) as sidecar:
+        await sidecar.ops("POST", "pause", table="events")
+        while await sidecar.field("events", "backlog_bytes") < size:
+            await asyncio.gather(*(sidecar.ingest("events", body) for _ in range(8)))
+        sent, filling = await sidecar.field("events", "backlog_rows"), sidecar.peak_rss_with_nats
+        await sidecar.kill()
+        killed = time.monotonic()
+        await sidecar.start()
+        started = time.monotonic()
+        await sidecar.ops("POST", "resume", table="events")
+        while (await sidecar.ops("POST", "drain", timeout=60)).status != 200:
+            pass
+        assert await sidecar.field("events", "delivered_total") == sent
+        title = f"A backlog of {options.stored:g} GB on disk"
+        for step, peak in (("filling", filling), ("draining", sidecar.peak_rss_with_nats)):
+            yield Result(f"{title}: memory with NATS, {step}", peak / 1e6, 600, 1, "MB", at_most=True)
+        seconds = started - killed, time.monotonic() - started
+        yield Result(f"{title}: the start after a kill, against the drain", *seconds, None, "s")
+
+
 async def broken(rig, options):
     """Two sidecars take turns. The broken tables' writers try once a second, as `Retry-After` asks."""
     names, (body,) = [f"broken_{number}" for number in range(10)], rows.bodies(1, 1000)
@@ -198,4 +226,4 @@ async def tables(rig, options):
         yield Result(f"{title}: time, {kind}", seconds, (before + after) / 2, 10, "s", at_most=True)
 
 
-WORKS = {work.__name__: work for work in (single, bulk, transform, engine, backlog, broken, tables)}
+WORKS = {work.__name__: work for work in (single, bulk, transform, engine, backlog, recovery, broken, tables)}

@@ -141,7 +141,12 @@ class SidecarProcess(SidecarClient):
     @property
     def peak_rss(self):
         """The most memory that this run has had, in bytes, without its NATS. Needs Linux."""
-        return int(re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{self.pid}/status").read_text())[1]) * 1024
+        return _peak_rss(self.pid)
+
+    @property
+    def peak_rss_with_nats(self):
+        """The sum of the two peaks, which may not have come at the same time."""
+        return self.peak_rss + _peak_rss(self.nats_pid)
 
     @property
     def output(self):
@@ -152,6 +157,10 @@ class SidecarProcess(SidecarClient):
         """The records of its log whose line holds this text."""
         lines = self.output.splitlines(keepends=True)
         return [json.loads(x) for x in lines if x.startswith("{") and x.endswith("}\n") and containing in x]
+
+
+def _peak_rss(pid):
+    return int(re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
 
 
 def is_gone(pid):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from functools import partial
 
 import pytest
 
@@ -9,8 +10,9 @@ from sidecar.queue import stream as streams
 from sidecar.queue.errors import NatsAway
 from sidecar.queue.writer import Writer
 from sidecar.testing import eventually
+from tests.delivery.support import lane_of, order
 from tests.e2e.cluster import Cluster
-from tests.queue.support import SETTINGS, KiB, chunk, joined_to, key, noise
+from tests.queue.support import NO_LOGIN, SETTINGS, KiB, chunk, joined_to, key, noise
 from tests.tools import need
 
 WRITES = [noise(KiB, seed) for seed in range(60)]
@@ -65,3 +67,32 @@ async def test_a_damaged_replica_costs_nothing(tmp_path, monkeypatch):
         await writer.append([chunk(b"new")], SETTINGS)
         for _ in range(10):
             assert await patiently(lambda: read_all(rows)) == [*WRITES, b"new"]
+
+
+async def test_a_lane_whose_only_server_is_down(start_sidecar, database, tmp_path):
+    """It is shown as unavailable and holds up a drain, also on a sidecar that starts meanwhile."""
+    cluster = Cluster(tmp_path, need("nats-server-oldest"))
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(cluster.stop)
+        await cluster.start()
+        settings = NO_LOGIN | cluster.settings("n") | {"replicas": 1}
+        first = await start_sidecar(nats=settings)
+        stack.push_async_callback(first.stop)
+        jetstream = first.app.context.namespace.jetstream
+        bucket = (await jetstream.info("KV_sidecar_n")).cluster.leader
+        for table in (f"t{number}" for number in range(100)):  # until one is placed apart from the bucket
+            await database.create(table)
+            await order(first, "pause", table=table)
+            if (server := (await lane_of(first, table).rows.refresh()).cluster.leader) != bucket:
+                break
+        await first.ingest(table, [{"n": 1}])
+        await cluster.kill(server)
+        stack.push_async_callback((second := await start_sidecar(nats=settings)).stop)
+
+        async def holding(sidecar):
+            reply = await sidecar.ops("POST", "drain", timeout=0)
+            assert reply.status != 200
+            return [(lane["table"], lane["stuck"]) for lane in reply.json.get("tables", ())]
+
+        for sidecar in (first, second):
+            await eventually(partial(holding, sidecar), [(f"{database.name}.{table}", "unavailable")])
