@@ -9,8 +9,9 @@ import os
 import sys
 import threading
 import uuid
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from socketserver import TCPServer
 
 # Relative to the folder that the process runs in, whose name thus never needs quoting.
 _DATA = Path("data")
@@ -40,8 +41,8 @@ def serve(protocols: list[str]) -> None:
     os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     _declare_default_database()
-    authenticator = HTTPServer(("127.0.0.1", 0), FirstLogin)
-    os.environ["FIRST_LOGIN_URL"] = f"http://127.0.0.1:{authenticator.server_port}/"
+    authenticator = TCPServer(("127.0.0.1", 0), FirstLogin)
+    os.environ["FIRST_LOGIN_URL"] = f"http://127.0.0.1:{authenticator.server_address[1]}/"
     threading.Thread(target=authenticator.serve_forever, daemon=True).start()
     # The import opens a connection, which must not find our config.xml.
     with contextlib.chdir(_DATA):
