@@ -44,7 +44,11 @@ async def _search(directory, seeds, features, tries):
         rig = Rig(engines, nats, patience=3)
         for seed in seeds:
             case = draw_case(seed, features)
-            outcome = await rig.play(case)
+            try:
+                outcome = await rig.play(case)
+            except Exception as error:
+                error.add_note(f"Seed {seed}:\n{case}")
+                raise
             totals += outcome.counts
             if outcome.differences:
                 failed.append(seed)

@@ -17,20 +17,28 @@ _TSV_ESCAPES = str.maketrans({"\\": "\\\\", "\n": "\\n", "\t": "\\t"})
 
 
 def encode(form, names, rows, style=0):
-    """`style` picks among the ways in which a format may part and end its rows."""
+    """`style` picks among the ways in which a format may part and end its rows.
+
+    Style 3 puts JSON rows in an array, and gives plain CSV and TSV a header for ClickHouse to detect.
+    """
     family, named = form.removesuffix("WithNames"), form.endswith("WithNames")
     if family == "JSONEachRow":
         members = ([f"{json.dumps(name)}:{row[name].json}" for name in names if name in row] for row in rows)
-        return ["\n", ",", " "][style].join("{" + ",".join(row) + "}" for row in members)
+        text = "\n, ,"[style].join("{" + ",".join(row) + "}" for row in members)
+        return f"[{text}]" if style == 3 else text
     rows = [[row.get(name, NULL) for name in names] for row in rows]
     if family == "Values":
-        return ",".join(f"({','.join(value.sql for value in row)})" for row in rows) + ["", ";", "\n"][style]
+        return (
+            ",".join(f"({','.join(value.sql for value in row)})" for row in rows)
+            + ["", ";", "\n", " ;\n"][style]
+        )
     if family == "JSONCompactEachRow":
         header, lines = json.dumps(names), [f"[{','.join(value.json for value in row)}]" for row in rows]
     elif family == "CSV":
         header, lines = ",".join(names), [",".join(map(_csv_cell, row)) for row in rows]
     else:
         header, lines = "\t".join(names), ["\t".join(map(_tsv_cell, row)) for row in rows]
+    named |= style == 3 and family != "JSONCompactEachRow"
     return "\n".join([header] * named + lines) + "\n" * bool(style)
 
 

@@ -98,7 +98,7 @@ _SCALAR = [
     _plain("Date", DAYS),
     _plain("DateTime", [*TIMES, *DAYS, *bare(1767323045)]),
     _plain("DateTime64(3, 'Asia/Tokyo')", [*TIMES, *DAYS, *bare(1767323045, 1767323045.5)]),
-    _plain("Enum8('x' = 1, '12' = 2)", [*strings("x", "12"), *bare(1, 2)]),
+    _plain("Enum8('x' = 1, '12' = 2)", [*strings("x", "12"), *bare(1, 2)], "CAST({0}, 'Int8')"),
     _plain("FixedString(4)", strings("", "ab", "abcd")),
     _plain("IPv4", strings("1.2.3.4", "0.0.0.0")),
     _plain("Nullable(Int32)", [*bare(0, -7), NULL]),
@@ -164,6 +164,9 @@ def draw_fields(rng):
         elif kind in _SCALAR and rng.random() < 0.3:
             default = f"DEFAULT {kind.draw(rng).sql}".removesuffix("DEFAULT NULL")
         fields.append(Field(f"c{number}", kind, default))
+    if rng.uses("failing_defaults", 0.05):
+        # Once a row leaves it out, ClickHouse computes it for the whole block, where `k` may be 0.
+        fields.append(Field("d", INTEGER, "DEFAULT intDiv(100, k)"))
     if rng.random() < 0.3:
         fields.append(Field("m", STRING, f"MATERIALIZED toString((n, {rng.choice(fields).name}))"))
     if rng.uses("block_defaults", 0.05):

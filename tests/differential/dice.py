@@ -2,7 +2,7 @@
 
 import random
 
-FEATURES = frozenset({"variant", "distributed"})
+FEATURES = frozenset({"variant", "distributed", "failing_defaults"})
 """What cases may hold beyond plain columns, tables and views."""
 OPTIONAL = frozenset(
     {"json", "dynamic", "block_defaults", "block_views", "fine_views", "distributed_views"}

@@ -30,6 +30,7 @@ class Run:
     direct: Database
     scratch: Database
     """Where it is tried out which rows ClickHouse refuses."""
+    letters: list[dict] = field(default_factory=list)
     bad_rows: set[str] = field(default_factory=set)
     """The `n` of each; or of the first row, where a whole request is one dead letter."""
     in_order: bool = True
@@ -71,18 +72,19 @@ class Rig:
 
             answers = [await step.through_sidecar(run) for step in case.steps]
             differences = await self._deliver(sidecar)
-            run.schema = case.schema
+            run.schema, run.letters = case.schema, await sidecar.dead_letters()
             for step, answer in zip(case.steps, answers, strict=True):
                 differences += await step.directly(run, answer)
 
-            letters = await sidecar.dead_letters()
-            counts = Counter(requests=len(answers), buffered=answers.count("buffered"), letters=len(letters))
+            counts = Counter(
+                requests=len(answers), buffered=answers.count("buffered"), letters=len(run.letters)
+            )
             run.in_order &= (
                 len({step.but(rows=(), style=0, wrapping=0).describe(run.schema) for step in case.steps}) == 1
             )
             counts["not compared"] += not run.comparable
             if run.comparable and not differences:
-                differences += _unexpected(letters, run)
+                differences += _unexpected_letters(run)
                 differences += await _compare(run, *copies[:2], counts)
             return Outcome(differences, counts)
 
@@ -119,12 +121,12 @@ class Rig:
         return []
 
 
-def _unexpected(letters, run):
+def _unexpected_letters(run):
     """Each bad row has one dead letter, but for a retry's, and there are no others."""
-    payloads = {letter.get("payload_base64") or letter["payload"] for letter in letters}
+    payloads = {letter.get("payload_base64") or letter["payload"] for letter in run.letters}
     if len(payloads) == len(run.bad_rows):
         return []
-    found = [(letter["payload"], letter["error"][:120]) for letter in letters]
+    found = [(letter["payload"], letter["error"][:120]) for letter in run.letters]
     return [f"the bad rows are {sorted(run.bad_rows)}, and the dead letters are {found}"]
 
 

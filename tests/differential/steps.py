@@ -6,6 +6,7 @@ would be one more such class, which also sets `run.schema`.
 """
 
 import random
+import re
 from dataclasses import dataclass, replace
 
 from sidecar.sql import quote_string
@@ -59,12 +60,13 @@ class Insert:
         if refusal == _UNKNOWN_SETTING or (refusal and self.unfinished):
             return [f"the sidecar buffered a request that ClickHouse refuses with code {refusal}"]
         bad = self.rows if refusal else ()
-        if refusal and self.format not in WHOLE_FORMATS:
+        whole = self.format in WHOLE_FORMATS or self._went_alone(run)
+        if refusal and not whole:
             bad = [row for row in self.rows if await replace(self, rows=(row,))._try(run)]
         rest = replace(self, rows=tuple(row for row in self.rows if row not in bad))
         if refusal and rest.rows and await rest._try(run):
             run.comparable = False  # Its rows are refused only together, so any of them may be blamed.
-        run.bad_rows |= {row["n"].json for row in (bad[:1] if self.format in WHOLE_FORMATS else bad)}
+        run.bad_rows |= {row["n"].json for row in (bad[:1] if whole else bad)}
         run.in_order &= not bad
         if rest.rows:
             await rest._send(run, run.url, run.direct)
@@ -85,6 +87,14 @@ class Insert:
             ", shown here as JSON" * whole,
         ]
         return f"{self._statement(schema)}{''.join(notes)}\n{self._text(schema)}".rstrip()
+
+    def _went_alone(self, run):
+        """Whether it is one dead letter, as TSV may be that opens a quote inside what could be an array."""
+        rows = replace(self, format="TSV", style=0, unfinished=False)._text(run.schema)
+        could_run_on = self.format.startswith("TSV") and re.search(r"(^|\t)\['(\t|$)", rows, re.MULTILINE)
+        if self.style == 3 and self.format in ("CSV", "TSV"):
+            rows, could_run_on = replace(self, style=0)._text(run.schema), True
+        return could_run_on and any(rows in letter["payload"] for letter in run.letters)
 
     async def _try(self, run):
         """The code with which a copy of the tables refuses it, or None."""
@@ -139,8 +149,10 @@ def draw_inserts(rng, schema):
         insert, roll = rng.choice(shapes), rng.random()
         if roll < 0.15:
             rng.choice(rows).update(rng.choice(_faults(rng, schema, 10 * number + 9)))
-        insert = replace(insert, rows=tuple(rows), style=rng.randrange(3), wrapping=rng.randrange(10**6))
-        if 0.15 < roll < 0.2 and insert.format in UNFINISHED:
+        insert = replace(
+            insert, rows=tuple(rows), style=rng.choice([0, 1, 2] * 3 + [3]), wrapping=rng.randrange(10**6)
+        )
+        if 0.15 < roll < 0.2 and insert.format in UNFINISHED and insert.style != 3:
             insert = replace(insert, unfinished=True)
         elif 0.2 < roll < 0.27 and schema.table.engine != "Unversioned":
             # A client that sends a token, and then retries.
@@ -166,10 +178,13 @@ def _draw_row(rng, schema, n):
         if column == NUMBER or column in NESTED:
             continue
         roll = rng.random() if column.name != "k" else 1
-        if roll > 0.05:  # Else it is left out, or is NULL where the format cannot leave it out.
-            row[column.name] = rng.choice(SCALARS) if roll < 0.08 else column.type.draw(rng)
+        if roll > 0.15:  # Else it is left out, or is NULL where the format cannot leave it out.
+            row[column.name] = rng.choice(SCALARS) if roll < 0.17 else column.type.draw(rng)
     length = rng.randrange(3)
-    return row | {"nest.a": array(bare(*range(length))), "nest.b": array(strings(*"xy"[:length]))}
+    row["nest.a"] = array(bare(*range(length)))
+    if not rng.uses("uneven_nested", 0) or rng.random() < 0.8:
+        row["nest.b"] = array(strings(*"xy"[:length]))
+    return row
 
 
 def _faults(rng, schema, n):

@@ -134,7 +134,9 @@ def draw_schema(rng):
         engine = "Null"
     # A key must stay within one partition for its rows to be summed, or replaced in order.
     partitions = _PARTITIONS[:-1] if engine in ("Summing", "Unversioned") else _PARTITIONS
-    table = Target("t", engine, rng.choice(partitions), cluster("distributed"))
+    table = Target(
+        "t", engine, rng.choice(partitions), cluster("distributed") or cluster("distributed_views")
+    )
     views, sources = [], [table]
     has_views = engine == "Null" or "views" in (rng.focus or "") or rng.random() < 0.5
     for number in range(rng.randint(1, 3) * has_views):
@@ -148,7 +150,7 @@ def draw_schema(rng):
             select = rng.choice(_BY_BLOCK)
         elif rng.random() < 0.15:
             select, target = _TOTALS, Target(target.name, "Summing")
-        elif rng.random() < 0.4 and sources[-1] not in (table, source):
+        elif rng.random() < 0.6 and sources[-1] not in (table, source):
             target = sources[-1]  # Two views write into one table.
         views.append(View(source, select, target))
         if select != _TOTALS and target not in sources:
