@@ -17,6 +17,7 @@ ALONE = {
     "TSVWithNames": ("input_format_tsv_detect_header", "1"),
     "TSVWithNamesAndTypes": ("input_format_tsv_detect_header", "1"),
     "Native": ("input_format_parallel_parsing", "0"),
+    "Values": ("input_format_tsv_detect_header", "1"),
 }
 """For each format, a setting that changes nothing in ClickHouse and makes a shape's bodies go alone.
 

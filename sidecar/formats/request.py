@@ -7,7 +7,9 @@ from typing import NamedTuple
 from sidecar.formats.base import BOM, Framed, NotBufferable
 from sidecar.formats.delimited import CSV, TSV, Delimited
 from sidecar.formats.native import Unverifiable
+from sidecar.formats.parameters import bind
 from sidecar.formats.registry import ALONE, get_format, setting
+from sidecar.formats.values import outline, quote_cast_numbers
 
 MAX_HEADER_BYTES = 64 * 1024
 
@@ -29,18 +31,25 @@ class FramedRequest(NamedTuple):
 
 
 def frame_request(
-    name: str, settings: Mapping[str, str], body: bytes, columns: Collection[str] | None = None
+    name: str,
+    settings: Mapping[str, str],
+    body: bytes,
+    columns: Collection[str] | None = None,
+    arguments: Mapping[str, str] = {},
 ) -> FramedRequest:
     """Frames `body`, and says under which format and settings `get_format` will understand the result.
 
     `columns` are the names of the columns that the statement fills: its list, or else those of the table
     that are not MATERIALIZED, ALIAS nor EPHEMERAL. Only plain CSV and TSV need them, and else go alone.
+    `arguments` are the query's parameters, without `param_`, which Values may use.
 
     Raises NotBufferable for a body that must be passed through, and FramingError for one that is broken.
     """
     if setting(settings, "allow_settings_after_format_in_insert", "0") != "0":
         raise NotBufferable("settings", "allow_settings_after_format_in_insert moves the start of the data")
     form = get_format(name, settings)
+    if form.name == "Values":
+        return _frame_values(settings, bind(body, arguments) if arguments else body)
     try:
         request = FramedRequest(form.name, settings, form.frame_as_clickhouse(body))
     except Unverifiable:
@@ -55,6 +64,21 @@ def frame_request(
     if len(request.framed.header) > MAX_HEADER_BYTES:
         raise NotBufferable("header", f"the header is longer than {MAX_HEADER_BYTES} bytes")
     return request
+
+
+def _frame_values(settings: Mapping[str, str], body: bytes) -> FramedRequest:
+    """How ClickHouse parses a value depends on the rows before it, so only some rows may be merged."""
+    framed = get_format("Values").frame(body)
+    bare = outline(framed.data) if b"::" in body or b"{" in body else b""
+    if b"]::" in bare or b")::" in bare:  # Each would use up a template: see `quote_cast_numbers`.
+        return _alone("Values", settings, framed.data)
+    if b"::" in bare:
+        framed = framed._replace(data=quote_cast_numbers(framed.data))
+    if b"{" in bare:
+        # ClickHouse refuses the literal {'a': 1} after map('a', 1) in the same column. This setting only
+        # repeats its default, which gives rows with such literals an insert of their own.
+        settings = {"input_format_values_accurate_types_of_literals": "1", **settings}
+    return FramedRequest("Values", settings, framed)
 
 
 def _settle_header(

@@ -156,7 +156,20 @@ def test_values_of_every_kind(engine):
     [
         *(
             ("Values", body, "expression")
-            for body in [b"(now())", b"(1+1)", b"(1);(2)", b"(1)/*", b"('a", b"(x)"]
+            for body in [
+                *[
+                    b"(now())",
+                    b"(1+1)",
+                    b"(1);(2)",
+                    b"(1)/*",
+                    b"('a",
+                    b"(x)",
+                    b"({a:UInt8})",
+                    b"(1::UInt8 + 1)",
+                ],
+                *[b"(toDate(now()))", b"(toString((SELECT 1)))", b"(CAST(rand() AS UInt8))"],
+                b"(parseDateTimeBestEffort('May 5'))",
+            ]
         ),
         ("Values", b"(" * 17 + b")" * 17, "expression"),
         ("Values", b"(DEFAULT)", "expression"),
