@@ -8,6 +8,7 @@ import collections
 import contextlib
 import hashlib
 import json
+import mmap
 import os
 import re
 import secrets
@@ -75,10 +76,10 @@ def _lane_config(stream: Path, lane: re.Match[str], old: bytes) -> dict[str, Any
 
 
 def block_groups(store: Path) -> Iterator[list[Path]]:
-    """All blocks, in groups that are small enough to copy."""
+    """The blocks that need a check, in groups that are small enough to copy."""
     group: list[Path] = []
     size = 0
-    for block in (block for stream in streams(store) for block in _blocks(stream)):
+    for block in (block for stream in streams(store) if not _is_safe(stream) for block in _blocks(stream)):
         if added := block.stat().st_size:
             group.append(block)
             size += added
@@ -87,6 +88,21 @@ def block_groups(store: Path) -> Iterator[list[Path]]:
             group, size = [], 0
     if group:
         yield group
+
+
+def _is_safe(stream: Path) -> bool:
+    """Whether the server can take a lane's stream from its index, as after a clean stop.
+
+    It then cuts nothing off, and a message that fails its checksum later is a gap of one. The bucket is never
+    safe, since a key whose record is unreadable could not be written again.
+    """
+    index, blocks = stream / "msgs" / "index.db", _blocks(stream)
+    return (
+        bool(_LANE.fullmatch(stream.name))
+        and index.exists()
+        and all(block.stat().st_mtime_ns <= index.stat().st_mtime_ns for block in blocks)
+        and all(_is_well_framed(block, consecutive=True) for block in blocks)
+    )
 
 
 def copy_blocks(blocks: Sequence[Path], scratch: Path) -> None:
@@ -109,7 +125,7 @@ def damaged_blocks(blocks: Sequence[Path], scratch: Path) -> list[Path]:
         block
         for number, block in enumerate(blocks)
         if _ending(scratch / str(number), size := block.stat().st_size) != _ending(block, size)
-        or _is_misframed(block.read_bytes())
+        or not _is_well_framed(block)
     ]
 
 
@@ -171,7 +187,7 @@ def _record(data: bytes, at: int, key: bytes) -> bytes | None:
     return bytes(record)
 
 
-def _inner_length(data: bytes, at: int) -> tuple[int, bytes]:
+def _inner_length(data: bytes | mmap.mmap, at: int) -> tuple[int, bytes]:
     """Where a record says at which byte its message begins, and what it should say there.
 
     The checksum does not cover that field, so a flipped bit in it would hand out a garbled message.
@@ -186,14 +202,23 @@ def _inner_length(data: bytes, at: int) -> tuple[int, bytes]:
     return _HEAD.size - 2, struct.pack("<H", len(found[0]) & 0xFFFF if found else 0)
 
 
-def _is_misframed(data: bytes) -> bool:
-    at = 0
-    while at + _EMPTY <= len(data):
-        offset, true = _inner_length(data, at)
-        if not data.startswith(true, at + offset):
-            return True
-        at += max(_EMPTY, _HEAD.unpack_from(data, at)[0] & ~_HAS_HEADERS)
-    return False
+def _is_well_framed(block: Path, *, consecutive: bool = False) -> bool:
+    """Looks only at the lengths and, with `consecutive`, the sequences, so most of the file is not read."""
+    if not block.stat().st_size:
+        return True
+    with block.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        at = last = 0
+        while at + _EMPTY <= len(data):
+            length, seq, _, _ = _HEAD.unpack_from(data, at)
+            offset, true = _inner_length(data, at)
+            if data[at + offset : at + offset + len(true)] != true:
+                return False
+            if not (seq & _TOMBSTONE and length == _EMPTY):
+                if consecutive and last and seq != last + 1:
+                    return False
+                last = seq
+            at += max(_EMPTY, length & ~_HAS_HEADERS)
+        return at == len(data)
 
 
 def _is_torn(data: bytes, end: int) -> bool:

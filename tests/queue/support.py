@@ -88,9 +88,11 @@ def folder_of(store, slug, *, dead=False):
 
 
 def flip(file, offset, bit=0):
-    data = bytearray(file.read_bytes())
+    """As a disk does it: the file's time stays."""
+    data, before = bytearray(file.read_bytes()), file.stat()
     data[offset] ^= 1 << bit
     file.write_bytes(data)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 class OwnNats:

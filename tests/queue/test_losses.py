@@ -116,13 +116,14 @@ async def test_embedded_damage_is_counted(start_sidecar, database, tmp_path, dam
     await sidecar.stop()
     damage(folder_of(tmp_path, "-t"))
     await sidecar.start()
-    rows, loss = await loss_of(sidecar)
-    assert rows == lost and words in loss
+    if damage is not flip_a_bit:  # that one is found only when it is read
+        await loss_of(sidecar)
     await sidecar.ingest("t", [{"n": 100}])
     await order(sidecar, "resume", table="t")
     await drained(sidecar, "t")
     assert await database.count("t") == 2 + sum(SIZES) - lost
-    assert lane_of(sidecar, "t").cursor.value.lost.events == 1
+    rows, loss = await loss_of(sidecar)
+    assert rows == lost and words in loss and lane_of(sidecar, "t").cursor.value.lost.events == 1
 
 
 async def test_a_cut_is_seen_after_new_rows_have_covered_it(start_sidecar, database, tmp_path, monkeypatch):

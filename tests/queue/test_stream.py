@@ -19,6 +19,8 @@ from tests.queue.support import (
     chunk,
     contents,
     delete_stream,
+    flip,
+    folder_of,
     joined,
     key,
     noise,
@@ -267,3 +269,28 @@ async def test_a_newer_stream_is_left_alone(namespace):
     await namespace.jetstream.update(config | {"metadata": config["metadata"] | {"version": "2"}})
     with pytest.raises(UnknownFormat, match="newer release"):
         await rows.configure(max_bytes=KiB)
+
+
+@pytest.mark.parametrize("bad", [0, 3, 9])
+async def test_a_message_that_fails_its_checksum_is_a_gap_of_one(tmp_path, bad):
+    """After a clean stop it is found only when it is read. What follows it can be read and purged."""
+    sent, gaps = [noise(KiB, seed) for seed in range(10)], []
+
+    async def on_gap(start, stop):
+        gaps.append((start - rows.origin - 1, stop - start))
+
+    async with OwnNats(tmp_path) as server:
+        async with joined(server, "n") as namespace:
+            for data in sent:
+                last = (await Writer(namespace, namespace.lane(key())).append([chunk(data)], SETTINGS)).last
+        await server.stop()
+        (block,) = [p for p in folder_of(tmp_path, "-t").glob("msgs/*.blk") if sent[bad] in p.read_bytes()]
+        flip(block, block.read_bytes().index(sent[bad]))
+        await server.start()
+        async with joined(server, "n") as namespace:
+            await (rows := namespace.lane(key()).rows).refresh()
+            found = [stored.chunk.data() async for stored in rows.read(0, last, on_gap=on_gap)]
+            assert (found, gaps) == (sent[:bad] + sent[bad + 1 :], [(bad, 1)])
+            await rows.purge(rows.epoch, last - 1)
+            await Writer(namespace, namespace.lane(key())).append([chunk(b"more")], SETTINGS)
+            assert (await contents(rows))[-1] == b"more"
