@@ -221,12 +221,38 @@ paths:
       summary: Take note that a table has lost rows, which ends the alert
       parameters: *order
       responses: *ordered
+  /v1/ops/flush:
+    post:
+      tags: [ops]
+      summary: Wait until the rows that a table has taken so far are delivered, and read its columns anew
+      parameters:
+        - *tenant
+        - {name: table, in: query, required: true, schema: {type: string}}
+        - &timeout {name: timeout, in: query, schema: {type: number, default: 30, minimum: 0, maximum: 600}, description: Seconds}
+      responses:
+        "200":
+          description: Each is in the table or among the dead letters
+          content: &flush
+            application/json:
+              schema:
+                type: object
+                required: [tenant, table, flushed, dead_lettered]
+                properties:
+                  tenant: {type: string}
+                  table: {type: string}
+                  flushed: {type: boolean}
+                  dead_lettered: {type: integer, description: The table's rows that became dead letters during the wait}
+                  held: {type: string, description: What is not delivered}
+                  remedy: {type: string}
+        "202": {description: "The table is paused, or time ran out", content: *flush}
+        4XX: *refused
+        "503": *away
   /v1/ops/drain:
     post:
       tags: [ops]
       summary: Wait until NATS holds no row
       parameters:
-        - {name: timeout, in: query, schema: {type: number, default: 30, minimum: 0, maximum: 600}, description: Seconds}
+        - *timeout
       responses:
         "200":
           description: Nothing is held

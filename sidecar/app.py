@@ -149,7 +149,7 @@ class Sidecar:
             supervisor.settings_changed()
             self._on_settings(new)
 
-        orders = LaneControl(namespace, tenants)
+        orders = LaneControl(namespace, tenants, catalog)
         services = Services(namespace, tenants, metrics, status.lanes, catalog, orders, dead_letters.replay)
         return Context(
             tenants=tenants,

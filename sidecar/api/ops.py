@@ -95,6 +95,7 @@ class OpsRoutes:
             web.post("/v1/ops/resume", self.resume),
             web.post("/v1/ops/skip", self.skip),
             web.post("/v1/ops/acknowledge", self.acknowledge),
+            web.post("/v1/ops/flush", self.flush),
             web.post("/v1/ops/drain", self.drain),
         ]
 
@@ -151,6 +152,20 @@ class OpsRoutes:
     async def acknowledge(self, request: web.Request) -> web.Response:
         return await self._order(request, self._context.orders.acknowledge)
 
+    async def flush(self, request: web.Request) -> web.Response:
+        parameters(request, "tenant", "table", "timeout")
+        key, seconds = self._lane_key(request), number(request, "timeout", 30, _LONGEST_DRAIN_SECONDS)
+        held, refused = await self._context.orders.flush(key, seconds)
+        result = {
+            "tenant": key.tenant,
+            "table": str(key.table),
+            "flushed": not held,
+            "dead_lettered": refused,
+        }
+        if held:
+            return json_reply(result | {"held": held.what, "remedy": held.remedy}, 202)
+        return json_reply(result)
+
     async def drain(self, request: web.Request) -> web.Response:
         parameters(request, "timeout")
         waiting = await self._context.orders.drain(number(request, "timeout", 30, _LONGEST_DRAIN_SECONDS))
@@ -165,11 +180,13 @@ class OpsRoutes:
     async def _order(self, request: web.Request, give: Callable[[LaneKey], Awaitable[bool]]) -> web.Response:
         """202 means that the order is stored, but that no worker has confirmed it yet."""
         parameters(request, "tenant", "table")
+        confirmed = await give(key := self._lane_key(request))
+        return json_reply(
+            {"tenant": key.tenant, "table": str(key.table), "confirmed": confirmed}, 200 if confirmed else 202
+        )
+
+    def _lane_key(self, request: web.Request) -> LaneKey:
         tenant = tenant_of(request, self._context)
         if "table" not in request.query:
             raise Refusal(400, "name the table, as in ?table=db.events")
-        table = Table.parse(request.query["table"], tenant.settings.clickhouse.database)
-        confirmed = await give(LaneKey(tenant.name, table))
-        return json_reply(
-            {"tenant": tenant.name, "table": str(table), "confirmed": confirmed}, 200 if confirmed else 202
-        )
+        return LaneKey(tenant.name, Table.parse(request.query["table"], tenant.settings.clickhouse.database))

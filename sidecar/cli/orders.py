@@ -1,11 +1,11 @@
-"""`sidecar pause`, `resume`, `skip`, `acknowledge` and `drain`."""
+"""`sidecar pause`, `resume`, `skip`, `acknowledge`, `flush` and `drain`."""
 
 import time
 
 import click
 
 from sidecar.cli.remote import OpsClient, tenant_option, with_ops
-from sidecar.cli.text import Parsed, lane_name, say
+from sidecar.cli.text import Parsed, lane_name, rows, say
 from sidecar.model import UserError
 from sidecar.units import Duration
 
@@ -68,6 +68,24 @@ def _order(ops: OpsClient, route: str, table: str, tenant: str, doubt: str) -> s
 
 def _seconds(text: str) -> Duration:
     return Duration(text) if text.replace(".", "", 1).isdecimal() else Duration.parse(text)
+
+
+@click.command()
+@click.argument("table")
+@click.option("--timeout", type=Parsed("duration", _seconds), default="1m", show_default=True)
+@tenant_option
+@with_ops
+def flush(ops: OpsClient, table: str, timeout: Duration, tenant: str) -> None:
+    """Wait until the rows that a table has taken so far are delivered.
+
+    Intake goes on meanwhile. Afterwards the sidecar reads the table's columns anew.
+    """
+    reply = ops.call("POST", "flush", "flushed", table=table, tenant=tenant, timeout=f"{timeout:.3f}")
+    if reply["dead_lettered"]:
+        say(f"Made dead letters meanwhile: {rows(reply['dead_lettered'])}. See `sidecar dlq list`.")
+    if not reply["flushed"]:
+        raise UserError(f"{lane_name(reply)} still holds {reply['held']}\nRemedy: {reply['remedy']}")
+    say(f"{lane_name(reply)} is flushed.")
 
 
 @click.command()

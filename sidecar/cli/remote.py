@@ -84,8 +84,8 @@ class OpsClient(Endpoint):
         """The reply of /v1/ops/`route`, which has the field `expect`. Raises `UserError` for any other."""
         hint = "--ops or SIDECAR_OPS must name a running sidecar's server.ops_listen"
         try:
-            # These answer when they are done, which takes as long as there are letters or tables.
-            timeout = None if route in ("dlq/purge", "check") else 120
+            # These answer when they are done, which takes as long as there are letters, tables or rows.
+            timeout = None if route in ("dlq/purge", "check", "flush") else 120
             status, body = self.request(method, f"/v1/ops/{route}", query, timeout=timeout)
         except Away as error:
             raise Away(f"{error}. {hint}") from None

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from sidecar.catalog import Catalog
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.describe import describe_columns
+from sidecar.control.remedies import remedy
 from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.model import ClickHouseError, LaneKey, UserError
 from sidecar.queue.errors import NatsAway
@@ -20,6 +22,7 @@ from sidecar.tenants import Tenants
 
 _CONFIRM_SECONDS = 30
 _DESCRIBE_SECONDS = 5
+_POLL_SECONDS = 0.2
 
 
 class NoSuchLane(UserError):
@@ -27,14 +30,22 @@ class NoSuchLane(UserError):
 
 
 class Holding(NamedTuple):
-    """What keeps a lane from being drained."""
+    """What keeps a lane from being drained or flushed."""
 
     what: str
     remedy: str
 
 
+class Flushed(NamedTuple):
+    held: Holding | None = None
+    """Set if rows are not delivered."""
+    dead_lettered: int = 0
+    """The table's rows that became dead letters during the wait."""
+
+
 class LaneControl:
-    def __init__(self, namespace: Namespace, tenants: Tenants) -> None:
+    def __init__(self, namespace: Namespace, tenants: Tenants, catalog: Catalog) -> None:
+        self._catalog = catalog
         self._namespace = namespace
         self._tenants = tenants
 
@@ -80,6 +91,47 @@ class LaneControl:
         await lane.orders.update(lambda orders: replace(orders, acknowledged=seen))
         return True
 
+    async def flush(self, key: LaneKey, seconds: float) -> Flushed:
+        """Waits for the rows acknowledged so far, by any sidecar. Then looks at the table's columns anew."""
+        await self._namespace.survey()
+        if lane := next((lane for lane in self._namespace.existing(key.tenant) if lane.key == key), None):
+            flushed = await self.wait_for_rows(lane, seconds, through_failures=True)
+        else:
+            await self._require_table(key)
+            flushed = Flushed()
+        await self.refresh(key)
+        return flushed
+
+    async def wait_for_rows(self, lane: Lane, seconds: float, *, through_failures: bool) -> Flushed:
+        """Rows that come meanwhile are not waited for, and neither is a paused lane.
+
+        Parked rows and replays are waited for until they are in the table. Without `through_failures`, a
+        table that is failing or parked is not waited for.
+        """
+        deadline, before = time.monotonic() + seconds, (await lane.cursor.load()).dead_lettered_total
+        ends: dict[tuple[str, int], int] = {}
+        while True:
+            cursor, orders = await lane.cursor.load(), await lane.orders.load()
+            await lane.letters.load()
+            info = await lane.rows.refresh()
+            if not (held := _unaccounted(lane) or _set_aside(lane)) and info and lane.has_backlog:
+                # Parked rows return at the end of the stream, so each return moves the end to wait for.
+                end = ends.setdefault((lane.rows.epoch, cursor.healed), info.state.last_seq)
+                if cursor.epoch != lane.rows.epoch or cursor.seq < end:
+                    held = _waiting(lane)
+            failing = cursor.parking or (cursor.trouble and cursor.trouble.scope == "table")
+            hopeless = orders.paused or (failing and not through_failures)
+            if not held or hopeless or (left := deadline - time.monotonic()) <= 0:
+                return Flushed(held, max(0, cursor.dead_lettered_total - before))
+            self._namespace.signal(lane, Signal.HURRY)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(left, _POLL_SECONDS)):
+                    await lane.until(lambda now, seen=cursor.place: now.place != seen)  # type: ignore[misc]
+
+    async def refresh(self, key: LaneKey) -> None:
+        """From its return, this sidecar reads rows by the table's columns of now, if ClickHouse answers."""
+        await self._catalog.look(key, patience=_DESCRIBE_SECONDS)
+
     async def drain(self, seconds: float) -> dict[Lane, Holding]:
         """Waits until NATS holds no row or dead letter. Returns the lanes that still do in the end."""
         deadline = time.monotonic() + seconds
@@ -101,9 +153,7 @@ class LaneControl:
     async def _require_table(self, key: LaneKey) -> None:
         """A misspelt name must not pass for the table. A server that is away proves nothing."""
         if not self._tenants.settings.may_write(key.tenant, key.table):
-            raise NoSuchLane(
-                f"tenant {key.tenant} may not write to {key.table}, so there is nothing to pause"
-            )
+            raise NoSuchLane(f"tenant {key.tenant} may not write to {key.table}")
         try:
             async with asyncio.timeout(_DESCRIBE_SECONDS):
                 await describe_columns(self._tenants.by_name[key.tenant].client, key.table)
@@ -133,19 +183,39 @@ class LaneControl:
 
 
 def _holding(lane: Lane) -> Holding | None:
-    letters, cursor = lane.letters.value, lane.cursor.value
-    if lane.unavailable:
-        return Holding("a stream that cannot be reached, and may hold rows", "bring its NATS server back")
-    if lane.tally.value.covers(cursor) and lane.contradicts(cursor):
-        return Holding("missing rows that are being looked for", "wait longer")
+    if held := _unaccounted(lane):
+        return held
     if lane.has_backlog:
         return Holding("rows that are not delivered yet", "stop the writers, or wait longer")
+    if held := _set_aside(lane):
+        return held
+    if DeadLetterStream(lane).count():
+        advice = "let a store such as dlq-clickhouse take them; or `sidecar dlq export`, then `purge`"
+        return Holding("dead letters that are only in NATS", advice)
+    return None
+
+
+def _unaccounted(lane: Lane) -> Holding | None:
+    if lane.unavailable:
+        return Holding("a stream that cannot be reached, and may hold rows", "bring its NATS server back")
+    if lane.tally.value.covers(lane.cursor.value) and lane.contradicts(lane.cursor.value):
+        return Holding("missing rows that are being looked for", "wait longer")
+    return None
+
+
+def _set_aside(lane: Lane) -> Holding | None:
+    letters, cursor = lane.letters.value, lane.cursor.value
     # Parked rows may be safe in a store, but only this lane would bring them back unasked.
     if cursor.parking or letters.returned != cursor.healed:
         return Holding("parked rows that have not returned", "mend the table, and wait for them")
-    if letters.replays:
-        return Holding("a replay that has not finished", "wait longer")
-    if DeadLetterStream(lane).count():
-        remedy = "let a store such as dlq-clickhouse take them; or `sidecar dlq export`, then `purge`"
-        return Holding("dead letters that are only in NATS", remedy)
-    return None
+    return Holding("a replay that has not finished", "wait longer") if letters.replays else None
+
+
+def _waiting(lane: Lane) -> Holding:
+    if lane.orders.value.paused:
+        return Holding("rows that wait while it is paused", "`sidecar resume` it")
+    if trouble := lane.cursor.value.trouble:
+        return Holding(
+            f"rows that ClickHouse is not taking: {trouble.message}", remedy(trouble, lane.key.table)
+        )
+    return Holding("rows that are not delivered yet", "wait longer")

@@ -11,6 +11,7 @@ from sidecar.api.context import Context
 from sidecar.api.protocol import patience, replies, statements
 from sidecar.api.protocol.calls import CallCache, Exchange
 from sidecar.api.protocol.handshakes import DefaultDatabases, HandshakeCache
+from sidecar.api.protocol.migrations import migrate
 from sidecar.api.protocol.parameters import cut
 from sidecar.api.protocol.plan import PassThrough, passing_on_failure
 from sidecar.api.protocol.planner import Planner
@@ -22,6 +23,7 @@ from sidecar.api.refusals import Refusal
 from sidecar.clickhouse.passthrough import NotSent, Passthrough
 from sidecar.model import LaneKey
 from sidecar.queue.errors import TooLarge, TooManyTables
+from sidecar.sql import MAX_STATEMENT_BYTES
 from sidecar.tasks import THREAD_BYTES, Tasks, offload
 
 _STATEMENT_BYTES = 4 << 10
@@ -132,8 +134,9 @@ class Entrance:
         context.metrics.passed_through.labels(identity.tenant.name, reason).inc()
         if reason == "ping" and context.ready and (identity.known or identity.anonymous):
             return await self._relay.ping(exchange)
+        words = ""
         if reason in ("query", "form", "encoding"):
-            whole = await _read_if_short(body)
+            whole = await _read_if_short(body, _STATEMENT_BYTES)
             words = statements.outline(call.lead + body.text)
             if session and statements.changes_session(words):
                 await self._sessions.note(session, moved=statements.changes_database(words))
@@ -143,6 +146,10 @@ class Entrance:
                 in_use = bool(key and await context.intake.tables.is_in_use(key))
                 return await self._relay.handshake(exchange, even_if_missing=in_use)
         try:
+            if request.method == "POST" and statements.changes_tables(words):
+                await _read_if_short(body, MAX_STATEMENT_BYTES)
+                database = "" if self._sessions.has_moved(session) else call.database
+                return await migrate(context, self._relay, exchange, database)
             return await self._relay.forward(exchange)
         except NotSent:
             if fault:
@@ -152,8 +159,8 @@ class Entrance:
             ) from None
 
 
-async def _read_if_short(body: RequestBody) -> bool:
-    """Reads on for as long as the body could be a statement alone. True if it is then whole."""
+async def _read_if_short(body: RequestBody, size: int) -> bool:
+    """Reads until there are `size` bytes. True if the body is then whole."""
     with contextlib.suppress(PassThrough), passing_on_failure():
-        return await body.read(_STATEMENT_BYTES)
+        return await body.read(size)
     return False

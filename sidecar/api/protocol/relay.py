@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import cast
+from urllib.parse import urlencode
 
 from aiohttp import web
 
@@ -22,6 +23,7 @@ _HUNG_SECONDS = 5
 """After one handshake has timed out, the next ones are answered from the cache for this long."""
 _WATCH_SECONDS = 1
 _DECIDING_HEADERS = ("Accept-Encoding", "X-ClickHouse-Format")
+_LOGIN_HEADERS = ("Authorization", "X-ClickHouse-User", "X-ClickHouse-Key")
 _KEPT_HEADERS = (
     "Content-Type",
     "Content-Encoding",
@@ -29,6 +31,8 @@ _KEPT_HEADERS = (
     "X-ClickHouse-Timezone",
     "X-ClickHouse-Server-Display-Name",
 )
+
+_Callback = Callable[[], Awaitable[None]]
 
 
 class Relay:
@@ -39,10 +43,29 @@ class Relay:
         self._handshakes = handshakes
         self._hung_until: dict[str, float] = {}
 
-    async def forward(self, exchange: Exchange) -> web.StreamResponse:
+    async def forward(
+        self, exchange: Exchange, headers: Mapping[str, str] = {}, when_done: _Callback | None = None
+    ) -> web.StreamResponse:
+        """Adds `headers` to the reply. `when_done` runs after the statement, and before the reply ends."""
         with _while_client_stays(exchange.request):
             async with self._send(exchange) as reply:
-                return await _stream(exchange.request, reply, b"")
+                reply.headers.update(headers)
+                if when_done:
+                    await when_done()
+                return await _stream(exchange.request, reply, b"", when_done)
+
+    async def accepts_login(self, exchange: Exchange) -> bool:
+        """Whether ClickHouse answers a query under the request's login."""
+        call, sent = exchange.call, exchange.request.headers
+        login: dict[str, str] = {
+            name: call.params[name] for name in ("user", "password") if name in call.params
+        }
+        target = "/?" + urlencode({"query": "SELECT 1", **login}, errors="surrogateescape")
+        headers = {name: sent[name] for name in _LOGIN_HEADERS if name in sent}
+        with _while_client_stays(exchange.request), contextlib.suppress(NoReply):
+            async with self._passthrough.send(call.identity.tenant.client, "GET", target, headers) as reply:
+                return reply.status == 200
+        return False
 
     async def ping(self, exchange: Exchange) -> web.StreamResponse:
         """For when inserts can be buffered, which makes the answer "Ok." whatever ClickHouse says."""
@@ -100,14 +123,20 @@ class Relay:
         )
 
 
-async def _stream(request: web.BaseRequest, reply: RelayedReply, start: bytes) -> web.StreamResponse:
+async def _stream(
+    request: web.BaseRequest, reply: RelayedReply, start: bytes, at_end: _Callback | None = None
+) -> web.StreamResponse:
     response = web.StreamResponse(status=reply.status, headers=reply.headers)
     try:
         await response.prepare(request)
         piece = start or await reply.next_piece()
+        # ON CLUSTER sends its first rows before the statement has finished on every host.
+        at_end = at_end if piece else None
         while piece:
             await response.write(piece)
             piece = await reply.next_piece()
+        if at_end:
+            await at_end()
         await response.write_eof()
     except (NoReply, ConnectionError):
         # Without its last chunk, so that the client cannot take a part for the whole.

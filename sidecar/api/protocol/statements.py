@@ -1,5 +1,6 @@
 """The few kinds of statement, beside INSERT, that the sidecar must know when it sees them. Pure."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from itertools import islice
@@ -20,6 +21,23 @@ _CHANGES_SESSION = re.compile(
     r"(?:SET|USE|BEGIN|START TRANSACTION|EXECUTE AS|(?:CREATE (?:OR )?)?(?:REPLACE )?TEMPORARY) "
 )
 _CHANGES_DATABASE = re.compile(r"USE |SET (?:.* )?DATABASE ")
+_CHANGES_TABLES = re.compile(
+    r"(?:ALTER|RENAME|EXCHANGE|TRUNCATE|DELETE|UPDATE|DROP|DETACH|(?:CREATE OR )?REPLACE) "
+)
+_WHOLE_DATABASES = re.compile(r"\w+ (?:DATABASE|(?:ALL )?TABLES FROM) ")
+_BEFORE_KEYWORD = (b"TABLE", b"TABLES", b"DATABASE", b"FROM")
+_BEFORE_NAME = {
+    *_BEFORE_KEYWORD,
+    b"EXISTS",
+    b"EMPTY",
+    b"TO",
+    b"AND",
+    b",",
+    b"RENAME",
+    b"TRUNCATE",
+    b"UPDATE",
+    b"VIEW",
+}
 
 
 def outline(text: bytes) -> str:
@@ -47,6 +65,28 @@ def described(text: bytes, params: Mapping[str, str]) -> tuple[str, str] | None:
         return (first, reader.name()) if reader.take(b".") else ("", first)
     except (ValueError, OutOfText):
         return None
+
+
+def changes_tables(words: str) -> bool:
+    return bool(_CHANGES_TABLES.match(words))
+
+
+def named_tables(text: bytes, params: Mapping[str, str]) -> set[tuple[str, str]]:
+    """The databases and tables that such a statement may concern. Either is empty where it is left open.
+
+    It takes each name that stands where a table can, so a column after a comma is among them.
+    """
+    reader, found = TokenReader(text, params, complete=True), set[tuple[str, str]]()
+    whole = bool(_WHOLE_DATABASES.match(outline(text)))
+    with contextlib.suppress(OutOfText):
+        while token := reader.next().text:
+            if token.upper() in _BEFORE_NAME and not reader.at(b"IF", *_BEFORE_KEYWORD):
+                with contextlib.suppress(ValueError):
+                    first = reader.name()
+                    found.add(
+                        (first, "") if whole else (first, reader.name()) if reader.take(b".") else ("", first)
+                    )
+    return found
 
 
 def changes_session(words: str) -> bool:
