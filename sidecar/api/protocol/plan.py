@@ -1,7 +1,7 @@
 """How the bodies that follow one INSERT statement are buffered, or why a request is not."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from sidecar.api.bodies import BodyTimeout, BodyTooLarge
 from sidecar.api.protocol.parameters import InsertOptions
@@ -11,7 +11,7 @@ from sidecar.intake.rows import Rows
 from sidecar.model import LaneKey, Shape
 from sidecar.sql import Insert
 
-_ONE_SHAPE = ("JSONEachRow", "JSONCompactEachRow", "Values")
+_ONE_SHAPE = ("JSONEachRow", "JSONCompactEachRow")
 """These have no header, so every body can be merged with others under the same shape."""
 
 
@@ -38,8 +38,10 @@ def passing_on_failure() -> Iterator[None]:
 
 
 class InsertPlan:
-    def __init__(self, key: LaneKey, insert: Insert, lead: bytes, options: InsertOptions) -> None:
-        """`lead` is the text that comes before the body."""
+    def __init__(
+        self, key: LaneKey, insert: Insert, lead: bytes, options: InsertOptions, arguments: Mapping[str, str]
+    ) -> None:
+        """`lead` is the text that comes before the body, and `arguments` are the query's parameters."""
         self.key = key
         self.wait = options.wait
         self.skip = max(0, insert.data_offset - len(lead))
@@ -48,6 +50,7 @@ class InsertPlan:
         self._insert = insert
         self._in_url = lead[insert.data_offset :]
         self._options = options
+        self._arguments = arguments
         self._settled: tuple[Format, Shape] | None = None
         """Set once it is known that no body can change the shape."""
 
@@ -59,7 +62,7 @@ class InsertPlan:
                 framed = settled[0].frame_as_clickhouse(data)
                 return Rows(settled[1], framed.data, framed.rows, len(framed.data))
             name, settings, framed = frame_request(
-                insert.format, options.settings, data, insert.names or columns
+                insert.format, options.settings, data, insert.names or columns, self._arguments
             )
         except NotBufferable as error:
             raise PassThrough(error.reason) from None

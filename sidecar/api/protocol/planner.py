@@ -86,7 +86,8 @@ class Planner:
         if not (table := self._tenants.table(key)).buffer:
             raise PassThrough("unbuffered")
         configured = reading_settings(tenant.settings.clickhouse.settings | table.settings)
-        plan = InsertPlan(key, parsed, call.lead, options._replace(settings=configured | options.settings))
+        options = options._replace(settings=configured | options.settings)
+        plan = InsertPlan(key, parsed, call.lead, options, call.arguments)
         self._calls.keep(call, body, parsed, plan)
         return plan
 
