@@ -44,6 +44,8 @@ def to_file(letters: Iterable[Letter], path: Path | None) -> None:
                 spool.write(sort.header)
             if sort != first:
                 what = next(name for name in _FileKind._fields if getattr(sort, name) != getattr(first, name))
+                if what == "settings":
+                    what = ", ".join(sorted({name for name, _ in set(sort.settings) ^ set(first.settings)}))
                 raise UserError(
                     f"these letters cannot share a file, as they differ in {what}: {first}, and {sort}. "
                     "Narrow the filters, or give --split FOLDER"
@@ -87,7 +89,8 @@ def to_folder(letters: Iterable[Letter], folder: Path) -> None:
 
 def _file_kind(letter: Letter) -> _FileKind:
     alone = "" if get_format(letter["format"], letter["settings"]).merges else letter["id"]
-    settings = tuple(sorted(letter["settings"].items()))
+    # No setting changes how a row of JSON is written down, and the two entrances always differ in some.
+    settings = () if letter["format"] == "JSONEachRow" else tuple(sorted(letter["settings"].items()))
     return _FileKind(
         letter["table"], letter["format"], letter["columns"], _bytes(letter, "header"), settings, alone
     )

@@ -87,6 +87,9 @@ class Host(Protocol):
     async def resume(self, tenant: str, table: str) -> bool:
         """Ends a pause, or makes a failing table try again now. False if that is not confirmed."""
 
+    async def flush(self, tenant: str, table: str, timeout: float = 20) -> bool:
+        """True once every row acknowledged so far is delivered or a dead letter. False if time ran out."""
+
     def spawn(self, work: Callable[[], Awaitable[None]], *, singleton: bool = False) -> None:
         """Runs `work` until it returns, and again if it raises. A singleton runs in one sidecar only."""
 

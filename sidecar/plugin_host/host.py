@@ -59,6 +59,11 @@ class PluginHost:
         self._refuse_in_trial()
         return await self._services.lanes.resume(self._lane(tenant, table))
 
+    async def flush(self, tenant: str, table: str, timeout: float = 20) -> bool:
+        self._refuse_in_trial()
+        held, *_ = await self._services.lanes.flush(self._lane(tenant, table), timeout)
+        return held is None
+
     def spawn(self, work: Callable[[], Awaitable[None]], *, singleton: bool = False) -> None:
         self._plugin.spawn(work, singleton=singleton)
 

@@ -27,6 +27,9 @@ class LaneOrders(Protocol):
 
     async def resume(self, key: LaneKey) -> bool: ...
 
+    async def flush(self, key: LaneKey, seconds: float) -> tuple[object, ...]:
+        """The first item is None unless rows are still held."""
+
 
 class ReplayCounts(Protocol):
     @property

@@ -105,3 +105,19 @@ async def test_purge_deletes_only_what_it_asked_about(command, sidecar):
         assert b"Deleted 2 rows" in (await purge.communicate(b"y\n"))[0]
     assert "Deleted 1 row." in (await command("dlq", "purge", "--yes")).out
     assert not await sidecar.dead_letters()
+
+
+async def test_export_joins_json_from_both_entrances(command, sidecar, database):
+    """Their settings always differ. Where a setting does matter, the refusal names it."""
+
+    async def insert(name, body, **settings):
+        query = {"query": f"INSERT INTO {database.name}.t FORMAT {name}", **settings}
+        await sidecar.request("POST", sidecar.url, params=query, data=body, headers={"X-Sidecar-Wait": "1"})
+
+    await sidecar.ingest("t", [{"n": 1}, {"n": "x"}], wait=True)
+    await insert("JSONEachRow", b'{"n":"y"}')
+    assert (await command("dlq", "export")).raw == b'{"n":"x"}\n{"n":"y"}\n'
+    await sidecar.ops("POST", "dlq/purge", all=True)
+    await insert("CSV", b"x\n")
+    await insert("CSV", b"y\n", format_csv_delimiter=";")
+    assert "differ in format_csv_delimiter" in (await command("dlq", "export", status=1)).err

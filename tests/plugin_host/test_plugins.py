@@ -313,8 +313,11 @@ async def test_a_plugin_can_mend_a_table_and_bring_its_rows_back(start_sidecar, 
     assert await host.replay(Selection(tenant="default", table="t", ids=frozenset([first["id"]]))) == {
         table: 1
     }
-    assert await host.resume("default", table)
-    await eventually(lambda: database.column("t"), [1, 300])
+    await sidecar.ingest("t", [{"n": 2}])
+    assert not await host.flush("default", "t", 0)
+    assert await host.resume("default", table) and await host.flush("default", "t")
+    assert 2 in await database.column("t")
+    await eventually(lambda: database.column("t"), [1, 2, 300])
     with pytest.raises(ClickHouseError, match="nope"):
         await host.columns("default", "nope")
 
