@@ -79,7 +79,7 @@ class FileSender:
             raise
         place = self._bookmark.place
         waiting = place.stored - place.landed - place.refused - place.unknown
-        if place.landed or not waiting:
+        if place.landed or not (waiting or place.unknown):
             say(f"Sent {rows(place.landed)} to {self._query['table']}.")
         if waiting:
             say(
@@ -221,7 +221,7 @@ class FileSender:
                 "--url or SIDECAR_URL must name a running sidecar's server.listen"
             )
         if "errors" in reply.body:
-            # The reply's own row number counts from the piece; the right ones have just been printed.
+            # The reply counts rows from the start of the piece. Those in the file were printed above.
             return (
                 f"{span}: {error.partition('. Row ')[0]}. Mend the rows, add the option that they need, or "
                 "give --set-aside FOLDER to go on without this piece"

@@ -103,7 +103,7 @@ class JSONRows(Format):
         return Framed(body if body == data else data, rows)
 
     def _guess_end_of_rows(self, body: bytes, start: int) -> int:
-        """Where a row near the window's end seems to stop, or 0. A wrong guess does not decode."""
+        """Where a row near the window's end seems to stop, or 0. After a wrong guess, decoding fails."""
         if not body.startswith(self._opener, start):
             return 0
         if (end := body.rfind(self._between_lines, start, start + _WINDOW)) >= 0:

@@ -13,7 +13,7 @@ from sidecar.formats.values import outline, quote_cast_numbers
 
 MAX_HEADER_BYTES = 64 * 1024
 
-# How each of ClickHouse's type names and their aliases begins. Matching too much only costs a merge.
+# How each of ClickHouse's type names and their aliases begins. A false match only makes a body go alone.
 _TYPE_NAME = re.compile(
     rb"(?i)\s*(?:aggregate|array|bfloat|big|binary|bit|blob|bool|byte|char|clob|date|dec|double|dynamic|enum"
     rb"|fixed|float|geo|inet|int|ipv|json|linestring|long|lowcard|map|medium|multi|national|nchar|nested"

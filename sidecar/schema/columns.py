@@ -1,4 +1,4 @@
-"""Proofs that a whole column is good, for its most usual spelling. They take no step for each value.
+"""Checks a whole column at once, for its most usual spelling, without a Python loop over its values.
 
 A column is its values' JSON, each after a NUL, which JSON never holds. An absent value is empty.
 """
@@ -30,7 +30,7 @@ def naturals(most_digits: int) -> Proof:
 
 
 def times_of_one_hour(pattern: str, scale: int) -> Proof:
-    """The first matches `pattern`; the rest differ only in minute, second and `scale` digits after that."""
+    """Passes if the first time matches `pattern`, and the rest differ only from their minute on."""
     is_good = re.compile(pattern.encode()).fullmatch
     up_to_free_end = re.compile(rb'\0"[^:\0]{13}:\d\d:\d\d(?:\.\d{0,%d})?' % scale).match
     minute, second = 16, 19

@@ -36,6 +36,8 @@ class Row(NamedTuple):
 
 
 class _Candidate(NamedTuple):
+    """How the file reads under one delimiter."""
+
     delimiter: str
     spaced: bool
     """Whether a space follows each delimiter."""
@@ -63,7 +65,7 @@ class Sheet:
             delimiters, sample[0] = declared[1], "\n"
         layouts = [layout for delimiter in delimiters if (layout := self._layout(sample, delimiter))]
         if not layouts:
-            # Reading again names the fault, if there is one.
+            # A misplaced quote may be the cause. Reading the file again raises that error.
             next(self._rows(chain(sample, lines), delimiters[0], spaced=False), None)
             raise FramingError(f"no header line stands in the first {_SAMPLE_LINES} lines: add one")
         best = max(layouts, key=lambda layout: _merit(layout, names))
@@ -94,8 +96,9 @@ class Sheet:
                 raise _ragged(self.header, title)
         if not known:
             raise FramingError(
-                f"{shown} should be the header but names no column of the table: send JSON, or CSV or TSV "
-                "that begins with the names of its columns (with curl, by --data-binary rather than -d)"
+                f"{shown} should be the header but names no column of the table: send JSON with nothing "
+                "before its first { or [, or CSV or TSV that begins with the names of its columns (with "
+                "curl, by --data-binary rather than -d)"
             )
 
     def rows(self) -> Iterator[Row]:
@@ -194,7 +197,7 @@ class Sheet:
 
 
 def _with_one_decimal_mark(rows: Iterable[Row]) -> Iterator[Row]:
-    """Beside decimal commas, 2.500 may well be thousands. The check, seeing one value, cannot tell."""
+    """Refuses a file with both 0,5 and 2.500, which may mean 2500. The check sees one value at a time."""
     seen: dict[str | None, str] = {}
     for row in rows:
         for number in _TELLING_NUMBER.finditer("\t" + "\t".join(row.cells)):

@@ -1,4 +1,4 @@
-"""Proves quickly that rows are good as they stand. A row that it cannot vouch for may still be good."""
+"""Proves quickly that rows are good as they stand. A row that fails here may still be good."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence

@@ -84,6 +84,3 @@ class TokenReader:
     def _need(self, offset: int) -> None:
         if offset >= self._end and not self._complete:
             raise OutOfText
-
-
-Cursor = TokenReader
