@@ -415,6 +415,8 @@ components:
         retries_total: {type: integer}
         stuck: {enum: [unavailable, refused, stalled, null], description: "What holds it up, if not ClickHouse"}
         loss: {type: [string, "null"], description: "What NATS last lost of it, until that is acknowledged"}
+        refused_total: {type: integer, description: Requests that this sidecar has refused since it started}
+        last_refusal: {type: [string, "null"], description: "The status and error of the last, for ten minutes"}
         lost_rows_total: {type: integer, description: As far as they could be counted}
         replay:
           type: [object, "null"]

@@ -97,6 +97,13 @@ groups:
         annotations:
           summary: "Clients of tenant {{ $labels.tenant }} keep getting 503"
 
+      - alert: SidecarRequestsRejected
+        expr: sum without (status) (rate(sidecar_table_requests_refused_total{status=~"4.."}[2m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests for {{ $labels.table }} of tenant {{ $labels.tenant }} keep being rejected, and their rows are not kept"
+
       - alert: SidecarNatsDown
         expr: sidecar_nats_up == 0
         for: 2m

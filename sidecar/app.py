@@ -139,7 +139,8 @@ class Sidecar:
         batches, unpacked = MemoryLimiter(server.delivery_memory), MemoryLimiter(server.delivery_memory)
         shared = Shared(namespace, tenants, catalog, dead_letters, plugins, metrics, batches, unpacked)
         supervisor = LaneSupervisor(shared, delivers=server.role != "ingest")
-        status = Status(namespace, tenants, dead_letters, metrics)
+        intake = Intake(namespace, tenants, catalog, metrics, plugins)
+        status = Status(namespace, tenants, dead_letters, intake.refused, metrics)
 
         def adopted(new: Settings) -> None:
             memory.total = new.server.intake_memory
@@ -155,7 +156,7 @@ class Sidecar:
             tenants=tenants,
             namespace=namespace,
             catalog=catalog,
-            intake=Intake(namespace, tenants, catalog, metrics, plugins),
+            intake=intake,
             supervisor=supervisor,
             dead_letters=dead_letters,
             status=status,

@@ -45,6 +45,7 @@ class Metrics:
         )
         self.retries = counter("ingest_retries", "Failed attempts to insert", *_LANE, "class")
         self.refused = counter("requests_refused", "Requests that stored nothing", "tenant", "status")
+        self.table_refused = counter("table_requests_refused", "Refused requests, by table", *_LANE, "status")
         self.passed_through = counter(
             "passthrough_requests", "Requests sent straight to ClickHouse", "tenant", "reason"
         )

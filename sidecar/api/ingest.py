@@ -42,7 +42,7 @@ class Ingest:
 
     async def handle(self, request: web.BaseRequest, path: str) -> web.StreamResponse:
         """Every path under /v1/."""
-        context, name, body = self._context, "", None
+        context, name, key, body = self._context, "", None, None
         server = context.tenants.settings.server
         try:
             access.refuse_pages(request, server.listen)
@@ -80,6 +80,8 @@ class Ingest:
         except Exception as error:
             refusal = refusal_for(error)
             context.metrics.refused.labels(name, refusal.status).inc()
+            if key:
+                context.intake.refused.count(key, refusal.status, str(refusal))
             if path == "/v1/receipt":  # it carries no rows, and says nothing of those that it asks about
                 return json_refusal(refusal)
             return json_refusal(refusal, maybe_stored=refusal.maybe_stored)

@@ -9,6 +9,7 @@ from sidecar.control.health import latest_loss, problem, unidentified
 from sidecar.control.store_counts import StoreCounts
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.deadletters.stream import DeadLetterStream
+from sidecar.intake.refused import RefusedRequests
 from sidecar.metrics import Metrics
 from sidecar.plugin import LaneStatus, ReplayStatus
 from sidecar.queue import budget as budgets
@@ -21,10 +22,16 @@ from sidecar.tenants import Tenants
 
 class Status:
     def __init__(
-        self, namespace: Namespace, tenants: Tenants, dead_letters: DeadLetterService, metrics: Metrics
+        self,
+        namespace: Namespace,
+        tenants: Tenants,
+        dead_letters: DeadLetterService,
+        refused: RefusedRequests,
+        metrics: Metrics,
     ) -> None:
         self._namespace = namespace
         self._tenants = tenants
+        self._refused = refused
         self._metrics = metrics
         self._stored = StoreCounts(namespace, dead_letters)
         self._backlog: dict[Lane, tuple[object, int]] = {}
@@ -139,6 +146,8 @@ class Status:
             retries_total=cursor.retries_total,
             stuck=stuck,
             loss=loss,
+            refused_total=self._refused.total(lane.key),
+            last_refusal=self._refused.recent(lane.key),
             lost_rows_total=sum(losses.rows for losses in lane.losses),
             replay=ReplayStatus(done=progress[0], total=progress[1], error=replays[0].error or None)
             if replays

@@ -122,17 +122,15 @@ class GroupCommit:
         if not tenant:
             raise NatsAway("its tenant was removed by a reload")
         async with self._slots:
-            chunks = [await self._chunk(rows)]
-            header = chunks[0].header
-            header.alone, header.key, header.awaited = (
-                not rows.merges or bool(rows.shape.token),
-                write_id,
-                awaited,
-            )
+            chunks = []
+            if rows.count:
+                chunks.append(chunk := await self._chunk(rows))
+                chunk.header.alone, chunk.header.awaited = not rows.merges or bool(rows.shape.token), awaited
             if invalid := rows.invalid:
-                chunks.append(await self._chunk(invalid.rows))
-                header = chunks[1].header
+                chunks.append(chunk := await self._chunk(invalid.rows))
+                header = chunk.header
                 header.rejected, header.entries, header.causes = True, invalid.entries, invalid.causes
+            chunks[0].header.key = write_id
             started = time.monotonic()
             try:
                 receipt = await self._writer.append(chunks, tenant.settings.queue, write_id)

@@ -10,6 +10,7 @@ from sidecar import ranges
 from sidecar.catalog import Catalog
 from sidecar.formats import Framed, get_format
 from sidecar.intake.group_commit import GroupCommit, Placement
+from sidecar.intake.refused import RefusedRequests
 from sidecar.intake.rows import Document, Reservation, Rows
 from sidecar.intake.tables import TableLookup
 from sidecar.intake.validator import Validator, max_json_bytes
@@ -50,6 +51,7 @@ class Intake:
         self, namespace: Namespace, tenants: Tenants, catalog: Catalog, metrics: Metrics, plugins: Plugins
     ) -> None:
         self.tables = TableLookup(namespace, tenants, catalog)
+        self.refused = RefusedRequests(namespace, tenants, catalog, metrics)
         self._validator = Validator(self.tables, tenants)
         self._hooks = RowHooks(plugins, tenants, metrics)
         self._namespace = namespace
@@ -87,7 +89,7 @@ class Intake:
             rows = await self._through_plugins(key, rows, memory)
         if isinstance(rows, Document):
             rows = await self._validator.check(key, rows, memory)
-        if not rows.count:
+        if not (rows.count or rows.invalid):
             return Accepted(refused={})
         placement = await self.write(key, rows, write_id, wait or traced)
         accepted = Accepted(rows.count, rows.size, placement.receipt.duplicate, rows.truncated)
@@ -116,7 +118,7 @@ class Intake:
             shape, framed = rows.shape, Framed(rows.data, rows.count)
         if not framed.rows:
             return rows
-        shape, framed = await self._hooks.apply(key, shape, framed, columns)
+        shape, framed = await self._hooks.apply(key, shape, framed, columns, isinstance(rows, Document))
         memory.reserve(size + len(framed.data))
         if isinstance(rows, Document) and framed.rows:
             return Document(framed.data, "application/json; charset=utf-8", options)
@@ -134,7 +136,8 @@ class Intake:
             with commit.lane.writing():
                 if rows.merges and not (write_id or rows.invalid or rows.compressed or rows.shape.token):
                     return await commit.join(rows, awaited)
-                return Placement(await commit.write(rows, rows.size, awaited, write_id), 0)
+                size = rows.size + (rows.invalid.rows.size if rows.invalid else 0)
+                return Placement(await commit.write(rows, size, awaited, write_id), 0)
         finally:
             if not commit.lane.rows.info and self._namespace.discard(commit.lane):
                 self._commits.pop(key, None)

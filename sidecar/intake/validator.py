@@ -54,13 +54,14 @@ class Validator:
         ):
             return Rows(_shape(options, checked=True), clean.data, clean.rows, len(clean.data))
         rows = await self._check_against_latest(key, known, document, memory)
-        if rows.invalid and not rows.count:
-            raise InvalidRows("no row is valid", rows.invalid.first)
-        if rows.invalid and not self._tenants.table(key).dead_letters.enabled:
-            raise InvalidRows(
-                "some rows are invalid, and dead letters are off for this table", rows.invalid.first
-            )
-        if not rows.count:
+        if rows.invalid:
+            letters = self._tenants.table(key).dead_letters
+            if not (rows.count or (letters.enabled and letters.keep_refused)):
+                raise InvalidRows("no row is valid", rows.invalid.first)
+            if not letters.enabled:
+                problem = "some rows are invalid, and dead letters are off for this table"
+                raise InvalidRows(problem, rows.invalid.first)
+        elif not rows.count:
             raise UserError(
                 "the body holds no rows: send a JSON object, an array, NDJSON, or CSV with a header "
                 "(curl needs --data-binary, since -d drops a file's line breaks)"

@@ -116,3 +116,7 @@ class LaneStatus:
     """What NATS last lost of it, until the operator acknowledges that."""
     lost_rows_total: int = 0
     """As far as they could be counted. It survives restarts."""
+    refused_total: int = 0
+    """Requests for it that this sidecar has refused since it started."""
+    last_refusal: str | None = None
+    """The status and the error of the last of those, for ten minutes."""

@@ -134,7 +134,11 @@ def _tenant(top: Raw, own: Any, path: str, files: set[Path]) -> TenantSettings:
     letters = tenant.dead_letters
     inherited = {
         "batch": top.get("batch", {}),
-        "dead_letters": {"enabled": letters.enabled, "when_full": letters.when_full},
+        "dead_letters": {
+            "enabled": letters.enabled,
+            "when_full": letters.when_full,
+            "keep_refused": letters.keep_refused,
+        },
         "settings": tenant.clickhouse.settings,
     }
     tables = {}

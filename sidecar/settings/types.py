@@ -205,6 +205,7 @@ class QueueSettings(Struct, frozen=True):
 class TableDeadLetterSettings(Struct, frozen=True):
     enabled: bool = True
     when_full: Literal["hold", "drop_oldest"] = "hold"
+    keep_refused: bool = False
 
 
 class DeadLetterSettings(TableDeadLetterSettings, frozen=True):

@@ -142,6 +142,20 @@ tests:
           - exp_labels: {severity: critical, tenant: a, status: "503"}
             exp_annotations: {summary: Clients of tenant a keep getting 503}
 
+  - name: a table whose requests keep getting 4xx fires; one mistake does not, nor do 503s
+    interval: 1m
+    input_series:
+      - {series: 'sidecar_table_requests_refused_total{tenant="a", table="t", status="400"}', values: 0+5x10}
+      - {series: 'sidecar_table_requests_refused_total{tenant="a", table="once", status="400"}', values: 0 1x10}
+      - {series: 'sidecar_table_requests_refused_total{tenant="a", table="full", status="503"}', values: 0+5x10}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: SidecarRequestsRejected}
+      - eval_time: 7m
+        alertname: SidecarRequestsRejected
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: a, table: t}
+            exp_annotations: {summary: "Requests for t of tenant a keep being rejected, and their rows are not kept"}
+
   - name: a sidecar's own troubles fire, and another program's target does not
     interval: 1m
     input_series:

@@ -11,6 +11,7 @@ from msgspec import Struct
 from sidecar.api.bodies import RequestBody
 from sidecar.api.protocol.logins import identify
 from sidecar.api.protocol.plan import InsertPlan
+from sidecar.model import LaneKey
 from sidecar.sql import Insert, parse_insert
 from sidecar.tenants import Tenants
 
@@ -62,6 +63,8 @@ class Exchange(Struct, gc=False):
     session: str
     """Its `session_id`, still encoded."""
     body: RequestBody
+    key: LaneKey | None = None
+    """Set once it is known to be an insert that could be buffered in this lane."""
 
 
 class CallCache:

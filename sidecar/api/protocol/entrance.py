@@ -51,7 +51,7 @@ class Entrance:
         await self._passthrough.close()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        context, body, tenant = self._context, None, ""
+        context, exchange, tenant = self._context, None, ""
         target, query_id = cut(request.raw_path.replace("?", "?&", 1), "&query_id=")
         target, session = cut(target, "&session_id=")
         try:
@@ -75,9 +75,15 @@ class Entrance:
         except Exception as error:
             reply = replies.failed(error)
             context.metrics.refused.labels(tenant, reply.status).inc()
+            error_text = str(error) if reply.status != 500 else "a fault of the sidecar"
+        else:
+            code = reply.status >= 400 and reply.headers.get("X-ClickHouse-Exception-Code")
+            error_text = f"ClickHouse's error {code}" if code else ""
         finally:
-            if body:
-                body.release()
+            if exchange:
+                exchange.body.release()
+        if error_text and exchange and exchange.key:
+            context.intake.refused.count(exchange.key, reply.status, error_text)
         if not reply.prepared:
             reply.headers["X-ClickHouse-Query-Id"] = self._ids.of(request, query_id)
         return reply
@@ -98,8 +104,9 @@ class Entrance:
             plan = known
         else:
             plan = await self._planner.plan(exchange)
-        context.require_intake()
         key, size = plan.key, len(text)
+        exchange.key = key
+        context.require_intake()
         columns = await self._columns(key) if plan.needs_columns else None
         frame = plan.frame
         rows = frame(text, columns) if size < THREAD_BYTES else await offload(size, frame, text, columns)

@@ -1,0 +1,51 @@
+"""Counts the requests that stored nothing, since they leave no other trace."""
+
+import time
+from typing import NamedTuple
+
+from cachetools import LRUCache
+
+from sidecar.catalog import Catalog
+from sidecar.metrics import Metrics
+from sidecar.model import LaneKey
+from sidecar.queue.namespace import Namespace
+from sidecar.tenants import Tenants
+
+_RECENT_SECONDS = 600
+_MAX_TABLES = 10_000
+_MAX_CHARACTERS = 500
+
+
+class _Tally(NamedTuple):
+    total: int = 0
+    last: str = ""
+    at: float = 0
+
+
+class RefusedRequests:
+    """By this process, since it started."""
+
+    def __init__(self, namespace: Namespace, tenants: Tenants, catalog: Catalog, metrics: Metrics) -> None:
+        self._namespace = namespace
+        self._tenants = tenants
+        self._catalog = catalog
+        self._metrics = metrics
+        self._tallies: LRUCache[LaneKey, _Tally] = LRUCache(_MAX_TABLES)
+
+    def count(self, key: LaneKey, status: int, error: str) -> None:
+        """Passes over a table that is not known to exist, so that no client can make up a label."""
+        if key in self._namespace.lanes or self._catalog.peek(key).definition:
+            self._metrics.table_refused.labels(key.tenant, str(key.table), status).inc()
+            # The error can quote a value that the table's plugins would have removed.
+            text = "" if key in self._tenants.row_plugins else error[:_MAX_CHARACTERS]
+            text = text.encode(errors="backslashreplace").decode().strip()
+            last = f"{status}: {text}" if text else str(status)
+            self._tallies[key] = _Tally(self.total(key) + 1, last, time.monotonic())
+
+    def total(self, key: LaneKey) -> int:
+        return self._tallies.get(key, _Tally()).total
+
+    def recent(self, key: LaneKey) -> str | None:
+        """The status and the error of the last, if that was in the last ten minutes."""
+        tally = self._tallies.get(key)
+        return tally.last if tally and time.monotonic() - tally.at < _RECENT_SECONDS else None
