@@ -2,12 +2,12 @@
 
 import re
 
+from msgspec.structs import replace
+
 from sidecar.clickhouse import codes
 from sidecar.model import Failure, Kind
 
 MAX_MESSAGE = 2000
-
-LOGIN_CODES, MISSING_CODES, GRANT_CODES = codes.LOGIN, codes.MISSING, codes.GRANT
 
 # Rows are echoed inside messages, so a value can imitate any phrase. It cannot imitate the end of
 # one, because ClickHouse closes every echo with a quote or follows it with words of its own.
@@ -44,12 +44,8 @@ def classify(status: int, code: int, message: str) -> Failure:
 
 def _judge(status: int, code: int, message: str) -> tuple[Kind, bool]:
     tail = message[-5000:]
-    if not code:
-        if status == 413:
-            return Kind.TOO_BIG, True
-        if status in (401, 403, 407, 429):
-            return Kind.SERVER, True
-        return (Kind.SERVER if status in (408, 502, 503, 504) else Kind.TABLE), False
+    if not code:  # something other than ClickHouse has answered, which says nothing about the table
+        return (Kind.TOO_BIG, True) if status == 413 else (Kind.SERVER, status in (401, 403, 407, 414, 429))
     if _IN_VIEW.search(tail):
         return Kind.VIEW, False
     if code in codes.SERVER:
@@ -69,6 +65,22 @@ def _judge(status: int, code: int, message: str) -> tuple[Kind, bool]:
         # A message that was cut short may have lost the words that blame a view.
         return Kind.ROW, bool(_CLOSING_NAME.search(tail))
     return Kind.TABLE, False
+
+
+def is_unexplained(failure: Failure) -> bool:
+    """Whether ClickHouse itself gave a code that could as well be one row's fault as the table's."""
+    relayed = _RELAYED.match(failure.message) or ": Insertion status:" in failure.message
+    return failure.kind is Kind.TABLE and failure.code not in {0, *codes.TABLE} and not relayed
+
+
+def as_own(failure: Failure) -> Failure:
+    """A view's failure as if the table itself had raised it, for where no table can have the rows yet."""
+    if failure.code in codes.SERVER | codes.TABLE | codes.STATEMENT:
+        return failure
+    if failure.code == codes.MEMORY_LIMIT_EXCEEDED:
+        return replace(failure, kind=Kind.TOO_BIG, refused=True)
+    is_row = failure.code in codes.ROW
+    return replace(failure, kind=Kind.ROW if is_row else Kind.TABLE, refused=is_row)
 
 
 def row_hint(failure: Failure) -> int | None:

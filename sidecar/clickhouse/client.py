@@ -3,26 +3,29 @@
 import asyncio
 import contextlib
 import ssl
-from collections.abc import AsyncIterator, Mapping
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any, TypeVar
+from urllib.parse import quote
 
-import aiochclient
 import aiohttp
 import msgspec
+from msgspec.structs import replace
 
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.classify import classify
+from sidecar.clickhouse.library import ChClient
+from sidecar.formats.compression import compress
 from sidecar.model import ClickHouseError, Failure, Kind
 from sidecar.settings import ClickHouseSettings, SettingsError
 
+T = TypeVar("T")
+
 _CONNECT_SECONDS = 5
 _PING_SECONDS = 10
-
-
-class _Poster(aiochclient.ChClient):  # type: ignore[misc]
-    @staticmethod
-    def _check_insert_file_query(query: str) -> None:
-        """The library's own check runs a generic SQL parser, which is slow and misreads quoted names."""
+_LONGEST_IN_URL = 2048
+"""A longer statement goes in the body, since proxies often limit a URL to 4 or 8 KB."""
+_QUIET = {"send_progress_in_http_headers": 0}
+"""A login's profile could otherwise have a long insert answered with thousands of headers."""
 
 
 class Client:
@@ -46,40 +49,17 @@ class Client:
     async def insert(
         self, statement: str, body: bytes, settings: Mapping[str, Any], encoding: str = ""
     ) -> None:
-        """Posts `body` untouched. It is sent at most once: only an unreachable replica is skipped."""
-        for left in reversed(range(len(self.settings.urls))):
-            poster = _Poster(self._session, url=self.url, database="")
-            poster.params = _parameters(settings)
-            poster.headers = self._login | ({"Content-Encoding": encoding} if encoding else {})
-            try:
-                async with self._attempt():
-                    await poster.insert_file(statement, body)
-                    return
-            except _Unreachable:
-                if not left:
-                    raise
+        """Posts `body` untouched, and returns once ClickHouse itself has acknowledged it."""
+        if len(quote(statement)) > _LONGEST_IN_URL and encoding in ("", "zstd"):
+            lead = f"{statement}\n".encode()  # ClickHouse reads the URL's query and the body as one text
+            statement, body = "", (compress(lead) if encoding else lead) + body
+        headers = {"Content-Encoding": encoding} if encoding else {}
+        await self._send(lambda client: client.insert_file(statement, body), settings, headers)
 
     async def query(self, sql: str, settings: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
         """Runs any statement and returns its rows. Values go in as `param_NAME` settings."""
-        params = _parameters({"default_format": "JSONEachRow", "wait_end_of_query": 1, **(settings or {})})
-        for left in reversed(range(len(self.settings.urls))):
-            try:
-                async with (
-                    self._attempt(),
-                    self._session.post(
-                        self.url, params=params, data=sql.encode(), headers=self._login
-                    ) as reply,
-                ):
-                    text = (await reply.read()).decode(errors="replace")
-                    break
-            except _Unreachable:
-                if not left:
-                    raise
-        try:
-            rows: list[dict[str, Any]] = msgspec.json.Decoder(dict[str, Any]).decode_lines(text)
-        except msgspec.DecodeError:
-            problem = f"{self.url} did not answer as ClickHouse does: {text[-200:]!r}"
-            raise ClickHouseError(Failure(Kind.SERVER, 0, problem, refused=False)) from None
+        settings = {"default_format": "JSONEachRow", "wait_end_of_query": 1, **(settings or {})}
+        rows: list[dict[str, Any]] = await self._send(lambda client: client.fetch(sql), settings, {})
         return rows
 
     async def ping(self) -> Failure | None:
@@ -88,15 +68,14 @@ class Client:
             url = self.url
             try:
                 async with asyncio.timeout(_PING_SECONDS):
-                    if await self.query("SELECT 1 AS one"):
-                        return None
-                failure = Failure(Kind.SERVER, 0, f"{url} did not answer as ClickHouse does")
+                    await self.query("SELECT 1 AS one")
+                    return None
             except TimeoutError:
                 failure = Failure(Kind.SERVER, 0, f"{url} did not answer within {_PING_SECONDS}s")
             except ClickHouseError as error:
                 failure = error.failure
             self.leave(url)
-        return msgspec.structs.replace(failure, kind=Kind.SERVER)
+        return replace(failure, kind=Kind.SERVER)
 
     def leave(self, url: str) -> None:
         """Moves on to the next replica, unless another caller already has."""
@@ -106,6 +85,22 @@ class Client:
 
     async def close(self) -> None:
         await self._session.close()
+
+    async def _send(
+        self, call: Callable[[ChClient], Awaitable[T]], settings: Mapping[str, Any], headers: dict[str, str]
+    ) -> T:
+        """The request is sent at most once: only a replica that takes no connection is skipped."""
+        left = len(self.settings.urls)
+        while True:
+            client = ChClient(self._session, url=self.url, database="", json=_Lines)
+            client.params = _parameters({**settings, **_QUIET})
+            client.headers = self._login | headers
+            try:
+                async with self._attempt():
+                    return await call(client)
+            except _Unreachable:
+                if not (left := left - 1):
+                    raise
 
     @contextlib.asynccontextmanager
     async def _attempt(self) -> AsyncIterator[None]:
@@ -121,6 +116,9 @@ class Client:
             self.leave(url)
             cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else "timed out"
             raise _Unreachable(Failure(Kind.SERVER, 0, f"cannot connect to {url}: {cause}")) from None
+        except (msgspec.DecodeError, AssertionError):  # the second is aiochclient's word for an unended line
+            problem = f"the reply from {url} is not JSONEachRow: leave FORMAT out of the statement"
+            raise ClickHouseError(Failure(Kind.SERVER, 0, problem, refused=False)) from None
         except (aiohttp.ClientError, TimeoutError) as error:
             self.leave(url)
             cause = (
@@ -134,18 +132,33 @@ class Client:
 
     async def _raise_for_reply(self, reply: aiohttp.ClientResponse) -> None:
         code = reply.headers.get("X-ClickHouse-Exception-Code", "")
-        inserting = "query" in reply.url.query
-        if reply.status == 200 and not code and not inserting:
+        is_clickhouse = any(name.lower().startswith("x-clickhouse-") for name in reply.headers)
+        succeeded = reply.status == 200 and is_clickhouse and not code
+        if succeeded and "query" not in reply.url.query:
             return
         # An insert has no output, so any text under a 200 is an error that came after the headers.
         text = (await reply.read()).decode(errors="replace")
-        if reply.status == 200 and not code and not text.strip():
+        if succeeded and not text.strip():
             return
         if self.settings.password and not code:
             text = text.replace(self._login["Authorization"], "***")  # a proxy's error page may echo headers
         if reply.status == 200 and "Code: " in text:
             text = text[text.index("Code: ") :]
-        raise ClickHouseError(classify(reply.status, int(code) if code.isdecimal() else 0, text))
+        failure = classify(reply.status, int(code) if code.isdecimal() else 0, text)
+        if not failure.code:
+            answer = f"HTTP {reply.status} {text.strip()[:300]!r}"
+            failure = replace(
+                failure, message=f"{reply.url.origin()} did not answer as ClickHouse does: {answer}"
+            )
+        raise ClickHouseError(failure)
+
+
+class _Lines:
+    """Stands in for the `json` module. A String in ClickHouse need not be UTF-8."""
+
+    @staticmethod
+    def loads(line: bytes) -> dict[str, Any]:
+        return msgspec.json.decode(line.decode(errors="replace"), type=dict[str, Any])
 
 
 class _Unreachable(ClickHouseError):

@@ -82,8 +82,8 @@ def test_a_shard_of_a_distributed_table(kind, code, text):
         (429, 0, "server", True),
         (502, 0, "server", False),
         (504, 0, "server", False),
-        (400, 0, "table", False),
-        (500, 0, "table", False),
+        (400, 0, "server", False),
+        (500, 0, "server", False),
     ],
 )
 def test_codes_and_statuses(status, code, kind, refused):

@@ -92,7 +92,9 @@ async def test_a_server_that_is_not_clickhouse(connect, answering):
 async def test_an_error_page_that_echoes_the_login(connect, answering):
     """The password does not reach the message."""
     url, _ = await answering(status=502, text="Authorization: Basic ZGVmYXVsdDpzZWNyZXQ=")
-    assert (await failure_of(connect(url, password=Secret("secret")))).message == "Authorization: ***"
+    assert (await failure_of(connect(url, password=Secret("secret")))).message.endswith(
+        "'Authorization: ***'"
+    )
 
 
 async def test_an_unreachable_replica(connect, database, proxy):
@@ -123,3 +125,11 @@ async def test_which_errors_change_the_replica(connect, answering, code, leaves)
     client = connect(first, second)
     await failure_of(client)
     assert client.url == (second if leaves else first)
+
+
+async def test_the_librarys_own_parser_is_off(connect, database):
+    """No quoted name gets an insert refused, and a query has its rows whichever word it begins with."""
+    await database.create("a\\")
+    client = connect(database.url)
+    await client.insert(f"INSERT INTO {database.quoted('a' + chr(92))} (`n`) format TSV", b"1\n", {})
+    assert await client.query(f"FROM {database.quoted('a' + chr(92))} SELECT toUInt8(n) AS n") == [{"n": 1}]
