@@ -133,6 +133,8 @@ class Reason(StrEnum):
     """So many rows of its batch were bad that the rest were not tried one by one."""
     IN_DOUBT = "in_doubt"
     """Its batch may be in the table already, and is refused now that the table has changed."""
+    SCHEMA_CHANGED = "schema_changed"
+    """Its table changed after it came, and would now store another value."""
     SKIPPED = "skipped"
     """The operator sent its stuck batch here."""
     PARKED = "parked"

@@ -49,6 +49,10 @@ def minus(ranges: Ranges, removed: Ranges) -> Ranges:
     return tuple(left)
 
 
+def common(ranges: Ranges, others: Ranges) -> Ranges:
+    return minus(ranges, minus(ranges, others))
+
+
 def within(ranges: Ranges, start: int, stop: int) -> Ranges:
     return tuple((max(a, start), min(b, stop)) for a, b in ranges if max(a, start) < min(b, stop))
 

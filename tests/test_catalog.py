@@ -34,15 +34,13 @@ async def test_looks_are_at_a_bounded_rate(start_sidecar, database, proxy):
     assert 1 <= looks(proxy) - before <= 1 + (time.monotonic() - started) * 10
 
 
-async def test_a_narrowed_column_is_noticed_unasked(start_sidecar, database, monkeypatch):
-    """No row is rejected to prompt that look, so it comes with age."""
+async def test_a_narrowed_column_is_noticed_unasked(start_sidecar, database):
+    """No row is rejected to prompt that look: it follows any use of the table."""
     await database.create("t", "n UInt16")
     known = (await start_sidecar()).app.context.catalog
     key = LaneKey("default", Table(database.name, "t"))
     await known.look(key)
     await database.query("ALTER TABLE t MODIFY COLUMN n UInt8")
-    assert known.peek(key).looking.done()
-    monkeypatch.setattr(catalog, "REFRESH_SECONDS", 0)
     await eventually(lambda: known.peek(key).definition.columns[0].type, "UInt8")
 
 

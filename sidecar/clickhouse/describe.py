@@ -2,68 +2,176 @@
 
 import hashlib
 import re
+from collections.abc import Iterable, Iterator
+from enum import StrEnum, auto
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from sidecar.clickhouse.client import Client
+from sidecar.clickhouse.pipeline import (
+    DISTRIBUTED,
+    NULL,
+    UNSEEN,
+    VIEW,
+    Node,
+    default_window,
+    table_facts,
+    trace,
+)
 from sidecar.model import ClickHouseError, Column, Failure, Kind, Table
 from sidecar.sql import quote_string, quote_table
+
+DEDUPLICATE = "deduplicate_insert"
+JSON_SUBCOLUMNS = "max_dynamic_subcolumns_in_json_type_parsing"
+"""Settings that only newer servers have, and that older ones would refuse."""
+
+_ACROSS_ROWS = re.compile(r" LIMIT \d|SELECT DISTINCT |\) OVER ")
+_JSON = re.compile(r"(?<![\w`])JSON(?![\w`])")
+_DYNAMIC = re.compile(r"(?<![\w`])Dynamic(?![\w`])")
+
+
+class Isolation(StrEnum):
+    """What keeps rows from changing each other's values.
+
+    ClickHouse reads a value of a JSON or Dynamic column as a type that its block holds already, if it can.
+    So after a timestamp, the text "12" becomes a date.
+    """
+
+    NONE = auto()
+    BLOCKS = auto()
+    """Each row is parsed in a block of its own."""
+    INSERTS = auto()
+    """Requests share no insert. For values that a view or an expression parses, after blocks are joined."""
+
+
+class Caveat(NamedTuple):
+    """A way in which a table weakens a promise or slows delivery."""
+
+    message: str
+    remedy: str
 
 
 class Definition(Struct, frozen=True):
     columns: tuple[Column, ...]
     timezone: str
-    engine: str
     deduplicates: bool | None
     """Whether the table honours a token; None where that is up to other tables, as with Distributed."""
     fingerprint: str
     """Changes with whatever decides if a row is accepted; not with the table's settings."""
+    engine: str = ""
+    pipeline: Node = UNSEEN
+    """It is not stored, so it is known only once ClickHouse has answered this process."""
+    default_window: int = 0
+    newer_settings: frozenset[str] = frozenset()
+    reached_twice: Table | None = None
+    isolation: Isolation = Isolation.NONE
+    json_isolation: Isolation = Isolation.NONE
+    """For rows that come as JSON, from which a Dynamic column takes each value by itself."""
+
+    def isolation_for(self, format: str) -> Isolation:
+        return self.json_isolation if format.startswith("JSON") and "String" not in format else self.isolation
+
+    @property
+    def retry_repeats_rows(self) -> bool:
+        """Whether a table that took the rows before a view failed would take them again."""
+        if self.engine != NULL or self.reached_twice:
+            return bool(self.reached_twice) or not self.deduplicates
+        stores = (node for node in self.pipeline.walk() if node.stores_rows)
+        return not (
+            self.pipeline.is_all_or_nothing or all(s.deduplicates(self.default_window) for s in stores)
+        )
+
+    def caveats(self) -> Iterator[Caveat]:
+        if self.reached_twice:
+            yield Caveat(
+                f"one insert can reach {self.reached_twice} twice, where a token would lose the second "
+                "arrival. So inserts are not deduplicated, and a retry can repeat rows",
+                "let the views write to local tables, or to different Distributed ones",
+            )
+        for view in self.pipeline.walk():
+            if _ACROSS_ROWS.search(view.select):
+                yield Caveat(
+                    f"the view {view.table} picks among the rows of an insert, and so sees a whole batch "
+                    "where it would see one request",
+                    "if it must see each request by itself, set `buffer = false` for the table",
+                )
+        if self.isolation is not Isolation.NONE:
+            how = (
+                "parsed one by one" if self.isolation is Isolation.BLOCKS else "inserted a request at a time"
+            )
+            yield Caveat(
+                f"rows that are read together can change each other's JSON or Dynamic values, so they "
+                f"are {how}, which is slow and makes more parts",
+                "give those values fixed types"
+                + (
+                    ""
+                    if JSON_SUBCOLUMNS in self.newer_settings
+                    else f", or run a server with {JSON_SUBCOLUMNS}"
+                ),
+            )
 
 
 async def describe_columns(client: Client, table: Table) -> tuple[Column, ...]:
-    lines = await client.query(f"DESCRIBE TABLE {quote_table(table)}")
+    lines = await client.query(f"DESCRIBE TABLE {quote_table(table)}", {"describe_include_subcolumns": 0})
     return tuple(Column(c["name"], c["type"], c["default_type"], c["default_expression"]) for c in lines)
 
 
-async def describe(client: Client, table: Table) -> Definition:
-    columns = await describe_columns(client, table)
-    found = await client.query(
-        "SELECT timezone() AS zone, any(engine) AS engine, any(engine_full) AS full, "
-        "any(create_table_query) AS ddl FROM system.tables "
-        f"WHERE database = {quote_string(table.database)} AND name = {quote_string(table.name)}"
+async def describe(client: Client, table: Table, known: Definition | None = None) -> Definition:
+    """Returns `known`, after one light query, if the table and the list of its views are as they were."""
+    facts = await table_facts(client, table)
+    if facts and known and facts["create_table_query"] == known.pipeline.ddl:
+        views = set(map(Table, facts["dependencies_database"], facts["dependencies_table"]))
+        if views == {view.table for view in known.pipeline.children[known.engine in (VIEW, DISTRIBUTED) :]}:
+            return known
+    columns = await describe_columns(client, table)  # for a table that is not there, this raises why
+    if not facts:
+        raise ClickHouseError(Failure(Kind.TABLE, 0, f"{table} was being replaced as it was described"))
+    node = await trace(client, table, facts)
+    undecided = any(each.deduplicates(0) != each.deduplicates(1) for each in node.walk())
+    window = await default_window(client) if undecided else 0
+    asked = ", ".join(map(quote_string, (DEDUPLICATE, JSON_SUBCOLUMNS)))
+    newer = {
+        row["name"] for row in await client.query(f"SELECT name FROM system.settings WHERE name IN ({asked})")
+    }
+    rules = [_without_settings(each) for each in (node.walk() if node.engine == NULL else [node])]
+    return Definition(
+        columns=columns,
+        timezone=facts["zone"],
+        deduplicates=node.deduplicates(window),
+        fingerprint=hashlib.blake2b(repr((columns, "\n".join(rules))).encode(), digest_size=8).hexdigest(),
+        engine=node.engine,
+        pipeline=node,
+        default_window=window,
+        newer_settings=frozenset(newer),
+        reached_twice=node.reached_twice(),
+        isolation=_isolation(columns, node, JSON_SUBCOLUMNS in newer, from_json=False),
+        json_isolation=_isolation(columns, node, JSON_SUBCOLUMNS in newer, from_json=True),
     )
-    if not found:  # an aggregate always gives a row
-        raise ClickHouseError(Failure(Kind.SERVER, 0, f"{client.url} did not answer as ClickHouse does"))
-    facts = found[0]
-    engine, ddl = facts["engine"], facts["ddl"]
-    rules = ddl.rpartition(" SETTINGS ")[0] if " SETTINGS " in facts["full"] else ddl
-    fingerprint = hashlib.blake2b(repr((columns, rules)).encode(), digest_size=8).hexdigest()
-    deduplicates = await _deduplicates(client, engine, facts["full"])
-    return Definition(columns, facts["zone"], engine, deduplicates, fingerprint)
 
 
-async def _deduplicates(client: Client, engine: str, engine_full: str) -> bool | None:
-    if not engine.endswith("MergeTree"):
-        return False if engine in ("Memory", "Log", "TinyLog", "StripeLog", "Buffer") else None
-    name = window_setting(engine)
-    if own := re.search(rf"\b{name} = '?(\d+)", engine_full):
-        return int(own[1]) > 0
-    if name == "replicated_deduplication_window":
-        return True
-    # The server's own configuration can give every table a window.
-    shared = await client.query(f"SELECT value FROM system.merge_tree_settings WHERE name = '{name}'")
-    return any(row["value"] != "0" for row in shared)
+def _without_settings(node: Node) -> str:
+    return node.ddl.rpartition(" SETTINGS ")[0] if " SETTINGS " in node.engine_full else node.ddl
 
 
-def window_setting(engine: str) -> str:
-    replicated = engine.startswith(("Replicated", "Shared"))
-    return "replicated_deduplication_window" if replicated else "non_replicated_deduplication_window"
+def _isolation(columns: Iterable[Column], node: Node, has_setting: bool, *, from_json: bool) -> Isolation:
+    """`has_setting` says that the server can be told to infer each value of a JSON column by itself."""
 
+    def mixes(sql: str) -> bool:
+        return bool(_DYNAMIC.search(sql) or (not has_setting and _JSON.search(sql)))
 
-def deduplication_remedy(table: Table, engine: str) -> str:
-    if not engine.endswith("MergeTree"):
-        return f"the {engine} engine cannot deduplicate: insert into a MergeTree table instead"
-    return f"ALTER TABLE {quote_table(table)} MODIFY SETTING {window_setting(engine)} = 1000"
+    def is_parsed(column: Column) -> bool:
+        return mixes(column.type) and not (from_json and not _JSON.search(column.type))
+
+    computed = [f"{c.type} {c.default_expression}" for c in columns if c.default_expression]
+    views = [each for each in node.walk() if each.engine == VIEW]
+    # A target with the type may only be given the source's values, which are parsed by then.
+    converts = not any(mixes(column.type) for column in columns)
+    computed += (view.ddl if converts else view.select for view in views)
+    computed += (view.children[0].ddl for view in views if converts)
+    if any(map(mixes, computed)):
+        return Isolation.INSERTS
+    return Isolation.BLOCKS if any(map(is_parsed, columns)) else Isolation.NONE
 
 
 async def table_names(client: Client, database: str) -> list[str]:

@@ -1,12 +1,20 @@
-"""The statements that delivery sends: the insert, its probe and its dry run."""
+"""The statements that delivery sends: the insert, its probe and its dry runs."""
 
-from collections.abc import Mapping, Sequence
+import base64
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sidecar.clickhouse.client import Client
+from sidecar.clickhouse.describe import DEDUPLICATE, JSON_SUBCOLUMNS, Definition
 from sidecar.model import ClickHouseError, Column, Failure, Shape, Table
 from sidecar.settings.types import PINNED
-from sidecar.sql import quote_name, quote_string, quote_table
+from sidecar.sql import TokenKind, quote_name, quote_string, quote_table, split_call, tokenize, unquote
+
+MAX_ROWS_IN_BLOCKS = 5000
+"""Of an insert whose rows are each parsed in a block of their own, which costs the server 50 KB a row."""
+
+ANY_PARTITIONS: dict[str, Any] = {"max_partitions_per_insert_block": "0"}
+"""A view's target would refuse too many only after other tables have the rows, which is too late to split."""
 
 _DEFAULTS = {
     # The default blocks for minutes on a read-only replica; our own backoff does the waiting.
@@ -17,37 +25,149 @@ _DEFAULTS = {
     # sorting key, leaves the first partitions behind, and splitting the batch would repeat them.
     "max_insert_delayed_streams_for_parallel_write": "1000000",
 }
+_NO_DEDUPLICATION = {
+    "insert_deduplicate": "0",
+    "insert_deduplication_token": "",
+    "deduplicate_blocks_in_dependent_materialized_views": "0",
+}
 
 
 class Inserter:
     """Inserts into one table. Each method returns the failure, or None."""
 
-    def __init__(self, client: Client, table: Table, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, client: Client, table: Table, settings: Mapping[str, Any], definition: Definition | None = None
+    ) -> None:
         self._client = client
-        self._table = quote_table(table)
+        self._table = table
         self._settings = settings
+        self._definition = definition
 
-    async def insert(self, shape: Shape, frames: bytes, token: str) -> Failure | None:
-        """`frames` is the body as zstd frames, end to end."""
-        return await self._post(self._table, shape, frames, "zstd", insert_deduplication_token=token)
+    async def insert(
+        self, shape: Shape, frames: bytes, token: str, *, rows_apart: bool = False
+    ) -> Failure | None:
+        """`frames` is the body as zstd frames. `rows_apart` has each row parsed in a block of its own."""
+        settings = self._settings_for(shape, token) | ({"max_insert_block_size": 1} if rows_apart else {})
+        return await self._post(quote_table(self._table), shape, frames, settings, "zstd")
 
     async def probe(self, shape: Shape | None = None) -> Failure | None:
         """An insert of no rows: it meets an unwritable table or a bad setting, but runs no view."""
-        return await self._post(self._table, shape or Shape(), b"", "")
+        shape = shape or Shape()
+        return await self._post(quote_table(self._table), shape, b"", self._settings_for(shape))
 
-    async def dry_run(self, shape: Shape, body: bytes, columns: Sequence[Column]) -> Failure | None:
+    async def dry_run(self, shape: Shape, body: bytes, columns: Sequence[Column] = ()) -> Failure | None:
         """Parses `body` as the table would and writes nothing. Constraints and expressions are not run."""
+        columns = self._definition.columns if self._definition else columns
         kinds = ("", "DEFAULT", "EPHEMERAL") if shape.columns else ("", "DEFAULT")
-        structure = ", ".join(f"{quote_name(c.name)} {c.type}" for c in columns if c.default_kind in kinds)
-        return await self._post(f"FUNCTION null({quote_string(structure)})", shape, body, "")
+        structure = _structure(Column(c.name, c.type) for c in columns if c.default_kind in kinds)
+        return await self._post(f"FUNCTION null({structure})", shape, body, self._settings_for(shape))
+
+    async def insert_select(
+        self, shape: Shape, columns: Sequence[str], select: str, token: str
+    ) -> Failure | None:
+        """`select` holds the rows themselves, by way of `rows_of`."""
+        names = ", ".join(map(quote_name, columns))
+        settings = {"insert_allow_materialized_columns": 1, "max_threads": 1}
+        try:
+            await self.query(
+                f"INSERT INTO {quote_table(self._table)} ({names}) {select}", shape, token, settings
+            )
+        except ClickHouseError as error:
+            return error.failure
+        return None
+
+    async def run_views(self, shape: Shape, body: bytes) -> Failure | None:
+        """Runs the query of each of the table's views on `body`, and writes nothing."""
+        assert self._definition
+        source = f"WITH {quote_name(self._table.name)} AS {rows_of(shape, self._definition.columns, body)}"
+        try:
+            for view in self._definition.pipeline.views:
+                await self.query(
+                    f"{source} SELECT * FROM ({_unqualified(view.select, self._table)}) FORMAT Null", shape
+                )
+        except ClickHouseError as error:
+            return error.failure
+        return None
+
+    async def query(
+        self, sql: str, shape: Shape, token: str = "", more: Mapping[str, Any] = {}
+    ) -> list[dict[str, Any]]:
+        """Runs a statement that holds rows of `shape`, under their settings. Raises `ClickHouseError`."""
+        size = {"max_query_size": len(sql.encode()) + 1024}
+        return await self._client.query(sql, {**self._settings_for(shape, token), **size, **more})
+
+    def _settings_for(self, shape: Shape, token: str = "") -> dict[str, Any]:
+        defaults, pinned = dict(_DEFAULTS), PINNED | ({"insert_deduplication_token": token} if token else {})
+        if table := self._definition:
+            if table.pipeline.has_views:
+                defaults |= ANY_PARTITIONS
+            if JSON_SUBCOLUMNS in table.newer_settings:
+                defaults[JSON_SUBCOLUMNS] = "0"  # each value of a JSON column is then inferred by itself
+            if table.reached_twice and not shape.token:
+                pinned |= _NO_DEDUPLICATION
+            if DEDUPLICATE in table.newer_settings:  # it overrides insert_deduplicate
+                pinned[DEDUPLICATE] = "enable" if pinned["insert_deduplicate"] == "1" else "disable"
+        return {**defaults, **self._settings, **dict(shape.settings), **pinned}
 
     async def _post(
-        self, target: str, shape: Shape, body: bytes, encoding: str, **more: str
+        self, target: str, shape: Shape, body: bytes, settings: Mapping[str, Any], encoding: str = ""
     ) -> Failure | None:
         statement = " ".join(filter(None, ("INSERT INTO", target, shape.columns, "FORMAT", shape.format)))
-        settings = {**_DEFAULTS, **self._settings, **dict(shape.settings), **PINNED, **more}
         try:
             await self._client.insert(statement, body, settings, encoding)
         except ClickHouseError as error:
             return error.failure
         return None
+
+
+def listed_names(shape: Shape) -> list[str]:
+    return [unquote(name) if name[0] in '`"' else name for name in split_call(shape.columns)[1]]
+
+
+def filled_columns(shape: Shape, columns: Sequence[Column]) -> list[Column]:
+    """Those that an insert of this shape fills, in its order. A listed one that is not there is left out."""
+    if not shape.columns:
+        return [column for column in columns if column.default_kind in ("", "DEFAULT")]
+    by_name = {column.name: column for column in columns}
+    return [by_name[name] for name in listed_names(shape) if name in by_name]
+
+
+def rows_of(shape: Shape, columns: Sequence[Column], body: bytes) -> str:
+    """A subquery for the rows that a table of these columns would make of `body`, defaults and all.
+
+    The table function `input` would spare putting the rows in the statement, but it ignores defaults.
+    """
+    given, data = filled_columns(shape, columns), base64.b64encode(body).decode()
+    source = f"format({quote_string(shape.format)}, {_structure(given)}, base64Decode('{data}'))"
+    computed = (
+        f"{_default(column)} AS {quote_name(column.name)}" for column in columns if column not in given
+    )
+    return f"(SELECT {', '.join(['*', *computed])} FROM {source})"
+
+
+def _default(column: Column) -> str:
+    kind = quote_string(column.type)
+    return (
+        f"CAST({column.default_expression}, {kind})"
+        if column.default_expression
+        else f"defaultValueOfTypeName({kind})"
+    )
+
+
+def _structure(columns: Iterable[Column]) -> str:
+    declared = (
+        f"{quote_name(c.name)} {c.type}"
+        + (f" DEFAULT {c.default_expression}" if c.default_expression else "")
+        for c in columns
+    )
+    return quote_string(", ".join(declared))
+
+
+def _unqualified(query: str, table: Table) -> str:
+    """The query with `db.table` as `table`, so that a WITH clause can stand in for that table."""
+    text, tokens = query.encode(), list(tokenize(query.encode()))
+    for database, dot, name in reversed(list(zip(tokens, tokens[1:], tokens[2:], strict=False))):
+        named = dot.text == b"." and {database.kind, name.kind} <= {TokenKind.WORD, TokenKind.NAME}
+        if named and Table(database.value(), name.value()) == table:
+            text = text[: database.start] + text[name.start :]
+    return text.decode()

@@ -17,7 +17,7 @@ from sidecar.formats import get_format
 from sidecar.formats.compression import compress
 from sidecar.model import DeadLetter, Reason, Selection
 from sidecar.plugin_host.calls import PluginFailed
-from sidecar.queue.chunk import Chunk, Entry, Header
+from sidecar.queue.chunk import Cause, Chunk, Entry, Header
 from sidecar.queue.errors import Conflict, TooLarge
 from sidecar.queue.lane import Lane, Signal
 from sidecar.queue.records import Cursor, Letters, Page, Replay
@@ -187,6 +187,7 @@ def replay_chunks(letters: Sequence[DeadLetter], number: int) -> list[Chunk]:
     chunks = []
     for index, (group, members) in enumerate(groups.items()):
         data = b"".join(letter.payload for letter in members)
+        reasons = sorted({letter.reason for letter in members})
         header = Header(
             shape=members[0].shape,
             rows=sum(letter.rows for letter in members),
@@ -195,7 +196,11 @@ def replay_chunks(letters: Sequence[DeadLetter], number: int) -> list[Chunk]:
             alone=isinstance(group, str),
             replay=(number, index),
             doubt=members[0].doubt,
-            entries=[Entry(x.id, len(x.payload), x.rows, x.received_at, x.sidecar) for x in members],
+            entries=[
+                Entry(x.id, len(x.payload), x.rows, x.received_at, x.sidecar, reasons.index(x.reason))
+                for x in members
+            ],
+            causes=[Cause(reason, 0, "") for reason in reasons],
         )
         chunks.append(Chunk(header, compress(data)))
     return chunks

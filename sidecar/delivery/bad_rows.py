@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from sidecar import ranges
-from sidecar.clickhouse.classify import row_hint
+from sidecar.clickhouse.classify import is_unexplained, row_hint
 from sidecar.delivery.context import LaneContext, Stuck
 from sidecar.model import Failure, Kind, Reason, Shape
 from sidecar.queue import transitions
@@ -16,6 +16,7 @@ from sidecar.queue.batch import Pieces
 from sidecar.queue.chunk import Cause
 from sidecar.queue.records import Search, Verdict
 from sidecar.ranges import Ranges
+from sidecar.tasks import offload
 
 MAX_TRIES = 5000
 MAX_QUERIES = 20_000
@@ -23,6 +24,7 @@ SAMPLE = 24
 FIRST_SAMPLE_AFTER = 32
 
 _PARTS_BEFORE_A_BAD_ROW = 4
+_ROWS_TRIED = 16
 _SMALLEST_WINDOW = 1000
 _SMALLEST_DRY_WINDOW = 64
 
@@ -34,19 +36,46 @@ class BadRowFinder:
     def __init__(self, context: LaneContext, shape: Shape) -> None:
         self._context = context
         self._shape = shape
-        # Rows under a check are not sent as they are stored, and the check has parsed them already.
-        self._dry_run_helps = shape.check is None
+        self._dry_run_helps = True
+        self._untried: list[int] | None = None
 
-    async def narrow_down(self, pieces: Pieces, search: Search, failure: Failure) -> None:
+    async def narrow_down(
+        self, pieces: Pieces, search: Search, failure: Failure, cause: Cause, *, dry_run: bool
+    ) -> None:
         """After an attempt met a bad row and wrote nothing: diverts rows, or narrows the next attempt."""
         tried = attempt(search)
         if ranges.count(tried) == 1:
-            verdict = Verdict(tried, cause_of(Reason.BAD_ROW, failure))
-            await self._context.writer.write(pieces, [verdict], lambda search, _: found_bad(search))
-        elif not (self._dry_run_helps and await self._divert_unparsable(pieces, search.rows, failure)):
+            await self._context.writer.write(pieces, [Verdict(tried, cause)], lambda old, _: found_bad(old))
+        elif not (dry_run and self._dry_run_helps and await self._divert_unparsable(pieces, search, failure)):
             self._dry_run_helps = False
             hint = row_hint(failure) if pieces.format.has_records else None
             self._context.cursor.note(transitions.attempt_changed, refused(search, hint))
+
+    def another_row(self, search: Search) -> tuple[int, ...]:
+        """The next of a few rows from across the statement, to see whether the table takes any."""
+        if self._untried is None:
+            size = ranges.count(search.rows)
+            places = {size * step // _ROWS_TRIED for step in range(_ROWS_TRIED)} if size > 1 else set()
+            self._untried = [ranges.nth(search.rows, place) for place in sorted(places, reverse=True)]
+        self._untried = [row for row in self._untried if ranges.within(search.rows, row, row + 1)]
+        return (self._untried.pop(),) if self._untried else ()
+
+    async def refused_by_views(
+        self, rows: Ranges, body: Callable[[Ranges], Awaitable[bytes]], *, others_must_pass: bool
+    ) -> list[tuple[int, Cause]]:
+        """The rows on which a view's query fails. With `others_must_pass`, none if it fails on them all."""
+
+        async def run(which: Ranges) -> Failure | None:
+            self._context.checkpoint()
+            failure = await self._context.inserter.run_views(self._shape, await body(which))
+            return replace(failure, kind=Kind.ROW) if failure and is_unexplained(failure) else failure
+
+        if await run(()):  # the dry run itself does not work, as for want of a grant
+            return []
+        found = await find_by_dry_run(rows, run)
+        if others_must_pass and (found.hopeless or len(found.bad) == ranges.count(rows)):
+            return []
+        return [(row, cause_of(Reason.BAD_ROW, failure)) for row, failure in found.bad.items()]
 
     async def give_up(self, pieces: Pieces, rows: Ranges, bad: int, last: Failure) -> None:
         error = (
@@ -55,14 +84,13 @@ class BadRowFinder:
         )
         await self._context.writer.write(pieces, [Verdict(rows, Cause(Reason.MOSTLY_BAD, last.code, error))])
 
-    async def is_unparsable(self, pieces: Pieces, search: Search) -> bool:
-        """If the current attempt is, it cannot have reached the table."""
-        failure = self._shape.check is None and await (await self._parser(pieces))(attempt(search))
-        return isinstance(failure, Failure) and failure.kind is Kind.ROW
+    async def is_unparsable(self, pieces: Pieces, search: Search, failure: Failure) -> bool:
+        refusal = await self._parser(pieces, failure)(attempt(search))
+        return refusal is not None and refusal.kind is Kind.ROW
 
-    async def _divert_unparsable(self, pieces: Pieces, rows: Ranges, failure: Failure) -> bool:
+    async def _divert_unparsable(self, pieces: Pieces, search: Search, failure: Failure) -> bool:
         """Says whether there were any."""
-        found = await find_by_dry_run(rows, await self._parser(pieces))
+        found = await find_by_dry_run(search.rows, self._parser(pieces, failure))
         if found.unavailable and found.unavailable.kind is Kind.SERVER and not found.bad:
             raise Stuck(found.unavailable)
         causes = ((row, cause_of(Reason.BAD_ROW, refusal)) for row, refusal in found.bad.items())
@@ -71,12 +99,15 @@ class BadRowFinder:
             await self.give_up(pieces, found.hopeless, len(found.bad), failure)
         return bool(found.bad)
 
-    async def _parser(self, pieces: Pieces) -> DryRun:
-        context, columns = self._context, (await self._context.describe()).columns
+    def _parser(self, pieces: Pieces, failure: Failure) -> DryRun:
+        """A code that we do not know counts against a row if the real insert's `failure` has it too."""
 
         async def parse(which: Ranges) -> Failure | None:
-            context.checkpoint()
-            return await context.inserter.dry_run(self._shape, pieces.body(which), columns)
+            self._context.checkpoint()
+            body = await offload(pieces.size(which), pieces.body, which)
+            refusal = await self._context.inserter.dry_run(self._shape, body)
+            is_same = refusal and refusal.code == failure.code and is_unexplained(refusal)
+            return replace(refusal, kind=Kind.ROW) if refusal and is_same else refusal
 
         return parse
 
@@ -99,7 +130,7 @@ def attempt(search: Search) -> Ranges:
 
 
 def inserted(search: Search) -> Search:
-    sent = attempt(search)
+    sent, search = attempt(search), _unlimited(search)
     # The ceiling rises again, or a short want of memory would have the rest written in tiny parts.
     rows = ranges.minus(search.rows, sent)
     ceiling = 2 * search.ceiling if 2 * search.ceiling < ranges.count(rows) else 0
@@ -126,7 +157,7 @@ def refused(search: Search, hint: int | None) -> Search:
 
 def found_bad(search: Search) -> Search:
     """After an attempt of one row was refused."""
-    tried = attempt(search)
+    tried, search = attempt(search), _unlimited(search)
     rows = ranges.minus(search.rows, tried)
     left, bad, run = ranges.count(rows), search.bad + 1, search.run + 1
     after = replace(
@@ -146,9 +177,17 @@ def found_bad(search: Search) -> Search:
 
 
 def too_big(search: Search) -> Search:
-    return replace(
-        search, ceiling=math.ceil(ranges.count(attempt(search)) / 2), suspects=0, singles=(), sampling=False
-    )
+    half = math.ceil(ranges.count(attempt(search)) / 2)
+    return replace(search, ceiling=half, briefly=False, suspects=0, singles=(), sampling=False)
+
+
+def limited(search: Search, most: int) -> Search:
+    """So that the next attempt has no more rows than this."""
+    return replace(search, ceiling=min(most, search.ceiling or most), briefly=True, suspects=0)
+
+
+def _unlimited(search: Search) -> Search:
+    return replace(search, ceiling=0, briefly=False) if search.briefly else search
 
 
 def is_hopeless(search: Search) -> bool:

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 import structlog
 from msgspec.structs import replace
 
-from sidecar.catalog import Catalog
+from sidecar.catalog import Catalog, Known
+from sidecar.clickhouse import codes
 from sidecar.clickhouse.client import Client
-from sidecar.clickhouse.describe import Definition
-from sidecar.clickhouse.inserts import Inserter
+from sidecar.clickhouse.describe import Caveat, Definition
+from sidecar.clickhouse.inserts import ANY_PARTITIONS, Inserter
+from sidecar.clickhouse.pipeline import deduplication_remedy
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.deadletters.worker import DeadLetterWorker
 from sidecar.deadletters.writer import DeadLetterWriter
@@ -18,7 +20,7 @@ from sidecar.delivery.servers import Server
 from sidecar.delivery.state import WorkerState
 from sidecar.limiter import MemoryLimiter
 from sidecar.metrics import Metrics
-from sidecar.model import Failure
+from sidecar.model import Failure, Kind
 from sidecar.plugin import InsertError
 from sidecar.plugin_host.plugins import Plugins
 from sidecar.queue import transitions
@@ -77,7 +79,10 @@ class LaneContext:
         self.letters = DeadLetterWorker(shared.dead_letters, lane)
         self.writer = DeadLetterWriter(self.letters, self.cursor)
         self.log = structlog.get_logger().bind(tenant=lane.key.tenant, table=str(lane.key.table))
-        self.warned_of_repeats = False
+        self.known = Known()
+        self.definition: Definition | None = None
+        """As `describe` last found it."""
+        self._warned: set[Caveat] = set()
         self.take_settings()
 
     @property
@@ -96,16 +101,42 @@ class LaneContext:
             return
         self.tenant: Tenant = tenants.by_name[key.tenant]
         self.table: TableSettings = tenants.table(key)
-        self.inserter = Inserter(self.tenant.client, key.table, self.table.settings)
+        trouble, settings = self.cursor.value.trouble, self.table.settings
+        if trouble and trouble.kind is Kind.VIEW and trouble.code == codes.TOO_MANY_PARTS:
+            settings = ANY_PARTITIONS | settings  # for a view that the login cannot see
+        self.inserter = Inserter(self.tenant.client, key.table, settings, self.definition)
 
     async def describe(self) -> Definition:
         """The table as it is now. Raises `Stuck` if ClickHouse will not say."""
-        known = await self.shared.catalog.look(self.lane.key)
+        self.known = known = await self.shared.catalog.look(self.lane.key, at_once=True)
         if known.failure:
             self.count_failure(known.failure, 0)
             raise Stuck(known.failure)
         assert known.definition
+        if known.definition is not self.definition:
+            self.definition = known.definition
+            self.take_settings()
+            self._warn(known.definition)
         return known.definition
+
+    async def is_misspelt(self, failure: Failure) -> bool:
+        """Whether the table has never existed, so that its rows were taken only as nobody could say so."""
+        if failure.code not in codes.MISSING or self.cursor.value.delivered_total:
+            return False
+        known = await self.shared.catalog.look(self.lane.key, at_once=True)
+        return not known.definition and self.table.dead_letters.enabled
+
+    def _warn(self, definition: Definition) -> None:
+        caveats = list(definition.caveats())
+        if definition.deduplicates is False:
+            message = (
+                "this table does not deduplicate, so a retry after a crash or a lost reply can repeat rows"
+            )
+            caveats.append(Caveat(message, deduplication_remedy(self.lane.key.table, definition.engine)))
+        for caveat in caveats:
+            if caveat not in self._warned:
+                self._warned.add(caveat)
+                self.log.warning(caveat.message, remedy=caveat.remedy)
 
     def checkpoint(self) -> None:
         if self.state.orders_changed or self.state.retiring:

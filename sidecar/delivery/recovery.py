@@ -8,19 +8,19 @@ from msgspec.structs import replace
 
 from sidecar import backoff
 from sidecar.clickhouse import codes
+from sidecar.delivery import late_check, schema_changes
 from sidecar.delivery.context import LaneContext, NoRoom, Stuck
 from sidecar.delivery.state import TABLE_FAULTS
-from sidecar.formats import Framed, get_format
+from sidecar.formats import get_format
 from sidecar.formats.compression import compress
 from sidecar.logs import Throttle
-from sidecar.model import DeadLetter, Failure, Kind
+from sidecar.model import Failure, Kind
 from sidecar.plugin import BackoffOpen, Park
 from sidecar.plugin_host.calls import PluginFailed
 from sidecar.queue import transitions
 from sidecar.queue.batch import Doubt
 from sidecar.queue.lane import Signal
 from sidecar.queue.records import Parking, Trouble
-from sidecar.schema import Options
 
 _MAY_ECHO_ROWS = (Kind.ROW, Kind.VIEW, Kind.STATEMENT)
 """Their messages can quote a row, so they are kept out of the log."""
@@ -53,6 +53,8 @@ class Recovery:
         context, cursor = self._context, self._cursor.value
         await self.check_server()
         if failure := await context.inserter.probe():
+            if await context.is_misspelt(failure) and context.lane.has_backlog:
+                return  # the sender makes dead letters of its rows
             if failure.code not in codes.MISSING or not await self._is_abandoned():
                 context.count_failure(failure, 0)
                 raise Stuck(failure)
@@ -99,7 +101,7 @@ class Recovery:
         trouble = Trouble(scope, failure.kind, failure.code, failure.message, since, attempts)
         if isinstance(stuck, NoRoom):
             trouble = replace(trouble, needs_room=True)
-        if failure.kind is Kind.VIEW and self._retry_repeats_rows():
+        if failure.kind is Kind.VIEW and context.definition and context.definition.retry_repeats_rows:
             trouble = replace(trouble, not_before=time.time() + backoff.costly_delay(settings, attempts))
         await self._cursor.save(transitions.backed_off, trouble)
         if not old:
@@ -113,10 +115,6 @@ class Recovery:
             code = cursor.trouble and cursor.trouble.code
             self._context.log.warning("parking this table's rows until it heals", code=code)
         await self._cursor.save(transitions.parking_changed, parking)
-
-    def _retry_repeats_rows(self) -> bool:
-        definition = self._context.shared.catalog.peek(self._context.lane.key).definition
-        return definition is not None and not definition.deduplicates
 
     async def _is_abandoned(self) -> bool:
         """Whether no row waits for the table, in the lane or parked."""
@@ -181,9 +179,17 @@ class Recovery:
             return
         if not letter or not (doubt := Doubt.decode(letter.doubt)):
             return
-        if (body := await self._body(letter)) is None:
+        await context.describe()
+        if schema_changes.may_concern(letter.shape, letter.received_at, context.known.versions):
+            return  # how it is to be read is decided when it returns
+        shape, data = letter.shape, letter.payload
+        if shape.check is None:
+            frames = compress(get_format(shape.format, dict(shape.settings)).join(shape.header, [data]))
+        elif (checked := await late_check.check(context, shape, data)).rejects:
             return
-        if failure := await context.inserter.insert(letter.shape, compress(body), doubt.token):
+        else:
+            frames = checked.data
+        if failure := await context.inserter.insert(shape, frames, doubt.token):
             context.count_failure(failure, letter.rows)
             if failure.kind in (Kind.SERVER, Kind.TABLE, Kind.VIEW):
                 raise Stuck(failure)
@@ -194,16 +200,6 @@ class Recovery:
             await context.letters.forget(letter)
         except PluginFailed:
             context.log.info("the parked batch stays a dead letter for now; its token prevents a repeat")
-
-    async def _body(self, letter: DeadLetter) -> bytes | None:
-        shape, data = letter.shape, letter.payload
-        if shape.check is not None:
-            known = await self._context.shared.catalog.look(self._context.lane.key)
-            checker = known.checker(Options.from_pairs(shape.check))
-            if not checker or (checked := checker.check(Framed(data, letter.rows))).rejects:
-                return None
-            data = checked.data
-        return get_format(shape.format, dict(shape.settings)).join(shape.header, [data])
 
 
 def _family(kind: Kind) -> Kind:

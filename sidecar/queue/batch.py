@@ -6,6 +6,7 @@ The same chunks must always give the same statements and tokens, in every releas
 import bisect
 import hashlib
 import itertools
+import math
 from array import array
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,6 +16,7 @@ import msgspec
 from sidecar import ranges
 from sidecar.formats import get_format
 from sidecar.formats.compression import compress
+from sidecar.model import Reason
 from sidecar.queue.chunk import Entry, Header, Stored
 from sidecar.queue.records import Intent
 from sidecar.ranges import Ranges
@@ -41,16 +43,22 @@ class Statement:
         self.epoch = epoch
         self.shape = header.shape
         self.rejected = header.rejected
+        self.alone = header.alone
+        self.renames = header.renames
         self.doubt = Doubt.decode(header.doubt)
         """Set if these rows were in doubt when they became a dead letter."""
         self.parts: list[Stored] = []
         self.rows = self.size = 0
+        self.oldest = math.inf
+        """When the first of its rows came in, which for a replayed one is long before its chunk."""
         self._digest = hashlib.sha256()
 
     def add(self, part: Stored) -> None:
+        header = part.chunk.header
         self.parts.append(part)
-        self.rows += part.chunk.header.rows
-        self.size += part.chunk.header.size
+        self.rows += header.rows
+        self.size += header.size
+        self.oldest = min(self.oldest, header.at, *(e.received_at for e in header.entries if header.replay))
         self._digest.update(b"%d " % part.number)
         self._digest.update(part.chunk.frame)
 
@@ -109,7 +117,9 @@ class Batch:
         self.oldest = min(self.oldest, header.at)
         if header.key:
             self.keys[header.key] = header.at
-        group = (part.first, part.number) if header.alone or header.rejected else header.shape
+        group = (
+            (part.first, part.number) if header.alone or header.rejected else (header.shape, header.renames)
+        )
         if group not in self._open:
             self._open[group] = Statement(self._epoch, header)
             self.statements.append(self._open[group])
@@ -175,6 +185,20 @@ class Pieces:
                 else:
                     name = f"{self.statement.epoch}-{part.first}-{part.number}-{index}"
                     yield Entry(name, size, rows, header.at, header.origin, cause)
+
+    def origins(self) -> Iterator[tuple[tuple[int, int], float, str]]:
+        """Runs of pieces, each with when it came in and, if it is replayed, why it was a dead letter."""
+        for number, part in enumerate(self.statement.parts):
+            header, (start, stop) = part.chunk.header, self._starts[number : number + 2]
+            if not header.replay:
+                yield (start, stop), header.at, ""
+                continue
+            # A letter can hold several pieces, so they are matched by their bytes.
+            offsets, end = self._offsets[number], 0
+            for entry in header.entries:
+                first, end = bisect.bisect_left(offsets, end), end + entry.size
+                reason = header.causes[entry.cause].reason if header.causes else Reason.BAD_ROW
+                yield (start + first, start + bisect.bisect_left(offsets, end)), entry.received_at, reason
 
     def awaited(self, which: Ranges) -> dict[int, Ranges]:
         """By the first sequence of each awaited chunk: which of its rows these pieces are."""

@@ -22,6 +22,8 @@ class Search(_Record, frozen=True):
     """The most rows to try at once; 0 for all."""
     ceiling: int = 0
     """A lasting bound on the window, from a batch that was too big."""
+    briefly: bool = False
+    """The ceiling is for the next attempt only."""
     suspects: int = 0
     """A bad row is among this many leading rows."""
     stride: int = 0

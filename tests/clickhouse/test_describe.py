@@ -3,7 +3,8 @@
 import pytest
 
 from sidecar.clickhouse.client import Client
-from sidecar.clickhouse.describe import deduplication_remedy, describe
+from sidecar.clickhouse.describe import describe
+from sidecar.clickhouse.pipeline import deduplication_remedy
 from sidecar.model import Table
 from sidecar.settings import ClickHouseSettings
 

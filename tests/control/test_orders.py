@@ -1,9 +1,8 @@
 import asyncio
 
 from sidecar.testing import eventually
-from sidecar.testing.proxy import writes_rows
 from tests.cli.support import numbered
-from tests.delivery.support import ParkAtOnce
+from tests.delivery.support import ParkAtOnce, hang_inserts
 
 
 async def held(sidecar):
@@ -32,20 +31,19 @@ async def test_a_pause_outlives_a_restart_while_intake_goes_on(start_sidecar, da
     await eventually(lambda: database.column("t"), [1, 2])
 
 
-async def test_a_pause_is_confirmed_only_after_the_insert_under_way(start_sidecar, database, proxy):
+async def test_a_pause_is_confirmed_only_after_the_insert_under_way(start_sidecar, database, monkeypatch):
     """Asked of a sidecar that does not work the lane, too."""
     await database.create("t")
-    worker = await start_sidecar(clickhouse={"url": proxy.url})
-    other = await start_sidecar(clickhouse={"url": proxy.url}, server={"role": "ingest"})
+    worker, other = await start_sidecar(), await start_sidecar(server={"role": "ingest"})
     await worker.ingest("t", numbered(1), wait=True)
-    proxy.hang()
+    inserts = hang_inserts(monkeypatch, freed := asyncio.Event(), bool)
     await worker.ingest("t", numbered(2))
-    await eventually(lambda: sum(map(writes_rows, proxy.requests)), 2)
+    await eventually(lambda: inserts)
     pausing = asyncio.create_task(other.ops("POST", "pause", table="t"))
     await eventually(lambda: worker.field("t", "state"), "paused")
     await worker.ingest("t", numbered(3))
     assert not pausing.done()
-    proxy.release()
+    freed.set()
     assert (await pausing).json["confirmed"]
     assert await database.column("t") == [1, 2]
 

@@ -96,6 +96,7 @@ async def test_a_table_that_is_gone_for_good(start_sidecar, database, parking):
     """Batch after batch can be set aside. Once they are purged, the lane is well and drained."""
     await database.create("t")
     sidecar = await start_sidecar(with_plugins={"park": ParkAtOnce} if parking else {}, batch={"max_rows": 1})
+    await sidecar.ingest("t", [{"n": 0}], wait=True)
     await database.break_table("t", "missing")
     for n in (1, 2):
         await store(sidecar, "t", lines([n]))

@@ -11,6 +11,7 @@ from tests.delivery.support import (
     NO_RETRY,
     ParkAtOnce,
     drained,
+    key_of,
     lane_of,
     lines,
     numbers_in,
@@ -31,6 +32,7 @@ async def test_a_broken_table(start_sidecar, database, fault, code):
     for table in ("t", "other"):
         await database.create(table)
     sidecar = await start_sidecar(batch={"max_rows": 10})
+    await sidecar.app.context.catalog.look(key_of(sidecar, "t"))  # or a missing table would be a misspelt one
     await database.break_table("t", fault)
     for start in range(0, 50, 10):
         await store(sidecar, "t", lines(range(start, start + 10)))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.inserts import Inserter
-from sidecar.control.check.deduplication import Deduplication
+from sidecar.control.check.deduplication import check_pipeline
 from sidecar.control.check.findings import Finding
 from sidecar.control.remedies import remedy
 from sidecar.model import ClickHouseError, Column, Failure, Kind, Shape, Table, UserError
@@ -123,7 +123,7 @@ class _Tables:
             inserter = Inserter(self._client, table, self._settings.table(self._tenant, table).settings)
             if not unsafe and (failure := await inserter.probe()):
                 raise ClickHouseError(failure)
-            findings = await Deduplication(self._client, table).check()
+            findings = await check_pipeline(self._client, table)
         except ClickHouseError as error:
             return [Finding("error", str(table), error.failure.message, self._remedy(error.failure, table))]
         return findings or [Finding("ok", str(table), "takes inserts, and a retry repeats no row")]

@@ -3,13 +3,13 @@
 import contextlib
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from sidecar.clickhouse.client import Client
-from sidecar.clickhouse.describe import deduplication_remedy, describe, window_setting
+from sidecar.clickhouse.describe import Caveat, describe, describe_columns
+from sidecar.clickhouse.pipeline import DISTRIBUTED, NULL, VIEW, Node, deduplication_remedy
 from sidecar.control.check.findings import Finding
 from sidecar.model import ClickHouseError, Column, Table
-from sidecar.sql import Token, TokenKind, quote_string, quote_table, tokenize
+from sidecar.sql import TokenKind, quote_string, quote_table, split_call, tokenize, unquote
 
 _UNSTEADY = re.compile(
     r"(?i)now(64|InBlock\w*)?|today|yesterday|current_?(date|timestamp)|UTC_?timestamp|rand\w*|generate(UUID|ULID|Snowflake)\w*"
@@ -18,111 +18,82 @@ _PARTITIONS_A_BATCH = 100
 """ClickHouse's default for max_partitions_per_insert_block. Each takes a place in the window."""
 
 
-class Deduplication:
-    def __init__(self, client: Client, start: Table) -> None:
-        self._client = client
-        self._start = start
-        self._seen: set[Table] = set()
-        self._findings: list[Finding] = []
+async def check_pipeline(client: Client, table: Table) -> list[Finding]:
+    """Empty only if every table on the way was seen and deduplicates."""
+    definition = await describe(client, table)
+    caveats = list(definition.caveats())
 
-    async def check(self) -> list[Finding]:
-        """Empty only if every table on the way was seen and deduplicates."""
-        await self._visit(self._start, "it")
-        return self._findings
+    async def visit(node: Node, called: str) -> None:
+        caveats.extend(await _caveats(client, node, called, definition.default_window))
+        for child in node.children:
+            if child.engine == VIEW:
+                await visit(child, f"the view {child.table}")
+            elif node.engine == VIEW:
+                await visit(child, f"{child.table}, which the view {node.table} fills,")
+            else:
+                await visit(child, f"{child.table}, behind {node.table},")
 
-    def _warn(self, message: str, remedy: str) -> None:
-        self._findings.append(Finding("warning", str(self._start), message, remedy))
+    await visit(definition.pipeline, "it")
+    return [Finding("warning", str(table), *caveat) for caveat in caveats]
 
-    async def _visit(self, table: Table, called: str) -> None:
-        if table in self._seen:
-            return None
-        self._seen.add(table)
-        where = f"database = {quote_string(table.database)} AND name = {quote_string(table.name)}"
-        found = await self._client.query(
-            "SELECT engine, engine_full, partition_key, create_table_query, uuid, "
-            f"dependencies_database, dependencies_table FROM system.tables WHERE {where}"
+
+async def _caveats(client: Client, node: Node, called: str, default_window: int) -> list[Caveat]:
+    found, table = [], node.table
+    if not node.engine:
+        message = (
+            f"{called} cannot be seen from here, so whether a retry repeats or a token loses rows is unknown"
         )
-        if not found:
-            advice = (
-                f"GRANT SHOW ON {quote_table(table)} to this user, or run the check on a server that has it"
+        found.append(
+            Caveat(
+                message,
+                f"GRANT SHOW ON {quote_table(table)} to this user, or if it is on other servers, REMOTE",
             )
-            return self._warn(
-                f"{called} cannot be seen from here, so whether it deduplicates is unknown", advice
+        )
+    elif node.engine == NULL and not node.children:
+        message = f"{called} stores nothing, and has no view that this login can see"
+        found.append(
+            Caveat(message, "if it has views, GRANT SHOW TABLES on them and their targets to this user")
+        )
+    elif node.engine == DISTRIBUTED:
+        cluster, _, _, *key = split_call(node.engine_full)[1]
+        cause = unsteady(key[0], await _columns(client, table)) if key else ""
+        if cause and await _count_shards(client, unquote(cluster)) != 1:
+            message = f"{called} is sharded by {cause}, so a retry can repeat or lose rows on other shards"
+            found.append(
+                Caveat(message, "shard by a hash of columns that the writer sends, such as cityHash64(id)")
             )
-        (facts,) = found
-        if facts["engine"] == "MaterializedView":
-            target = view_target(table, facts["create_table_query"], facts["uuid"])
-            await self._visit(target, f"{target}, which the view {table} fills,")
-        elif facts["engine"] == "Distributed":
-            await self._distributed(table, called, facts["engine_full"])
-        elif facts["engine"] != "Null":
-            await self._stored(table, called, facts)
-        for view in map(Table, facts["dependencies_database"], facts["dependencies_table"]):
-            await self._visit(view, f"the view {view}")
-        return None
-
-    async def _distributed(self, table: Table, called: str, engine: str) -> None:
-        cluster, database, name, *more = arguments(engine)
-        cause = unsteady(more[0], (await describe(self._client, table)).columns) if more else ""
-        if cause and await self._shards(cluster[0].value()) != 1:
-            self._warn(
-                f"{called} is sharded by {cause}, so a retry can repeat or lose rows on other shards",
-                "shard by a hash of columns that the writer sends, such as cityHash64(id)",
-            )
-        local = Table(database[0].value() or table.database, name[0].value())
-        await self._visit(local, f"{local}, behind {table},")
-
-    async def _shards(self, cluster: str) -> int:
-        """0 if that is not known."""
-        with contextlib.suppress(ClickHouseError):
-            sql = f"SELECT DISTINCT shard_num FROM system.clusters WHERE cluster = {quote_string(cluster)}"
-            return len(await self._client.query(sql))
-        return 0
-
-    async def _stored(self, table: Table, called: str, facts: dict[str, Any]) -> None:
-        definition, engine, key = await describe(self._client, table), facts["engine"], facts["partition_key"]
-        window = re.search(rf"\b{window_setting(engine)} = '?(\d+)", facts["engine_full"])
-        if not definition.deduplicates:
-            self._warn(
-                f"{called} does not deduplicate, so a retry can repeat rows",
-                deduplication_remedy(table, engine),
-            )
-        elif key and window and int(window[1]) < _PARTITIONS_A_BATCH:
-            message = f"{called} remembers {window[1]} blocks, too few for a batch of many partitions"
-            self._warn(message, deduplication_remedy(table, engine))
-        if cause := unsteady(list(tokenize(key.encode())), definition.columns):
-            self._warn(
-                f"{called} is partitioned by {cause}, so a retry can repeat rows in another partition",
-                "partition by a column that the writer always sends",
-            )
-
-
-def arguments(engine: str) -> list[list[Token]]:
-    """The tokens of each argument of `Engine(…)`."""
-    found: list[list[Token]] = [[]]
-    depth = 0
-    for token in list(tokenize(engine.encode()))[2:]:
-        depth += (token.text in (b"(", b"[")) - (token.text in (b")", b"]"))
-        if depth < 0:
-            break
-        if token.text == b"," and not depth:
-            found.append([])
-        else:
-            found[-1].append(token)
+    elif node.stores_rows:
+        remedy = deduplication_remedy(table, node.engine)
+        if not node.deduplicates(default_window):
+            found.append(Caveat(f"{called} does not deduplicate, so a retry can repeat rows", remedy))
+        elif node.partition_key and node.window and node.window < _PARTITIONS_A_BATCH:
+            message = f"{called} remembers {node.window} blocks, too few for a batch of many partitions"
+            found.append(Caveat(message, remedy))
+        if node.partition_key and (cause := unsteady(node.partition_key, await _columns(client, table))):
+            message = f"{called} is partitioned by {cause}, so a retry can repeat rows in another partition"
+            found.append(Caveat(message, "partition by a column that the writer always sends"))
     return found
 
 
-def view_target(view: Table, statement: str, uuid: str) -> Table:
-    """From the statement as ClickHouse prints it: `CREATE MATERIALIZED VIEW db.view [TO db.table] …`."""
-    words = list(tokenize(statement.encode()))[6:10]
-    if words[0].text == b"TO" and words[2].text == b".":
-        return Table(words[1].value(), words[3].value())
-    return Table(view.database, f".inner_id.{uuid}" if uuid.strip("0-") else f".inner.{view.name}")
+async def _columns(client: Client, table: Table) -> Sequence[Column]:
+    """Empty for a table that only other servers have."""
+    with contextlib.suppress(ClickHouseError):
+        return await describe_columns(client, table)
+    return ()
 
 
-def unsteady(expression: Sequence[Token], columns: Sequence[Column]) -> str:
+async def _count_shards(client: Client, cluster: str) -> int:
+    """0 if that is not known."""
+    with contextlib.suppress(ClickHouseError):
+        sql = f"SELECT DISTINCT shard_num FROM system.clusters WHERE cluster = {quote_string(cluster)}"
+        return len(await client.query(sql))
+    return 0
+
+
+def unsteady(expression: str, columns: Sequence[Column]) -> str:
     """What makes it differ from one try to the next, directly or through columns' defaults; or nothing."""
-    for token, following in zip(expression, [*expression[1:], None], strict=False):
+    tokens = list(tokenize(expression.encode()))
+    for token, following in zip(tokens, [*tokens[1:], None], strict=False):
         if token.kind not in (TokenKind.WORD, TokenKind.NAME):
             continue
         if following and following.text == b"(":
@@ -130,6 +101,6 @@ def unsteady(expression: Sequence[Token], columns: Sequence[Column]) -> str:
                 return f"{token.value()}()"
         elif column := next((c for c in columns if c.name == token.value()), None):
             others = [other for other in columns if other is not column]
-            if cause := unsteady(list(tokenize(column.default_expression.encode())), others):
+            if cause := unsteady(column.default_expression, others):
                 return f"{column.name} ({column.default_kind} from {cause})"
     return ""

@@ -1,0 +1,156 @@
+"""The tables that an insert reaches, through materialized views and Distributed tables."""
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct
+
+from sidecar.clickhouse.client import Client
+from sidecar.model import ClickHouseError, Kind, Table
+from sidecar.sql import quote_string, quote_table, split_call, tokenize, unquote
+
+VIEW, DISTRIBUTED, NULL = "MaterializedView", "Distributed", "Null"
+
+_FACTS = (
+    "timezone() AS zone, engine, engine_full, partition_key, create_table_query, as_select, uuid, "
+    "dependencies_database, dependencies_table"
+)
+
+
+class Node(Struct, frozen=True):
+    """A table or view, with all that it passes rows on to. One that is reached twice is there twice."""
+
+    table: Table
+    engine: str = ""
+    """Empty if the login cannot see it."""
+    engine_full: str = ""
+    partition_key: str = ""
+    ddl: str = ""
+    select: str = ""
+    """A view's query."""
+    children: tuple["Node", ...] = ()
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    @property
+    def stores_rows(self) -> bool:
+        return self.engine not in (VIEW, DISTRIBUTED, NULL)
+
+    @property
+    def views(self) -> list["Node"]:
+        return [child for child in self.children if child.engine == VIEW]
+
+    @property
+    def has_views(self) -> bool:
+        return any(node.engine == VIEW for node in self.walk())
+
+    @property
+    def is_all_or_nothing(self) -> bool:
+        """Whether no table can have the rows yet when a view refuses them."""
+        if self.engine in (VIEW, NULL) and len(self.children) == 1:
+            return self.children[0].is_all_or_nothing
+        return bool(self.engine) and not self.has_views
+
+    @property
+    def window(self) -> int | None:
+        """How many inserts it remembers, if its own settings say."""
+        own = re.search(rf"\b{window_setting(self.engine)} = '?(\d+)", self.engine_full)
+        return int(own[1]) if own else None
+
+    def deduplicates(self, default_window: int) -> bool | None:
+        """Whether it honours a token; None where that is up to other tables, as with Distributed."""
+        if not self.engine.endswith("MergeTree"):
+            return False if self.engine in ("Memory", "Log", "TinyLog", "StripeLog", "Buffer") else None
+        return bool(_is_replicated(self.engine) or default_window) if self.window is None else self.window > 0
+
+    def reached_twice(self) -> Table | None:
+        """A table behind a Distributed one at which one insert can arrive more than once.
+
+        Each arrival carries the same token, so the table would drop all but the first.
+        """
+        arrivals = Counter(self._arrivals(1))
+        return next((table for table, count in arrivals.items() if count > 1), None)
+
+    def _arrivals(self, senders: int) -> Iterator[Table]:
+        for child in self.children:
+            sharded = self.engine == DISTRIBUTED and child.engine != VIEW
+            if sharded:
+                yield from [child.table] * senders
+            yield from child._arrivals(2 if sharded else senders)  # each shard passes rows on by itself
+
+
+UNSEEN = Node(Table("", ""))
+
+
+async def table_facts(client: Client, table: Table, cluster: str = "") -> dict[str, Any] | None:
+    """Its line of `system.tables`, here or on some server of `cluster`. None if there is none to see."""
+    source = f"cluster({quote_string(cluster)}, system.tables)" if cluster else "system.tables"
+    where = f"database = {quote_string(table.database)} AND name = {quote_string(table.name)}"
+    return next(iter(await client.query(f"SELECT {_FACTS} FROM {source} WHERE {where} LIMIT 1")), None)
+
+
+async def trace(
+    client: Client, table: Table, facts: dict[str, Any], cluster: str = "", path: tuple[Table, ...] = ()
+) -> Node:
+    """`facts` are the table's own. `cluster` is where to look for tables that this server lacks."""
+    engine, ddl = facts["engine"], facts["create_table_query"]
+    following = list(map(Table, facts["dependencies_database"], facts["dependencies_table"]))
+    if engine == VIEW:
+        following.insert(0, _view_target(table, ddl, facts["uuid"]))
+    elif engine == DISTRIBUTED:
+        cluster, database, name = map(unquote, split_call(facts["engine_full"])[1][:3])
+        following.insert(0, Table(database or table.database, name))
+    children = []
+    for other in following:
+        found = None if other in (*path, table) else await _find(client, other, cluster)
+        children.append(await trace(client, other, found, cluster, (*path, table)) if found else Node(other))
+    return Node(
+        table, engine, facts["engine_full"], facts["partition_key"], ddl, facts["as_select"], (*children,)
+    )
+
+
+async def _find(client: Client, table: Table, cluster: str) -> dict[str, Any] | None:
+    if (found := await table_facts(client, table)) or not cluster:
+        return found
+    try:
+        return await table_facts(client, table, cluster)
+    except ClickHouseError as error:
+        if error.failure.kind is Kind.SERVER:  # it may well be seen later, so nothing is decided now
+            raise
+    return None  # as for want of the REMOTE grant
+
+
+def _view_target(view: Table, statement: str, uuid: str) -> Table:
+    """From the statement as ClickHouse prints it: `CREATE MATERIALIZED VIEW db.view [TO db.table] …`."""
+    words = list(tokenize(statement.encode()))[6:10]
+    if words[0].text == b"TO" and words[2].text == b".":
+        return Table(words[1].value(), words[3].value())
+    return Table(view.database, f".inner_id.{uuid}" if uuid.strip("0-") else f".inner.{view.name}")
+
+
+async def default_window(client: Client) -> int:
+    """What the server's configuration gives plain MergeTree tables. Without the grant to ask, it is 0."""
+    with contextlib.suppress(ClickHouseError):
+        sql = f"SELECT value FROM system.merge_tree_settings WHERE name = '{window_setting('MergeTree')}'"
+        return sum(int(row["value"]) for row in await client.query(sql))
+    return 0
+
+
+def window_setting(engine: str) -> str:
+    return f"{'' if _is_replicated(engine) else 'non_'}replicated_deduplication_window"
+
+
+def deduplication_remedy(table: Table, engine: str) -> str:
+    if not engine.endswith("MergeTree"):
+        return f"the {engine} engine cannot deduplicate: insert into a MergeTree table instead"
+    return f"ALTER TABLE {quote_table(table)} MODIFY SETTING {window_setting(engine)} = 1000"
+
+
+def _is_replicated(engine: str) -> bool:
+    return engine.startswith(("Replicated", "Shared"))

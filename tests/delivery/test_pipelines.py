@@ -1,0 +1,315 @@
+"""Merged rows reach views, shards and JSON columns as they would have directly, or the table is named."""
+
+import json
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+from structlog.testing import capture_logs
+
+from sidecar.clickhouse import describe
+from sidecar.control.check import check
+from sidecar.testing import eventually
+from sidecar.testing.proxy import Proxy
+from tests.api.protocol.support import fate, send
+from tests.delivery.support import (
+    ParkAtOnce,
+    drained,
+    lines,
+    numbers_in,
+    order,
+    reasons_of,
+    store,
+    stuck,
+    without,
+)
+from tests.servers import Login, own_engine, running, users
+
+WINDOW = "SETTINGS non_replicated_deduplication_window = 1000"
+
+
+async def merged(sidecar, bodies, statement="INSERT INTO t FORMAT JSONEachRow"):
+    """Sends each body as a request of its own, and has them all delivered as one batch."""
+    await order(sidecar, "pause", table="t")
+    for body in bodies:
+        assert fate(await send(sidecar, statement, body.encode())) == "buffered"
+    await order(sidecar, "resume", table="t")
+
+
+async def warnings_of(sidecar):
+    report = await check(sidecar.app.context.tenants.settings, "default", ["t"])
+    return [f.message for f in report.findings if f.severity == "warning" and f.subject.endswith(".t")]
+
+
+FAN_IN = {
+    "two views": [
+        "CREATE TABLE t (n UInt64) ENGINE = Null",
+        "CREATE MATERIALIZED VIEW a TO out AS SELECT n FROM t WHERE n % 2",
+        "CREATE MATERIALIZED VIEW b TO out AS SELECT n FROM t WHERE NOT n % 2",
+    ],
+    "two Distributed tables": [
+        "CREATE TABLE t (n UInt64) ENGINE = Null",
+        "CREATE TABLE other AS out",
+        "CREATE MATERIALIZED VIEW a TO out AS SELECT n FROM t WHERE n % 2",
+        "CREATE MATERIALIZED VIEW b TO other AS SELECT n FROM t WHERE NOT n % 2",
+    ],
+    "Distributed, view, Distributed": [
+        "CREATE TABLE middle (n UInt64) ENGINE = Null",
+        "CREATE TABLE t (n UInt64) ENGINE = Distributed(both, currentDatabase(), middle, n)",
+        "CREATE MATERIALIZED VIEW a TO out AS SELECT n FROM middle",
+    ],
+}
+
+
+@pytest.mark.parametrize("statements", FAN_IN.values(), ids=FAN_IN)
+async def test_an_insert_that_reaches_a_shard_twice(start_sidecar, shards, statements):
+    """No row is lost, not even of equal batches, and both `check` and the log say what that costs."""
+    await shards.query(f"CREATE TABLE kept (n UInt64) ENGINE = MergeTree ORDER BY n {WINDOW}")
+    await shards.query("CREATE TABLE out (n UInt64) ENGINE = Distributed(remote, currentDatabase(), kept)")
+    for statement in statements:
+        await shards.query(statement)
+    sidecar = await start_sidecar(clickhouse={"url": shards.local.url, "database": shards.local.name})
+    with capture_logs() as logs:
+        for _ in range(2):
+            await sidecar.ingest("t", lines(range(4)), wait=True)
+    assert await shards.remote.column("kept") == [0, 0, 1, 1, 2, 2, 3, 3]
+    (warning,) = await warnings_of(sidecar)
+    assert "kept twice" in warning and [line["event"] for line in logs].count(warning) == 1
+
+
+@pytest.mark.parametrize("is_seen", [True, False])
+async def test_a_shard_that_is_reached_once(start_sidecar, shards, is_seen):
+    """It keeps its token, so a lost reply repeats nothing. A table that only the shard has is found there."""
+    for server in (shards.local, shards.remote) if is_seen else (shards.remote,):
+        await server.create("kept")
+    await shards.local.query(
+        "CREATE TABLE t (n UInt64) ENGINE = Distributed(remote, currentDatabase(), kept)"
+    )
+    async with running(Proxy(shards.local.url)) as proxy:
+        sidecar = await start_sidecar(clickhouse={"url": proxy.url, "database": shards.local.name})
+        proxy.lose_replies()
+        await sidecar.ingest("t", lines(range(4)), wait=True)
+        assert (proxy.lost, await shards.remote.column("kept")) == (1, [0, 1, 2, 3])
+        assert await warnings_of(sidecar) == []
+        await sidecar.stop()
+
+
+VALUES = ["2026-03-04T10:00:00Z", "12", "May", [1.5], [9007199254740993]]
+
+
+@pytest.mark.parametrize(
+    ("columns", "value", "is_old", "is_slow"),
+    [
+        ("j JSON", "j.v", False, False),
+        ("j JSON", "j.v", True, True),
+        ("j JSON(v Dynamic)", "j.v", False, True),
+        ("j String, p JSON MATERIALIZED j", "p.v", False, False),
+        ("j String, p JSON MATERIALIZED j", "p.v", True, True),
+        ("j String, p Dynamic MATERIALIZED JSONExtract(j, 'v', 'Dynamic')", "p", False, True),
+    ],
+)
+async def test_neighbours_change_no_value(
+    start_sidecar, database, monkeypatch, columns, value, is_old, is_slow
+):
+    """Also on a server that lacks the setting for it. Only a table for which that is slow is named."""
+    if is_old:
+        monkeypatch.setattr(describe, "JSON_SUBCOLUMNS", "no_such_setting")
+    await database.create("t", f"n UInt8, {columns}")
+    sidecar = await start_sidecar()
+    await merged(sidecar, [json.dumps({"n": n, "j": {"v": v}}) for n, v in enumerate(VALUES)])
+    await drained(sidecar, "t")
+    stored = await database.query(f"SELECT toString({value}) AS v FROM t WHERE n > 0 ORDER BY n")
+    assert [row["v"] for row in stored] == ["12", "May", "[1.5]", "[9007199254740993]"]
+    assert bool(await warnings_of(sidecar)) == is_slow
+    assert await database.parts_written("t") == (len(VALUES) if is_slow and "MATERIALIZED" in columns else 1)
+
+
+async def test_a_dynamic_column_in_csv(start_sidecar, database):
+    """The text NULL does not become an array because its neighbour is one."""
+    await database.create("t", "n UInt8, d Dynamic")
+    sidecar = await start_sidecar()
+    await merged(sidecar, ["1,\"['2026-01-01']\"\n", '2,"NULL"\n'], "INSERT INTO t FORMAT CSV")
+    await drained(sidecar, "t")
+    assert await database.column("t", "toString(d)") == ["NULL", "['2026-01-01']"]
+
+
+@pytest.mark.parametrize(
+    "grants", [[], ["GRANT CREATE TEMPORARY TABLE ON *.*"]], ids=["insert", "documented"]
+)
+async def test_the_least_grants(start_sidecar, tmp_path, grants):
+    """Rows land, a row that fails with a code we do not list is a letter, and a retry repeats nothing.
+
+    The login's profile would turn deduplication off, and send a header for each step of an insert.
+    """
+    profile = {"deduplicate_insert": "disable", "send_progress_in_http_headers": 1}
+    login = Login("pw", ["GRANT INSERT ON d.*", *grants], profile | {"http_headers_progress_interval_ms": 0})
+    async with own_engine(tmp_path, "d", users=users(app=login)) as (engine, database):
+        await database.create("plain", deduplicates=False)
+        await database.create("t", "n UInt64, it Nested(sku String, qty UInt8)")
+        async with running(Proxy(engine.url)) as proxy:
+            sidecar = await start_sidecar(
+                clickhouse={"url": proxy.url, "database": "d", "user": "app", "password": "pw"}
+            )
+            await sidecar.ingest("plain", [{"n": 1}], wait=True)
+            proxy.lose_replies()
+            await sidecar.ingest("t", [{"n": 0}], wait=True)
+            await store(sidecar, "t", b'{"n":1,"it.sku":["x"]}\n{"n":2}\n{"n":3}\n')
+            await drained(sidecar, "t")
+            assert (await database.column("plain"), await database.column("t")) == ([1], [0, 2, 3])
+            assert [(x["code"], numbers_in([x])) for x in await sidecar.dead_letters()] == [(190, [1])]
+            assert {sent.params["send_progress_in_http_headers"] for sent in proxy.requests} == {"0"}
+            await sidecar.stop()
+
+
+async def test_an_unknown_code_from_a_row_that_is_alone(start_sidecar, database):
+    """The dry run shows that the row is at fault, so no other row is needed."""
+    await database.create("t", "n UInt64, it Nested(sku String, qty UInt8)")
+    sidecar = await start_sidecar()
+    await store(sidecar, "t", b'{"n":1,"it.sku":["x"]}\n')
+    await drained(sidecar, "t")
+    assert reasons_of(await sidecar.dead_letters(code=190)) == {"bad_row": 1}
+
+
+@pytest.fixture
+async def null_into_views(database):
+    async def create(*expressions):
+        await database.query("CREATE TABLE t (n UInt64, ok UInt8 DEFAULT 1) ENGINE = Null")
+        for number, expression in enumerate(expressions):
+            await database.create(f"out{number}", "n UInt64, x Int64")
+            await database.query(
+                f"CREATE MATERIALIZED VIEW v{number} TO out{number} AS SELECT n, {expression} AS x FROM t"
+            )
+
+    return create
+
+
+REFUSING = ["toInt64(if(ok, '1', 'no'))", "throwIf(NOT t.ok)"]
+"""The first fails with a code that is known to blame a row, and the second with one that is not."""
+
+
+@pytest.mark.parametrize("expression", REFUSING)
+async def test_a_view_of_a_null_table_refuses_a_row(start_sidecar, database, null_into_views, expression):
+    """That row is a letter, and the others land."""
+    await null_into_views(expression)
+    sidecar = await start_sidecar()
+    await store(sidecar, "t", lines(range(40), refused={0, 17}))
+    await drained(sidecar, "t")
+    assert await database.column("out0") == without(range(40), {0, 17})
+    assert numbers_in(await sidecar.dead_letters(reason="bad_row")) == [0, 17]
+
+
+@pytest.mark.parametrize("expression", REFUSING)
+async def test_one_of_several_views_refuses_a_row(start_sidecar, database, null_into_views, expression):
+    """No target gets a row twice. One that ran before the failure has the bad row too, as directly."""
+    await null_into_views("1", expression, "2")
+    sidecar = await start_sidecar()
+    await store(sidecar, "t", lines(range(40), refused={0, 17}))
+    await drained(sidecar, "t")
+    good = without(range(40), {0, 17})
+    assert await database.column("out1") == good
+    assert all([await database.column(table) in (good, list(range(40))) for table in ("out0", "out2")])
+    assert numbers_in(await sidecar.dead_letters(reason="bad_row")) == [0, 17]
+
+
+@pytest.mark.parametrize("others", [(), ("1",)], ids=["one view", "two views"])
+async def test_a_view_that_refuses_every_row(start_sidecar, database, null_into_views, others):
+    """With a code that we do not know, that is the view's fault: the rows wait until it is mended."""
+    await null_into_views("throwIf(n >= 0)", *others)
+    sidecar = await start_sidecar()
+    await store(sidecar, "t", lines(range(3)))
+    await stuck(sidecar, "t", kind="view", code=395, attempts=2)
+    await database.query("ALTER TABLE v0 MODIFY QUERY SELECT n, 1 AS x FROM t")
+    await drained(sidecar, "t")
+    assert (await database.column("out0"), await sidecar.dead_letters()) == ([0, 1, 2], [])
+
+
+@pytest.mark.parametrize(("body", "format"), [(lines([2]), "JSONEachRow"), (b"2,1\n", "CSV")])
+async def test_a_row_alone_waits_for_another(start_sidecar, database, null_into_views, body, format):
+    """Only a row that the table takes, of whichever shape, shows that the first is bad."""
+    await null_into_views("throwIf(NOT ok)")
+    sidecar = await start_sidecar()
+    await store(sidecar, "t", lines([1], refused={1}))
+    await stuck(sidecar, "t", code=395, attempts=2)
+    assert await sidecar.dead_letters() == []
+    await store(sidecar, "t", body, format)
+    await drained(sidecar, "t")
+    assert (await database.column("out0"), numbers_in(await sidecar.dead_letters())) == ([2], [1])
+
+
+async def test_a_target_that_is_partitioned_more_finely(start_sidecar, database):
+    """120 requests of one row land as they would directly, and only once in a source without a window."""
+    await database.create("t", deduplicates=False)
+    await database.create("fine", clauses="PARTITION BY n ORDER BY n")
+    await database.query("CREATE MATERIALIZED VIEW v TO fine AS SELECT n FROM t")
+    sidecar = await start_sidecar()
+    await store(sidecar, "t", lines(range(120)))
+    await drained(sidecar, "t")
+    assert await database.column("t") == await database.column("fine") == list(range(120))
+
+
+@pytest.fixture
+async def balancer(database):
+    """Passes requests on to ClickHouse, unless its `answer` gives a reply for one."""
+    async with running(Proxy(database.url)) as proxy:
+
+        async def handle(request):
+            if (reply := server.answer(request)) is None:
+                return await proxy._forward(request)
+            await request.read()
+            return reply
+
+        server = RawTestServer(handle)
+        server.answer = lambda request: None
+        await server.start_server(auto_decompress=False, max_line_size=1 << 20)
+        yield server
+        await server.close()
+
+
+async def test_a_wide_statement_behind_a_limit_on_urls(start_sidecar, database, balancer):
+    """It travels in the body, and so does the dry run that finds its bad row."""
+    names = [f"a_rather_long_name_for_column_{n}" for n in range(300)]
+    await database.create("t", ", ".join(f"{name} UInt8" for name in names))
+    balancer.answer = lambda request: web.Response(status=414) if len(request.raw_path) > 8192 else None
+    sidecar = await start_sidecar(clickhouse={"url": str(balancer.make_url(""))})
+    rows = "".join(",".join([cell] * 300) + "\n" for cell in "1x3")
+    statement = f"INSERT INTO t ({', '.join(names)}) FORMAT CSV\n{rows}"
+    assert fate(await send(sidecar, "", statement.encode())) == "buffered"
+    await eventually(lambda: database.column("t", names[-1]), [1, 3])
+    await drained(sidecar, "t")
+    assert (await database.parts_written("t"), len(await sidecar.dead_letters())) == (1, 1)
+
+
+@pytest.mark.parametrize("only_inserts", [True, False])
+@pytest.mark.parametrize(("status", "text"), [(200, ""), (200, "<html>Hello</html>"), (404, "no"), (500, "")])
+async def test_a_reply_that_is_not_clickhouses(start_sidecar, database, balancer, status, text, only_inserts):
+    """It is neither a delivery nor the table's fault, so nothing is lost or parked."""
+    await database.create("t")
+    sidecar = await start_sidecar(
+        clickhouse={"url": str(balancer.make_url(""))}, with_plugins={"p": ParkAtOnce}
+    )
+    await sidecar.ingest("t", [{"n": 0}], wait=True)
+    balancer.answer = lambda request: (
+        web.Response(status=status, text=text) if "query" in request.query or not only_inserts else None
+    )
+    await store(sidecar, "t", lines([1]))
+    trouble = await stuck(sidecar, "t", kind="server", attempts=3)
+    assert "did not answer as ClickHouse does" in trouble.message
+    assert (await sidecar.field("t", "backlog_rows"), await sidecar.dead_letters()) == (1, [])
+    balancer.answer = lambda request: None
+    await drained(sidecar, "t")
+    assert await database.column("t") == [0, 1]
+
+
+async def test_a_misspelt_table_that_took_rows_in_an_outage(start_sidecar, database, proxy):
+    """Once ClickHouse says that there is no such table, they are letters, and the lane is well."""
+    sidecar = await start_sidecar(clickhouse={"url": proxy.url})
+    await proxy.stop()
+    await sidecar.ingest("tpyo", [{"n": 1}])
+    await stuck(sidecar, "tpyo", kind="server")
+    await proxy.start()
+    await drained(sidecar, "tpyo")
+    assert [(x["reason"], x["code"]) for x in await sidecar.dead_letters()] == [("bad_statement", 60)]
+    assert (await sidecar.field("tpyo", "state"), (await sidecar.post("tpyo", [{"n": 2}])).status) == (
+        "ok",
+        404,
+    )
