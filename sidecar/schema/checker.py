@@ -45,6 +45,7 @@ _TURNED_OFF = (
     "input_format_json_ignore_unnecessary_fields",  # It has a repeated key reported as unknown.
     "input_format_json_read_bools_as_numbers",
     "input_format_json_read_bools_as_strings",
+    "input_format_json_read_numbers_as_strings",
     "input_format_try_infer_dates",
     "input_format_try_infer_datetimes",
 )
