@@ -19,7 +19,7 @@ server_name: {name}
 listen: {client}
 authorization {{ token: "t{token}" }}
 jetstream {{ store_dir: {name}, sync_interval: always }}
-cluster {{ name: test, listen: {route}, routes: {routes} }}
+cluster {{ name: test, listen: {route}, {routing} }}
 """
 
 
@@ -37,14 +37,20 @@ class Cluster:
 
     async def start(self):
         """Starts each node that is not running, and returns once all three are in step."""
-        routes = json.dumps([f"nats://{route.address}" for _, route in self._ports.values()])
-        for name, (client, route) in self._ports.items():
-            if name not in self._nodes:
-                config = self._directory / f"{name}.conf"
-                facts = {"client": client.address, "route": route.address, "routes": routes}
-                config.write_text(_CONFIG.format(name=name, token=self._token, **facts))
-                self._nodes[name] = Process([self._binary, "--config", config], config.with_suffix(".log"))
+        for name in self._ports.keys() - self._nodes.keys():
+            self.spawn(name)
         await eventually(self._is_whole)
+
+    def spawn(self, name):
+        client, route = self._ports[name]
+        config = self._directory / f"{name}.conf"
+        facts = {"client": client.address, "route": route.address, "routing": self._routing(name)}
+        config.write_text(_CONFIG.format(name=name, token=self._token, **facts))
+        self._nodes[name] = Process([self._binary, "--config", config], config.with_suffix(".log"))
+
+    def _routing(self, name):
+        """The lines of this node's config that say how it reaches the others."""
+        return "routes: " + json.dumps([f"nats://{route.address}" for _, route in self._ports.values()])
 
     async def stop(self):
         await asyncio.gather(*map(self.kill, list(self._nodes)))
