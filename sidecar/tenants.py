@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import hmac
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +26,26 @@ class Tenant:
         return self.settings.clickhouse.name or min(self.settings.clickhouse.urls)
 
 
+class RowPlugins(Mapping[LaneKey, tuple[str, ...]]):
+    """The plugins of any table that has some. Iteration gives the names and patterns of the settings."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._written = settings.row_plugins()
+
+    def __getitem__(self, key: LaneKey) -> tuple[str, ...]:
+        known = self._written and key.tenant in self._settings.tenants
+        if known and (names := self._settings.table(key.tenant, key.table).plugins):
+            return names
+        raise KeyError(key)
+
+    def __iter__(self) -> Iterator[LaneKey]:
+        return iter(self._written)
+
+    def __len__(self) -> int:
+        return len(self._written)
+
+
 class Tenants:
     def __init__(self, settings: Settings) -> None:
         self.by_name: dict[str, Tenant] = {}
@@ -41,7 +62,7 @@ class Tenants:
             if (login := logins[name]) not in clients:
                 clients[login] = old.get(login) or Client(tenant.clickhouse)
         self.settings, self._clients = settings, clients
-        self.row_plugins = settings.row_plugins()
+        self.row_plugins = RowPlugins(settings)
         self.by_name = {name: Tenant(name, t, clients[logins[name]]) for name, t in settings.tenants.items()}
         self._keys = [(_digest(key.value), t) for t in self.by_name.values() for key in t.settings.keys]
         for login in old.keys() - clients.keys():

@@ -26,6 +26,7 @@ from sidecar.plugin.hooks import hookimpl
 from sidecar.plugin.host import ClickHouse, Host, Store
 from sidecar.plugin.verdicts import Allow, Defer, Keep, Park, Refuse, ResizeVerdict, RowsRefused
 from sidecar.schema.names import fold_name
+from sidecar.settings.patterns import best_match
 from sidecar.sql import quote_name, quote_string, quote_table
 from sidecar.units import Duration, Secret, Size
 
@@ -60,6 +61,7 @@ __all__ = [
     "Store",
     "Table",
     "UserError",
+    "best_match",
     "codes",
     "fold_name",
     "hookimpl",

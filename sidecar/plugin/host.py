@@ -55,7 +55,10 @@ class Host(Protocol):
 
     @property
     def tables(self) -> Sequence[Table]:
-        """Those whose rows reach the plugin's `before_store`. It is set up again when they change."""
+        """Those whose rows reach the plugin's `before_store`. A name may be a pattern: see `best_match`.
+
+        The plugin is set up again when they change.
+        """
 
     @property
     def log(self) -> FilteringBoundLogger: ...

@@ -1,5 +1,7 @@
 """Layers the file, the environment and the flags, and fills in what tenants and tables inherit."""
 
+import functools
+import itertools
 import os
 import tomllib
 from collections.abc import Mapping
@@ -10,7 +12,7 @@ from typing import Any
 from msgspec import structs
 
 from sidecar.model import Table, UserError
-from sidecar.settings import types
+from sidecar.settings import patterns, types
 from sidecar.settings.convert import FromEnvironment, SettingsError, convert, read_file, unknown_key
 from sidecar.settings.types import DEFAULT_TENANT, Settings, TableSettings, TenantSettings
 
@@ -141,7 +143,7 @@ def _tenant(top: Raw, own: Any, path: str, files: set[Path]) -> TenantSettings:
         },
         "settings": tenant.clickhouse.settings,
     }
-    tables = {}
+    written: dict[str, tuple[Raw, str]] = {}
     for name, section in raw_tables.items():
         where = f'{path}.tables."{name}"'.lstrip(".")
         table = _table(name, tenant, where)
@@ -152,10 +154,29 @@ def _tenant(top: Raw, own: Any, path: str, files: set[Path]) -> TenantSettings:
                 raise SettingsError(
                     f'unknown setting {where}.{key}; use one of {known}, or write [tables."{name}.{key}"]'
                 )
-        tables[str(table)] = convert(merge(inherited, section), TableSettings, where)
+        written[str(table)] = (section, where)
+    tables = _layered(written, inherited)
     for pattern in tenant.allow_tables or ():
         _table(pattern, tenant, f"{path}.allow_tables")
     return structs.replace(tenant, tables=tables)
+
+
+def _layered(written: dict[str, tuple[Raw, str]], inherited: Raw) -> dict[str, TableSettings]:
+    """Lays each section over the patterns that cover its name, so that it need not repeat their `plugins`."""
+    general = sorted((name for name in written if "*" in name), key=patterns.rank, reverse=True)
+    tables = {}
+    for name in dict.fromkeys([*general, *written]):  # a mistake is reported in the section that has it
+        below = [written[other][0] for other in general if other != name and patterns.matches(other, name)]
+        section, where = written[name]
+        tables[name] = convert(functools.reduce(merge, [*below, section], inherited), TableSettings, where)
+    for one, other in itertools.combinations(general, 2):
+        crossing = patterns.overlap(one, other) and not patterns.matches(one, other)
+        if crossing and tables[one].plugins != tables[other].plugins:
+            raise SettingsError(
+                f"a table can fit both {written[one][1]} and {written[other][1]}, and would get the plugins "
+                "of only one: give both the same plugins, or make their names start or end differently"
+            )
+    return tables
 
 
 def _table(name: str, tenant: TenantSettings, where: str) -> Table:

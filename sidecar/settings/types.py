@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from msgspec import Meta, Struct
 
 from sidecar.model import LaneKey, Table
+from sidecar.settings.patterns import best_match
 from sidecar.units import Duration, Secret, Size
 
 DEFAULT_TENANT = "default"
@@ -292,13 +293,13 @@ class Settings(Struct, frozen=True):
         return "Settings(...)"  # plugin_tables holds secrets that are not marked as such
 
     def table(self, tenant: str, table: Table) -> TableSettings:
-        owner = self.tenants[tenant]
-        return owner.tables.get(str(table)) or TableSettings(
-            self.batch, owner.dead_letters, owner.clickhouse.settings
-        )
+        owner, name = self.tenants[tenant], str(table)
+        if found := name if name in owner.tables else best_match(owner.tables, name):
+            return owner.tables[found]
+        return TableSettings(self.batch, owner.dead_letters, owner.clickhouse.settings)
 
     def row_plugins(self) -> dict[LaneKey, tuple[str, ...]]:
-        """The tables that have `plugins`, with their names."""
+        """The tables and patterns that have `plugins`, with their names."""
         return {
             LaneKey(name, Table.parse(table, "")): own.plugins
             for name, tenant in self.tenants.items()

@@ -1,9 +1,10 @@
 """Drops, renames, masks, hashes and adds fields, by settings alone, before rows are stored."""
 
 import asyncio
+from collections import defaultdict
 from typing import Any
 
-from sidecar.plugin import BeforeStore, Host, Table, UserError, hookimpl
+from sidecar.plugin import BeforeStore, Host, Table, UserError, best_match, hookimpl
 
 from .rules import Transformer
 from .settings import Settings
@@ -22,16 +23,18 @@ class Plugin:
         """Rules and tables must match both ways, since a misspelt name would leave a table unmasked."""
         settings: Settings = host.settings
         self._transformers: dict[str, Transformer] = {}
-        self._threads = {str(table): asyncio.Lock() for table in host.tables}
-        unused = set(settings.tables)
-        for table in host.tables:
-            names = [name for name in settings.tables if Table.parse(name, table.database) == table]
-            if len(names) != 1:
-                raise UserError(
-                    f'{table} names this plugin, so it needs exactly one [plugins.transform.tables."{table}"]'
-                )
-            self._transformers[str(table)] = Transformer(settings.tables[names[0]], settings.hash_key)
-            unused.discard(names[0])
+        self._threads: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        unused, listed = set(settings.tables), [str(table) for table in host.tables]
+        for database in {table.database for table in host.tables}:
+            for name, rules in settings.tables.items():
+                full = str(Table.parse(name, database))
+                if best_match(listed, full) and Table.parse(full, "").database == database:
+                    if full in self._transformers:
+                        raise _needs_rules(full)
+                    self._transformers[full] = Transformer(rules, settings.hash_key)
+                    unused.discard(name)
+        if bare := [table for table in listed if not best_match(self._transformers, table)]:
+            raise _needs_rules(bare[0])
         if unused:
             raise UserError(
                 f"the rules for {min(unused)} would never run: "
@@ -40,8 +43,14 @@ class Plugin:
 
     @hookimpl
     async def before_store(self, event: BeforeStore) -> list[dict[str, Any]]:
-        transformer = self._transformers[event.table]
+        name = best_match(self._transformers, event.table) or event.table
+        transformer = self._transformers[name]
         if len(event.rows) <= _ROWS_IN_THE_LOOP:
             return transformer.apply(event)
-        async with self._threads[event.table]:  # more threads would only compete for the GIL
+        async with self._threads[name]:  # more threads would only compete for the GIL
             return await asyncio.to_thread(transformer.apply, event)
+
+
+def _needs_rules(table: str) -> UserError:
+    section = f'[plugins.transform.tables."{table}"]'
+    return UserError(f"{table} names this plugin, so it needs exactly one {section}")

@@ -133,3 +133,15 @@ async def test_the_stamp_is_the_time_of_receipt(start_sidecar, database, kind):
     assert [before - unit <= at <= after for at in await database.column("t", f"toFloat64({moment})")] == [
         True
     ] * 3
+
+
+async def test_rules_follow_a_pattern(start_sidecar, database):
+    """Also to a table that has other settings of its own. Rules under a table's exact name win."""
+    sidecar = await start_sidecar(
+        tables={"day_*": {"plugins": ["transform"]}, "day_2": {"ignore_unknown": True}},
+        plugins={"transform": {"tables": {"day_*": {"mask": ["s"]}, "day_3": {"set": {"s": "own"}}}}},
+    )
+    for table, stored in {"day_1": "***", "day_2": "***", "day_3": "own", "week_1": "secret"}.items():
+        await database.create(table, "s String")
+        await sidecar.ingest(table, [{"s": "secret"}], wait=True)
+        assert await database.column(table, "s") == [stored]

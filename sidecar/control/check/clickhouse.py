@@ -88,11 +88,12 @@ class _Tables:
         await self._client.close()
 
     def _configured(self) -> list[Table]:
-        """Without those that are another tenant's, whose settings this one merely inherits."""
+        """Without patterns, and tables that are another tenant's, whose settings this one inherits."""
         settings = self._settings
         return [
             table
             for name in settings.tenants[self._tenant].tables
+            if "*" not in name
             for table in [Table.parse(name, self._client.settings.database)]
             if settings.may_write(self._tenant, table)
             or not any(name in t.tables and settings.may_write(n, table) for n, t in settings.tenants.items())
