@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from sidecar import ranges
-from sidecar.catalog import Catalog
+from sidecar.catalog import Catalog, Known
+from sidecar.clickhouse.describe import Isolation
 from sidecar.formats import Framed, get_format
 from sidecar.intake.group_commit import GroupCommit, Placement
 from sidecar.intake.refused import RefusedRequests
 from sidecar.intake.rows import Document, Reservation, Rows
 from sidecar.intake.tables import TableLookup
-from sidecar.intake.validator import Validator, max_json_bytes
+from sidecar.intake.validator import Validator, read_document
 from sidecar.metrics import Metrics
 from sidecar.model import LaneKey, Reason, Shape
 from sidecar.plugin_host.before_store import RowHooks
@@ -22,7 +23,8 @@ from sidecar.queue.chunk import Cause
 from sidecar.queue.errors import NatsAway
 from sidecar.queue.namespace import Namespace
 from sidecar.queue.records import Cursor
-from sidecar.schema import Reject, read_rows
+from sidecar.schema import Options, Reject
+from sidecar.schema.pieces import joined
 from sidecar.tasks import Tasks, offload
 from sidecar.tenants import Tenants
 
@@ -91,7 +93,11 @@ class Intake:
             rows = await self._validator.check(key, rows, memory)
         if not (rows.count or rows.invalid):
             return Accepted(refused={})
+        definition = self.tables.peek(key).definition
+        if definition and definition.isolation_for(rows.shape.format) is Isolation.INSERTS:
+            rows.merges = False
         placement = await self.write(key, rows, write_id, wait or traced)
+        self.tables.peek(key)  # a look follows, which tells delivery what the table was when the rows came
         accepted = Accepted(rows.count, rows.size, placement.receipt.duplicate, rows.truncated)
         if traced:
             accepted.placement = placement
@@ -107,13 +113,11 @@ class Intake:
         self, key: LaneKey, rows: Rows | Document, memory: Reservation
     ) -> Rows | Document:
         """What the table's `before_store` hooks make of the rows. A document is still to be checked."""
-        if not (known := self.tables.peek(key)).definition:
-            await self.tables.require(key, known)
+        known = await self.tables.require(key)
         columns, size = known.definition.columns if known.definition else (), len(rows.data)
         if isinstance(rows, Document):
-            most = max_json_bytes(size, self._tenants.settings.server.max_body)
-            arguments = rows.data, rows.content_type, rows.options, columns or None, most
-            shape, (framed, options) = Shape(), await offload(16 * size, read_rows, *arguments)
+            max_body = self._tenants.settings.server.max_body
+            shape, (framed, options) = Shape(), await offload(16 * size, _read_whole, rows, known, max_body)
         else:
             shape, framed = rows.shape, Framed(rows.data, rows.count)
         if not framed.rows:
@@ -168,6 +172,11 @@ class Intake:
 
     async def stop(self) -> None:
         await self._tasks.stop()
+
+
+def _read_whole(document: Document, known: Known, max_body: int) -> tuple[Framed, Options]:
+    pieces, options = read_document(document, known, max_body, is_current=known.is_current)
+    return joined(pieces), options
 
 
 def refused_rows(cursor: Cursor, placement: Placement, rows: int) -> dict[int, Cause] | None:

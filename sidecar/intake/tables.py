@@ -10,7 +10,7 @@ from cachetools import TTLCache
 
 from sidecar.catalog import Catalog, Known
 from sidecar.clickhouse import codes
-from sidecar.clickhouse.describe import Definition, table_names
+from sidecar.clickhouse.describe import table_names
 from sidecar.model import ClickHouseError, Failure, LaneKey, Table, UserError
 from sidecar.queue.errors import NatsAway
 from sidecar.queue.namespace import Namespace
@@ -38,14 +38,18 @@ class TableLookup:
         self._names: TTLCache[tuple[str, str], list[str]] = TTLCache(16, _NAMES_SECONDS)
         self._listing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def require(self, key: LaneKey, known: Known) -> None:
-        """Raises if ClickHouse says that there is no such table, unless it `is_in_use`."""
-        if not known.failure:
-            await self._catalog.settle(key, known.first_asked + _PATIENCE_SECONDS - time.monotonic())
-        elif _missing(known) and not await self.is_in_use(key):
+    async def require(self, key: LaneKey) -> Known:
+        """What is known of the table, made current if ClickHouse answers in time.
+
+        Raises if ClickHouse says that there is no such table, unless it `is_in_use`.
+        """
+        if _missing(known := self._catalog.peek(key)) and not await self.is_in_use(key):
             await self._catalog.look(key, patience=_PATIENCE_SECONDS)  # it may have been created since
+        else:
+            await self._catalog.settle(key, _PATIENCE_SECONDS)
         if (failure := _missing(known)) and not await self.is_in_use(key):
             raise await self._refusal(key, failure)
+        return known
 
     async def is_in_use(self, key: LaneKey) -> bool:
         """Whether its lane has taken rows and the table has existed. A 200 in an outage proves neither."""
@@ -55,16 +59,18 @@ class TableLookup:
         known = self._catalog.peek(key)
         if not (known.definition or lane.cursor.value.delivered_total):
             # Another sidecar, or this one before a restart, may know more.
-            await self._catalog.settle(key, known.first_asked + _PATIENCE_SECONDS - time.monotonic())
+            await self._catalog.settle(key, _PATIENCE_SECONDS)
             with contextlib.suppress(NatsAway):
                 await lane.cursor.load()
         return bool(known.definition or lane.cursor.value.delivered_total)
 
-    async def has_changed(self, key: LaneKey, known: Known, definition: Definition | None) -> bool:
-        """Whether the table, looked at anew, differs from `definition`."""
-        if definition and not known.failure:
-            await self._catalog.look(key, fully=False, patience=_PATIENCE_SECONDS)
-        return known.definition != definition
+    async def confirm(self, key: LaneKey, *, anew: bool) -> bool:
+        """Whether ClickHouse has described the table recently or, with `anew`, since this call."""
+        if not anew:
+            return (await self._catalog.settle(key, _PATIENCE_SECONDS)).is_current
+        asked = time.monotonic()
+        known = await self._catalog.look(key, patience=_PATIENCE_SECONDS)
+        return known.looked >= asked and not known.failure
 
     async def _refusal(self, key: LaneKey, failure: Failure) -> UserError:
         table, names = key.table, await self._table_names(key.tenant, key.table.database)

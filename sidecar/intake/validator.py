@@ -1,12 +1,15 @@
 """Checks the bodies of /v1/ingest against their tables, a piece at a time."""
 
 import asyncio
+import contextlib
+import copy
 import functools
 import time
 from collections.abc import Iterator
 from weakref import WeakValueDictionary
 
 from sidecar.catalog import Known
+from sidecar.formats import Framed, FramingError
 from sidecar.intake.rows import Document, RejectSpool, Reservation, Rows, Spool
 from sidecar.intake.tables import TableLookup
 from sidecar.model import LaneKey, Shape, UserError
@@ -22,6 +25,8 @@ MAX_REJECTS = 200_000
 _INLINE_BYTES = 2 << 10
 """A body below this is checked on the event loop, in a few milliseconds at most."""
 _TURN_SECONDS = 0.01
+_MAX_CHECKS = 2
+"""A body whose table changes during each of these checks is left for delivery to check."""
 
 
 class InvalidRows(UserError):
@@ -42,12 +47,12 @@ class Validator:
         self._queues: WeakValueDictionary[tuple[LaneKey, bool], asyncio.Lock] = WeakValueDictionary()
 
     async def check(self, key: LaneKey, document: Document, memory: Reservation) -> Rows:
-        """If the table has never been seen, all rows pass, marked to be checked before delivery."""
+        """Only a current definition refuses or rewrites a row. Without one, all pass, to be checked later."""
         known, options = self._tables.peek(key), document.options
-        if known.failure or not known.definition:
-            await self._tables.require(key, known)
+        is_current = known.is_current or (await self._tables.require(key)).is_current
         if (
             may_be_clean(document.content_type, options)
+            and is_current
             and len(document.data) < THREAD_BYTES
             and (checker := known.checker(options))
             and (clean := checker.clean(document.data))
@@ -71,24 +76,32 @@ class Validator:
     async def _check_against_latest(
         self, key: LaneKey, known: Known, document: Document, memory: Reservation
     ) -> Rows:
-        """Asks ClickHouse again before anything is rejected, so that an ALTER works at once."""
-        definition = known.definition
-        try:
-            rows = await self._check_in_turns(key, known, document, memory)
-        except UserError:
-            if not await self._tables.has_changed(key, known, definition):
-                raise
-        else:
-            if not (rows.invalid and await self._tables.has_changed(key, known, definition)):
-                return rows
-            del rows
-        return await self._check_in_turns(key, known, document, memory)
+        """The table can change before or during a check, so the result counts only once that is ruled out."""
+        for _ in range(_MAX_CHECKS):
+            if not known.is_current:
+                break
+            table = copy.copy(known)
+            result: Rows | UserError
+            try:
+                result = await self._in_turns(key, table, document, memory, checking=True)
+            except UserError as error:
+                result = error
+            if not await self._tables.confirm(
+                key, anew=isinstance(result, UserError) or bool(result.invalid)
+            ):
+                await self._tables.require(key)  # it may have been dropped
+                break
+            if known.checker is table.checker:
+                if isinstance(result, UserError):
+                    raise result
+                return result
+        return await self._in_turns(key, known, document, memory, checking=False)
 
-    async def _check_in_turns(
-        self, key: LaneKey, known: Known, document: Document, memory: Reservation
+    async def _in_turns(
+        self, key: LaneKey, table: Known, document: Document, memory: Reservation, *, checking: bool
     ) -> Rows:
         size = len(document.data)
-        steps = _steps(known, document, max_json_bytes(size, self._tenants.settings.server.max_body))
+        steps = _steps(table, document, self._tenants.settings.server.max_body, checking)
         if size < _INLINE_BYTES:
             return next(step for step in steps if isinstance(step, Rows))
         # One large and one small body of a table compete for the thread, however many are waiting.
@@ -102,9 +115,18 @@ class Validator:
                 memory.reserve(size + step)
 
 
-def max_json_bytes(size: int, max_body: int) -> int:
-    """How large CSV or TSV of this size may grow as JSON."""
-    return min(64 * size + (8 << 20), 4 * max_body)
+def read_document(
+    document: Document, table: Known, max_body: int, *, is_current: bool
+) -> tuple[Iterator[Framed], Options]:
+    """Columns that are not current can help to find the header of CSV, but cannot refuse it."""
+    max_bytes = min(64 * len(document.data) + (8 << 20), 4 * max_body)
+    read = functools.partial(
+        read_in_pieces, document.data, document.content_type, document.options, max_bytes=max_bytes
+    )
+    if table.definition:
+        with contextlib.nullcontext() if is_current else contextlib.suppress(FramingError):
+            return read(table.definition.columns)
+    return read(None)
 
 
 def _take_turn(steps: Iterator[int | Rows]) -> int | Rows:
@@ -112,17 +134,19 @@ def _take_turn(steps: Iterator[int | Rows]) -> int | Rows:
     return next(step for step in steps if isinstance(step, Rows) or time.monotonic() > deadline)
 
 
-def _steps(known: Known, document: Document, max_bytes: int) -> Iterator[int | Rows]:
+def _steps(table: Known, document: Document, max_body: int, checking: bool) -> Iterator[int | Rows]:
     """Yields the bytes that it holds after each piece, and at last the result."""
-    columns = known.definition.columns if known.definition else None
-    pieces, options = read_in_pieces(
-        document.data, document.content_type, document.options, columns, max_bytes
+    pieces, options = read_document(document, table, max_body, is_current=checking)
+    checker = table.checker(options) if checking else None
+    # A key that is unknown now may name a column that was added a moment ago, so delivery leaves keys out.
+    as_sent = options.ignore_unknown
+    results = (
+        check_pieces(checker, pieces, as_sent=as_sent)
+        if checker
+        else (Checked(p.data, p.rows, []) for p in pieces)
     )
-    checker = known.checker(options)
     good, count, bad, truncated = Spool(), 0, RejectSpool(), frozenset[str]()
-    for checked in (
-        check_pieces(checker, pieces) if checker else (Checked(p.data, p.rows, []) for p in pieces)
-    ):
+    for checked in results:
         good.write(checked.data)
         count += checked.rows
         truncated |= checked.truncated
@@ -133,7 +157,7 @@ def _steps(known: Known, document: Document, max_bytes: int) -> Iterator[int | R
                 f"at once. {_first(bad.first)}"
             )
         yield good.held + bad.records.held + bad.overhead
-    rows = good.rows(_shape(options, checked=bool(checker)), count)
+    rows = good.rows(_shape(options, checked=checking and not as_sent), count)
     rows.truncated = truncated
     rows.invalid = bad.finish(_shape(options, checked=False)) if bad.entries else None
     yield rows

@@ -124,16 +124,30 @@ def read_rows(
     max_bytes: float = math.inf,
 ) -> tuple[Framed, Options]:
     """Like `read_in_pieces`, with the pieces joined."""
-    stream, options = read_in_pieces(body, content_type, options, columns, max_bytes)
-    pieces = list(stream)
-    return Framed(b"".join(piece.data for piece in pieces), sum(piece.rows for piece in pieces)), options
+    pieces, options = read_in_pieces(body, content_type, options, columns, max_bytes)
+    return joined(pieces), options
 
 
-def check_pieces(checker: Checker, pieces: Iterable[Framed]) -> Iterator[Checked]:
-    """Checks at most 1,024 rows at each step. A reject's index counts from the first piece's first row."""
+def joined(pieces: Iterable[Framed]) -> Framed:
+    data, rows = io.BytesIO(), 0
+    for piece in pieces:
+        data.write(piece.data)
+        rows += piece.rows
+    return Framed(data.getvalue(), rows)
+
+
+def check_pieces(checker: Checker, pieces: Iterable[Framed], *, as_sent: bool = False) -> Iterator[Checked]:
+    """Checks at most 1,024 rows at each step. A reject's index counts from the first piece's first row.
+
+    With `as_sent`, the good rows are not rewritten, so they must be checked again before they are inserted.
+    """
     before = 0
     for piece in chain.from_iterable(map(_divided, pieces)):
         checked = checker.check(piece)
+        if as_sent:
+            bad = {reject.index for reject in checked.rejects}
+            good = (record for index, record in enumerate(_JSON.split(piece.data)) if index not in bad)
+            checked = replace(checked, data=b"".join(good) if bad else piece.data)
         yield replace(checked, rejects=[replace(r, index=before + r.index) for r in checked.rejects])
         before += piece.rows
 

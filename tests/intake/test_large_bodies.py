@@ -52,7 +52,7 @@ async def test_memory_does_not_grow_with_the_body(start_sidecar, database, monke
         document = Document(head + row % 10**15 * count, "", Options())
         tracemalloc.start()
         try:
-            *_, result = validator._steps(known, document, 1 << 30)
+            *_, result = validator._steps(known, document, 1 << 30, checking=True)
             assert result.count == count
             return tracemalloc.get_traced_memory()[1]
         finally:

@@ -1,7 +1,6 @@
 """Every path of the ingest port outside /v1/."""
 
 import contextlib
-import time
 
 from aiohttp import web
 
@@ -21,7 +20,6 @@ from sidecar.api.protocol.relay import Relay
 from sidecar.api.protocol.sessions import AlteredSessions
 from sidecar.api.refusals import Refusal
 from sidecar.clickhouse.passthrough import NotSent, Passthrough
-from sidecar.model import LaneKey
 from sidecar.queue.errors import TooLarge, TooManyTables
 from sidecar.sql import MAX_STATEMENT_BYTES
 from sidecar.tasks import THREAD_BYTES, Tasks, offload
@@ -107,11 +105,14 @@ class Entrance:
         key, size = plan.key, len(text)
         exchange.key = key
         context.require_intake()
-        columns = await self._columns(key) if plan.needs_columns else None
-        frame = plan.frame
-        rows = frame(text, columns) if size < THREAD_BYTES else await offload(size, frame, text, columns)
-        if (key, rows.shape) not in self._probe.passed:
-            await self._probe.require(call.identity.tenant, key, rows.shape)
+        table = context.catalog.peek(key)
+        if plan.needs_columns and not table.is_current:
+            await context.catalog.settle(key, patience.SECONDS)
+        rows = (
+            plan.frame(text, table) if size < THREAD_BYTES else await offload(size, plan.frame, text, table)
+        )
+        if not self._probe.has_passed(key, rows.shape, table):
+            await self._probe.require(call.identity.tenant, key, rows.shape, table)
         if not (rows.count or rows.merges):
             raise PassThrough("empty")
         wait = plan.wait or headers.get("X-Sidecar-Wait") in ("1", "true")
@@ -121,15 +122,6 @@ class Entrance:
             return replies.accepted(await accepting, wait)
         except (TooLarge, TooManyTables) as error:
             raise PassThrough("too_big" if isinstance(error, TooLarge) else "too_many_tables") from None
-
-    async def _columns(self, key: LaneKey) -> list[str] | None:
-        """Those that an insert without a column list fills."""
-        catalog = self._context.catalog
-        if not (known := catalog.peek(key)).definition:
-            await catalog.settle(key, known.first_asked + patience.SECONDS - time.monotonic())
-        if not known.definition:
-            return None
-        return [column.name for column in known.definition.columns if column.default_kind in ("", "DEFAULT")]
 
     async def _pass(self, exchange: Exchange, reason: str, fault: str) -> web.StreamResponse:
         request, call, session, body = exchange.request, exchange.call, exchange.session, exchange.body

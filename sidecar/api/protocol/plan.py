@@ -1,18 +1,24 @@
 """How the bodies that follow one INSERT statement are buffered, or why a request is not."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping
 
 from sidecar.api.bodies import BodyTimeout, BodyTooLarge
 from sidecar.api.protocol.parameters import InsertOptions
+from sidecar.catalog import Known
 from sidecar.formats import Format, FramingError, NotBufferable, frame_request, get_format
+from sidecar.formats.base import BOM
 from sidecar.formats.compression import CorruptBody, UnknownEncoding
+from sidecar.formats.delimited import Delimited
+from sidecar.formats.request import MAX_HEADER_BYTES
 from sidecar.intake.rows import Rows
 from sidecar.model import LaneKey, Shape
 from sidecar.sql import Insert
 
 _ONE_SHAPE = ("JSONEachRow", "JSONCompactEachRow")
 """These have no header, so every body can be merged with others under the same shape."""
+_NAME = re.compile(rb"[A-Za-z_\x80-\xff][\w .\x80-\xff-]*")
 
 
 class PassThrough(Exception):
@@ -54,13 +60,13 @@ class InsertPlan:
         self._settled: tuple[Format, Shape] | None = None
         """Set once it is known that no body can change the shape."""
 
-    def frame(self, body: bytes, columns: Collection[str] | None) -> Rows:
-        """`columns` are the table's, if `needs_columns`."""
+    def frame(self, body: bytes, table: Known) -> Rows:
         insert, options, data = self._insert, self._options, self._in_url + body[self.skip :]
         try:
             if settled := self._settled:
                 framed = settled[0].frame_as_clickhouse(data)
                 return Rows(settled[1], framed.data, framed.rows, len(framed.data))
+            columns = self._columns(data, table) if self.needs_columns else None
             name, settings, framed = frame_request(
                 insert.format, options.settings, data, insert.names or columns, self._arguments
             )
@@ -73,3 +79,19 @@ class InsertPlan:
         if form.merges and name in _ONE_SHAPE:
             self._settled = form, shape
         return Rows(shape, framed.data, framed.rows, len(framed.data), form.merges)
+
+    def _columns(self, data: bytes, table: Known) -> list[str] | None:
+        """Those that an insert without a column list fills, by which a header is told from a row.
+
+        None if the first line may be a header of columns that we have not seen yet. The request then gets
+        an insert of its own, in which ClickHouse decides.
+        """
+        form = get_format(self._insert.format, self._options.settings)
+        if not (table.definition and isinstance(form, Delimited)):
+            return None
+        names = [column.name for column in table.definition.columns if column.default_kind in ("", "DEFAULT")]
+        known = {name.encode() for name in names}
+        first = set(form.fields(form.head(data[:MAX_HEADER_BYTES].removeprefix(BOM) + b"\n", 1)[0]))
+        if first <= known or known <= first:
+            return names
+        return None if first & known or (not table.is_current and all(map(_NAME.fullmatch, first))) else names

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from sidecar.api.context import Context
 from sidecar.api.protocol import patience
 from sidecar.api.protocol.plan import PassThrough
+from sidecar.catalog import Known
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.inserts import Inserter
 from sidecar.formats import get_format
@@ -26,7 +27,8 @@ _Subject = tuple[LaneKey, Shape]
 
 class ShapeProbe:
     def __init__(self, context: Context, tasks: Tasks) -> None:
-        self.passed: FIFOCache[_Subject, bool] = FIFOCache(_MAX_SHAPES)
+        self._passed: FIFOCache[_Subject, float] = FIFOCache(_MAX_SHAPES)
+        """Each with the version of its table that it passed under."""
         self._context = context
         self._tasks = tasks
         self._missing: FIFOCache[LaneKey, bool] = FIFOCache(_MAX_SHAPES)
@@ -35,15 +37,20 @@ class ShapeProbe:
         self._undecided: TTLCache[_Subject, bool] = TTLCache(_MAX_SHAPES, _RETRY_SECONDS)
         """Shapes whose probe just met an outage or a failing table. They are buffered until the next."""
 
-    async def require(self, tenant: Tenant, key: LaneKey, shape: Shape) -> None:
+    def has_passed(self, key: LaneKey, shape: Shape, table: Known) -> bool:
+        """False again once the table's columns have changed."""
+        return self._passed.get((key, shape)) == _version(table)
+
+    async def require(self, tenant: Tenant, key: LaneKey, shape: Shape, table: Known) -> None:
         """Raises `PassThrough` if ClickHouse refuses the statement, so that it can tell the client why."""
         subject, now = (key, replace(shape, token="")), time.monotonic()
-        if subject in self.passed or subject in self._undecided:
+        if self.has_passed(*subject, table) or subject in self._undecided:
             return
         if subject not in self._under_way:
             if len(self._under_way) >= _MAX_UNDER_WAY and self._is_hung(now):
                 return
-            self._under_way[subject] = self._tasks.spawn(self._try(tenant, subject), "try a shape"), now
+            trying = self._try(tenant, subject, _version(table))
+            self._under_way[subject] = self._tasks.spawn(trying, "try a shape"), now
         probe, began = self._under_way[subject]
         if (left := began + patience.SECONDS - now) > 0:
             await asyncio.wait([probe], timeout=left)
@@ -54,7 +61,7 @@ class ShapeProbe:
         _, oldest = next(iter(self._under_way.values()))
         return now > oldest + patience.SECONDS
 
-    async def _try(self, tenant: Tenant, subject: _Subject) -> bool:
+    async def _try(self, tenant: Tenant, subject: _Subject, version: float) -> bool:
         """Whether inserts of this shape are to be buffered."""
         key, shape = subject
         try:
@@ -70,13 +77,16 @@ class ShapeProbe:
             return False
         self._missing.pop(key, None)
         if not failure:
-            self.passed[subject] = True
-            self._context.catalog.peek(key)  # so that the table is on record as having existed
+            self._passed[subject] = version
         elif absent or _may_heal(failure):
             self._undecided[subject] = True
         else:
             return False
         return True
+
+
+def _version(table: Known) -> float:
+    return table.versions[-1].since if table.versions else 0
 
 
 def _may_heal(failure: Failure) -> bool:
