@@ -468,7 +468,7 @@ components:
         table: {type: string}
         confirmed: {type: boolean}
     Reason:
-      enum: [bad_row, invalid, bad_statement, mostly_bad, in_doubt, skipped, parked]
+      enum: [bad_row, invalid, bad_statement, mostly_bad, in_doubt, schema_changed, skipped, parked]
     DeadLetter:
       type: object
       required: [id, table, reason, code, error, payload]

@@ -77,7 +77,7 @@ async def test_each_waiter_hears_of_its_own_rows(start_sidecar, database):
 
 async def test_requests_whose_values_could_change_each_other_stay_apart(start_sidecar, database):
     """Each is one insert, as it would be directly: neither merged, nor cut into an insert for each row."""
-    await database.create("t", "j String, p JSON MATERIALIZED j")
+    await database.create("t", "j String, p Dynamic MATERIALIZED JSONExtract(j, 'v', 'Dynamic')")
     sidecar = await start_sidecar(batch={"max_wait": "1h"})
     await asyncio.gather(*(sidecar.ingest("t", [{"j": f'{{"v":{n}}}'}] * 3) for n in range(2)))
     await sidecar.ops("POST", "flush", table="t")

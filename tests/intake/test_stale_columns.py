@@ -76,7 +76,7 @@ async def test_a_change_during_a_long_check_is_not_missed(start_sidecar, databas
 @pytest.mark.parametrize(
     ("change", "body", "outcome"),
     [
-        ("ADD COLUMN c String", b"c,a\ny,x\n", ("buffered", [["x", "y"]])),
+        ("ADD COLUMN c String", b"c,a\ny,x\n", (117, [])),
         ("ADD COLUMN c String", b"a,b,c\nx,,y\n", ("buffered", [["x", "y"]])),
         ("RENAME COLUMN b TO c", b"a,c\nx,y\n", (117, [])),
     ],

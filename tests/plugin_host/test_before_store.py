@@ -226,6 +226,14 @@ async def test_dead_letters_hold_its_rows_and_a_replay_does_not_run_it(start, da
     assert len(calls) == 2
 
 
+async def test_a_pattern_guards_its_tables_too(start, database, insert):
+    """An insert into one of them is not passed through unseen. Any other table's is."""
+    sidecar = await start(hide, tables={"day_*": {"plugins": ["p0"]}})
+    for table, status in (("day_1", 400), ("night_1", 200)):
+        await database.create(table, "n UInt64, s String")
+        assert (await insert(sidecar, f"INSERT INTO {table} SELECT 1, 'secret'", b"")).status == status
+
+
 async def test_what_it_cannot_be_shown_is_refused(start, database, insert, proxy):
     """Each with a remedy, and none reaches ClickHouse. Another table's are passed through as before."""
     sidecar = await start(hide, clickhouse={"url": proxy.url}, server={"max_body": "4KiB"})

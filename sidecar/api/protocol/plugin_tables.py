@@ -3,6 +3,7 @@
 from sidecar.api.protocol.calls import Call
 from sidecar.api.refusals import Refusal
 from sidecar.plugin_host.rows import FORMATS
+from sidecar.settings.patterns import matches
 from sidecar.sql import Incomplete, NotInsert, PassReason, Unbufferable, parse_insert
 from sidecar.tenants import Tenants
 
@@ -31,7 +32,9 @@ def refuse_if_unseen(tenants: Tenants, call: Call, text: bytes, reason: str, fau
         database = insert.database or (None if reason == "settings" else call.database)
         name = insert.table
     for key in tenants.row_plugins:
-        meant = name in ("", key.table.name) and (not database or database == key.table.database)
+        meant = (not name or matches(key.table.name, name)) and (
+            not database or matches(key.table.database, database)
+        )
         if meant and tenants.by_name[key.tenant].server == call.identity.tenant.server:
             which = key.table if name else "some tables"
             raise Refusal(
