@@ -130,7 +130,7 @@ paths:
   /v1/ops/status:
     get:
       tags: [ops]
-      summary: Every table of the namespace
+      summary: Every table of the namespace, and whether ClickHouse answers
       parameters:
         - name: recount
           in: query
@@ -143,9 +143,39 @@ paths:
             application/json:
               schema:
                 type: object
-                required: [tables]
+                required: [time, health, servers, tables]
                 properties:
+                  time: {type: string, format: date-time}
+                  health:
+                    type: object
+                    properties: {level: &level {enum: [ok, warning, error]}, summary: {type: string}}
+                  servers: {type: array, items: {$ref: "#/components/schemas/Server"}}
                   tables: &lanes {type: array, items: {$ref: "#/components/schemas/Lane"}}
+        4XX: *refused
+        "503": *away
+  /v1/ops/history:
+    get:
+      tags: [ops]
+      summary: The backlog over the last 30 minutes, as this sidecar saw it
+      responses:
+        "200":
+          description: A figure for each of `times`. A table that had no backlog is left out
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [step_seconds, times, tables]
+                properties:
+                  step_seconds: {type: number}
+                  times: {type: array, items: {type: number}, description: Unix times. There is a gap where NATS was away}
+                  tables:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        tenant: {type: string}
+                        table: {type: string}
+                        backlog_rows: {type: array, items: {type: integer}}
         4XX: *refused
         "503": *away
   /v1/ops/plugins:
@@ -401,7 +431,13 @@ components:
         backlog_rows: {type: integer}
         backlog_bytes: {type: integer, description: "As stored, so compressed"}
         oldest_seconds: {type: number}
-        dead_letters: {type: integer, description: Rows not yet replayed or purged}
+        dead_letters: {type: integer, description: "Rows not yet replayed or purged, parked ones included"}
+        dead_letters_stale: {type: boolean, description: "Their store does not answer, so its last count is used"}
+        dead_letters_counted_at: {type: [number, "null"], description: "The Unix time of that count. If null, its letters are left out"}
+        parked_rows: {type: integer}
+        parked_since: {type: [number, "null"], description: Unix time}
+        parked_rows_return: {type: boolean, description: They need no replay}
+        full: {type: boolean, description: Its writers are being refused for lack of room}
         last_error: *text
         remedy: *text
         scope: {enum: [table, server, null]}
@@ -423,7 +459,26 @@ components:
           properties: {done: {type: integer}, total: {type: integer}, error: *text}
         server: {type: string, description: Equal for tables on the same ClickHouse}
         worker: {type: [string, "null"], description: The sidecar that delivers it}
+        condition: {type: string, description: "From status only: the word that `sidecar status` shows"}
+        level: *level
+        notes:
+          type: array
+          description: "From status only: what an operator should know, in words that may change"
+          items: {type: object, properties: {label: {type: string}, text: {type: string}}}
         held: {type: string, description: "From drain only: what keeps it from being drained"}
+    Server:
+      type: object
+      description: One ClickHouse replica under one login
+      required: [url, tenants, state, since, error]
+      properties:
+        url: {type: string}
+        server: {type: string, description: As in a table}
+        tenants: {type: array, items: {type: string}}
+        state: {enum: [ok, down, login_refused, idle, unknown]}
+        since: {type: string, format: date-time, description: When the sidecar first found it in this state}
+        error: *text
+        remedy: *text
+        seen_by: {type: [string, "null"], description: Set if it fails only for this other sidecar}
     Plugin:
       type: object
       required: [name, version, enabled, hooks]

@@ -23,6 +23,13 @@ groups:
         annotations:
           summary: "ClickHouse has failed tenant {{ $labels.tenant }} for {{ $value | humanizeDuration }}"
 
+      - alert: SidecarServerDown
+        expr: sidecar_server_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "ClickHouse at {{ $labels.url }} does not answer tenant {{ $labels.tenant }}"
+
       - alert: SidecarTenantStalled
         expr: |
           count without (table) (

@@ -193,6 +193,7 @@ class Sidecar:
         await namespace.survey()
         await context.reloader.start(plan)
         await context.supervisor.start()
+        context.status.start()
         self._tasks.spawn(namespace.carry_signals(), "carry signals")
         self._tasks.spawn(context.reloader.watch(), "watch the settings")
         self._tasks.spawn(context.reloader.keep_asking(), "retry deferred budgets")

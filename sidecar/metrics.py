@@ -72,6 +72,9 @@ class Metrics:
         self.lane_stuck = gauge("lane_stuck", "1 for what holds a lane up, if not ClickHouse", *_LANE, "why")
         self.lane_loss = gauge("lane_loss", "1 from a loss of rows until it is acknowledged", *_LANE)
         self.lost_rows = gauge("lost_rows", "Rows that NATS has ever lost, as far as counted", *_LANE)
+        self.lane_full = gauge("lane_full", "1 while a lane's writers are refused for lack of room", *_LANE)
+        self.parked_rows = gauge("parked_rows", "The part of a lane's dead letters that is parked", *_LANE)
+        self.dead_letters_stale = gauge("dead_letters_stale", "1 while their store cannot count them", *_LANE)
         self.budget_bytes = gauge("budget_bytes", "A tenant's budget in force", "tenant", "budget")
         self.budget_used_bytes = gauge("budget_used_bytes", "What a tenant's lanes hold", "tenant", "budget")
         self.lane_gauges = (
@@ -85,10 +88,14 @@ class Metrics:
             self.lane_stuck,
             self.lane_loss,
             self.lost_rows,
+            self.lane_full,
+            self.parked_rows,
+            self.dead_letters_stale,
             self.budget_bytes,
             self.budget_used_bytes,
         )
         """Cleared and set again at each scrape, so that a lane or tenant that is gone leaves no figure."""
+        self.server_up = gauge("server_up", "1 while a ClickHouse replica answers", "tenant", "url")
         self.nats_up = gauge("nats_up", "1 while JetStream takes writes")
         self.settings_rejected = gauge("settings_rejected", "1 from a rejected reload until one is adopted")
 

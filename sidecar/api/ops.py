@@ -88,6 +88,7 @@ class OpsRoutes:
             web.get("/readyz", self.readyz),
             web.get("/metrics", self.metrics),
             web.get("/v1/ops/status", self.status),
+            web.get("/v1/ops/history", self.history),
             web.get("/v1/ops/plugins", self.plugins),
             web.get("/v1/ops/check", self.check),
             web.post("/v1/ops/reload", self.reload),
@@ -119,7 +120,11 @@ class OpsRoutes:
     async def status(self, request: web.Request) -> web.Response:
         parameters(request, "recount")
         recount = flag(request, "recount", default=True)
-        return json_reply({"tables": await self._context.status.lanes(recount=recount)})
+        return json_reply(await self._context.status.report(recount=recount))
+
+    async def history(self, request: web.Request) -> web.Response:
+        parameters(request)
+        return json_reply(self._context.status.history.describe())
 
     async def plugins(self, request: web.Request) -> web.Response:
         parameters(request)

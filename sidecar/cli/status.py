@@ -18,8 +18,8 @@ _WATCH_SECONDS = 1
 @json_option
 @with_ops
 def status(ops: OpsClient, watch: bool, as_json: bool) -> None:
-    """Show each table's state, backlog and dead letters."""
-    first = {"tables": ops.lanes()}
+    """Show whether ClickHouse answers, and each table's state, backlog and dead letters."""
+    first = ops.call("GET", "status", "tables")
     if as_json:
         for state in _watch(ops, first) if watch else [first]:
             print_json(state, indent=None if watch else 2)
@@ -27,7 +27,7 @@ def status(ops: OpsClient, watch: bool, as_json: bool) -> None:
     from sidecar.cli import views
 
     def view(state: dict[str, Any]) -> Any:
-        return views.cell(state["error"], "red") if "error" in state else views.lanes(state["tables"])
+        return views.cell(state["error"], "red") if "error" in state else views.status(state)
 
     if watch and sys.stdout.isatty():
         with views.live() as screen:
@@ -45,7 +45,8 @@ def _watch(ops: OpsClient, state: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield state
         time.sleep(_WATCH_SECONDS)
         try:
-            state = {"tables": ops.lanes(recount=False)}  # a watch that is left open lets ClickHouse sleep
+            # A watch that is left open lets ClickHouse sleep.
+            state = ops.call("GET", "status", "tables", recount=False)
         except Away as error:
             state = {"error": str(error)}
 

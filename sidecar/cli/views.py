@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
+import msgspec
 from rich import progress
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -16,8 +18,8 @@ from sidecar.units import Size
 
 Json = Mapping[str, Any]
 
-_STYLES = {"ok": "green", "backoff": "red", "parked": "magenta", "paused": "yellow", "lost": "red"}
-_STYLES |= {"warning": "yellow", "error": "red"}
+_STYLES = {"error": "red", "warning": "yellow", "ok": "green"}
+_LEVELS = list(_STYLES)
 _ERROR_CHARACTERS = 400
 
 
@@ -77,46 +79,64 @@ def notes(title: Text, lines: Mapping[str, object]) -> RenderableType:
     return Group(title, Padding(table(("", ""), labelled), (0, 0, 0, 2), expand=False))
 
 
-def lanes(found: Sequence[Json]) -> RenderableType:
-    """A line a lane, the troubled ones first, and below them a note for each distinct trouble."""
-    if not found:
-        return cell("No table has taken rows yet.")
-    found = sorted(found, key=lambda lane: lane["state"] == "ok")
-    headings = ("Table", "State", ">Backlog", ">Size", ">Oldest", ">Dead letters", ">Delivered")
-    parts: list[RenderableType] = [table(headings, map(_lane, found))]
-    troubles: dict[tuple[str, ...], list[str]] = {}
+def status(state: Json) -> RenderableType:
+    """The verdict, the servers, a line a table with the troubled ones first, and each distinct trouble."""
+    if "health" not in state:  # from a sidecar of an older release
+        from sidecar.control.report import report
+        from sidecar.plugin import LaneStatus
+
+        state = report(msgspec.convert(state["tables"], list[LaneStatus]), [])
+    found = sorted(state["tables"], key=lambda lane: _LEVELS.index(lane["level"]))
+    parts: list[RenderableType] = [cell(state["health"]["summary"], _STYLES[state["health"]["level"]]), ""]
+    parts += [
+        table(("ClickHouse", "State", "For", "Tenants"), (_server(s, state) for s in state["servers"])),
+        "",
+    ]
+    headings = ("Table", "State", ">Backlog", ">Size", ">Oldest", ">Parked", ">Dead letters", ">Delivered")
+    parts.append(table(headings, map(_lane, found)) if found else cell("No table has taken rows yet."))
+    troubles: dict[tuple[tuple[str, str], ...], list[str]] = {}
+    for server in state["servers"]:
+        if server["error"]:
+            lines = (("error", server["error"]), ("remedy", server["remedy"]))
+            troubles.setdefault(lines, []).append(server["url"])
     for lane in found:
-        loss = "" if lane["state"] == "lost" else lane.get("loss") or ""  # else it is the error
-        trouble = (_shorten(lane["last_error"] or ""), lane["remedy"] or "", loss, _replay(lane["replay"]))
-        if any(trouble):
-            troubles.setdefault(trouble, []).append(lane_name(lane))
+        if lane["notes"]:
+            troubles.setdefault(tuple((n["label"], n["text"]) for n in lane["notes"]), []).append(
+                lane_name(lane)
+            )
     for texts, names in troubles.items():
         title = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-        parts += [
-            "",
-            notes(cell(title, "bold"), dict(zip(("error", "remedy", "loss", "replay"), texts, strict=True))),
-        ]
+        # The other notes hold commands, which must stay as they are.
+        shown = {label: _shorten(text) if label in ("error", "refused") else text for label, text in texts}
+        parts += ["", notes(cell(title, "bold"), shown)]
     return Group(*parts)
+
+
+def _server(server: Json, state: Json) -> Iterable[object]:
+    lasted = datetime.fromisoformat(state["time"]) - datetime.fromisoformat(server["since"])
+    return (
+        server["url"] + (f" from {server['seen_by']}" if server["seen_by"] else ""),
+        cell(server["state"], "red" if server["error"] else _STYLES.get(server["state"], "")),
+        age(lasted.total_seconds()),
+        ", ".join(server["tenants"]),
+    )
 
 
 def _lane(lane: Json) -> Iterable[object]:
     waiting = lane["backlog_rows"] or lane["backlog_bytes"]
+    letters = lane["dead_letters"] - lane["parked_rows"]
+    dead = f"{letters:,}"
+    if lane["dead_letters_stale"]:
+        dead = f"{dead} (old)" if lane["dead_letters_counted_at"] else "unknown"
     return (
         lane_name(lane),
-        cell(lane.get("stuck") or lane["state"], _STYLES.get(lane["state"], "")),
-        "?" if lane.get("stuck") == "unavailable" else f"{lane['backlog_rows']:,}",
+        cell(lane["condition"], _STYLES[lane["level"]]),
+        "?" if lane["stuck"] == "unavailable" else f"{lane['backlog_rows']:,}",
         cell(Size(lane["backlog_bytes"]) if waiting else "-", "red" if lane["queue_fill"] >= 0.8 else ""),
         age(lane["oldest_seconds"]) if waiting else "-",
-        cell(f"{lane['dead_letters']:,}", "yellow" if lane["dead_letters"] else ""),
+        f"{lane['parked_rows']:,}" if lane["parked_rows"] else "-",
+        cell(dead, "" if dead == "0" else "yellow"),
         f"{lane['delivered_total']:,}",
-    )
-
-
-def _replay(replay: Json | None) -> str:
-    if not replay:
-        return ""
-    return f"{replay['done']:,} of {replay['total']:,} rows" + (
-        f"; {replay['error']}" if replay["error"] else ""
     )
 
 

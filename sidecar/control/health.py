@@ -38,7 +38,7 @@ def problem(lane: Lane, members: Mapping[str, Member], batch: BatchSettings | No
     if fault and fault.remedy:
         return Problem(fault.message, fault.remedy, "refused")
     if cursor.trouble:
-        return Problem(cursor.trouble.message, remedy(cursor.trouble, lane.key.table))
+        return Problem(cursor.trouble.message, remedy(cursor.trouble, lane.key.table, lane.key.tenant))
     batch = batch or BatchSettings()
     if stalled > batch.max_wait + batch.stalled_after and not lane.orders.value.paused:
         why, advice = _stall(lane, holder, fault)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sidecar.catalog import Catalog
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.describe import describe_columns
-from sidecar.control.remedies import remedy
+from sidecar.control.remedies import command, remedy
 from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.model import ClickHouseError, LaneKey, UserError
 from sidecar.queue.errors import NatsAway
@@ -76,7 +76,8 @@ class LaneControl:
                 f"dead letters are off for {key.table}, so its batch has nowhere to go: turn them on"
             )
         if lane.orders.value.paused:
-            raise UserError(f"{key.table} is paused, and so not stuck: `sidecar resume` it first")
+            resume = command("resume", key.tenant, key.table)
+            raise UserError(f"{key.table} is paused, and so not stuck: first run {resume}")
         if not (cursor.trouble and lane.has_backlog):
             raise UserError(f"{key.table} is not stuck on a batch: see `sidecar status`")
         await lane.orders.update(lambda orders: replace(orders, skip=cursor.place))
@@ -213,9 +214,10 @@ def _set_aside(lane: Lane) -> Holding | None:
 
 def _waiting(lane: Lane) -> Holding:
     if lane.orders.value.paused:
-        return Holding("rows that wait while it is paused", "`sidecar resume` it")
+        return Holding("rows that wait while it is paused", f"run {command('resume', *lane.labels)}")
     if trouble := lane.cursor.value.trouble:
         return Holding(
-            f"rows that ClickHouse is not taking: {trouble.message}", remedy(trouble, lane.key.table)
+            f"rows that ClickHouse is not taking: {trouble.message}",
+            remedy(trouble, lane.key.table, lane.key.tenant),
         )
     return Holding("rows that are not delivered yet", "wait longer")

@@ -1,8 +1,11 @@
 """What to do about a failing lane. Pure."""
 
+import shlex
+
 from sidecar.clickhouse import codes
 from sidecar.model import Failure, Kind, Table
 from sidecar.queue.records import Trouble
+from sidecar.settings import DEFAULT_TENANT
 from sidecar.sql import quote_table
 
 _BY_CODE = {
@@ -15,15 +18,25 @@ _BY_CODE = {
 }
 _BY_KIND = {
     Kind.SERVER: "see that ClickHouse is up and can be reached; rows are kept until it is",
-    Kind.TABLE: "mend the table, or set the batch aside with `sidecar skip`",
-    Kind.VIEW: "mend or detach the materialized view, or set the batch aside with `sidecar skip`",
-    Kind.TOO_BIG: "give the insert more memory, or set the batch aside with `sidecar skip`",
-    Kind.ROW: "make room with `sidecar dlq replay` or `purge`, raise dead_letters.max_bytes, or turn them on",
+    Kind.TABLE: "mend the table, or set the batch aside with {skip}",
+    Kind.VIEW: "mend or detach the materialized view, or set the batch aside with {skip}",
+    Kind.TOO_BIG: "give the insert more memory, or set the batch aside with {skip}",
+    Kind.ROW: "make room with {replay} or a purge, raise dead_letters.max_bytes, or turn them on",
     Kind.STATEMENT: "restore the column or correct the setting; else these rows soon become dead letters",
 }
 
 
-def remedy(trouble: Trouble | Failure, table: Table) -> str:
+def remedy(trouble: Trouble | Failure, table: Table, tenant: str = DEFAULT_TENANT) -> str:
     own_fault = trouble.kind in (Kind.SERVER, Kind.TABLE) and " of materialized view " not in trouble.message
     text = _BY_CODE.get(trouble.code) if own_fault else None
-    return (text or _BY_KIND[trouble.kind]).replace("{table}", quote_table(table))
+    return (text or _BY_KIND[trouble.kind]).format(
+        table=quote_table(table),
+        skip=command("skip", tenant, table),
+        replay=command("dlq replay --table", tenant, table),
+    )
+
+
+def command(words: str, tenant: str, table: Table | str) -> str:
+    """A command about one table, between backticks, that a shell runs as it stands."""
+    option = "" if tenant == DEFAULT_TENANT else f" --tenant {shlex.quote(tenant)}"
+    return f"`sidecar {words} {shlex.quote(str(table))}{option}`"

@@ -1,22 +1,30 @@
 """The state of every lane, for the operator, the metrics and the plugins."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
+from sidecar.control import history
 from sidecar.control.health import latest_loss, problem, unidentified
-from sidecar.control.store_counts import StoreCounts
+from sidecar.control.parked import ParkedInNats
+from sidecar.control.remedies import command
+from sidecar.control.report import report
+from sidecar.control.servers import ServerWatch
+from sidecar.control.store_counts import Parked, StoreCounts
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.intake.refused import RefusedRequests
 from sidecar.metrics import Metrics
+from sidecar.model import Reason
 from sidecar.plugin import LaneStatus, ReplayStatus
 from sidecar.queue import budget as budgets
 from sidecar.queue.errors import NatsAway
 from sidecar.queue.lane import Lane
 from sidecar.queue.namespace import Namespace
 from sidecar.queue.stream import Pool
+from sidecar.tasks import Tasks
 from sidecar.tenants import Tenants
 
 
@@ -34,16 +42,28 @@ class Status:
         self._refused = refused
         self._metrics = metrics
         self._stored = StoreCounts(namespace, dead_letters)
+        self._parked = ParkedInNats()
+        self._servers = ServerWatch(namespace, tenants)
         self._backlog: dict[Lane, tuple[object, int]] = {}
+        self._tasks = Tasks()
+        self.history = history.History()
+
+    def start(self) -> None:
+        self._servers.start()
+        self._tasks.spawn(self._keep_history(), "keep the backlog's history")
+
+    async def report(self, *, recount: bool) -> dict[str, Any]:
+        """The lanes and the servers, with what they mean in words."""
+        return report(*await asyncio.gather(self.lanes(recount=recount), self._servers.servers()))
 
     async def lanes(self, *, recount: bool = False) -> Sequence[LaneStatus]:
         """As they are now. Raises `NatsAway`. Only with `recount` can it wake an idle ClickHouse."""
         await self._namespace.survey()
         lanes = sorted(self._namespace.existing(), key=lambda lane: lane.key)
-        waiting = [lane for lane in lanes if lane.has_backlog and not lane.rows.unavailable]
-        for start in range(0, len(waiting), 32):
-            await asyncio.gather(*map(self._count_backlog, waiting[start : start + 32]))
-        await self._stored.refresh(self._tenants.by_name, recount=recount)
+        await self._count_backlogs()
+        await asyncio.gather(
+            self._stored.refresh(self._tenants.by_name, recount=recount), self._parked.refresh(lanes)
+        )
         totals = {
             (t, pool): sum(self._ledger(t, pool).grants.values())
             for t in {x.key.tenant for x in lanes}
@@ -59,6 +79,10 @@ class Status:
         """Sets the gauges. Only the sidecar that works a lane reports it, so that sums are true."""
         metrics, members = self._metrics, self._namespace.members
         metrics.nats_up.set(nats_up)
+        metrics.server_up.clear()
+        for server in self._servers.own():
+            for tenant in server.tenants if server.state not in ("idle", "unknown") else ():
+                metrics.server_up.labels(tenant, server.url).set(not server.error)
         try:
             async with asyncio.timeout(3):
                 lanes = await self.lanes()
@@ -74,11 +98,17 @@ class Status:
             metrics.backlog_rows.labels(*labels).set(lane.backlog_rows)
             metrics.backlog_bytes.labels(*labels).set(lane.backlog_bytes)
             metrics.oldest_seconds.labels(*labels).set(lane.oldest_seconds)
-            metrics.dead_letters.labels(*labels).set(lane.dead_letters)
+            if lane.dead_letters_counted_at or not lane.dead_letters_stale:
+                metrics.dead_letters.labels(*labels).set(lane.dead_letters)
+                metrics.parked_rows.labels(*labels).set(lane.parked_rows)
             metrics.lane_state.labels(*labels, lane.state).set(1)
             metrics.lane_fill.labels(*labels, Pool.QUEUE).set(lane.queue_fill)
             metrics.lane_fill.labels(*labels, Pool.DEAD_LETTERS).set(lane.dead_letter_fill)
             metrics.lost_rows.labels(*labels).set(lane.lost_rows_total)
+            if lane.dead_letters_stale:
+                metrics.dead_letters_stale.labels(*labels).set(1)
+            if lane.full:
+                metrics.lane_full.labels(*labels).set(1)
             if lane.loss:
                 metrics.lane_loss.labels(*labels).set(1)
             if lane.stuck:
@@ -91,12 +121,31 @@ class Status:
                 metrics.budget_used_bytes.labels(tenant, pool).set(self._namespace.held(tenant, pool))
 
     async def stop(self) -> None:
+        await self._tasks.stop()
+        await self._servers.stop()
         await self._stored.stop()
 
+    async def _keep_history(self) -> None:
+        """Goes by the supervisor's surveys, so it asks NATS nothing while no rows wait."""
+        while True:
+            with contextlib.suppress(NatsAway):
+                if self._namespace.connection.up:
+                    waiting = await self._count_backlogs()
+                    self.history.add({lane.key: self._backlog[lane][1] for lane in waiting})
+            await asyncio.sleep(history.STEP_SECONDS)
+
+    async def _count_backlogs(self) -> list[Lane]:
+        """Returns the lanes that have one."""
+        lanes = self._namespace.lanes.values()
+        waiting = [lane for lane in lanes if lane.has_backlog and not lane.rows.unavailable]
+        for start in range(0, len(waiting), 32):
+            await asyncio.gather(*map(self._count_backlog, waiting[start : start + 32]))
+        return waiting
+
     async def _count_backlog(self, lane: Lane) -> None:
-        assert lane.rows.info
-        extent = (lane.rows.epoch, lane.rows.info.state.first_seq, lane.rows.info.state.last_seq)
-        if self._backlog.get(lane, (None, 0))[0] != extent:
+        info = lane.rows.info
+        extent = info and (lane.rows.epoch, info.state.first_seq, info.state.last_seq)
+        if lane not in self._backlog or self._backlog[lane][0] != extent:
             self._backlog[lane] = (extent, await lane.rows.count_rows())
 
     def _ledger(self, tenant: str, pool: Pool) -> budgets.Ledger:
@@ -117,22 +166,36 @@ class Status:
         state: Literal["ok", "backoff", "parked", "paused", "lost"] = "backoff" if error else "ok"
         if loss and not error:
             state, error = "lost", loss
-            advice = "check NATS's disks, send the rows again if you can, and run `sidecar acknowledge`"
+            acknowledge = command("acknowledge", *lane.labels)
+            advice = f"check NATS's disks, send the rows again if you can, and run {acknowledge}"
         if lane.orders.value.paused:
-            state, advice = "paused", "`sidecar resume` when the table is ready"
+            state, advice = "paused", f"{command('resume', *lane.labels)} when the table is ready"
         elif cursor.parking and cursor.parking.active:
             state = "parked"
         replays = lane.letters.value.replays
         progress = sum(job.done for job in replays), sum(max(job.total, job.done) for job in replays)
         backlog = info if lane.has_backlog else None
+        table, stored = str(lane.key.table), self._stored.last(lane.key.tenant)
+        parked = [
+            part for part in (stored.parked.get(table, Parked()), self._parked.count(lane)) if part.rows
+        ]
+        returning = cursor.healed != lane.letters.value.returned or any(
+            job.selection.reason == Reason.PARKED for job in replays
+        )
         return LaneStatus(
             tenant=lane.key.tenant,
-            table=str(lane.key.table),
+            table=table,
             state=state,
             backlog_rows=self._backlog.get(lane, (None, 0))[1] if backlog else 0,
             backlog_bytes=backlog.state.bytes if backlog else 0,
             oldest_seconds=round(backlog.oldest_seconds, 3) if backlog else 0,
-            dead_letters=DeadLetterStream(lane).count() + self._stored.rows(lane),
+            dead_letters=DeadLetterStream(lane).count() + stored.rows.get(table, 0),
+            dead_letters_stale=self._stored.is_stale(lane),
+            dead_letters_counted_at=stored.at or None,
+            parked_rows=sum(part.rows for part in parked),
+            parked_since=min((part.since for part in parked), default=None),
+            parked_rows_return=cursor.parking.returns if cursor.parking else returning,
+            full=lane.full or any(lane.id in member.full for member in members.values()),
             last_error=error,
             remedy=advice,
             scope=trouble.scope if trouble else None,

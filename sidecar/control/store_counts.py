@@ -6,10 +6,15 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from sidecar.deadletters.service import DeadLetterService
-from sidecar.model import Selection
-from sidecar.queue.errors import Conflict, NatsAway, UnknownFormat
+from sidecar.model import Reason, Selection
+from sidecar.plugin_host.calls import PluginFailed
+from sidecar.queue.errors import Conflict, NatsAway, TooLarge, UnknownFormat
 from sidecar.queue.lane import Lane
 from sidecar.queue.namespace import Namespace
 from sidecar.tasks import Tasks
@@ -21,9 +26,23 @@ MAX_TRIES = 20
 _PATIENCE_SECONDS = 1
 
 
+class Parked(NamedTuple):
+    rows: int = 0
+    since: float = 0
+    """When the first of them was parked."""
+
+
+class StoreCount(Struct, frozen=True):
+    """A store's answer, by table. NATS keeps the last one, for a sidecar that starts during an outage."""
+
+    at: float = 0
+    rows: Mapping[str, int] = {}
+    parked: Mapping[str, Parked] = {}
+
+
 @dataclass
 class _TenantCount:
-    rows: Mapping[str, int] = field(default_factory=dict)
+    last: StoreCount = field(default_factory=StoreCount)
     revision: int = -1
     """The sum of the revisions of the lanes' dead-letter records when the store was last asked."""
     delivered: int = 0
@@ -45,8 +64,12 @@ class StoreCounts:
         self._counts: defaultdict[str, _TenantCount] = defaultdict(_TenantCount)
         self._tasks = Tasks()
 
-    def rows(self, lane: Lane) -> int:
-        return self._counts[lane.key.tenant].rows.get(str(lane.key.table), 0)
+    def last(self, tenant: str) -> StoreCount:
+        return self._counts[tenant].last
+
+    def is_stale(self, lane: Lane) -> bool:
+        """Whether the store may hold letters of this lane, and has not answered the last count."""
+        return self._counts[lane.key.tenant].failures > 0 and _has_used_store(lane)
 
     async def refresh(self, tenants: Iterable[str], *, recount: bool) -> None:
         """Waits a second at most. The answer of a slower store is there for the next call."""
@@ -83,11 +106,33 @@ class StoreCounts:
 
     async def _count(self, tenant: str, count: _TenantCount) -> None:
         count.failures += 1
-        with contextlib.suppress(NatsAway, UnknownFormat):
+        state, key = self._namespace.state, f"counts.{tenant}"
+        with contextlib.suppress(NatsAway, PluginFailed, TooLarge, UnknownFormat):
+            if not count.last.at:
+                count.last = (await state.get(key, StoreCount))[0] or count.last
             if not (found := await self._dead_letters.count(Selection(tenant=tenant))).warning:
-                count.rows, count.failures = found.stored, 0
+                parked = await self._count_parked(tenant, found.stored, count.last.parked)
+                count.last, count.failures = StoreCount(time.time(), dict(found.stored), parked), 0
+                await state.put(key, count.last)
+
+    async def _count_parked(
+        self, tenant: str, stored: Mapping[str, int], before: Mapping[str, Parked]
+    ) -> dict[str, Parked]:
+        tables = {lane.labels[1] for lane in self._namespace.existing(tenant) if lane.has_parked}
+        store, parked = self._dead_letters.plugins.store, {}
+        if store and any(stored.get(table) for table in tables):
+            selection = Selection(tenant=tenant, reason=Reason.PARKED.value)
+            for table, rows in (await store.count(selection)).items():
+                if table in before and before[table].rows <= rows:
+                    parked[table] = Parked(rows, before[table].since)
+                elif first := await store.page(replace(selection, table=table), 1, 1):
+                    parked[table] = Parked(rows, first[0].failed_at)
+        return parked
 
     def _lanes_with_letters(self, tenant: str) -> list[Lane]:
-        """Those that have ever put a letter in the store, or replayed one."""
-        lanes = self._namespace.existing(tenant)
-        return [lane for lane in lanes if lane.letters.value.store.seq or lane.letters.value.pages]
+        return list(filter(_has_used_store, self._namespace.existing(tenant)))
+
+
+def _has_used_store(lane: Lane) -> bool:
+    """Whether it has ever put a letter in the store, or replayed one."""
+    return bool(lane.letters.value.store.seq or lane.letters.value.pages)

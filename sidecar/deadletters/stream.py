@@ -75,6 +75,11 @@ class DeadLetterStream:
         state = state or self._current(self.lane.letters.value)
         return ranges.count(self._owed(state)) if self._dead.held else 0
 
+    def count_among(self, rows: Ranges) -> int:
+        """How many of these rows `count` includes."""
+        owed = self._owed(self._current(self.lane.letters.value)) if self._dead.held else ()
+        return ranges.count(owed) - ranges.count(ranges.minus(owed, rows))
+
     def chunks(
         self, after: int, through: int | None = None
     ) -> contextlib.aclosing[AsyncGenerator[Stored, None]]:

@@ -138,6 +138,7 @@ class LaneSupervisor:
             tenants=tuple(tenant.name for tenant in tenants),
             unable=(*refused, *unreadable),
             faults=dict(sorted(faults, key=lambda pair: not pair[1].remedy)[:_SHARED_FAULTS]),
+            full=tuple(lane.id for lane in self._namespace.lanes.values() if lane.full),
             plugins=tuple(shared.plugins.running) if self._delivers else (),
         )
 

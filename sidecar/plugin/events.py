@@ -116,6 +116,18 @@ class LaneStatus:
     """What NATS last lost of it, until the operator acknowledges that."""
     lost_rows_total: int = 0
     """As far as they could be counted. It survives restarts."""
+    full: bool = False
+    """Its writers are being refused for lack of room."""
+    parked_rows: int = 0
+    """The part of `dead_letters` that is only parked."""
+    parked_since: float | None = None
+    """Unix time."""
+    parked_rows_return: bool = False
+    """They need no replay."""
+    dead_letters_stale: bool = False
+    """Their store does not answer, so `dead_letters` has its last count, or none of what it holds."""
+    dead_letters_counted_at: float | None = None
+    """When the store last answered, in Unix time; None if it never has."""
     refused_total: int = 0
     """Requests for it that this sidecar has refused since it started."""
     last_refusal: str | None = None

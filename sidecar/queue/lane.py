@@ -18,6 +18,8 @@ from sidecar.settings import BatchSettings
 
 _POLL_SECONDS = 0.1
 _REFUSAL_SECONDS = 60
+FULL_SECONDS = 10.0
+"""A lane counts as full for at least this long, since small writes may fit between the refused ones."""
 
 Part = Literal["intake", "delivery"]
 
@@ -69,6 +71,9 @@ class Lane:
         self.announced = False
         """Another sidecar has spoken of it, so it exists even if we have not seen its streams."""
         self._faults: dict[Part, tuple[Fault, float]] = {}
+        self._full_at = float("-inf")
+        self._full_seq: int | None = None
+        """Where the cursor stood when a write found no room, unless a later write was stored."""
         self._progress: tuple[object, float] = (None, 0)
         """The cursor's progress as last looked at, and when it was first seen so."""
         self._moved = asyncio.Event()
@@ -88,6 +93,17 @@ class Lane:
         info, cursor = self.rows.info, self.cursor.value
         done = cursor.seq if cursor.epoch == self.rows.epoch else 0
         return bool(info and info.state.messages and info.state.last_seq != done)
+
+    @property
+    def has_parked(self) -> bool:
+        """Whether it may ever have parked rows. The cursor's total of dead letters leaves those out."""
+        cursor = self.cursor.value
+        return bool(cursor.parking) or cursor.dead_rows != cursor.dead_lettered_total
+
+    @property
+    def full(self) -> bool:
+        """Whether this process refuses its writers for lack of room."""
+        return self._full_seq == self.cursor.value.seq or time.monotonic() - self._full_at < FULL_SECONDS
 
     @property
     def unavailable(self) -> bool:
@@ -187,6 +203,12 @@ class Lane:
 
     def succeeded(self, part: Part) -> None:
         self._faults.pop(part, None)
+        if part == "intake":
+            self._full_seq = None
+
+    def found_full(self) -> None:
+        self._full_at = time.monotonic()
+        self._full_seq = self.cursor.value.seq if self.has_backlog else None
 
     def tell(self, signal: Signal) -> None:
         for listener in self.listeners:

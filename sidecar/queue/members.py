@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import time
 from collections.abc import Iterable
+from datetime import datetime
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,6 +16,22 @@ from sidecar.queue.records import Lease
 from sidecar.queue.state import Record, State, decode
 
 TTL_SECONDS = 5
+
+ServerState = Literal["ok", "down", "login_refused", "idle", "unknown"]
+
+
+class ServerStatus(Struct, frozen=True, kw_only=True):
+    """One ClickHouse replica under one login, as one sidecar finds it."""
+
+    url: str
+    server: str = ""
+    tenants: tuple[str, ...] = ()
+    state: ServerState
+    since: datetime
+    error: str | None = None
+    remedy: str | None = None
+    seen_by: str | None = None
+    """Names the sidecar, if it is not the one that was asked."""
 
 
 class Member(Struct, frozen=True, omit_defaults=True):
@@ -27,6 +45,9 @@ class Member(Struct, frozen=True, omit_defaults=True):
     left: bool = False
     faults: dict[str, Fault] = {}
     """By lane id, for a few of the lanes that have one, so that any sidecar's status can show it."""
+    full: tuple[str, ...] = ()
+    """The ids of the lanes whose writers it is refusing for lack of room."""
+    failing_servers: tuple[ServerStatus, ...] = ()
 
 
 def choose(members: Iterable[Member], work: str) -> Member | None:

@@ -58,6 +58,9 @@ class Writer:
                 tenant, table = self._lane.labels
                 log.error("NATS refuses a table's rows", tenant=tenant, table=table, error=str(error))
             raise
+        except Full:
+            self._lane.found_full()
+            raise
         self._lane.succeeded("intake")
         return receipt
 

@@ -141,6 +141,7 @@ class ClickHouseSettings(Struct, frozen=True):
     moved_from: str = ""
     logins: tuple[Login, ...] = ()
     settings: InsertSettings = {}
+    sleeps: bool | None = None
 
     def __post_init__(self) -> None:
         _at_least(self, timeout=Duration(0.1))
@@ -158,6 +159,12 @@ class ClickHouseSettings(Struct, frozen=True):
         return tuple(
             url.rstrip("/") for url in ((self.url,) if isinstance(self.url, str) else self.url) if url
         )
+
+    @property
+    def may_sleep(self) -> bool:
+        """Whether it is left alone while idle. Even `/ping` wakes a service of ClickHouse Cloud."""
+        in_cloud = any((urlsplit(url).hostname or "").endswith(".clickhouse.cloud") for url in self.urls)
+        return in_cloud if self.sleeps is None else self.sleeps
 
 
 class NatsSettings(Struct, frozen=True):

@@ -52,6 +52,8 @@ class Proxy:
 
     def __init__(self, upstream_url: str) -> None:
         self.requests: list[Exchange] = []
+        """All but pings, which a sidecar sends all the time."""
+        self.pings = 0
         self.lost = 0
         self._upstream = upstream_url.rstrip("/")
         self._port = Port()
@@ -133,7 +135,10 @@ class Proxy:
         exchange = Exchange(request.method, params.get("query", ""), params, request.headers, len(body))
         if not exchange.query:
             exchange.text = _beginning(body, request.headers.get("Content-Encoding", ""))
-        self.requests.append(exchange)
+        if request.path == "/ping":
+            self.pings += 1
+        else:
+            self.requests.append(exchange)
         await self._flowing.wait()
         async with self._session.request(
             request.method,

@@ -10,8 +10,6 @@ from sidecar.model import Kind, Reason
 from sidecar.testing import eventually
 from tests.tools import ROOT
 
-PAGE_FILES = {"/page.css", "/page.js", "/icon.svg"}
-
 
 @pytest.fixture(scope="module")
 def spec():
@@ -53,7 +51,7 @@ async def test_it_has_the_routes_and_parameters_of_both_ports(spec, start_sideca
     """No more and no fewer. A route's parameters are those that it offers in place of an unknown one."""
     sidecar = await start_sidecar()
     routes = {(r.method, r.resource.canonical) for r in ops_app(sidecar.app.context).router.routes()}
-    ops = {route for route in routes if route[0] != "HEAD" and route[1] not in PAGE_FILES}
+    ops = {route for route in routes if route[0] != "HEAD" and "." not in route[1]}  # nor the page's files
     # The ingest port has no router, and ClickHouse's protocol takes any path outside /v1/.
     ingest = {
         ("POST", "/v1/ingest"),
@@ -104,7 +102,7 @@ async def test_real_replies_fit_their_schemas(spec, start_sidecar, database):
     await eventually(lambda: sidecar.field("t", "state"), "backoff")
     for path in ("/", "/livez", "/readyz", "/metrics"):
         await call("GET", path)
-    for route in ("status", "plugins", "check", "dlq", "dlq/stats"):
+    for route in ("status", "history", "plugins", "check", "dlq", "dlq/stats"):
         await call("GET", f"/v1/ops/{route}")
     await call("POST", "/v1/ops/skip", table="t")
     await call("POST", "/v1/ops/acknowledge", 400, table="t")

@@ -59,7 +59,7 @@ async def test_status_shows_the_trouble_and_keeps_names_as_text(command, sidecar
 async def test_watch_outlasts_the_sidecar_and_ends_at_ctrl_c(command, sidecar):
     """A restart of the sidecar does not end a watch, and Ctrl-C ends it quietly."""
     async with command.running("status", "--watch", "--json") as watch:
-        assert json.loads(await watch.stdout.readline()) == {"tables": []}
+        assert json.loads(await watch.stdout.readline())["tables"] == []
         await sidecar.stop()
         while "error" not in json.loads(await watch.stdout.readline()):
             pass

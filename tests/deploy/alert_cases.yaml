@@ -32,6 +32,19 @@ tests:
           - exp_labels: {severity: warning, tenant: a, table: parked, state: parked}
             exp_annotations: {summary: Rows for parked of tenant a are being parked}
 
+  - name: a replica that stays down fires with no rows waiting; a restart does not
+    interval: 1m
+    input_series:
+      - {series: 'sidecar_server_up{tenant="a", url="http://one"}', values: 1 0x5}
+      - {series: 'sidecar_server_up{tenant="a", url="http://two"}', values: 1 0 1x4}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: SidecarServerDown}
+      - eval_time: 3m
+        alertname: SidecarServerDown
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: a, url: "http://one"}
+            exp_annotations: {summary: "ClickHouse at http://one does not answer tenant a"}
+
   - name: a stall is a healthy table that does not move; one that is catching up or failing is not
     interval: 1m
     input_series:

@@ -77,6 +77,7 @@ async def test_the_queries_use_what_a_real_sidecar_exports(start_sidecar, databa
         ("backlog_rows", {}, 1),
         ("dead_letters", {}, 1),
         ("nats_up", {}, 1),
+        ("server_up", {}, 1),
     ):
         await eventually(lambda name=name, labels=labels: sidecar.metric(f"sidecar_{name}", labels), value)
     for name, labels in (

@@ -40,7 +40,7 @@ async def wire(start_sidecar):
     wire = Wire()
     server = await asyncio.start_server(lambda *pair: wire.accepted.put_nowait(pair), "127.0.0.1", 0)
     wire.sidecar = await start_sidecar(
-        clickhouse={"url": f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"}
+        clickhouse={"url": f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", "sleeps": True}
     )
     yield wire
     server.close()

@@ -1,0 +1,128 @@
+"""Status in words, written once for both `sidecar status` and the page. Pure."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from typing import Any, Literal, NamedTuple
+
+from sidecar.control.remedies import command
+from sidecar.plugin import LaneStatus
+from sidecar.queue.members import ServerStatus
+
+Level = Literal["ok", "warning", "error"]
+
+_LEVELS: dict[str, Level] = {"ok": "ok", "paused": "warning", "parked": "warning", "rejecting": "warning"}
+"""Every other condition is an error."""
+_SUMMARIES = {
+    "backoff": "failing",
+    "full": "full and refusing writers",
+    "lost": "with lost rows",
+    "waiting": "waiting for ClickHouse",
+    "rejecting": "refusing some requests",
+}
+
+
+class _Finding(NamedTuple):
+    level: Level
+    text: str
+
+
+def report(lanes: Sequence[LaneStatus], servers: Sequence[ServerStatus]) -> dict[str, Any]:
+    """The reply of `/v1/ops/status`."""
+    own = [server for server in servers if not server.seen_by]
+    answering = {tenant for server in own if not server.error for tenant in server.tenants}
+    cut_off = {tenant for server in own for tenant in server.tenants} - answering
+    tables: list[dict[str, Any]] = []
+    for lane in lanes:
+        condition = _condition(lane, lane.tenant in cut_off)
+        notes = [{"label": label, "text": text} for label, text in _notes(lane)]
+        level = _LEVELS.get(condition, "error")
+        tables.append(vars(lane) | {"condition": condition, "level": level, "notes": notes})
+
+    findings = list(_server_findings(servers, cut_off))
+    for condition, count in Counter(table["condition"] for table in tables).items():
+        if condition != "ok":
+            text = f"{_counted(count, 'table')} {_SUMMARIES.get(condition, condition)}"
+            findings.append(_Finding(_LEVELS.get(condition, "error"), text))
+    if any(lane.dead_letters_stale for lane in lanes):
+        findings.append(_Finding("warning", "dead letters cannot be counted"))
+    findings.sort(key=lambda finding: finding.level != "error")
+    idle = bool(servers) and all(server.state == "idle" for server in servers)
+    health = {
+        "level": findings[0].level if findings else "ok",
+        "summary": "; ".join(finding.text for finding in findings) or ("idle" if idle else "healthy"),
+    }
+    return {"time": datetime.now(UTC), "health": health, "servers": servers, "tables": tables}
+
+
+def _server_findings(servers: Sequence[ServerStatus], cut_off: set[str]) -> list[_Finding]:
+    findings = []
+    for server in servers:
+        what = "refuses the login" if server.state == "login_refused" else "is down"
+        if server.state == "unknown":
+            findings.append(_Finding("warning", "ClickHouse has not answered yet"))
+        elif server.seen_by:
+            findings.append(_Finding("warning", f"ClickHouse {what} for another sidecar"))
+        elif cut_off.intersection(server.tenants):
+            whose = "" if len({s.tenants for s in servers}) == 1 else f" for {', '.join(server.tenants)}"
+            findings.append(_Finding("error", f"ClickHouse {what}{whose}"))
+        elif server.error:
+            findings.append(_Finding("warning", f"a replica {what}"))
+    return list(dict.fromkeys(findings))
+
+
+def _condition(lane: LaneStatus, cut_off: bool) -> str:
+    """The one word that the operator most needs."""
+    if lane.full:
+        return "full"
+    if lane.stuck:
+        return lane.stuck
+    if lane.state in ("paused", "parked") and lane.loss:
+        return "lost"
+    if lane.state != "ok":
+        return lane.state
+    if cut_off and lane.backlog_rows:
+        return "waiting"
+    return "rejecting" if lane.last_refusal else "ok"
+
+
+def _notes(lane: LaneStatus) -> Iterator[tuple[str, str]]:
+    if lane.full:
+        yield "full", "Writers are being refused with 503. Restore delivery, or raise queue.max_bytes."
+    if lane.last_error and lane.last_error != lane.loss:
+        yield "error", lane.last_error
+    if lane.loss:
+        yield "loss", lane.loss
+    if lane.remedy:
+        yield "remedy", lane.remedy
+    if lane.parked_rows:
+        yield "parked", _parked(lane)
+    if lane.dead_letters_stale:
+        at = lane.dead_letters_counted_at
+        known = f"The count is from {_moment(at)}" if at else "The count is unknown"
+        yield "dead letters", f"{known}, because their store does not answer."
+    if lane.last_refusal:
+        yield "refused", f"{_counted(lane.refused_total, 'request')}, the last with {lane.last_refusal}"
+        if lane.last_refusal.startswith("400") and not lane.remedy:
+            yield "remedy", "mend the writer; dead_letters.keep_refused keeps invalid rows meanwhile"
+    if replay := lane.replay:
+        error = f"; {replay.error}" if replay.error else ""
+        yield "replay", f"{replay.done:,} of {_counted(replay.total, 'row')}{error}"
+
+
+def _parked(lane: LaneStatus) -> str:
+    since = f" since {_moment(lane.parked_since)}" if lane.parked_since else ""
+    replay = command("dlq replay --reason parked --table", lane.tenant, lane.table)
+    if lane.parked_rows_return:
+        future = "They return by themselves once the table takes inserts."
+    else:
+        future = f"Once the table takes inserts, return them with {replay}"
+    return f"{_counted(lane.parked_rows, 'row')}, waiting{since}. {future}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _moment(at: float) -> str:
+    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S} UTC"
