@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import secrets
 import time
 from collections.abc import Sequence
@@ -45,7 +46,7 @@ class Writer:
         self._namespace = namespace
         self._lane = lane
         self._used_keys: dict[str, float] = {}
-        self._recalled = 0
+        self._recalled = (0, "")
         self._stalled_at: tuple[str, int] | None = None
 
     async def append(self, chunks: Sequence[Chunk], settings: QueueSettings, key: str = "") -> Receipt:
@@ -69,7 +70,7 @@ class Writer:
         size = sum(len(chunk.frame) + _ENTRY_BYTES * len(chunk.header.entries) for chunk in chunks)
         write = await offload(size, stream.encode, *chunks)
         write_id = key or secrets.token_urlsafe(12)
-        failed_at, lost_races, in_doubt, crowded = 0.0, 0, False, False
+        failed_at, lost_races, in_doubt, crowded, tried = 0.0, 0, False, False, ""
         while True:
             try:
                 if key and await self._was_used(key):
@@ -83,6 +84,12 @@ class Writer:
                             return await self._stored_before(duplicate=not in_doubt)
                         raise
                 epoch = stream.epoch
+                if key and self._recalled[1] != epoch:  # the stream is new
+                    continue
+                if in_doubt and epoch != tried:  # this stream cannot tell whether the last took the write
+                    failed_at = -math.inf
+                    raise NoAnswer("the table's buffer was made anew")
+                tried = epoch
                 ack = await stream.append(write, write_id=write_id)
                 break
             except NatsAway as error:
@@ -116,12 +123,12 @@ class Writer:
         return Receipt(self._lane.rows.epoch, 0, last, duplicate)
 
     async def _was_used(self, key: str) -> bool:
-        """A restarted NATS forgets the ids of purged messages, so delivery notes their keys first."""
-        generation = self._namespace.connection.generation
-        if self._recalled != generation:
+        """A restarted NATS or a new stream lacks the ids of purged messages, so delivery notes their keys."""
+        source = (self._namespace.connection.generation, self._lane.rows.epoch)
+        if self._recalled != source:
             notes = await self._namespace.state.scan(f"keys.{self._lane.id}.*")
             self._used_keys = {k: v for note in notes for k, v in decode(note.data, dict[str, float]).items()}
-            self._recalled = generation
+            self._recalled = source
         return self._used_keys.get(key, 0) > time.time()
 
     async def _make_room(self, write: Write, settings: QueueSettings) -> None:
@@ -150,9 +157,10 @@ class Writer:
         # Requests that each waited for a hung insert would hold the memory that other tables need.
         if self._stalled_at == (before.epoch, before.seq):
             return False
+        idle = (before.seq, self._lane.rows.origin)  # taking up a new stream is no delivery
         try:
             async with asyncio.timeout(_PROOF_SECONDS):
-                cursor = await self._lane.until(lambda now: now.seq != before.seq or bool(now.trouble))
+                cursor = await self._lane.until(lambda now: now.seq not in idle or bool(now.trouble))
         except TimeoutError:
             cursor = self._lane.cursor.value
             self._stalled_at = (cursor.epoch, cursor.seq)
