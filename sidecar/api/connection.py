@@ -1,6 +1,7 @@
 """Subclasses of aiohttp's connection and response. tests/api/test_server.py covers what they rely on."""
 
 import asyncio
+import time
 
 from aiohttp import HttpVersion11, web
 from aiohttp.abc import AbstractStreamWriter
@@ -13,8 +14,11 @@ class Connection(web.RequestHandler):
     request: web.BaseRequest | None = None
     """The request being handled. The port's handler sets it."""
     half_closed = False
+    closed_at: float | None = None
+    """When the client closed its sending side, by the monotonic clock."""
 
     def eof_received(self) -> bool:  # type: ignore[override]
+        self.closed_at = time.monotonic()
         # A request that came with the end of the stream has not reached its handler yet.
         asyncio.get_running_loop().call_later(0.05, self._after_eof)
         return True

@@ -13,6 +13,7 @@ from sidecar.sql.insert import (
     parse_insert,
 )
 from sidecar.sql.lexer import Token, TokenKind, tokenize
+from sidecar.sql.metadata import MetadataQuery, created_if_absent, metadata_query
 from sidecar.sql.quoting import quote_name, quote_string, quote_table, unescape
 
 Reason = PassReason
@@ -22,6 +23,7 @@ __all__ = [
     "MAX_STATEMENT_BYTES",
     "Incomplete",
     "Insert",
+    "MetadataQuery",
     "NotInsert",
     "OutOfText",
     "Parsed",
@@ -32,6 +34,8 @@ __all__ = [
     "TokenReader",
     "Unbufferable",
     "canonical_format",
+    "created_if_absent",
+    "metadata_query",
     "parse_insert",
     "quote_name",
     "quote_string",

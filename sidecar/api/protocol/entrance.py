@@ -9,6 +9,7 @@ from sidecar.api.bodies import RequestBody
 from sidecar.api.context import Context
 from sidecar.api.protocol import patience, replies, statements
 from sidecar.api.protocol.calls import CallCache, Exchange
+from sidecar.api.protocol.creations import Creations
 from sidecar.api.protocol.handshakes import DefaultDatabases, HandshakeCache
 from sidecar.api.protocol.migrations import migrate
 from sidecar.api.protocol.parameters import cut
@@ -19,12 +20,13 @@ from sidecar.api.protocol.probes import ShapeProbe
 from sidecar.api.protocol.relay import Relay
 from sidecar.api.protocol.sessions import AlteredSessions
 from sidecar.api.refusals import Refusal
+from sidecar.api.waiters import Waiters
 from sidecar.clickhouse.passthrough import NotSent, Passthrough
 from sidecar.queue.errors import TooLarge, TooManyTables
-from sidecar.sql import MAX_STATEMENT_BYTES
+from sidecar.sql import MAX_STATEMENT_BYTES, created_if_absent, metadata_query
 from sidecar.tasks import THREAD_BYTES, Tasks, offload
 
-_STATEMENT_BYTES = 4 << 10
+_STATEMENT_BYTES = 16 << 10
 
 
 class Entrance:
@@ -37,11 +39,12 @@ class Entrance:
         handshakes = HandshakeCache(context.namespace.state)
         self._calls = CallCache(context.tenants)
         self._sessions = AlteredSessions(context.namespace.state)
-        self._planner = Planner(
-            context.tenants, self._calls, self._sessions, DefaultDatabases(passthrough, handshakes, tasks)
-        )
+        databases = DefaultDatabases(passthrough, handshakes, tasks)
+        self._planner = Planner(context.tenants, self._calls, self._sessions, databases)
         self._probe = ShapeProbe(context, tasks)
         self._relay = Relay(passthrough, handshakes)
+        self._creations = Creations(context, self._relay, handshakes, databases)
+        self._waiters = Waiters(context.intake, context.tenants)
         self._ids = replies.QueryIds()
 
     async def close(self) -> None:
@@ -116,7 +119,10 @@ class Entrance:
         if not (rows.count or rows.merges):
             raise PassThrough("empty")
         wait = plan.wait or headers.get("X-Sidecar-Wait") in ("1", "true")
-        accepting = context.intake.accept(key, rows, body, headers.get("Idempotency-Key", ""), wait)
+        if wait and "Idempotency-Key" not in headers:
+            accepting = self._waiters.accept(request, key, rows, body)
+        else:
+            accepting = context.intake.accept(key, rows, body, headers.get("Idempotency-Key", ""), wait)
         del text, rows  # they no longer count against the allowance while delivery is awaited
         try:
             return replies.accepted(await accepting, wait)
@@ -133,20 +139,29 @@ class Entrance:
         context.metrics.passed_through.labels(identity.tenant.name, reason).inc()
         if reason == "ping" and context.ready and (identity.known or identity.anonymous):
             return await self._relay.ping(exchange)
-        words = ""
+        words, plain = "", False
         if reason in ("query", "form", "encoding"):
             whole = await _read_if_short(body, _STATEMENT_BYTES)
             words = statements.outline(call.lead + body.text)
             if session and statements.changes_session(words):
                 await self._sessions.note(session, moved=statements.changes_database(words))
-            plain = whole and request.path == "/" and not self._sessions.is_altered(session)
-            if plain and identity.known and statements.is_handshake(words):
-                key = await self._planner.described(call, call.lead + body.text)
-                in_use = bool(key and await context.intake.tables.is_in_use(key))
-                return await self._relay.handshake(exchange, even_if_missing=in_use)
+            plain = (
+                whole and request.path == "/" and identity.known and not self._sessions.is_altered(session)
+            )
         try:
-            if request.method == "POST" and statements.changes_tables(words):
+            text = call.lead + body.text if plain else b""
+            if plain and (query := metadata_query(text, call.arguments)):
+                key = query.table and await self._planner.described(call, query.table)
+                in_use = bool(key and await context.intake.tables.is_in_use(key))
+                return await self._relay.handshake(exchange, query, even_if_missing=in_use)
+            if request.method != "POST":
+                return await self._relay.forward(exchange)
+            if plain and (names := created_if_absent(text, call.arguments)):
+                return await self._creations.create(exchange, *names)
+            if statements.changes_tables(words):
                 await _read_if_short(body, MAX_STATEMENT_BYTES)
+                if identity.known and statements.removes_names(words):
+                    await self._creations.forget(exchange)
                 database = "" if self._sessions.has_moved(session) else call.database
                 return await migrate(context, self._relay, exchange, database)
             return await self._relay.forward(exchange)

@@ -3,7 +3,6 @@
 import structlog
 
 from sidecar.api import access
-from sidecar.api.protocol import statements
 from sidecar.api.protocol.calls import Call, CallCache, Exchange
 from sidecar.api.protocol.handshakes import DefaultDatabases
 from sidecar.api.protocol.parameters import read_options, reading_settings
@@ -91,10 +90,8 @@ class Planner:
         self._calls.keep(call, body, parsed, plan)
         return plan
 
-    async def described(self, call: Call, text: bytes) -> LaneKey | None:
-        """The lane of the table that `text` asks to have described, if inserts into it are buffered."""
-        if not (names := statements.described(text, call.arguments)):
-            return None
+    async def described(self, call: Call, names: tuple[str, str]) -> LaneKey | None:
+        """The lane of the table with this database and name, if inserts into it are buffered."""
         database, tenant = names[0] or call.database, call.identity.tenant.name
         if not _is_nameable(database, names[1]):
             return None

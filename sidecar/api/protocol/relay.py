@@ -17,6 +17,7 @@ from sidecar.api.protocol.handshakes import MAX_REPLY_BYTES, HandshakeCache
 from sidecar.api.protocol.parameters import INCIDENTAL
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.passthrough import NoReply, Passthrough, RelayedReply
+from sidecar.sql import MetadataQuery
 
 _AWAY = (502, 503, 504)
 _HUNG_SECONDS = 5
@@ -71,17 +72,23 @@ class Relay:
         """For when inserts can be buffered, which makes the answer "Ok." whatever ClickHouse says."""
         return await self._forward_or(replies.pong(), codes.OVERLOADED, None, exchange)
 
-    async def handshake(self, exchange: Exchange, *, even_if_missing: bool) -> web.StreamResponse:
+    async def forward_or_confirm(self, exchange: Exchange, *, confirm: bool) -> web.StreamResponse:
+        """With `confirm`, the statement is known to change nothing, so it succeeds without ClickHouse too."""
+        fallback = web.Response(headers={"X-Sidecar-Remembered": "1"}) if confirm else None
+        return await self._forward_or(fallback, codes.OVERLOADED, None, exchange)
+
+    async def handshake(
+        self, exchange: Exchange, query: MetadataQuery, *, even_if_missing: bool
+    ) -> web.StreamResponse:
         """`even_if_missing` is for a table whose inserts are buffered while it is gone, as in a migration."""
         call, identity = exchange.call, exchange.call.identity
-        question = (
-            (identity.tenant.name, identity.tenant.server, identity.login.user, call.database),
-            sorted(item for item in call.params.items() if item[0] not in INCIDENTAL),
-            [exchange.request.headers.get(name) for name in _DECIDING_HEADERS],
-            exchange.body.text,
-        )
+        who = identity.tenant.name, identity.tenant.server, identity.login.user, call.database
+        params = sorted(item for item in call.params.items() if item[0] not in INCIDENTAL)
+        headers = [exchange.request.headers.get(name) for name in _DECIDING_HEADERS]
+        question = who, [item for item in params if item[0] != "query"], headers, query.tokens
+        as_first_stored = who, params, headers, exchange.body.text  # by a release that kept the spelling
         fallback = None
-        if old := await self._handshakes.get(question):
+        if old := await self._handshakes.get(question) or await self._handshakes.get(as_first_stored):
             fallback = web.Response(body=old.body, headers=old.headers | {"X-Sidecar-Remembered": "1"})
         errors = codes.OVERLOADED | codes.MISSING if even_if_missing else codes.OVERLOADED
         return await self._forward_or(fallback, errors, question, exchange)
@@ -104,7 +111,7 @@ class Relay:
                     code = reply.headers.get("X-ClickHouse-Exception-Code", "")
                     if fallback is not None and (reply.status in _AWAY or code in set(map(str, errors))):
                         return fallback
-                    if question and reply.status == 200 and not code and 0 < len(body) <= MAX_REPLY_BYTES:
+                    if question and reply.status == 200 and not code and len(body) <= MAX_REPLY_BYTES:
                         kept = {name: reply.headers[name] for name in _KEPT_HEADERS if name in reply.headers}
                         await self._handshakes.put(question, body, kept)
                     return await _stream(exchange.request, reply, body)

@@ -8,15 +8,6 @@ from itertools import islice
 from sidecar.sql import MAX_STATEMENT_BYTES, OutOfText, TokenKind, TokenReader, tokenize
 
 _MAX_TOKENS = 48
-_NAME = r"(?:[\w$]+|\{ \w+ : IDENTIFIER \})"
-_FACT = r"(?:\d|'PING'|(?:VERSION|REVISION|(?:SERVER)?TIMEZONE|DISPLAYNAME|CURRENT(?:DATABASE|USER)) \( \))"
-_SETTING = r"(?:NAME|VALUE|READONLY|\d)"
-_HANDSHAKE = re.compile(
-    rf"(?:SELECT (?:{_FACT}(?: AS \w+)? (?:, )?)+"
-    rf"|SELECT (?:{_SETTING}(?: AS \w+)? (?:, )?)+FROM SYSTEM \. SETTINGS (?:LIMIT \d+ )?"
-    rf"|DESC(?:RIBE)? (?:TABLE )?{_NAME} (?:\. {_NAME} )?"
-    r")(?:FORMAT \w+ )?(?:; )?"
-)
 _CHANGES_SESSION = re.compile(
     r"(?:SET|USE|BEGIN|START TRANSACTION|EXECUTE AS|(?:CREATE (?:OR )?)?(?:REPLACE )?TEMPORARY) "
 )
@@ -49,26 +40,12 @@ def outline(text: bytes) -> str:
     return words.decode(errors="replace") + ("…" if more else "")
 
 
-def is_handshake(words: str) -> bool:
-    """Whether it asks only about the server or a table's columns, as clients do before they insert."""
-    return bool(_HANDSHAKE.fullmatch(words))
-
-
-def described(text: bytes, params: Mapping[str, str]) -> tuple[str, str] | None:
-    """The database, empty if it names none, and the table of a handshake that is a DESCRIBE."""
-    try:
-        reader = TokenReader(text, params, complete=True)
-        if not (reader.take(b"DESCRIBE") or reader.take(b"DESC")):
-            return None
-        reader.take(b"TABLE")
-        first = reader.name()
-        return (first, reader.name()) if reader.take(b".") else ("", first)
-    except (ValueError, OutOfText):
-        return None
-
-
 def changes_tables(words: str) -> bool:
     return bool(_CHANGES_TABLES.match(words))
+
+
+def removes_names(words: str) -> bool:
+    return words.startswith(("DROP ", "DETACH ", "RENAME "))
 
 
 def named_tables(text: bytes, params: Mapping[str, str]) -> set[tuple[str, str]]:

@@ -1,15 +1,18 @@
 """Real clients work with nothing changed but the port, also when started while ClickHouse is away."""
 
 import asyncio
+import itertools
 import json
+import uuid
 from urllib.parse import urlsplit
 
 import aiochclient
 import aiohttp
 import clickhouse_connect
 import pytest
+import sqlalchemy
 
-from tests.api.protocol.support import lands
+from tests.api.protocol.support import in_blocks, lands
 from tests.servers import OwnEngine
 from tests.tools import TOOLS, missing, need
 
@@ -84,6 +87,101 @@ async def curl(url, database, first):
     await run(*command, *login, insert, *streamed, given=b"%d,%s" % (first + 2, b"x" * 2_000_000))
 
 
+async def alchemy(url, database, first):
+    def work():
+        engine = sqlalchemy.create_engine(
+            f"clickhousedb://{USER}:{PASSWORD}@{urlsplit(url).netloc}/{database}"
+        )
+        table = sqlalchemy.Table("t", sqlalchemy.MetaData(), autoload_with=engine)
+        with engine.begin() as connection:
+            connection.execute(table.insert(), [{"n": first + n, "s": "it's"} for n in range(2)])
+            connection.execute(table.insert().values(n=first + 2, s="one"))
+        engine.dispose()
+
+    await asyncio.to_thread(work)
+
+
+def as_read(*requests):
+    """A client that is not run here, as the requests that its source makes. The last is sent three times."""
+
+    async def client(url, database, first):
+        numbers = iter(range(first, first + 3))
+        login = {"X-ClickHouse-User": USER, "X-ClickHouse-Key": PASSWORD}
+        async with aiohttp.ClientSession(headers=login) as session:
+            for params, body, *rows in [*requests[:-1], *[requests[-1]] * 3]:
+                n = next(numbers) if (params, body, *rows) == requests[-1] else 0
+                given = {name: value.replace("$n", str(n)) for name, value in params.items()}
+                given |= {"database": database, "query_id": str(uuid.uuid4())}
+                data = body.replace("$n", str(n)).replace("$db", database).encode() + b"".join(
+                    row(n) for row in rows
+                )
+                data = in_blocks(data) if "decompress" in params else data
+                async with session.post(url, params=given, data=data) as reply:
+                    assert reply.status == 200, await reply.text()
+
+    return client
+
+
+def row_binary(n):
+    return n.to_bytes(8, "little") + b"\x01x"
+
+
+_GO_HELLO = (
+    {"default_format": "Native", "client_protocol_version": "54460"},
+    "SELECT displayName(), version(), revision(), timezone()",
+)
+_JAVA_HELLO = (
+    {"compress": "1"},
+    "SELECT currentUser() AS user, timezone() AS timezone, version() AS version LIMIT 1",
+)
+_NAMES_AND_TYPES = {"default_format": "RowBinaryWithNamesAndTypes"}
+READ = {
+    "go": as_read(_GO_HELLO, ({}, "INSERT INTO t VALUES ($n, toDateTime('2026-01-01 00:00:00', 'UTC'))")),
+    "go with parameters": as_read(
+        _GO_HELLO, ({"param_n": "$n", "async_insert": "1"}, "INSERT INTO t (n) VALUES ({n:UInt64})")
+    ),
+    "opentelemetry": as_read(
+        _GO_HELLO,
+        ({}, "CREATE DATABASE IF NOT EXISTS $db"),
+        ({}, "CREATE TABLE IF NOT EXISTS $db.unused (n UInt8) ENGINE = Memory"),
+        ({"default_format": "Native"}, "DESCRIBE TABLE $db.t"),
+        (
+            {"query": "INSERT INTO t FORMAT Native"},
+            "\x01\x01\x01n\x06UInt64",
+            lambda n: n.to_bytes(8, "little"),
+        ),
+    ),
+    "java": as_read(
+        _JAVA_HELLO,
+        ({"compress": "1"}, "DESCRIBE TABLE t FORMAT TSKV"),
+        ({"query": "INSERT INTO t \n FORMAT RowBinary", "compress": "1"}, "", row_binary),
+    ),
+    "jdbc": as_read(
+        _JAVA_HELLO, ({}, "INSERT INTO t VALUES ($n, fromUnixTimestamp64Nano(1767225600000000000))")
+    ),
+    ".net": as_read(
+        (_NAMES_AND_TYPES, "SELECT `n`,`s` FROM t WHERE 1=0"),
+        (_NAMES_AND_TYPES, "INSERT INTO t (`n`, `s`) FORMAT RowBinary\n", row_binary),
+    ),
+    "rust": as_read(
+        (_NAMES_AND_TYPES | {"compress": "1"}, "DESCRIBE TABLE `t`"),
+        (
+            {"query": "INSERT INTO `t`(`n`,`s`) FORMAT RowBinaryWithNamesAndTypes", "decompress": "1"},
+            "\x02\x01n\x01s\x06UInt64\x06String",
+            row_binary,
+        ),
+    ),
+    "vector": as_read(
+        ({"query": "SELECT 1"}, ""),
+        (
+            {},
+            "SELECT name, type FROM system.columns WHERE database = '$db' AND table = 't' ORDER BY position",
+        ),
+        ({"query": "INSERT INTO {table:Identifier} FORMAT JSONEachRow", "param_table": "t"}, '{"n":$n}'),
+    ),
+}
+
+
 @pytest.fixture(scope="module")
 def engine(background, tmp_path_factory):
     """One that checks passwords, and may be stopped."""
@@ -99,7 +197,7 @@ def clickhouse_url(engine, background):
     return engine.url
 
 
-@pytest.mark.parametrize("client", [connect, aioch, node, curl])
+@pytest.mark.parametrize("client", [connect, alchemy, aioch, node, curl])
 async def test_a_client_needs_only_the_port(client, engine, background, start_sidecar, database):
     """Its inserts are buffered; with ClickHouse stopped and the sidecar restarted, a new client's are too."""
     await database.create("t", "n UInt64, s String")
@@ -113,3 +211,20 @@ async def test_a_client_needs_only_the_port(client, engine, background, start_si
     await client(sidecar.url, database.name, 3)
     await asyncio.to_thread(background, engine.start())
     await lands(database, list(range(6)))
+
+
+async def test_so_do_the_clients_whose_source_was_read(engine, background, start_sidecar, database):
+    """All that they ask before an insert is answered in an outage, and their inserts are buffered."""
+    await database.create("t", "n UInt64, s String")
+    sidecar, firsts = (
+        await start_sidecar(clickhouse={"user": USER, "password": PASSWORD}),
+        itertools.count(0, 3),
+    )
+    for client in READ.values():
+        await client(sidecar.url, database.name, next(firsts))
+    await asyncio.to_thread(background, engine.stop())
+    await sidecar.restart()
+    for client in READ.values():
+        await client(sidecar.url, database.name, next(firsts))
+    await asyncio.to_thread(background, engine.start())
+    await lands(database, list(range(next(firsts))))

@@ -3,36 +3,11 @@
 import pytest
 
 from sidecar.api.protocol.handshakes import MAX_REPLY_BYTES, HandshakeCache
-from sidecar.api.protocol.statements import changes_database, changes_session, is_handshake, outline
+from sidecar.api.protocol.statements import changes_database, changes_session, outline
 from tests.api.protocol.support import basic, fate, insert, lands, send
 from tests.servers import Login, engine_with
 
 clickhouse_url = engine_with(other=Login("x"))
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("SELECT 1", True),
-        ("SELECT 'ping'", True),
-        ("SELECT 'a secret'", False),
-        ("SELECT displayName(), version(), revision(), timezone()", True),
-        ("select 1 AS check\n FORMAT Native", True),
-        ("SELECT name, value, readonly FROM system.settings LIMIT 10000\n FORMAT Native", True),
-        ("/* c */ DESC `a b`.t;", True),
-        ("DESCRIBE TABLE {t:Identifier}", True),
-        ("SELECT 1 FROM t", False),
-        ("SELECT now()", False),
-        ("SELECT name FROM users", False),
-        ("SELECT name FROM system.settings UNION ALL SELECT name FROM users", False),
-        ("DESCRIBE s3('bucket', 'key', 'secret')", False),
-        ("DESCRIBE (SELECT 1)", False),
-        ("SELECT " + "1, " * 23 + "1 FROM t", False),
-    ],
-)
-def test_no_query_of_users_data_is_a_handshake(text, expected):
-    """Only facts about the server, and the columns of a named table."""
-    assert is_handshake(outline(text.encode())) is expected
 
 
 @pytest.mark.parametrize(
@@ -131,3 +106,25 @@ async def test_the_cache_is_bounded(start_sidecar):
     restarted = HandshakeCache(state)
     kept = [question for question in range(40) if await restarted.get(question)]
     assert 39 in kept and len(kept) * MAX_REPLY_BYTES <= 8 << 20
+
+
+async def test_create_if_not_exists_is_confirmed_only_for_what_exists(start_sidecar, database, proxy):
+    """Because it was created or is in use; not once it, or its database, has been dropped."""
+    await database.create("t")
+    sidecar, other = await start_sidecar(clickhouse={"url": proxy.url}), f"{database.name}_other"
+
+    async def create(name):
+        what = "DATABASE" if name == other else "TABLE"
+        columns = "" if name == other else "(n UInt8) ENGINE = Memory"
+        return fate(await send(sidecar, "", f"CREATE {what} IF NOT EXISTS {name} {columns}".encode()))
+
+    assert await insert(sidecar, 1) == "buffered"
+    await lands(database, [1])
+    for name in ("kept", "dropped", other, f"{other}.t"):
+        assert await create(name) == "passed"
+    for statement in ("DROP TABLE dropped", f"DROP DATABASE {other}"):
+        assert fate(await send(sidecar, statement)) == "passed"
+    await proxy.stop()
+    await sidecar.restart()
+    assert [await create(name) for name in ("t", f"{database.name}.`kept`")] == ["passed"] * 2
+    assert [await create(name) for name in ("new", "dropped", other, f"{other}.t")] == [210] * 4

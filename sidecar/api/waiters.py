@@ -1,0 +1,78 @@
+"""Stores a body once, although its client gives up waiting for delivery and sends it again."""
+
+import asyncio
+import time
+from typing import cast
+
+from aiohttp import web
+from cachetools import LRUCache
+from msgspec.structs import replace
+
+from sidecar.api.connection import Connection
+from sidecar.intake.intake import Accepted, Intake, fingerprint
+from sidecar.intake.rows import Document, Reservation, Rows
+from sidecar.model import LaneKey
+from sidecar.tasks import offload
+from sidecar.tenants import Tenants
+
+_MAX_BODIES = 20_000
+_HALF_CLOSE_SECONDS = 0.25
+"""A client that closes its side this soon has only finished sending, as `nc` does, and still listens."""
+
+
+class _Waiter:
+    def __init__(self, request: web.BaseRequest) -> None:
+        self.stored: asyncio.Future[Accepted | None] = asyncio.get_running_loop().create_future()
+        """None if its rows were not stored."""
+        self.ended: float | None = None
+        self._connection = cast(Connection, request.protocol)
+        self._began = time.monotonic()
+
+    @property
+    def has_hung_up(self) -> bool:
+        closed = self._connection.closed_at
+        return (
+            not self._connection.transport if closed is None else closed > self._began + _HALF_CLOSE_SECONDS
+        )
+
+
+class Waiters:
+    """The requests that wait for delivery, and those whose client hung up unanswered, by their bodies."""
+
+    def __init__(self, intake: Intake, tenants: Tenants) -> None:
+        self._intake = intake
+        self._tenants = tenants
+        self._waiters: LRUCache[tuple[LaneKey, str], list[_Waiter]] = LRUCache(_MAX_BODIES)
+
+    async def accept(
+        self, request: web.BaseRequest, key: LaneKey, rows: Rows | Document, memory: Reservation
+    ) -> Accepted:
+        """As `Intake.accept` with `wait`. After a client hangs up, the next equal body is its retry."""
+        options = repr(rows.options) if isinstance(rows, Document) else ""
+        name = key, await offload(len(rows.data), fingerprint, options, rows)
+        waiter, accepted = _Waiter(request), None
+        oldest = time.monotonic() - self._tenants.by_name[key.tenant].settings.queue.idempotency_window
+        equals = self._waiters.setdefault(name, [])
+        equals[:] = [other for other in equals if other.ended is None or other.ended > oldest]
+        if earlier := next((other for other in equals if other.has_hung_up), None):
+            equals.remove(earlier)
+        equals.append(waiter)
+        try:
+            if earlier and (accepted := await asyncio.shield(earlier.stored)):
+                accepted = replace(accepted, duplicate=True)
+            accepted = accepted or await self._intake.accept(key, rows, memory, "", wait=False, traced=True)
+            waiter.stored.set_result(accepted)
+            del rows
+            memory.release()
+            if not accepted.placement:
+                return accepted
+            refused = await self._intake._outcome(key, accepted.placement, accepted.rows)
+            return replace(accepted, refused=refused, placement=None)
+        finally:
+            waiter.ended = time.monotonic()
+            if not waiter.stored.done():
+                waiter.stored.set_result(None)
+            if waiter in equals and not (accepted and waiter.has_hung_up):
+                equals.remove(waiter)
+            if not equals and self._waiters.get(name) is equals:
+                del self._waiters[name]

@@ -1,0 +1,121 @@
+"""Recognises the statements whose reply does not depend on any table's rows, nor on the time."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from sidecar.sql.cursor import OutOfText, TokenReader
+from sidecar.sql.lexer import Token, TokenKind, tokenize
+
+_KEYWORDS = """
+    SELECT DISTINCT AS FROM WHERE AND OR NOT IN LIKE ORDER BY LIMIT FORMAT SETTINGS DESC DESCRIBE TABLE EXISTS
+    SHOW CREATE TABLES DATABASES VIEW DICTIONARY
+"""
+_FUNCTIONS = """
+    VERSION REVISION TIMEZONE SERVERTIMEZONE DISPLAYNAME HOSTNAME CURRENTDATABASE DATABASE CURRENTUSER USER
+    TOSTRING LOWER UPPER IF MULTIIF COUNT
+"""
+_MAY_OPEN = frozenset(f"SELECT WHERE AND OR NOT IN {_FUNCTIONS}".split())
+# A query is matched as its tokens, each followed by a space, with _ for an unusual name and ' for a string.
+_NAME = r"(?:[\w$]+|\{ \w+ : IDENTIFIER \})"
+_TABLE = rf"{_NAME} (?:\. {_NAME} )?"
+_END = r"(?:FORMAT \w+ |SETTINGS (?:\w+ = [\w.'-]+ (?:, )?)+)*(?:; )?"
+_ABOUT_ONE_TABLE = re.compile(
+    rf"(?:DESC(?:RIBE)? (?:TABLE )?{_TABLE}"
+    rf"|SELECT (?:\* |(?:[\w$]+ [,.] )*[\w$]+ )FROM {_TABLE}(?:WHERE (?:1 = 0|0 = 1|0|FALSE)|LIMIT 0) ){_END}"
+)
+_KIND = "(?:TABLE|VIEW|DICTIONARY|DATABASE)"
+_LISTING = re.compile(
+    rf"(?:(?:EXISTS (?:{_KIND} )?|SHOW CREATE {_KIND} ){_TABLE}"
+    rf"|SHOW (?:TABLES|DATABASES) (?:FROM {_NAME} )?(?:LIKE ' )?){_END}"
+)
+_CATALOG = "SETTINGS|COLUMNS|TABLES|DATABASES|ONE|FUNCTIONS|DATA_SKIPPING_INDICES|PROJECTIONS"
+_SOURCE = re.compile(rf"SYSTEM \. (?:{_CATALOG}) (?:(?:WHERE|ORDER|LIMIT|FORMAT|SETTINGS|;) .*)?")
+# A second query, a table after IN, the clock, and the columns of the catalog that count rows or bytes.
+_NOT_ALLOWED = re.compile(
+    r" (?:SELECT|FROM|JOIN|UNION|INTERSECT|EXCEPT|APPLY|CURRENT_[DT]\w+|LOCALTIME\w*) "
+    r"| IN (?!\( (?:(?:'|\d+) (?:, )?)+\))| (?:TOTAL_|LIFETIME_|\w*(?:BYTES|PARTS|MARKS))\w* "
+)
+_CREATES = re.compile(r"CREATE (?:MATERIALIZED )?" + _KIND + " IF NOT EXISTS ")
+
+
+class MetadataQuery(NamedTuple):
+    tokens: tuple[str, ...]
+    """The same for two queries that differ only in spaces, comments, quotes and the case of keywords."""
+    table: tuple[str, str] | None = None
+    """If it asks for one table's columns: the database, which may be empty, and the name."""
+
+
+def metadata_query(text: bytes, params: Mapping[str, str]) -> MetadataQuery | None:
+    """None unless it asks only about the server or the catalog, or for the columns of a table and no row."""
+    try:
+        tokens = [(token, token.value()) for token in tokenize(text)]
+        words = "".join(_word(token, value) + " " for token, value in tokens)
+        table = None
+        if _ABOUT_ONE_TABLE.fullmatch(words):
+            reader = TokenReader(text, params, complete=True)
+            while reader.next().text.upper() not in (b"DESC", b"DESCRIBE", b"FROM"):
+                pass
+            reader.take(b"TABLE")
+            table = _qualified_name(reader)
+        elif not (_LISTING.fullmatch(words) or _selects_metadata(words)):
+            return None
+    except (ValueError, OutOfText):
+        return None
+    keywords = _KEYWORDS.split()
+    spelt = [
+        repr(value)
+        if token.kind is TokenKind.STRING
+        else word
+        if (word := _word(token, value)) in keywords
+        else value
+        for token, value in tokens
+        if token.text != b";"
+    ]
+    if spelt[0] in ("DESC", "DESCRIBE"):
+        spelt[: 1 + (spelt[1] == "TABLE")] = ["DESCRIBE"]
+    return MetadataQuery(tuple(spelt), table)
+
+
+def created_if_absent(text: bytes, params: Mapping[str, str]) -> tuple[str, str] | None:
+    """The database and the name in `CREATE … IF NOT EXISTS`. For a database itself, the name is empty."""
+    reader, words = TokenReader(text, params, complete=True), ""
+    try:
+        while not _CREATES.fullmatch(words):
+            if words.count(" ") > 5:
+                return None
+            words += reader.next().text.upper().decode() + " "
+        return (reader.name(), "") if "DATABASE" in words else _qualified_name(reader)
+    except (ValueError, OutOfText):
+        return None
+
+
+def _selects_metadata(words: str) -> bool:
+    columns, has_source, source = words.removeprefix("SELECT").partition(" FROM ")
+    rest = f"{columns} {source}"
+    return (
+        words.startswith("SELECT ")
+        and (not has_source or bool(_SOURCE.fullmatch(source)))
+        and _MAY_OPEN.issuperset(re.findall(r"([\w$]+|[)}]) (?=\( )", words))
+        and not _NOT_ALLOWED.search(rest)
+        and " ? " not in rest
+        and " ; " not in rest.rstrip()
+        # A string among the columns would be stored with the reply, and * would include the counts.
+        and not re.search(r" ['{] ", f"{columns} ")
+        and (" * " not in f"{columns} " or source.startswith("SYSTEM . SETTINGS "))
+    )
+
+
+def _word(token: Token, value: str) -> str:
+    if token.kind is TokenKind.STRING:
+        return "1" if value.lower() == "ping" else "'"
+    if token.kind is TokenKind.NAME and (
+        not re.fullmatch(r"(?i)(?!false$)[a-z_]\w*", value) or value.upper() in _KEYWORDS.split()
+    ):
+        return "_"
+    return "?" if token.kind is TokenKind.ERROR else value.upper()
+
+
+def _qualified_name(reader: TokenReader) -> tuple[str, str]:
+    first = reader.name()
+    return (first, reader.name()) if reader.take(b".") else ("", first)
