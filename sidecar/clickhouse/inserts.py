@@ -137,15 +137,20 @@ def rows_of(shape: Shape, columns: Sequence[Column], body: bytes) -> str:
 
     The table function `input` would spare putting the rows in the statement, but it ignores defaults.
     """
-    given, data = filled_columns(shape, columns), base64.b64encode(body).decode()
-    source = f"format({quote_string(shape.format)}, {_structure(given)}, base64Decode('{data}'))"
+    given = filled_columns(shape, columns)
     computed = (
-        f"{_default(column)} AS {quote_name(column.name)}" for column in columns if column not in given
+        f"{default_of(column)} AS {quote_name(column.name)}" for column in columns if column not in given
     )
-    return f"(SELECT {', '.join(['*', *computed])} FROM {source})"
+    return f"(SELECT {', '.join(['*', *computed])} FROM {source_of(shape, given, body)})"
 
 
-def _default(column: Column) -> str:
+def source_of(shape: Shape, given: Sequence[Column], body: bytes) -> str:
+    """A table function for the rows of `body`, which fills these columns."""
+    data = base64.b64encode(body).decode()
+    return f"format({quote_string(shape.format)}, {_structure(given)}, base64Decode('{data}'))"
+
+
+def default_of(column: Column) -> str:
     kind = quote_string(column.type)
     return (
         f"CAST({column.default_expression}, {kind})"

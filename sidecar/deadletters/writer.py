@@ -143,14 +143,23 @@ class DeadLetterWriter:
 
     async def _encode(self, pieces: Pieces, diversion: Diversion) -> Write:
         size = sum(pieces.size(verdict.rows) for verdict in diversion.verdicts)
-        return self._dead.encode(await offload(size, _chunk, pieces, diversion))
+        rows = ranges.union(*(verdict.rows for verdict in diversion.verdicts))
+        chunk = await offload(size, _chunk, pieces, diversion)
+        return self._dead.encode(await pieces.statement.as_letters(chunk, rows))
 
     async def _done(self, pieces: Pieces, diversion: Diversion) -> None:
         metrics, (tenant, table) = self._service.metrics, self._lane.labels
         counts = [(verdict.cause, pieces.rows(verdict.rows)) for verdict in diversion.verdicts]
         rows, cause = sum(count for _, count in counts), counts[0][0]
+        totals = {seq: real for seq, (_, real) in pieces.statement.recounted.items()}
         outcomes = [
-            Outcome(seq, awaited, replace(verdict.cause, error=verdict.cause.error[:300]), diversion.at)
+            Outcome(
+                seq,
+                awaited,
+                replace(verdict.cause, error=verdict.cause.error[:300]),
+                diversion.at,
+                totals.get(seq, 0),
+            )
             for verdict in diversion.verdicts
             for seq, awaited in pieces.awaited(verdict.rows).items()
         ]

@@ -48,7 +48,7 @@ class BadRowFinder:
             await self._context.writer.write(pieces, [Verdict(tried, cause)], lambda old, _: found_bad(old))
         elif not (dry_run and self._dry_run_helps and await self._divert_unparsable(pieces, search, failure)):
             self._dry_run_helps = False
-            hint = row_hint(failure) if pieces.format.has_records else None
+            hint = row_hint(failure) if pieces.are_rows else None
             self._context.cursor.note(transitions.attempt_changed, refused(search, hint))
 
     def another_row(self, search: Search) -> tuple[int, ...]:

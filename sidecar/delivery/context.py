@@ -82,6 +82,8 @@ class LaneContext:
         self.known = Known()
         self.definition: Definition | None = None
         """As `describe` last found it."""
+        self.no_conversions_until = 0.0
+        """By the monotonic clock. Set when the login lacks the grant for `delivery.binary`."""
         self._warned: set[Caveat] = set()
         self.take_settings()
 
@@ -134,9 +136,12 @@ class LaneContext:
             )
             caveats.append(Caveat(message, deduplication_remedy(self.lane.key.table, definition.engine)))
         for caveat in caveats:
-            if caveat not in self._warned:
-                self._warned.add(caveat)
-                self.log.warning(caveat.message, remedy=caveat.remedy)
+            self.warn_once(caveat)
+
+    def warn_once(self, caveat: Caveat) -> None:
+        if caveat not in self._warned:
+            self._warned.add(caveat)
+            self.log.warning(caveat.message, remedy=caveat.remedy)
 
     def checkpoint(self) -> None:
         if self.state.orders_changed or self.state.retiring:

@@ -206,7 +206,7 @@ class Planner:
             return ()
         if ranges.count(rows) == 1:
             return rows
-        if self._pieces.format.has_records and len(marks) == ranges.count(rows):
+        if self._pieces.are_rows and len(marks) == ranges.count(rows):
             return ranges.of(itertools.compress(ranges.each(rows), marks))
         return None
 

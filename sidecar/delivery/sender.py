@@ -16,6 +16,7 @@ from sidecar.clickhouse.describe import Definition, Isolation
 from sidecar.clickhouse.inserts import MAX_ROWS_IN_BLOCKS
 from sidecar.clickhouse.pipeline import NULL
 from sidecar.delivery import bad_rows, late_check, schema_changes
+from sidecar.delivery.binary import BodyReader, RowStatement
 from sidecar.delivery.context import LaneContext, NoRoom, Stuck
 from sidecar.formats.compression import compress, decompress
 from sidecar.model import Failure, Kind, Reason
@@ -46,6 +47,7 @@ class Sender:
         self._cursor, self._writer = context.cursor, context.writer
         self._batch, self._statement, self._shape = batch, statement, statement.shape
         self._finder = bad_rows.BadRowFinder(context, statement.shape)
+        self._bodies = BodyReader(context, batch, statement)
         self._memory = contextlib.AsyncExitStack()
         self._unpacked: Pieces | None = None
         self._described = 0.0
@@ -57,21 +59,10 @@ class Sender:
 
     async def send(self, set_aside: Cause | None = None) -> None:
         """With `set_aside`, the rows become dead letters for that cause instead. Raises `Stuck`."""
-        intent, statement = self._cursor.intent, self._statement
-        if statement.doubt and intent.search is None:
-            self._cursor.note(transitions.attempt_sent, statement.doubt.fingerprint)
         try:
-            async with self._memory:
-                if intent.diversion:  # a crash cut it short
-                    await self._writer.finish(await self._pieces())
-                if statement.rejected:
-                    await self._divert_rejected()
-                elif set_aside:
-                    await self._divert_all(set_aside)
-                while (search := self._cursor.intent.search) is None or search.rows:
-                    self._context.checkpoint()
-                    if await self._describe():
-                        await self._attempt()
+            if conversion := self._cursor.intent.conversion:
+                await self._send_converted(await self._bodies.resume(conversion), set_aside)
+            await self._send_rows(set_aside)
             self._cursor.note(transitions.statement_finished)
         except _Postponed:
             self._cursor.note(transitions.statement_postponed)
@@ -80,6 +71,44 @@ class Sender:
                 raise
             why = f"a row must wait, since the dead letters are full: {error}"
             raise NoRoom(self._last_failure, why) from None
+
+    async def _send_rows(self, set_aside: Cause | None) -> None:
+        intent, statement = self._cursor.intent, self._statement
+        if statement.doubt and intent.search is None:
+            self._cursor.note(transitions.attempt_sent, statement.doubt.fingerprint)
+        async with self._memory:
+            if intent.diversion:  # a crash cut it short
+                await self._writer.finish(await self._pieces())
+            if isinstance(statement, RowStatement) and statement.unparsed:
+                await self._divert_unparsed(statement.unparsed)
+            if statement.rejected:
+                await self._divert_rejected()
+            elif set_aside:
+                await self._divert_all(set_aside)
+            while (search := self._cursor.intent.search) is None or search.rows:
+                self._context.checkpoint()
+                if not await self._describe():
+                    continue
+                if not (search or self._in_doubt) and (rows := await self._bodies.merge()):
+                    await self._send_converted(rows)
+                else:
+                    await self._attempt()
+
+    async def _send_converted(self, rows: RowStatement, set_aside: Cause | None = None) -> None:
+        await Sender(self._context, self._batch, rows)._send_rows(set_aside)
+        self._bodies.finish(rows)
+
+    async def _send_row_by_row(self, failure: Failure) -> bool:
+        """For a refused attempt in a binary format, whose pieces hold many rows. Says whether it did."""
+        pieces, search = await self._pieces(), await self._search()
+        if self._in_doubt or not self._bodies.can_split(pieces, bad_rows.attempt(search)):
+            return False
+        # Lanes that each held some memory while they waited for more could wait for ever.
+        await self._memory.aclose()
+        self._unpacked = None
+        if rows := await self._bodies.split(pieces, search, bad_rows.cause_of(Reason.BAD_ROW, failure)):
+            await self._send_converted(rows)
+        return rows is not None
 
     # Choosing what to send.
 
@@ -222,7 +251,7 @@ class Sender:
         self._last_failure = failure
         if is_unexplained(failure):
             if not await self._is_rows_fault(failure, said):
-                return await self._try_other_rows(said)
+                return None if await self._send_row_by_row(failure) else await self._try_other_rows(said)
             failure = replace(failure, kind=Kind.ROW, refused=True)
         if failure.kind is Kind.STATEMENT:
             return await self._divert_statement(failure)
@@ -237,6 +266,8 @@ class Sender:
             raise Stuck(failure, "the batch cannot be split, since an earlier try may have been written")
         if not await self._clear_doubt():
             return await self._divert_changed(failure)
+        if await self._send_row_by_row(failure):
+            return None
         if failure.kind is Kind.TOO_BIG:
             return await self._split(failure)
         self._require_dead_letters(failure)
@@ -322,6 +353,15 @@ class Sender:
         header, rows = self._statement.parts[0].chunk.header, ranges.each((await self._search()).rows)
         causes = ((row, header.causes[header.entries[row].cause]) for row in rows)
         await self._writer.write_each(await self._pieces(), causes)
+
+    async def _divert_unparsed(self, rows: Ranges) -> None:
+        """For rows of a binary body that hold text which their column's type cannot parse."""
+        conversion = self._cursor.intent.conversion
+        assert conversion
+        if left := ranges.common((await self._search()).rows, rows):
+            self._last_failure = Failure(Kind.ROW, conversion.cause.code, conversion.cause.error)
+            self._require_dead_letters(self._last_failure)
+            await self._writer.write(await self._pieces(), [Verdict(left, conversion.cause)])
 
     async def _divert_statement(self, failure: Failure) -> None:
         """A mistake holds the lane once. Its shape or its error is enough to know it again, since a client
@@ -418,9 +458,9 @@ class Sender:
 
     @property
     def _isolation(self) -> Isolation:
-        """A request that goes alone is read as it would be directly. Native is not parsed at all."""
+        """A request that goes alone is read as it would be directly. Binary values are not parsed at all."""
         statement, isolation = self._statement, self._definition.isolation_for(self._shape.format)
-        unparsed = isolation is Isolation.BLOCKS and self._shape.format == "Native"
+        unparsed = isolation is Isolation.BLOCKS and statement.format.is_binary
         return Isolation.NONE if statement.alone or statement.rows == 1 or unparsed else isolation
 
     def _token(self, pieces: Pieces, which: Ranges) -> str:

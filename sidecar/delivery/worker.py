@@ -168,6 +168,9 @@ class Worker:
             self._state.no_room = True
             await self._cursor.flush()
             self._context.log.debug("rows stay in the lane: the dead letters are full", error=str(error))
+        except Stuck as stuck:  # bodies that are partly delivered have to be read by ClickHouse first
+            await self._recovery.back_off(stuck)
+            await self._sleep(Sleep(max(0, self._state.retry_at - time.monotonic())))
         if cause.reason == Reason.SKIPPED and not self._cursor.value.intent:
             self._state.retry_now(forced=True)
 

@@ -41,6 +41,8 @@ class Format:
     """Whether the data of several requests may share an insert."""
     has_records = False
     """Whether `split` gives one piece a row."""
+    is_binary = False
+    """Whether delivery has ClickHouse take its bodies apart, to merge them or to find a bad row."""
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -37,18 +37,19 @@ class Unverifiable(NotBufferable):
         super().__init__("native", f"the blocks cannot be verified: {what}")
 
 
-class _ColumnLayout(NamedTuple):
+class Layout(NamedTuple):
     """How a type's values lie in a block."""
 
     kind: str
     width: int = 0
-    parts: tuple["_ColumnLayout", ...] = ()
+    parts: tuple["Layout", ...] = ()
 
 
 class Native(Format):
-    """Splits into blocks, not rows, so one bad value makes a dead letter of its whole block."""
+    """Splits into blocks, which lets bodies be merged end to end and their rows be counted."""
 
     merges = True
+    is_binary = True
 
     def frame(self, body: bytes) -> Framed:
         out, total = BytesIO(), 0
@@ -77,24 +78,48 @@ def _blocks(body: bytes) -> Iterator[tuple[bytes, int]]:
         yield body[start : reader.position], rows
 
 
-class _BlockReader:
+class Reader:
     """Raises IndexError at the end of the body."""
 
-    def __init__(self, body: bytes) -> None:
+    def __init__(self, body: bytes, position: int = 0) -> None:
         self.body = body
-        self.position = 0
+        self.position = position
 
+    def varint(self) -> int:
+        value = 0
+        for shift in range(0, 63, 7):
+            byte = self.byte()
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return value
+        raise IndexError
+
+    def skip(self, size: int) -> int:
+        start = self.position
+        self.position += size
+        if self.position > len(self.body):
+            raise IndexError
+        return start
+
+    def byte(self) -> int:
+        return self.body[self.skip(1)]
+
+    def text(self) -> str:
+        return self.body[self.skip(self.varint()) : self.position].decode(errors="replace")
+
+
+class _BlockReader(Reader):
     def block(self) -> int:
         columns, rows = self.varint(), self.varint()
         if not columns and (rows or self.position < len(self.body)):
             raise Unverifiable("ClickHouse stops reading at a block without columns")
         for _ in range(columns):
-            self._skip(self.varint())
-            name = self.body[self._skip(self.varint()) : self.position]
+            self.skip(self.varint())
+            name = self.body[self.skip(self.varint()) : self.position]
             if len(name) > MAX_TYPE_BYTES:
                 raise Unverifiable(f"a type is longer than {MAX_TYPE_BYTES} bytes")
             try:
-                layout = _layout_of(name.decode(errors="replace"))
+                layout = layout_of(name.decode(errors="replace"))
             except ValueError:
                 raise Unverifiable("the name of a tuple's element is not UTF-8") from None
             if rows:
@@ -102,41 +127,25 @@ class _BlockReader:
                 self._column(layout, rows)
         return rows
 
-    def varint(self) -> int:
-        value = 0
-        for shift in range(0, 63, 7):
-            byte = self.body[self._skip(1)]
-            value |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                return value
-        raise IndexError
-
-    def _skip(self, size: int) -> int:
-        start = self.position
-        self.position += size
-        if self.position > len(self.body):
-            raise IndexError
-        return start
-
     def _uint64(self) -> int:
-        return int(struct.unpack_from("<Q", self.body, self._skip(8))[0])
+        return int(struct.unpack_from("<Q", self.body, self.skip(8))[0])
 
-    def _prefix(self, layout: _ColumnLayout) -> None:
+    def _prefix(self, layout: Layout) -> None:
         """The versions of all dictionaries in a column come before any of its data."""
-        if layout.kind == "dictionary" and self._uint64() != 1:
+        if "dictionary" in layout.kind and self._uint64() != 1:
             raise Unverifiable("a LowCardinality column has an unknown version")
         for part in layout.parts:
             self._prefix(part)
 
-    def _column(self, layout: _ColumnLayout, rows: int) -> None:
+    def _column(self, layout: Layout, rows: int) -> None:
         if not rows:
             return
         if layout.kind == "string":
             self._strings(rows)
-        elif layout.kind == "dictionary":
+        elif "dictionary" in layout.kind:
             self._dictionary(layout.parts[0], rows)
         else:
-            self._skip(layout.width * rows)
+            self.skip(layout.width * rows)
             if layout.kind == "array":
                 self.position -= 8  # The last offset is the number of elements.
                 rows = self._uint64()
@@ -151,47 +160,49 @@ class _BlockReader:
                 position += size + 1
             else:
                 self.position = position
-                self._skip(self.varint())
+                self.skip(self.varint())
                 position = self.position
-        self._skip(position - self.position)
+        self.skip(position - self.position)
 
-    def _dictionary(self, keys: _ColumnLayout, rows: int) -> None:
+    def _dictionary(self, keys: Layout, rows: int) -> None:
         index_type = (self._uint64() & ~_NEW_DICTIONARY) ^ _HAS_OWN_KEYS
         if index_type > 3:
             raise Unverifiable("a LowCardinality column does not hold its own dictionary")
         self._column(keys, self._uint64())
         if self._uint64() != rows:
             raise Unverifiable("a LowCardinality column is not in one piece")
-        self._skip(rows << index_type)
+        self.skip(rows << index_type)
 
 
 @lru_cache(maxsize=256)
-def _layout_of(name: str, depth: int = 0) -> _ColumnLayout:
+def layout_of(name: str, depth: int = 0) -> Layout:
     if depth > MAX_TYPE_DEPTH or not re.fullmatch(r"(?as)\s*+\w++(?:\(.*\))?\s*+", name):
         raise Unverifiable(f"type {name[:80]!r}")
     family, arguments = split_call(name)
     size = int(arguments[0]) if arguments and re.fullmatch(r"[0-9]{1,9}", arguments[0]) else 0
     match family, arguments:
         case _ if family in _WIDTHS:
-            return _ColumnLayout("fixed", _WIDTHS[family])
+            return Layout("fixed", _WIDTHS[family])
         case "String", []:
-            return _ColumnLayout("string")
+            return Layout("string")
         case "FixedString", [_] if size:
-            return _ColumnLayout("fixed", size)
+            return Layout("fixed", size)
         case "Decimal", _ if size:
-            return _ColumnLayout("fixed", 4 if size <= 9 else 8 if size <= 18 else 16 if size <= 38 else 32)
+            return Layout("fixed", 4 if size <= 9 else 8 if size <= 18 else 16 if size <= 38 else 32)
         case "Nullable", [inner]:
-            return _ColumnLayout("nullable", 1, (_layout_of(inner, depth + 1),))
+            return Layout("nullable", 1, (layout_of(inner, depth + 1),))
         case ("Array", [_]) | ("Map", [_, _]):
-            return _ColumnLayout("array", 8, tuple(_layout_of(inner, depth + 1) for inner in arguments))
+            return Layout("array", 8, tuple(layout_of(inner, depth + 1) for inner in arguments))
         case "Tuple" | "Nested", [_, *_]:
-            parts = tuple(_layout_of(split_label(inner)[1], depth + 1) for inner in arguments)
-            return _ColumnLayout("tuple", 0, parts) if family == "Tuple" else _ColumnLayout("array", 8, parts)
+            parts = tuple(layout_of(split_label(inner)[1], depth + 1) for inner in arguments)
+            return Layout("tuple", 0, parts) if family == "Tuple" else Layout("array", 8, parts)
         case "LowCardinality", [inner]:
-            keys = _layout_of(inner, depth + 1)
-            return _ColumnLayout("dictionary", 0, keys.parts if keys.kind == "nullable" else (keys,))
+            keys = layout_of(inner, depth + 1)
+            if keys.kind == "nullable":
+                return Layout("nullable dictionary", 0, keys.parts)
+            return Layout("dictionary", 0, (keys,))
         case "SimpleAggregateFunction", [_, inner]:
-            return _layout_of(inner, depth + 1)
+            return layout_of(inner, depth + 1)
         case _, [] if family in _GEO_DEPTHS:
-            return _layout_of("Array(" * _GEO_DEPTHS[family] + "Point" + ")" * _GEO_DEPTHS[family])
+            return layout_of("Array(" * _GEO_DEPTHS[family] + "Point" + ")" * _GEO_DEPTHS[family])
     raise Unverifiable(f"type {name[:80]!r}")

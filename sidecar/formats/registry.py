@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 
 from sidecar.formats.base import Format
+from sidecar.formats.binary import BINARY, Binary
 from sidecar.formats.delimited import CSV, TSV
 from sidecar.formats.json_rows import JSONCompactEachRow, JSONEachRow
 from sidecar.formats.native import Native
@@ -68,12 +69,13 @@ def _build(name: str, pairs: Pairs) -> Format:
     family = name.partition("With")[0]
     header = name.removeprefix(family)
     assumed = _ALWAYS | _ASSUMED.get(family, {})
+    opaque = Binary if name in BINARY else Format
     if (
         header not in _HEADER_ROWS
         or any(setting(settings, key, value) != value for key, value in assumed.items())
         or (name in ALONE and setting(settings, ALONE[name][0], "") == ALONE[name][1])
     ):
-        return Format(name)
+        return opaque(name)
     if family == "CSV" and (delimiter := settings.get("format_csv_delimiter", ",")) in _DELIMITERS:
         return CSV(name, _HEADER_ROWS[header], delimiter.encode())
     if family == "TSV":
@@ -81,4 +83,4 @@ def _build(name: str, pairs: Pairs) -> Format:
         return TSV(name, _HEADER_ROWS[header], crlf=crlf)
     if family == "JSONCompactEachRow":
         return JSONCompactEachRow(name, _HEADER_ROWS[header])
-    return {"JSONEachRow": JSONEachRow, "Values": Values, "Native": Native}.get(name, Format)(name)
+    return {"JSONEachRow": JSONEachRow, "Values": Values, "Native": Native}.get(name, opaque)(name)

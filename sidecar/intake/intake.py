@@ -106,7 +106,7 @@ class Intake:
         if wait:
             del rows
             memory.release()
-            accepted.refused = await self._outcome(key, placement, accepted.rows)
+            accepted.rows, accepted.refused = await self.outcome(key, placement, accepted.rows)
         return accepted
 
     async def _through_plugins(
@@ -146,8 +146,10 @@ class Intake:
             if not commit.lane.rows.info and self._namespace.discard(commit.lane):
                 self._commits.pop(key, None)
 
-    async def _outcome(self, key: LaneKey, placement: Placement, rows: int) -> dict[int, Cause] | None:
-        """Waits for delivery. None if time ran out, or the rows were parked."""
+    async def outcome(
+        self, key: LaneKey, placement: Placement, rows: int
+    ) -> tuple[int, dict[int, Cause] | None]:
+        """Waits for delivery. Gives the true number of rows, and `Accepted.refused`."""
         receipt = placement.receipt
         wait = asyncio.timeout(self._tenants.settings.server.wait_timeout)
         try:
@@ -158,11 +160,12 @@ class Intake:
                     lambda cursor: cursor.epoch == receipt.epoch and cursor.seq >= receipt.last
                 )
         except (TimeoutError, NatsAway):
-            return None
+            return rows, None
         finally:
             self._waits.discard(wait)
+        rows = next((o.of for o in cursor.outcomes if o.seq == receipt.first and o.of), rows)
         refused = refused_rows(cursor, placement, rows)
-        return None if refused is None or are_parked(refused) else refused
+        return rows, None if refused is None or are_parked(refused) else refused
 
     def stop_waiting(self) -> None:
         """Ends each wait for delivery, so that its client hears that the rows are stored before we stop."""

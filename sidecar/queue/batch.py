@@ -17,7 +17,7 @@ from sidecar import ranges
 from sidecar.formats import get_format
 from sidecar.formats.compression import compress
 from sidecar.model import Reason
-from sidecar.queue.chunk import Entry, Header, Stored
+from sidecar.queue.chunk import Chunk, Entry, Header, Stored
 from sidecar.queue.records import Intent
 from sidecar.ranges import Ranges
 
@@ -42,6 +42,7 @@ class Statement:
     def __init__(self, epoch: str, header: Header) -> None:
         self.epoch = epoch
         self.shape = header.shape
+        self.format = get_format(header.shape.format, dict(header.shape.settings))
         self.rejected = header.rejected
         self.alone = header.alone
         self.renames = header.renames
@@ -51,6 +52,10 @@ class Statement:
         self.rows = self.size = 0
         self.oldest = math.inf
         """When the first of its rows came in, which for a replayed one is long before its chunk."""
+        self.row_sizes: list[array[int]] = []
+        """Only for rows that were read out of binary bodies: for each part, the lengths of its rows."""
+        self.recounted: dict[int, tuple[int, int]] = {}
+        """For such a body that intake miscounted, by its first sequence: that count, and the true one."""
         self._digest = hashlib.sha256()
 
     def add(self, part: Stored) -> None:
@@ -64,13 +69,20 @@ class Statement:
 
     def token(self, subset: Ranges | None = None) -> str:
         """The same for the same rows, and for no others."""
-        ours = f"{self.epoch}-{self.parts[0].first}-{self.parts[-1].last}-{self._digest.hexdigest()[:16]}"
-        whole = self.doubt.token if self.doubt else self.shape.token or ours
+        whole = self._whole_token()
         return (
             whole
             if subset is None
             else f"{whole}-{hashlib.sha256(msgspec.json.encode(subset)).hexdigest()[:16]}"
         )
+
+    def _whole_token(self) -> str:
+        ours = f"{self.epoch}-{self.parts[0].first}-{self.parts[-1].last}-{self._digest.hexdigest()[:16]}"
+        return self.doubt.token if self.doubt else self.shape.token or ours
+
+    async def as_letters(self, chunk: Chunk, rows: Ranges) -> Chunk:
+        """`chunk` holds these rows as dead letters. Returns it in the form in which they are to be kept."""
+        return chunk
 
     def frames(self) -> bytes:
         """The whole body, without a row being decompressed."""
@@ -99,6 +111,12 @@ class Batch:
     def next_statement(self, intent: Intent) -> Statement | None:
         count = len(self.statements)
         return self.statements[(intent.first + intent.done) % count] if intent.done < count else None
+
+    def after(self, intent: Intent) -> Iterator[tuple[int, Statement]]:
+        """The unfinished statements after the next, each with the `done` at which it has its turn."""
+        count = len(self.statements)
+        for turn in ranges.each(ranges.minus(ranges.span(intent.done + 1, count), intent.merged)):
+            yield turn, self.statements[(intent.first + turn) % count]
 
     def add(self, part: Stored) -> None:
         header = part.chunk.header
@@ -131,16 +149,19 @@ class Pieces:
 
     def __init__(self, statement: Statement) -> None:
         self.statement = statement
-        self.format = get_format(statement.shape.format, dict(statement.shape.settings))
+        self.format = statement.format
+        self.are_rows = self.format.has_records or bool(statement.row_sizes)
         self._data: list[bytes] = []
         self._offsets: list[array[int]] = []
         self._starts = [0]
         """The number of each part's first piece."""
         self._counts: list[int] = []
-        for part in statement.parts:
+        for number, part in enumerate(statement.parts):
             header, data = part.chunk.header, part.chunk.data()
             if header.rejected:
                 sizes: Iterator[int] = (entry.size for entry in header.entries)
+            elif statement.row_sizes:
+                sizes = iter(statement.row_sizes[number])
             else:
                 sizes = self.format.sizes(data)
                 if not self.format.has_records:
@@ -178,7 +199,7 @@ class Pieces:
                     offsets[index + 1] - offsets[index],
                     self._counts[base + index] if self._counts else 1,
                 )
-                if header.replay:
+                if header.replay or self.statement.row_sizes:
                     old = header.entries[index if one_each else 0]
                     name = old.id if one_each else f"{old.id}.{index}"
                     yield Entry(name, size, rows, old.received_at, old.origin, cause)
@@ -190,7 +211,7 @@ class Pieces:
         """Runs of pieces, each with when it came in and, if it is replayed, why it was a dead letter."""
         for number, part in enumerate(self.statement.parts):
             header, (start, stop) = part.chunk.header, self._starts[number : number + 2]
-            if not header.replay:
+            if not (header.replay or self.statement.row_sizes):
                 yield (start, stop), header.at, ""
                 continue
             # A letter can hold several pieces, so they are matched by their bytes.
@@ -206,9 +227,16 @@ class Pieces:
         for number, start, stop in self._by_part(which):
             part, base = self.statement.parts[number], self._starts[number]
             if part.chunk.header.awaited:
-                rows = (self.rows(ranges.span(base, base + start)), self.rows(ranges.span(base, base + stop)))
-                found[part.first] = (*found.get(part.first, ()), rows)
+                a, b = (
+                    self.rows(ranges.span(base, base + n)) + part.chunk.header.ordinal for n in (start, stop)
+                )
+                found[part.first] = (*found.get(part.first, ()), (a, b))
         return found
+
+    def place(self, piece: int) -> tuple[Stored, int]:
+        """Its chunk, and how many rows of that come before it."""
+        number = bisect.bisect_right(self._starts, piece) - 1
+        return self.statement.parts[number], self.rows(ranges.span(self._starts[number], piece))
 
     def _by_part(self, which: Ranges) -> Iterator[tuple[int, int, int]]:
         for start, stop in which:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from sidecar.model import Kind, LaneKey, Reason, Selection
+from sidecar.model import Column, Kind, LaneKey, Reason, Selection
 from sidecar.queue.chunk import Cause
 from sidecar.ranges import Ranges
 
@@ -61,6 +61,24 @@ class Diversion(_Record, frozen=True):
         return self.verdicts[0].cause.reason == Reason.PARKED
 
 
+class Conversion(_Record, frozen=True):
+    """Bodies in a binary format that are being sent as single rows. `delivery.binary` reads them."""
+
+    columns: tuple[Column, ...]
+    """Those of the table by which they are read."""
+    pieces: Ranges
+    """Of the open statement."""
+    merged: Ranges
+    """The later statements whose rows follow, by the `Intent.done` at which each would have its turn."""
+    rest: Search
+    """What is left of the open statement afterwards."""
+    cause: Cause = Cause(Reason.BAD_ROW, 0, "")
+    """Why the pieces were refused, if they were."""
+    is_part: bool = False
+    """The open statement has, or had, other pieces."""
+    rows: int = 0
+
+
 class Intent(_Record, frozen=True):
     """The batch being sent, and how far it has got. It alone decides what each token covers."""
 
@@ -80,11 +98,16 @@ class Intent(_Record, frozen=True):
     """The statement that goes first. Those before it were refused for no known reason, and go last."""
     landed: bool = False
     """The table has taken rows of this batch."""
+    conversion: Conversion | None = None
+    """While it is set, `search`, `doubt`, `diversion` and `token` concern its rows."""
+    merged: Ranges = ()
+    """The statements ahead that are finished already, as in `Conversion.merged`."""
 
     @property
     def is_untouched(self) -> bool:
         """Whether no statement is finished, and none can have reached the table."""
-        return not (self.done or self.landed) and self.doubt is None
+        is_begun = self.conversion and self.conversion.is_part
+        return not (self.done or self.landed or is_begun) and self.doubt is None
 
 
 class Trouble(_Record, frozen=True):
@@ -114,6 +137,8 @@ class Outcome(_Record, frozen=True):
     rows: Ranges
     cause: Cause
     at: float
+    of: int = 0
+    """The rows of the chunk, if intake could not count them."""
 
 
 class Losses(_Record, frozen=True):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from sidecar import ranges
 from sidecar.queue.audit import Damage
 from sidecar.queue.batch import Batch
-from sidecar.queue.records import Cursor, Diversion, Intent, Outcome, Parking, Search, Trouble
+from sidecar.queue.records import Conversion, Cursor, Diversion, Intent, Outcome, Parking, Search, Trouble
 from sidecar.ranges import Ranges
 
 OUTCOME_SECONDS = 60
@@ -56,13 +56,29 @@ def batch_opened(cursor: Cursor, batch: Batch) -> Cursor:
 
 def statement_finished(cursor: Cursor) -> Cursor:
     intent = open_intent(cursor)
-    return replace(cursor, intent=replace(intent, done=intent.done + 1, search=None, doubt=None, token=""))
+    finished = ranges.union(ranges.span(0, intent.done + 1), intent.merged)
+    intent = replace(intent, done=finished[0][1], merged=finished[1:], search=None, doubt=None, token="")
+    return replace(cursor, intent=intent)
+
+
+def conversion_opened(cursor: Cursor, conversion: Conversion) -> Cursor:
+    intent = open_intent(cursor)
+    assert intent.doubt is None, "an attempt that may have been written must keep its rows"
+    return replace(cursor, intent=replace(intent, conversion=conversion, search=None))
+
+
+def conversion_finished(cursor: Cursor) -> Cursor:
+    intent = open_intent(cursor)
+    assert intent.conversion
+    merged, rest = ranges.union(intent.merged, intent.conversion.merged), intent.conversion.rest
+    intent = replace(intent, conversion=None, merged=merged, search=rest, doubt=None, token="")
+    return replace(cursor, intent=intent)
 
 
 def statement_postponed(cursor: Cursor) -> Cursor:
     intent = open_intent(cursor)
     assert intent.is_untouched
-    return replace(cursor, intent=replace(intent, first=intent.first + 1, search=None))
+    return replace(cursor, intent=replace(intent, first=intent.first + 1, search=None, conversion=None))
 
 
 def batch_withdrawn(cursor: Cursor) -> Cursor:

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import contextvars
 import re
+import struct
 from dataclasses import dataclass
 
 import pytest
@@ -167,6 +168,20 @@ async def test_bad_rows(reaper, start, database):
     await assert_all(sidecar, database, tables, rows=without(range(6), {1, 4}), letters=[1, 4])
     lanes = (await sidecar.ops("GET", "status")).json["tables"]
     assert {(x["delivered_total"], x["dead_lettered_total"], x["dead_letters"]) for x in lanes} == {(4, 2, 2)}
+
+
+async def test_binary_bodies(reaper, start, database):
+    """Two bodies that are merged, and one that is taken apart once refused, leave each row in one place."""
+    sidecar = await start(batch={"max_rows": 3, "max_wait": "1h"})  # `store` counts a body as one row
+    sidecar.settings["batch"] = {"max_wait": "20ms"}  # for the restart
+
+    async def begin(table):
+        for numbers, token in [((0, 1), ""), ((2, 3), "own"), ((4, 5), "")]:
+            body = b"".join(struct.pack("<Q?", n, n not in (2, 4)) for n in numbers)
+            await store(sidecar, table, body, "RowBinary", token=token)
+
+    tables = await reaper.at_every_write(sidecar, lambda table: database.create(table, CHECKED), begin)
+    await assert_all(sidecar, database, tables, rows=[0, 1, 3, 5], letters=[2, 4])
 
 
 async def test_split(reaper, start, database):

@@ -7,8 +7,10 @@ from collections.abc import Iterator, Mapping
 from sidecar.api.bodies import BodyTimeout, BodyTooLarge
 from sidecar.api.protocol.parameters import InsertOptions
 from sidecar.catalog import Known
+from sidecar.clickhouse.inserts import filled_columns
 from sidecar.formats import Format, FramingError, NotBufferable, frame_request, get_format
 from sidecar.formats.base import BOM
+from sidecar.formats.binary import Binary
 from sidecar.formats.compression import CorruptBody, UnknownEncoding
 from sidecar.formats.delimited import Delimited
 from sidecar.formats.request import MAX_HEADER_BYTES
@@ -52,7 +54,10 @@ class InsertPlan:
         self.wait = options.wait
         self.skip = max(0, insert.data_offset - len(lead))
         """How much of the body is the statement."""
-        self.needs_columns = insert.format in ("CSV", "TSV") and not insert.columns
+        is_walked = insert.format.startswith("RowBinary")
+        self.needs_columns = is_walked or (insert.format in ("CSV", "TSV") and not insert.columns)
+        self.cost = 16 if is_walked else 1
+        """How long a byte takes to frame, beside one of JSON."""
         self._insert = insert
         self._in_url = lead[insert.data_offset :]
         self._options = options
@@ -78,6 +83,9 @@ class InsertPlan:
         shape = Shape(name, insert.columns, framed.header, tuple(sorted(settings.items())), options.token)
         if form.merges and name in _ONE_SHAPE:
             self._settled = form, shape
+        if isinstance(form, Binary):
+            filled = filled_columns(shape, table.definition.columns if table.definition else ())
+            framed = framed._replace(rows=form.count_rows(data, [(c.name, c.type) for c in filled]))
         return Rows(shape, framed.data, framed.rows, len(framed.data), form.merges)
 
     def _columns(self, data: bytes, table: Known) -> list[str] | None:
