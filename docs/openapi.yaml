@@ -305,6 +305,7 @@ paths:
       - {name: since, in: query, schema: &time {type: string, format: date-time}, description: Failed then or later}
       - {name: until, in: query, schema: *time, description: Failed before then}
       - {name: id, in: query, schema: {type: array, items: {type: string}}}
+      - {name: group, in: query, schema: {type: string}, description: "A cause or a sender, from stats"}
     get:
       tags: [ops]
       summary: A page of dead letters, by table and then from the oldest
@@ -330,6 +331,9 @@ paths:
     get:
       tags: [ops]
       summary: Count the rows of dead letters
+      parameters:
+        - {name: by, in: query, schema: {enum: [table, cause, sender], default: table}}
+        - {name: limit, in: query, schema: {type: integer, default: 100, maximum: 10000}, description: The most groups}
       responses:
         "200":
           description: The counts
@@ -341,6 +345,8 @@ paths:
                 properties:
                   total: {type: integer}
                   tables: &counts {type: object, additionalProperties: {type: integer}, description: Rows by db.name}
+                  groups: {type: array, items: {$ref: "#/components/schemas/Group"}, description: The largest first}
+                  more_groups: {type: integer, description: Those beyond the limit}
                   warning: *warning
         4XX: *refused
         "503": *away
@@ -349,7 +355,10 @@ paths:
     post:
       tags: [ops]
       summary: Send dead letters to their tables again
-      parameters: [*dryRun]
+      parameters:
+        - *dryRun
+        - {name: rename, in: query, schema: {type: array, items: {type: string}}, description: OLD=NEW}
+        - {name: drop, in: query, schema: {type: array, items: {type: string}}, description: A column to leave out}
       responses:
         "200":
           description: The replay goes on by itself, and shows in status
@@ -358,7 +367,12 @@ paths:
               schema:
                 type: object
                 required: [queued, tables]
-                properties: {queued: {type: integer}, would_queue: {type: integer}, tables: *counts, warning: *warning}
+                properties:
+                  queued: {type: integer}
+                  would_queue: {type: integer}
+                  replay: {type: [string, "null"], description: Its id in each table's finished_replays}
+                  tables: *counts
+                  warning: *warning
         4XX: *refused
         "503": *away
   /v1/ops/dlq/purge:
@@ -457,6 +471,17 @@ components:
         replay:
           type: [object, "null"]
           properties: {done: {type: integer}, total: {type: integer}, error: *text}
+        finished_replays:
+          type: array
+          description: The last ten, newest first
+          items:
+            type: object
+            properties:
+              id: {type: string}
+              delivered: {type: integer}
+              failed_again: {type: integer}
+              finished_at: {type: number, description: Unix time}
+              error: *text
         server: {type: string, description: Equal for tables on the same ClickHouse}
         worker: {type: [string, "null"], description: The sidecar that delivers it}
         condition: {type: string, description: "From status only: the word that `sidecar status` shows"}
@@ -524,6 +549,26 @@ components:
         confirmed: {type: boolean}
     Reason:
       enum: [bad_row, invalid, bad_statement, mostly_bad, in_doubt, schema_changed, skipped, parked]
+    Group:
+      type: object
+      description: A cause has table, reason, code, problem and column. A sender has address, user_agent and login
+      required: [group, rows, first_failed_at, last_failed_at, example]
+      properties:
+        group: {type: string}
+        rows: {type: integer}
+        table: {type: string}
+        reason: {$ref: "#/components/schemas/Reason"}
+        code: {type: integer}
+        problem: {type: string}
+        column: {type: string}
+        address: {type: string}
+        user_agent: {type: string}
+        login: {type: string}
+        first_failed_at: *time
+        last_failed_at: *time
+        example:
+          type: object
+          properties: {id: {type: string}, table: {type: string}, error: {type: string}, payload: {type: string}}
     DeadLetter:
       type: object
       required: [id, table, reason, code, error, payload]
@@ -539,6 +584,15 @@ components:
         received_at: *time
         failed_at: *time
         sidecar: {type: string, description: The one that took the rows in}
+        cause: {type: string, description: The id of its group}
+        column: {type: string, description: "The one that its error blames, if any"}
+        sender:
+          type: object
+          properties:
+            address: {type: string}
+            user_agent: {type: string}
+            login: {type: string}
+            request_id: {type: string}
         format: {type: string}
         columns: {type: string, description: "The insert's column list, as SQL"}
         settings: {type: object, additionalProperties: {type: string}}

@@ -6,6 +6,8 @@ from typing import Self
 
 from msgspec import Struct
 
+from sidecar.causes import blame, group_id
+
 MAX_NAME_BYTES = 1024
 
 _QUOTED = r"`(?:[^`]|``)+`"
@@ -141,6 +143,20 @@ class Reason(StrEnum):
     """Nothing is wrong with it: its table has been failing for long."""
 
 
+class RowSender(Struct, frozen=True, array_like=True, gc=False):
+    """The request that brought a row. All is empty for a row that release 0.1.0 took in."""
+
+    address: str = ""
+    user_agent: str = ""
+    login: str = ""
+    """A ClickHouse user, or `key N` for the tenant's Nth key. Never a secret."""
+    request_id: str = ""
+
+    @property
+    def group(self) -> str:
+        return "s-" + group_id(self.address, self.user_agent, self.login)
+
+
 class DeadLetter(Struct, frozen=True, kw_only=True, gc=False):
     """One row; or several, where they can only be inserted together."""
 
@@ -163,6 +179,36 @@ class DeadLetter(Struct, frozen=True, kw_only=True, gc=False):
     rows: int = 1
     doubt: str = ""
     """Opaque, and set if ClickHouse may have the rows already: a replay needs it to repeat none."""
+    sender: RowSender = RowSender()
+
+    @property
+    def cause_group(self) -> str:
+        """Two wrong values in one column are one cause, though ClickHouse may give them different codes."""
+        found = blame(self.error)
+        return "c-" + group_id(self.table, self.reason, *(found if found.problem else [self.code]))
+
+    def is_in(self, group: str) -> bool:
+        return group == (self.cause_group if group[:1] == "c" else self.sender.group)
+
+
+class LetterGroup(Struct, gc=False):
+    """Dead letters that have the `cause_group` and the `sender.group` of their example."""
+
+    example: DeadLetter
+    """Its payload may be cut short."""
+    rows: int
+    first_failed_at: float
+    last_failed_at: float
+
+
+class ReplayResult(Struct, frozen=True, kw_only=True):
+    """How a replay ended for one table, in rows."""
+
+    id: str
+    delivered: int
+    failed_again: int
+    finished_at: float
+    error: str | None = None
 
 
 class Selection(Struct, frozen=True, kw_only=True):
@@ -181,6 +227,8 @@ class Selection(Struct, frozen=True, kw_only=True):
     """`position` sorts after this."""
     before: str = "~"
     """`position` sorts before this."""
+    group: str | None = None
+    """Its `cause_group` or `sender.group`. A store may ignore this: the sidecar filters what it returns."""
 
     def matches(self, letter: DeadLetter) -> bool:
         return (
@@ -192,6 +240,7 @@ class Selection(Struct, frozen=True, kw_only=True):
             and (self.until is None or letter.failed_at < self.until)
             and (self.ids is None or letter.id in self.ids)
             and self.after < letter.position < self.before
+            and (self.group is None or letter.is_in(self.group))
         )
 
 

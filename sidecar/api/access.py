@@ -32,6 +32,13 @@ def identify(request: web.BaseRequest, tenants: Tenants) -> Tenant:
     return tenant
 
 
+def key_label(request: web.BaseRequest, tenant: Tenant) -> str:
+    """Which of its keys `identify` has accepted. Even a short digest of one would help to guess it."""
+    if not (authorization := request.headers.get("Authorization")):
+        return ""
+    return f"key {1 + [key.value for key in tenant.settings.keys].index(_bearer(authorization))}"
+
+
 def lane_key(settings: Settings, tenant: Tenant, table: Table) -> LaneKey:
     if not settings.may_write(tenant.name, table):
         raise Refusal(

@@ -1,19 +1,23 @@
 """`/v1/ops/dlq`: count, list, replay and purge dead letters."""
 
 import base64
+import re
 from datetime import UTC, datetime
 from typing import Any
 
 from aiohttp import web
+from msgspec.structs import asdict
 
 from sidecar.api.context import Context
 from sidecar.api.ops import flag, number, parameters, tenant_of
 from sidecar.api.refusals import Refusal, json_reply
+from sidecar.causes import blame
 from sidecar.deadletters.service import PAGE_BYTES, Counts
-from sidecar.model import DeadLetter, Reason, Selection, Table
+from sidecar.model import DeadLetter, LetterGroup, Pairs, Reason, Selection, Table
 
 MAX_PAGE = 10_000
-_FILTERS = ("table", "reason", "code", "since", "until", "id")
+_FILTERS = ("table", "reason", "code", "since", "until", "id", "group")
+_MAX_RENAMES = 100
 
 
 class Dlq:
@@ -30,7 +34,15 @@ class Dlq:
         ]
 
     async def stats(self, request: web.Request) -> web.Response:
-        return _counted("total", await self._dead_letters.count(self._selection(request)))
+        selection, by = self._selection(request, "by", "limit"), request.query.get("by", "table")
+        if by == "table":
+            return _counted("total", await self._dead_letters.count(selection))
+        if by not in ("cause", "sender"):
+            raise Refusal(400, "by must be table, cause or sender")
+        limit = int(number(request, "limit", 100, MAX_PAGE))
+        counts = await self._dead_letters.group(selection, "cause" if by == "cause" else "sender")
+        groups = [_describe_group(name, group, by) for name, group in counts.groups[:limit]]
+        return _counted("total", counts, groups=groups, more_groups=len(counts.groups) - len(groups))
 
     async def page(self, request: web.Request) -> web.Response:
         selection = self._selection(request, "limit", "next")
@@ -42,13 +54,12 @@ class Dlq:
         return json_reply({"dead_letters": list(map(_describe, found.letters)), "next": following, **warning})
 
     async def replay(self, request: web.Request) -> web.Response:
-        selection = self._selection(request, "dry_run")
+        selection, renames = self._selection(request, "dry_run", "rename", "drop"), _renames(request)
         if flag(request, "dry_run"):
             return _counted("would_queue", await self._dead_letters.count(selection), queued=0)
-        return _counted(
-            "queued",
-            await self._dead_letters.replay(selection, tenant_of(request, self._context).settings.queue),
-        )
+        settings = tenant_of(request, self._context).settings.queue
+        counts = await self._dead_letters.replay(selection, settings, renames)
+        return _counted("queued", counts, replay=counts.replay if counts.tables else None)
 
     async def purge(self, request: web.Request) -> web.Response:
         selection = self._selection(request, "dry_run", "all")
@@ -63,10 +74,12 @@ class Dlq:
         return _counted("purged", counts)
 
     def _selection(self, request: web.Request, *more: str) -> Selection:
-        parameters(request, "tenant", *_FILTERS, *more)
+        parameters(request, "tenant", *_FILTERS, *more, repeatable=("rename", "drop"))
         tenant, query = tenant_of(request, self._context), request.query
         if "reason" in query and query["reason"] not in tuple(Reason):
             raise Refusal(400, f"reason must be one of {', '.join(Reason)}")
+        if "group" in query and not re.fullmatch(r"[cs]-[0-9a-f]{12}", query["group"]):
+            raise Refusal(400, "group must be an id from `sidecar dlq stats --by cause` or `--by sender`")
         return Selection(
             tenant=tenant.name,
             table=str(Table.parse(query["table"], tenant.settings.clickhouse.database))
@@ -77,12 +90,27 @@ class Dlq:
             since=_moment(request, "since"),
             until=_moment(request, "until"),
             ids=frozenset(query.getall("id")) if "id" in query else None,
+            group=query.get("group"),
         )
 
 
-def _counted(name: str, counts: Counts, **more: int) -> web.Response:
+def _counted(name: str, counts: Counts, **more: object) -> web.Response:
     warning = {"warning": counts.warning} if counts.warning else {}
     return json_reply({name: sum(counts.tables.values()), "tables": counts.tables, **more, **warning})
+
+
+def _renames(request: web.Request) -> Pairs:
+    """An empty new name drops the column."""
+    pairs = [
+        (old, new) for old, _, new in (text.partition("=") for text in request.query.getall("rename", ()))
+    ]
+    if not all(map(all, pairs)):
+        raise Refusal(400, "rename takes OLD=NEW; to leave a column out, use drop")
+    pairs += [(name, "") for name in request.query.getall("drop", ())]
+    olds, news = [old for old, _ in pairs], [new for _, new in pairs if new]
+    if not all(olds) or len(set(olds)) < len(olds) or len(set(news)) < len(news) or len(pairs) > _MAX_RENAMES:
+        raise Refusal(400, f"rename and drop must name each column once, and at most {_MAX_RENAMES} in all")
+    return tuple(sorted(pairs))
 
 
 def _moment(request: web.Request, name: str) -> float | None:
@@ -97,6 +125,26 @@ def _moment(request: web.Request, name: str) -> float | None:
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
+def _describe_group(name: str, group: LetterGroup, by: str) -> dict[str, Any]:
+    letter, sender = group.example, group.example.sender
+    cause = {
+        "table": letter.table,
+        "reason": letter.reason,
+        "code": letter.code,
+        **blame(letter.error)._asdict(),
+    }
+    who = {"address": sender.address, "user_agent": sender.user_agent, "login": sender.login}
+    payload = letter.payload.decode(errors="replace")
+    return {
+        "group": name,
+        "rows": group.rows,
+        **(cause if by == "cause" else who),
+        "first_failed_at": datetime.fromtimestamp(group.first_failed_at, UTC),
+        "last_failed_at": datetime.fromtimestamp(group.last_failed_at, UTC),
+        "example": {"id": letter.id, "table": letter.table, "error": letter.error, "payload": payload},
+    }
+
+
 def _describe(letter: DeadLetter) -> dict[str, Any]:
     shape = letter.shape
     return {
@@ -106,11 +154,14 @@ def _describe(letter: DeadLetter) -> dict[str, Any]:
         "reason": letter.reason,
         "code": letter.code,
         "error": letter.error,
+        "cause": letter.cause_group,
+        "column": blame(letter.error).column,
         "rows": letter.rows,
         "in_doubt": bool(letter.doubt),
         "received_at": datetime.fromtimestamp(letter.received_at, UTC),
         "failed_at": datetime.fromtimestamp(letter.failed_at, UTC),
         "sidecar": letter.sidecar,
+        "sender": asdict(letter.sender),
         "format": shape.format,
         "columns": shape.columns,
         "settings": dict(shape.settings),

@@ -13,6 +13,7 @@ from sidecar.api.bodies import RequestBody
 from sidecar.api.connection import Acknowledgement
 from sidecar.api.context import Context
 from sidecar.api.refusals import Refusal, json_refusal, json_reply, refusal_for, row_errors
+from sidecar.api.senders import sender_of
 from sidecar.intake.intake import Accepted
 from sidecar.intake.rows import MAX_ERRORS, Document
 from sidecar.model import LaneKey, Table
@@ -75,6 +76,7 @@ class Ingest:
                 idempotency_key,
                 wait,
                 traced=headers.get("X-Sidecar-Receipt") in ("1", "true"),
+                sender=sender_of(request, access.key_label(request, tenant)),
             )
             return _reply(accepted, wait)
         except Exception as error:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import sys
 import time
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
@@ -20,6 +21,8 @@ Json = dict[str, Any]
 
 _NONE = "No dead letter matches."
 _PAGE = 5000
+_FAILED_AGAIN = 3
+"""The exit status of a strict replay."""
 _POLL_SECONDS = 0.2
 
 
@@ -47,9 +50,10 @@ def _with_filters(command: Callable[..., None]) -> Callable[..., None]:
         "--until", type=Parsed("time", _moment), help="Failed before then. Times are UTC by default."
     )
     @click.option("--id", multiple=True, metavar="ID", help="May be repeated.")
+    @click.option("--group", metavar="ID", help="A cause or a sender, from `stats --by`.")
     @functools.wraps(command)
     def filtered(ops: OpsClient, **options: Any) -> None:
-        names = ("tenant", "table", "reason", "code", "since", "until", "id")
+        names = ("tenant", "table", "reason", "code", "since", "until", "id", "group")
         filters = {name: options.pop(name) for name in names}
         command(ops, filters, **options)
 
@@ -63,12 +67,18 @@ def dlq() -> None:
 
 @dlq.command()
 @_with_filters
+@click.option("--by", type=click.Choice(["table", "cause", "sender"]), help="By default, by table.")
+@click.option("--limit", type=click.IntRange(1), metavar="N", help="The most groups; by default 100.")
 @json_option
-def stats(ops: OpsClient, filters: Json, as_json: bool) -> None:
-    """Count their rows, by table."""
-    reply = ops.call("GET", "dlq/stats", "total", **filters)
+def stats(ops: OpsClient, filters: Json, by: str | None, limit: int | None, as_json: bool) -> None:
+    """Count their rows, by table, cause or sender."""
+    reply = ops.call("GET", "dlq/stats", "total", **filters, by=by, limit=limit)
     if as_json:
         print_json(reply)
+    elif reply.get("groups"):
+        _show_groups(reply["groups"])
+        if reply["more_groups"]:
+            say(f"There are {reply['more_groups']:,} smaller groups: raise --limit.", err=True)
     else:
         _show_counts(reply["tables"])
     _require_whole(reply)
@@ -111,6 +121,7 @@ def show(ops: OpsClient, letter_id: str, tenant: str, as_json: bool) -> None:
     from sidecar.cli import views
 
     letter["settings"] = ", ".join(map("=".join, letter["settings"].items()))
+    letter["sender"] = _sender(letter.get("sender", {}))
     facts = ((name, value) for name, value in letter.items() if value and not name.startswith("payload"))
     views.show(views.table(("", ""), ((views.cell(name, "dim"), value) for name, value in facts)))
     return click.echo("\n" + plain(letter["payload"], keep="\n\t").removesuffix("\n"))
@@ -144,18 +155,25 @@ def export(ops: OpsClient, filters: Json, output: Path | None, split: Path | Non
 @_with_filters
 @click.option("--dry-run", is_flag=True, help="Count them, and replay none.")
 @click.option("--wait/--no-wait", default=True, help="Follow the replay, which goes on either way.")
-def replay(ops: OpsClient, filters: Json, dry_run: bool, wait: bool) -> None:
-    """Send them to their tables again."""
-    reply = ops.call("POST", "dlq/replay", "queued", **filters, dry_run=dry_run)
+@click.option("--rename", multiple=True, metavar="OLD=NEW", help="Put a column's values in another.")
+@click.option("--drop", multiple=True, metavar="COLUMN", help="Leave a column's values out, for good.")
+@click.option("--strict", is_flag=True, help="Exit with 3 unless every row is delivered.")
+def replay(ops: OpsClient, filters: Json, dry_run: bool, wait: bool, strict: bool, **changes: Any) -> None:
+    """Send them to their tables again, and say how many were delivered."""
+    if strict and not wait:
+        raise click.UsageError("--strict must wait for the result: leave out --no-wait")
+    reply, whole = ops.call("POST", "dlq/replay", "queued", **filters, **changes, dry_run=dry_run), True
     _show_counts(reply["tables"])
     if dry_run:
         say(f"{rows(reply['would_queue'])} would be replayed.")
     elif reply["queued"] and wait:
-        _follow(ops, filters["tenant"], reply["tables"])
-        say(f"Replayed {rows(reply['queued'])}. Any that is still bad becomes a dead letter again.")
+        results = _follow(ops, filters["tenant"], reply["tables"], reply.get("replay"))
+        whole = _report(results, reply)
     elif reply["queued"]:
         say(f"The replay of {rows(reply['queued'])} has begun: see `sidecar status`.")
     _require_whole(reply)
+    if strict and not whole:
+        sys.exit(_FAILED_AGAIN)
 
 
 @dlq.command()
@@ -206,8 +224,43 @@ def _show_counts(tables: dict[str, int]) -> None:
     views.show(views.table(("Table", ">Rows"), lines) if lines else _NONE)
 
 
-def _follow(ops: OpsClient, tenant: str, tables: dict[str, int]) -> None:
-    """Returns when no replay is left for these tables. Says once what holds one up."""
+def _show_groups(groups: list[Json]) -> None:
+    from sidecar.cli import views
+
+    for group in groups:
+        if "reason" in group:
+            code = f"code {group['code']}" if group["code"] else ""
+            what = ", ".join(filter(None, (group["reason"], code, group["problem"], group["column"])))
+            what = f"{group['table']}: {what}"
+        else:
+            what = _sender({name: group[name] for name in ("address", "user_agent", "login")}) or "unknown"
+        first, last = (group[f"{end}_failed_at"][:19].replace("T", " ") for end in ("first", "last"))
+        title = views.cell(f"{group['group']}  {rows(group['rows'])}  {what}", "bold")
+        example = {"error": group["example"]["error"], "row": group["example"]["payload"]}
+        shown = {name: " ".join(text.split())[:200] for name, text in example.items()}
+        views.show(views.notes(title, {"failed": f"{first} to {last} UTC", **shown}))
+
+
+def _sender(sender: Json) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in sender.items() if value)
+
+
+def _report(results: list[Json], order: Json) -> bool:
+    """Says how a replay ended, and returns whether every row is known to be delivered."""
+    if len(results) < len(order["tables"]):  # later replays have pushed it out, or the sidecar is older
+        say(f"Replayed {rows(order['queued'])}, with an unknown result: see `sidecar dlq stats`.")
+        return False
+    delivered, failed = (sum(result[name] for result in results) for name in ("delivered", "failed_again"))
+    errors = [result["error"] for result in results if result["error"]]
+    for error in errors:
+        report("error", error, err=True)
+    advice = " `sidecar dlq stats --by cause` says why." if failed else ""
+    say(f"Replayed {rows(delivered + failed)}: {delivered:,} delivered, {failed:,} failed again.{advice}")
+    return not (failed or errors)
+
+
+def _follow(ops: OpsClient, tenant: str, tables: dict[str, int], name: str | None) -> list[Json]:
+    """Returns the replay's results, by table, when it has ended. Says once what holds it up."""
     from sidecar.cli import views
 
     total, said = sum(tables.values()), set[str]()
@@ -215,9 +268,12 @@ def _follow(ops: OpsClient, tenant: str, tables: dict[str, int]) -> None:
         task = bar.add_task("Replaying", total=total)
         while True:
             try:
-                mine = (lane for lane in ops.lanes() if lane["tenant"] == tenant and lane["table"] in tables)
-                if not (jobs := [lane["replay"] for lane in mine if lane["replay"]]):
-                    return
+                mine = [lane for lane in ops.lanes() if lane["tenant"] == tenant and lane["table"] in tables]
+                ended = (result for lane in mine for result in lane.get("finished_replays", ()))
+                results = [result for result in ended if result["id"] == name]
+                jobs = [lane["replay"] for lane in mine if lane["replay"]]
+                if not jobs or len(results) == len(tables):
+                    return results
                 bar.update(task, completed=max(0, total - sum(job["total"] - job["done"] for job in jobs)))
                 troubles = {job["error"] for job in jobs if job["error"]}
             except Away as error:

@@ -13,12 +13,13 @@ from sidecar.control.remedies import command
 from sidecar.control.report import report
 from sidecar.control.servers import ServerWatch
 from sidecar.control.store_counts import Parked, StoreCounts
+from sidecar.deadletters.replay import progress
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.intake.refused import RefusedRequests
 from sidecar.metrics import Metrics
 from sidecar.model import Reason
-from sidecar.plugin import LaneStatus, ReplayStatus
+from sidecar.plugin import LaneStatus
 from sidecar.queue import budget as budgets
 from sidecar.queue.errors import NatsAway
 from sidecar.queue.lane import Lane
@@ -172,15 +173,14 @@ class Status:
             state, advice = "paused", f"{command('resume', *lane.labels)} when the table is ready"
         elif cursor.parking and cursor.parking.active:
             state = "parked"
-        replays = lane.letters.value.replays
-        progress = sum(job.done for job in replays), sum(max(job.total, job.done) for job in replays)
+        replay, finished_replays = progress(lane)
         backlog = info if lane.has_backlog else None
         table, stored = str(lane.key.table), self._stored.last(lane.key.tenant)
         parked = [
             part for part in (stored.parked.get(table, Parked()), self._parked.count(lane)) if part.rows
         ]
         returning = cursor.healed != lane.letters.value.returned or any(
-            job.selection.reason == Reason.PARKED for job in replays
+            job.selection.reason == Reason.PARKED for job in lane.letters.value.replays
         )
         return LaneStatus(
             tenant=lane.key.tenant,
@@ -212,9 +212,8 @@ class Status:
             refused_total=self._refused.total(lane.key),
             last_refusal=self._refused.recent(lane.key),
             lost_rows_total=sum(losses.rows for losses in lane.losses),
-            replay=ReplayStatus(done=progress[0], total=progress[1], error=replays[0].error or None)
-            if replays
-            else None,
+            replay=replay,
+            finished_replays=finished_replays,
             server=tenant.server if tenant else "",
             worker=holder.name if holder else None,
         )

@@ -63,6 +63,7 @@ def letters_in(key: LaneKey, epoch: str, stored: Stored, skip: Ranges) -> Iterat
                 payload=data[offset : offset + entry.size],
                 rows=entry.rows,
                 doubt=header.doubt,
+                sender=entry.sender,
             )
         offset += entry.size
         ordinal += entry.rows

@@ -15,17 +15,22 @@ from sidecar.deadletters.service import PAGE_BYTES, PAGE_LETTERS, DeadLetterServ
 from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.formats import get_format
 from sidecar.formats.compression import compress
-from sidecar.model import DeadLetter, Reason, Selection
+from sidecar.model import DeadLetter, Reason, ReplayResult, Selection
+from sidecar.plugin import ReplayStatus
 from sidecar.plugin_host.calls import PluginFailed
 from sidecar.queue.chunk import Cause, Chunk, Entry, Header
 from sidecar.queue.errors import Conflict, TooLarge
 from sidecar.queue.lane import Lane, Signal
-from sidecar.queue.records import Cursor, Letters, Page, Replay
+from sidecar.queue.records import REPLAYS_REMEMBERED, Cursor, EndedReplay, Letters, Page, Replay
 from sidecar.queue.stream import Pool
 from sidecar.queue.writer import Writer
 from sidecar.tasks import offload
 
 log = structlog.get_logger()
+
+_SEARCHED_FOR = (Reason.BAD_ROW, Reason.MOSTLY_BAD)
+_SUSPECTS_A_PAGE = 500
+"""Each row that is still bad costs a few queries, during which new rows wait. Pages grow while few are."""
 
 
 class Replayer:
@@ -48,7 +53,8 @@ class Replayer:
             await self._move(job, state)
         except TooLarge as error:
             log.error("a replay was given up; its letters stay", table=job.selection.table, error=str(error))
-            await self._stream.change(lambda now: replace(now, replays=now.replays[1:]))
+            why = f"it was given up, and the rest of its letters stay: {error}"
+            await self._stream.change(lambda now: _ended(now, why))
         return True
 
     async def note_error(self, error: str) -> None:
@@ -78,13 +84,13 @@ class Replayer:
             )
             job = await self._advance(job, replace(job, page=page))
             chunks = await offload(
-                sum(len(letter.payload) for letter in letters), replay_chunks, letters, number
+                sum(len(letter.payload) for letter in letters), replay_chunks, letters, number, job
             )
             settings = self._service.tenants.by_name[lane.key.tenant].settings.queue
             staged_through = (await self._writer.append(chunks, settings)).last
             self._service.namespace.signal(lane, Signal.HURRY)
             self._service.metrics.rows_replayed.labels(*lane.labels).inc(sum(page.rows))
-            job = await self._advance(job, replace(job, page=replace(page, staged=True)))
+            job = await self._advance(job, replace(job, page=replace(page, staged=True), last_page=number))
         await self._service.resolve(lane, page.positions, page.rows)
         epoch = lane.rows.epoch
         await lane.until(
@@ -101,9 +107,13 @@ class Replayer:
         if not job.page:
             budget = self._service.namespace.budget(self._lane.key.tenant, Pool.QUEUE).ledger.value.budget
             size = min(PAGE_BYTES, max(1, budget // 16))
-            return await self._service.page(
+            letters, warning = await self._service.page(
                 self._lane, job.selection, min(PAGE_LETTERS, 1 + size // 64), size
             )
+            failed = self._lane.cursor.value.failed_again.get(job.id, 0)
+            most = _SUSPECTS_A_PAGE if 10 * failed > job.done else max(_SUSPECTS_A_PAGE, job.done)
+            suspects = [n for n, letter in enumerate(letters) if letter.reason in _SEARCHED_FOR]
+            return letters[: suspects[most]] if len(suspects) > most else letters, warning
         # Recorded, and perhaps staged, before a crash: these letters and no others.
         wanted = set(job.page.positions)
         found: list[DeadLetter] = []
@@ -128,8 +138,10 @@ class Replayer:
         def advance(state: Letters) -> Letters:
             if state.replays[:1] != (old,):
                 raise Conflict("another sidecar has moved this replay")
-            pages = max(state.pages, new.page.number) if new and new.page else state.pages
-            return replace(state, replays=((new,) if new else ()) + state.replays[1:], pages=pages)
+            if not new:
+                return _ended(state)
+            pages = max(state.pages, new.page.number) if new.page else state.pages
+            return replace(state, replays=(new, *state.replays[1:]), pages=pages)
 
         await self._stream.change(advance)
         if new is None:
@@ -151,6 +163,40 @@ class Replayer:
             return replace(now, replays=(*now.replays, Replay(selection, total)), returned=healed)
 
         return await self._stream.change(order)
+
+
+def progress(lane: Lane) -> tuple[ReplayStatus | None, tuple[ReplayResult, ...]]:
+    """The replays under way as one, and the results of the latest whose rows have all had their try."""
+    letters, cursor = lane.letters.value, lane.cursor.value
+    waiting = [job for job in letters.ended if lane.has_backlog and job.last_page > cursor.replayed[0]]
+    results = tuple(
+        ReplayResult(
+            id=job.id,
+            delivered=job.rows - failed,
+            failed_again=failed,
+            finished_at=job.at,
+            error=job.error or None,
+        )
+        for job in letters.ended
+        if job not in waiting
+        for failed in [cursor.failed_again.get(job.id, 0)]
+    )
+    if not (letters.replays or waiting):
+        return None, results
+    staged = sum(job.rows for job in waiting)
+    status = ReplayStatus(
+        done=staged + sum(job.done for job in letters.replays),
+        total=staged + sum(max(job.total, job.done) for job in letters.replays),
+        error=letters.replays[0].error or None if letters.replays else None,
+    )
+    return status, results
+
+
+def _ended(state: Letters, error: str = "") -> Letters:
+    """Without the first replay, which is remembered if somebody ordered it."""
+    now = time.time()
+    ended = [EndedReplay(job.id, job.done, job.last_page, now, error) for job in state.replays[:1] if job.id]
+    return replace(state, replays=state.replays[1:], ended=(*ended, *state.ended)[:REPLAYS_REMEMBERED])
 
 
 def parked_by(lane: Lane, state: Letters) -> Selection:
@@ -175,7 +221,7 @@ def _just_before(position: Position) -> str:
     )
 
 
-def replay_chunks(letters: Sequence[DeadLetter], number: int) -> list[Chunk]:
+def replay_chunks(letters: Sequence[DeadLetter], number: int, job: Replay) -> list[Chunk]:
     """A chunk a shape; and one of its own for a letter with a token, or in a format that cannot merge."""
     groups: dict[object, list[DeadLetter]] = {}
     merges = {
@@ -195,9 +241,13 @@ def replay_chunks(letters: Sequence[DeadLetter], number: int) -> list[Chunk]:
             at=time.time(),
             alone=isinstance(group, str),
             replay=(number, index),
+            job=job.id,
+            renames=job.renames,
             doubt=members[0].doubt,
             entries=[
-                Entry(x.id, len(x.payload), x.rows, x.received_at, x.sidecar, reasons.index(x.reason))
+                Entry(
+                    x.id, len(x.payload), x.rows, x.received_at, x.sidecar, reasons.index(x.reason), x.sender
+                )
                 for x in members
             ],
             causes=[Cause(reason, 0, "") for reason in reasons],

@@ -1,6 +1,7 @@
 """Dead letters wherever they are kept: NATS and the store as one."""
 
 import re
+import secrets
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,12 +10,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from sidecar import ranges
+from sidecar.deadletters.groups import By, Grouping
 from sidecar.deadletters.positions import Position
 from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.metrics import Metrics
-from sidecar.model import DeadLetter, LaneKey, Selection, Table, UserError
+from sidecar.model import DeadLetter, LaneKey, LetterGroup, Pairs, Selection, Table, UserError
 from sidecar.plugin_host.calls import PluginFailed
-from sidecar.plugin_host.plugins import Plugins
+from sidecar.plugin_host.plugins import GuardedStore, Plugins
 from sidecar.queue.lane import Lane, Signal
 from sidecar.queue.namespace import Namespace
 from sidecar.queue.records import Letters, Replay
@@ -37,6 +39,10 @@ class Counts(NamedTuple):
     warning: str = ""
     stored: Mapping[str, int] = {}
     """The part of `tables` that is in the store."""
+    groups: Sequence[tuple[str, LetterGroup]] = ()
+    """From `group`: each with its id, the largest first."""
+    replay: str = ""
+    """From `replay`: its id."""
 
 
 class DeadLetterService:
@@ -48,24 +54,38 @@ class DeadLetterService:
 
     async def count(self, selection: Selection) -> Counts:
         """Rows by table. A letter on its way from NATS to the store counts once."""
-        await self.namespace.survey()
-        lanes = [lane for lane in self.namespace.existing(selection.tenant) if lane.dead.held]
+        if selection.group:
+            return await self.group(selection, "cause")
         here: Counter[str] = Counter()
         states: dict[str, Letters] = {}
-        for lane in lanes:
-            if selection.table in (None, table := str(lane.key.table)):
-                stream = DeadLetterStream(lane)
-                states[table] = state = await stream.state()
-                if selection == Selection(tenant=selection.tenant, table=selection.table):
-                    here[table] = stream.count(state)
-                else:
-                    async for letter in stream.scan(selection, state):
-                        here[table] += letter.rows
+        for table, stream in await self._streams(selection):
+            states[table] = state = await stream.state()
+            if selection == Selection(tenant=selection.tenant, table=selection.table):
+                here[table] = stream.count(state)
+            else:
+                async for letter in stream.scan(selection, state):
+                    here[table] += letter.rows
         try:
             stored = await self._count_stored(selection, states)
         except PluginFailed as error:
             return Counts(dict(sorted((+here).items())), _incomplete(error))
         return Counts(dict(sorted((here + stored).items())), stored=stored)
+
+    async def group(self, selection: Selection, by: By) -> Counts:
+        """Like `count`, with `groups`."""
+        grouping, states, warning = Grouping(selection, by), dict[str, Letters](), ""
+        for table, stream in await self._streams(selection):
+            states[table] = await stream.state()
+            async for letter in stream.scan(selection, states[table]):
+                grouping.add(letter, letter.rows, letter.failed_at, letter.failed_at)
+        try:
+            if store := self.plugins.store:
+                for table in await store.count(replace(selection, group=None)):
+                    for part in _not_in_nats(replace(selection, table=table), states.get(table)):
+                        await _group_stored(store, part, grouping)
+        except PluginFailed as error:
+            warning = _incomplete(error)
+        return Counts(dict(sorted(grouping.tables.items())), warning, groups=grouping.largest_first())
 
     async def page(self, lane: Lane, selection: Selection, limit: int, max_bytes: int) -> Found:
         """One table's first letters, by position."""
@@ -78,7 +98,9 @@ class DeadLetterService:
             here, there = await stream.page(selection, state, limit - len(found), max_bytes), []
             if store and not warning and (state.store.seq or not _only_own(selection, state)):
                 try:
-                    there = list(await store.page(selection, limit - len(found), max_bytes))
+                    # A store may ignore the group, and then few of the letters that it gives may be in it.
+                    most = PAGE_LETTERS if selection.group else limit - len(found)
+                    there = list(await store.page(selection, most, max_bytes))
                 except PluginFailed as error:
                     warning = _incomplete(error)
             if not here and not there:
@@ -87,7 +109,7 @@ class DeadLetterService:
             both = {
                 letter.position: letter
                 for letter in (*_settled(there, state), *here)
-                if letter.position <= end
+                if letter.position <= end and (not selection.group or letter.is_in(selection.group))
             }
             for position in sorted(both):
                 if len(found) < limit and max_bytes > 0:
@@ -153,13 +175,13 @@ class DeadLetterService:
                 self.namespace.discard(lane)
         return Counts(dict(purged), warning)
 
-    async def replay(self, selection: Selection, settings: QueueSettings) -> Counts:
+    async def replay(self, selection: Selection, settings: QueueSettings, renames: Pairs = ()) -> Counts:
         """Records the order. Whoever works each lane carries it out, through any crash."""
         selection = _until_now(selection)  # or a row that is still bad would go round for ever
-        counts = await self.count(selection)
+        counts = (await self.count(selection))._replace(replay=secrets.token_hex(6))
         for table, total in counts.tables.items():
             lane = await self.namespace.ensure(_key(selection, table), settings)
-            job = Replay(replace(selection, table=table), total)
+            job = Replay(replace(selection, table=table), total, id=counts.replay, renames=renames)
 
             def add(state: Letters, job: Replay = job) -> Letters:
                 if len(state.replays) >= _MAX_REPLAYS:
@@ -180,21 +202,23 @@ class DeadLetterService:
     def observers(self) -> list[str]:
         return [plugin.name for plugin in self.plugins.observers]
 
+    async def _streams(self, selection: Selection) -> list[tuple[str, DeadLetterStream]]:
+        await self.namespace.survey()
+        held = (
+            (str(lane.key.table), lane)
+            for lane in self.namespace.existing(selection.tenant)
+            if lane.dead.held
+        )
+        return [(table, DeadLetterStream(lane)) for table, lane in held if selection.table in (None, table)]
+
     async def _count_stored(self, selection: Selection, states: dict[str, Letters]) -> Counter[str]:
         if not (store := self.plugins.store):
             return Counter()
         counts = Counter(await store.count(selection))
         for table, state in states.items():
-            # Leave out what NATS was counted for: the store may have some of that by now.
-            within = replace(selection, table=table)
-            before = replace(
-                within, before=min(within.before, str(Position.end(state.epoch, state.store.seq)))
-            )
-            after = replace(within, after=max(within.after, str(Position.end(state.epoch))))
             if counts[table]:
-                counts[table] = sum((await store.count(before)).values()) + sum(
-                    (await store.count(after)).values()
-                )
+                parts = _not_in_nats(replace(selection, table=table), state)
+                counts[table] = sum([sum((await store.count(part)).values()) for part in parts])
         return counts
 
     async def _tables(self, selection: Selection) -> tuple[list[str], str]:
@@ -209,6 +233,29 @@ class DeadLetterService:
             return await self.page(lane, selection, limit, max_bytes)
         finally:
             self.namespace.discard(lane)
+
+
+def _not_in_nats(selection: Selection, state: Letters | None) -> list[Selection]:
+    """Leaves out the letters that NATS was read for, some of which the store may have by now."""
+    if not state:
+        return [selection]
+    return [
+        replace(selection, before=min(selection.before, str(Position.end(state.epoch, state.store.seq)))),
+        replace(selection, after=max(selection.after, str(Position.end(state.epoch)))),
+    ]
+
+
+async def _group_stored(store: GuardedStore, selection: Selection, grouping: Grouping) -> None:
+    if (groups := await store.groups(selection)) is not None:
+        for group in groups:
+            grouping.add(group.example, group.rows, group.first_failed_at, group.last_failed_at)
+        return
+    while (page := await store.page(selection, PAGE_LETTERS, PAGE_BYTES)) and page[
+        -1
+    ].position > selection.after:
+        for letter in page:
+            grouping.add(letter, letter.rows, letter.failed_at, letter.failed_at)
+        selection = replace(selection, after=page[-1].position)
 
 
 def _key(selection: Selection, table: str) -> LaneKey:

@@ -164,7 +164,8 @@ class DeadLetterWriter:
             for seq, awaited in pieces.awaited(verdict.rows).items()
         ]
         first_id = _entries(pieces, diversion)[0].id if diversion.whole else ""
-        await self._cursor.save(transitions.diversion_stored, rows, outcomes, first_id)
+        replayed = pieces.rows_by_job(ranges.union(*(verdict.rows for verdict in diversion.verdicts)))
+        await self._cursor.save(transitions.diversion_stored, rows, outcomes, first_id, replayed)
         self._lane.tell(Signal.LETTERS)
         if diversion.parks:
             metrics.rows_parked.labels(tenant, table).inc(rows)

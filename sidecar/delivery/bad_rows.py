@@ -78,11 +78,16 @@ class BadRowFinder:
         return [(row, cause_of(Reason.BAD_ROW, failure)) for row, failure in found.bad.items()]
 
     async def give_up(self, pieces: Pieces, rows: Ranges, bad: int, last: Failure) -> None:
-        error = (
-            f"not tried alone, after {bad} bad rows in its batch: replay it once the cause is mended. "
-            f"{last.message}"
-        )
-        await self._context.writer.write(pieces, [Verdict(rows, Cause(Reason.MOSTLY_BAD, last.code, error))])
+        """The search goes on among replayed rows, each of which is owed its own try."""
+        if new := ranges.minus(rows, pieces.replayed):
+            error = (
+                f"not tried alone, after {bad} bad rows in its batch: replay it once their cause is mended"
+            )
+            await self._context.writer.write(
+                pieces, [Verdict(new, Cause(Reason.MOSTLY_BAD, last.code, error))]
+            )
+        if (search := self._context.cursor.intent.search) and is_hopeless(search):
+            self._context.cursor.note(transitions.attempt_changed, replace(search, sampling=False, tries=0))
 
     async def is_unparsable(self, pieces: Pieces, search: Search, failure: Failure) -> bool:
         refusal = await self._parser(pieces, failure)(attempt(search))

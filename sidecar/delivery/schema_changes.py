@@ -25,6 +25,7 @@ from sidecar.schema.checker import was_checked
 MAX_QUERIES = 400
 """For one statement. The rows that are undecided after that become dead letters."""
 
+_QUERIES_A_REPLAYED_ROW = 8
 _CHECKED_LATE_SECONDS = 3 * CURRENT_SECONDS
 """For this long after a change, a sidecar may still have checked rows against the old columns."""
 _NEVER_TRIED = ("", Reason.PARKED, Reason.SKIPPED, Reason.IN_DOUBT)
@@ -93,7 +94,8 @@ class Planner:
         self._context = context
         self._pieces = pieces
         self._shape, self._renames = pieces.statement.shape, pieces.statement.renames
-        self._queries = 0
+        # A replay's page is bounded, and each of its rows is owed a verdict of its own.
+        self._queries = -_QUERIES_A_REPLAYED_ROW * ranges.count(pieces.replayed)
 
     async def plan(self, rows: Ranges) -> Plan:
         plan, versions = Plan(), self._context.known.versions

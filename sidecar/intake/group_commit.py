@@ -9,7 +9,7 @@ from msgspec import Struct
 from sidecar.formats.compression import compress
 from sidecar.intake.rows import Rows
 from sidecar.metrics import Metrics
-from sidecar.model import Shape
+from sidecar.model import RowSender, Shape
 from sidecar.queue.chunk import Chunk, Header
 from sidecar.queue.errors import Full, NatsAway, TooLarge
 from sidecar.queue.lane import Lane
@@ -48,10 +48,11 @@ class _NoRoom(NamedTuple):
 
 
 class _PendingChunk:
-    __slots__ = ("awaited", "bodies", "rows", "size", "waiters")
+    __slots__ = ("awaited", "bodies", "rows", "senders", "size", "waiters")
 
     def __init__(self) -> None:
         self.bodies: list[bytes] = []
+        self.senders: list[tuple[int, RowSender]] = []
         self.rows = self.size = 0
         self.awaited = False
         self.waiters: list[asyncio.Future[Receipt]] = []
@@ -106,6 +107,7 @@ class GroupCommit:
             group = _PendingChunk()  # alone, so that its size cannot get the small ones refused
         offset = group.rows
         group.bodies.append(rows.data)
+        group.senders += rows.senders
         group.rows += rows.count
         group.size += rows.size
         group.awaited |= awaited
@@ -147,7 +149,12 @@ class GroupCommit:
 
     async def _chunk(self, rows: Rows) -> Chunk:
         header = Header(
-            shape=rows.shape, rows=rows.count, size=rows.size, at=time.time(), origin=self._origin
+            shape=rows.shape,
+            rows=rows.count,
+            size=rows.size,
+            at=time.time(),
+            origin=self._origin,
+            senders=rows.senders,
         )
         if rows.compressed:
             return Chunk(header, rows.data)
@@ -165,7 +172,7 @@ class GroupCommit:
             del self._waiting[shape]
 
     async def _commit(self, shape: Shape, group: _PendingChunk) -> Receipt | Exception:
-        rows = Rows(shape, b"".join(group.bodies), group.rows, group.size)
+        rows = Rows(shape, b"".join(group.bodies), group.rows, group.size, senders=group.senders)
         result: Receipt | Exception
         try:
             result = await self.write(rows, min(map(len, group.bodies)), group.awaited)

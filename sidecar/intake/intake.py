@@ -16,7 +16,7 @@ from sidecar.intake.rows import Document, Reservation, Rows
 from sidecar.intake.tables import TableLookup
 from sidecar.intake.validator import Validator, read_document
 from sidecar.metrics import Metrics
-from sidecar.model import LaneKey, Reason, Shape
+from sidecar.model import LaneKey, Reason, RowSender, Shape
 from sidecar.plugin_host.before_store import RowHooks
 from sidecar.plugin_host.plugins import Plugins
 from sidecar.queue.chunk import Cause
@@ -27,6 +27,8 @@ from sidecar.schema import Options, Reject
 from sidecar.schema.pieces import joined
 from sidecar.tasks import Tasks, offload
 from sidecar.tenants import Tenants
+
+_UNKNOWN = RowSender()
 
 
 class Accepted(Struct, gc=False):
@@ -77,6 +79,7 @@ class Intake:
         idempotency_key: str,
         wait: bool,
         traced: bool = False,
+        sender: RowSender = _UNKNOWN,
     ) -> Accepted:
         """Returns once JetStream has every row or, with `wait`, once they are delivered or time is up.
 
@@ -96,6 +99,9 @@ class Intake:
         definition = self.tables.peek(key).definition
         if definition and definition.isolation_for(rows.shape.format) is Isolation.INSERTS:
             rows.merges = False
+        rows.senders = [(rows.size, sender)]
+        if rows.invalid:
+            rows.invalid.rows.senders = [(rows.invalid.rows.size, sender)]
         placement = await self.write(key, rows, write_id, wait or traced)
         self.tables.peek(key)  # a look follows, which tells delivery what the table was when the rows came
         accepted = Accepted(rows.count, rows.size, placement.receipt.duplicate, rows.truncated)

@@ -7,7 +7,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from sidecar.formats.compression import compress
-from sidecar.model import Reason, Shape
+from sidecar.model import Reason, RowSender, Shape
 from sidecar.queue.chunk import Cause, Entry
 from sidecar.schema import Options, Reject
 
@@ -104,6 +104,8 @@ class Rows(Struct, gc=False):
     """The request's other rows, which failed the check."""
     truncated: frozenset[str] = frozenset()
     """The columns in which a time lost digits of its second."""
+    senders: list[tuple[int, RowSender]] = []
+    """The requests that brought them, each with its share of `size`."""
 
 
 class Invalid(Struct, frozen=True):

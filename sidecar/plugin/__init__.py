@@ -7,7 +7,10 @@ from sidecar.model import (
     DeadLetter,
     Failure,
     Kind,
+    LetterGroup,
     Reason,
+    ReplayResult,
+    RowSender,
     Selection,
     Shape,
     Table,
@@ -23,7 +26,7 @@ from sidecar.plugin.events import (
     Resize,
 )
 from sidecar.plugin.hooks import hookimpl
-from sidecar.plugin.host import ClickHouse, Host, Store
+from sidecar.plugin.host import ClickHouse, GroupingStore, Host, Store
 from sidecar.plugin.verdicts import Allow, Defer, Keep, Park, Refuse, ResizeVerdict, RowsRefused
 from sidecar.schema.names import fold_name
 from sidecar.settings.patterns import best_match
@@ -42,17 +45,21 @@ __all__ = [
     "Defer",
     "Duration",
     "Failure",
+    "GroupingStore",
     "Host",
     "InsertError",
     "Keep",
     "Kind",
     "LaneStatus",
+    "LetterGroup",
     "Park",
     "Reason",
     "Refuse",
+    "ReplayResult",
     "ReplayStatus",
     "Resize",
     "ResizeVerdict",
+    "RowSender",
     "RowsRefused",
     "Secret",
     "Selection",

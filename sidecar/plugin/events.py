@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sidecar.model import Column, DeadLetter, Kind
+from sidecar.model import Column, DeadLetter, Kind, ReplayResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +106,8 @@ class LaneStatus:
     """Parked rows are not counted. The three totals survive restarts."""
     retries_total: int = 0
     replay: ReplayStatus | None = None
+    finished_replays: tuple[ReplayResult, ...] = ()
+    """The last ten, newest first."""
     server: str = ""
     """Equal for lanes that deliver to the same ClickHouse."""
     worker: str | None = None

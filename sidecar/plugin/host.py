@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from prometheus_client import Counter, Gauge
 from structlog.typing import FilteringBoundLogger
 
-from sidecar.model import Column, DeadLetter, Selection, Table
+from sidecar.model import Column, DeadLetter, LetterGroup, Selection, Table
 from sidecar.plugin.events import LaneStatus
 
 
@@ -46,6 +46,13 @@ class Store(Protocol):
         """Removes these letters for good. Positions that it does not hold are no error."""
 
 
+class GroupingStore(Store, Protocol):
+    """A store that can sum up its letters. Any other is read through, page by page."""
+
+    async def groups(self, selection: Selection) -> Sequence[LetterGroup]:
+        """One table's matching letters, each in one group. Several groups may have one cause and sender."""
+
+
 class Host(Protocol):
     """One plugin's view of the sidecar, from `setup` until the plugin is stopped."""
 
@@ -81,7 +88,7 @@ class Host(Protocol):
     async def columns(self, tenant: str, table: str) -> Sequence[Column]:
         """Asks ClickHouse now, which also updates this sidecar's check. Raises `ClickHouseError`."""
 
-    async def replay(self, selection: Selection) -> Mapping[str, int]:
+    async def replay(self, selection: Selection, renames: Mapping[str, str] = {}) -> Mapping[str, int]:
         """Orders a replay of the matching dead letters, and returns their rows by table without waiting."""
 
     async def pause(self, tenant: str, table: str) -> bool:

@@ -43,12 +43,12 @@ class PluginHost:
             raise ClickHouseError(known.failure)
         return known.definition.columns if known.definition else ()
 
-    async def replay(self, selection: Selection) -> Mapping[str, int]:
+    async def replay(self, selection: Selection, renames: Mapping[str, str] = {}) -> Mapping[str, int]:
         self._refuse_in_trial()
         tenant = self._services.tenant(selection.tenant)
         if selection.table:
             selection = replace(selection, table=str(self._lane(tenant.name, selection.table).table))
-        counts = await self._services.replay(selection, tenant.settings.queue)
+        counts = await self._services.replay(selection, tenant.settings.queue, tuple(renames.items()))
         return counts.tables
 
     async def pause(self, tenant: str, table: str) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sidecar.metrics import Metrics
-from sidecar.model import DeadLetter, Selection, UserError
+from sidecar.model import DeadLetter, LetterGroup, Selection, UserError
 from sidecar.plugin import (
     Allow,
     BackoffOpen,
@@ -54,6 +54,11 @@ class GuardedStore:
 
     async def count(self, selection: Selection) -> Mapping[str, int]:
         return dict(await self.plugin.caller.call("count", self._store.count, selection))
+
+    async def groups(self, selection: Selection) -> Sequence[LetterGroup] | None:
+        """None unless it is a `GroupingStore`."""
+        groups = getattr(self._store, "groups", None)
+        return list(await self.plugin.caller.call("groups", groups, selection)) if callable(groups) else None
 
     async def resolve(self, tenant: str, table: str, positions: Sequence[str]) -> None:
         await self.plugin.caller.call("resolve", self._store.resolve, tenant, table, positions)

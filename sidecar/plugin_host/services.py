@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from sidecar.catalog import Catalog
 from sidecar.clickhouse.client import Client
 from sidecar.metrics import Metrics
-from sidecar.model import LaneKey, Selection, UserError
+from sidecar.model import LaneKey, Pairs, Selection, UserError
 from sidecar.plugin import ClickHouse, LaneStatus
 from sidecar.queue.errors import NatsAway
 from sidecar.queue.members import choose
@@ -44,7 +44,7 @@ class Services:
     status: Callable[[], Awaitable[Sequence[LaneStatus]]]
     catalog: Catalog
     lanes: LaneOrders
-    replay: Callable[[Selection, QueueSettings], Awaitable[ReplayCounts]]
+    replay: Callable[[Selection, QueueSettings, Pairs], Awaitable[ReplayCounts]]
     trial: bool = False
     """The plugin is set up only to be asked about a reload: it runs no task and remembers nothing."""
 

@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import math
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ import msgspec
 from sidecar import ranges
 from sidecar.formats import get_format
 from sidecar.formats.compression import compress
-from sidecar.model import Reason
+from sidecar.model import Reason, RowSender
 from sidecar.queue.chunk import Chunk, Entry, Header, Stored
 from sidecar.queue.records import Intent
 from sidecar.ranges import Ranges
@@ -193,6 +194,7 @@ class Pieces:
         for number, start, stop in self._by_part(which):
             part, offsets = self.statement.parts[number], self._offsets[number]
             header, base = part.chunk.header, self._starts[number]
+            ends = list(itertools.accumulate(size for size, _ in header.senders))
             one_each = len(header.entries) == len(offsets) - 1
             for index in range(start, stop):
                 size, rows = (
@@ -202,10 +204,11 @@ class Pieces:
                 if header.replay or self.statement.row_sizes:
                     old = header.entries[index if one_each else 0]
                     name = old.id if one_each else f"{old.id}.{index}"
-                    yield Entry(name, size, rows, old.received_at, old.origin, cause)
+                    yield Entry(name, size, rows, old.received_at, old.origin, cause, old.sender)
                 else:
                     name = f"{self.statement.epoch}-{part.first}-{part.number}-{index}"
-                    yield Entry(name, size, rows, header.at, header.origin, cause)
+                    sender = header.senders[bisect.bisect(ends, offsets[index])][1] if ends else RowSender()
+                    yield Entry(name, size, rows, header.at, header.origin, cause, sender)
 
     def origins(self) -> Iterator[tuple[tuple[int, int], float, str]]:
         """Runs of pieces, each with when it came in and, if it is replayed, why it was a dead letter."""
@@ -220,6 +223,21 @@ class Pieces:
                 first, end = bisect.bisect_left(offsets, end), end + entry.size
                 reason = header.causes[entry.cause].reason if header.causes else Reason.BAD_ROW
                 yield (start + first, start + bisect.bisect_left(offsets, end)), entry.received_at, reason
+
+    @property
+    def replayed(self) -> Ranges:
+        parts = zip(self.statement.parts, itertools.pairwise(self._starts), strict=True)
+        return ranges.union(span for part, span in parts if part.chunk.header.replay)
+
+    def rows_by_job(self, which: Ranges) -> Counter[str]:
+        """How many rows of these pieces each replay brought."""
+        found: Counter[str] = Counter()
+        for number, start, stop in self._by_part(which):
+            if job := self.statement.parts[number].chunk.header.job:
+                found[job] += self.rows(
+                    ranges.span(self._starts[number] + start, self._starts[number] + stop)
+                )
+        return found
 
     def awaited(self, which: Ranges) -> dict[int, Ranges]:
         """By the first sequence of each awaited chunk: which of its rows these pieces are."""

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from sidecar.formats.compression import compress, decompress
-from sidecar.model import Pairs, Shape
+from sidecar.model import Pairs, RowSender, Shape
 from sidecar.queue.errors import UnknownFormat
 
 VERSION = 1
@@ -35,6 +35,7 @@ class Entry(Struct, array_like=True, gc=False):
     received_at: float
     origin: str
     cause: int = 0
+    sender: RowSender = RowSender()
 
 
 class Header(Struct, omit_defaults=True, kw_only=True):
@@ -62,6 +63,10 @@ class Header(Struct, omit_defaults=True, kw_only=True):
     """In a dead-letter lane: how many rows that lane took before these."""
     renames: Pairs = ()
     """For replayed rows: the columns that the operator has renamed, or with an empty name dropped."""
+    job: str = ""
+    """For replayed rows: the id of their replay."""
+    senders: list[tuple[int, RowSender]] = []
+    """The requests whose rows these are, in order, each with its number of bytes."""
 
 
 class Chunk(NamedTuple):

@@ -4,9 +4,11 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from sidecar.model import Column, Kind, LaneKey, Reason, Selection
+from sidecar.model import Column, Kind, LaneKey, Pairs, Reason, Selection
 from sidecar.queue.chunk import Cause
 from sidecar.ranges import Ranges
+
+REPLAYS_REMEMBERED = 10
 
 
 class _Record(Struct, frozen=True, omit_defaults=True):
@@ -181,6 +183,8 @@ class Cursor(_Record, frozen=True):
     delivered_total: int = 0
     dead_lettered_total: int = 0
     retries_total: int = 0
+    failed_again: dict[str, int] = {}
+    """For each of the latest replays, by its id: how many of its rows have become dead letters again."""
     passed: int = 0
     """The rows of all the chunks that the cursor has moved past."""
     gaps: Ranges = ()
@@ -257,6 +261,20 @@ class Replay(_Record, frozen=True):
     done: int = 0
     page: Page | None = None
     error: str = ""
+    id: str = ""
+    """Empty for the return of parked rows, which nobody ordered."""
+    renames: Pairs = ()
+    last_page: int = 0
+
+
+class EndedReplay(_Record, frozen=True):
+    """A replay that has put all its rows back. All have been tried once the cursor is past `last_page`."""
+
+    id: str
+    rows: int
+    last_page: int
+    at: float
+    error: str = ""
 
 
 class Letters(_Record, frozen=True):
@@ -271,6 +289,8 @@ class Letters(_Record, frozen=True):
     """Letters behind this cursor live in the store, no longer here."""
     observers: dict[str, Handoff] = {}
     replays: tuple[Replay, ...] = ()
+    ended: tuple[EndedReplay, ...] = ()
+    """The latest, newest first."""
     pages: int = 0
     returned: int = 0
     """The `Cursor.healed` for which a return of parked rows was last ordered."""

@@ -1,13 +1,23 @@
 """Every change that a lane's cursor can undergo, as a pure function from the old cursor to the new."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from sidecar import ranges
 from sidecar.queue.audit import Damage
 from sidecar.queue.batch import Batch
-from sidecar.queue.records import Conversion, Cursor, Diversion, Intent, Outcome, Parking, Search, Trouble
+from sidecar.queue.records import (
+    REPLAYS_REMEMBERED,
+    Conversion,
+    Cursor,
+    Diversion,
+    Intent,
+    Outcome,
+    Parking,
+    Search,
+    Trouble,
+)
 from sidecar.ranges import Ranges
 
 OUTCOME_SECONDS = 60
@@ -156,8 +166,11 @@ def diversion_moved(cursor: Cursor, diversion: Diversion) -> Cursor:
     return replace(cursor, intent=replace(open_intent(cursor), diversion=diversion))
 
 
-def diversion_stored(cursor: Cursor, rows: int, outcomes: Sequence[Outcome], first_id: str) -> Cursor:
-    """`first_id` names the first of the letters."""
+def diversion_stored(
+    cursor: Cursor, rows: int, outcomes: Sequence[Outcome], first_id: str, replayed: Mapping[str, int] = {}
+) -> Cursor:
+    """`first_id` names the first of the letters. `replayed` counts their rows by replay."""
+    failed = cursor.failed_again | {job: cursor.failed_again.get(job, 0) + n for job, n in replayed.items()}
     intent, parking = open_intent(cursor), cursor.parking
     diversion = intent.diversion
     assert diversion
@@ -168,6 +181,7 @@ def diversion_stored(cursor: Cursor, rows: int, outcomes: Sequence[Outcome], fir
         intent=replace(intent, diversion=None),
         parking=parking,
         dead_epoch=diversion.epoch,
+        failed_again=dict(list(failed.items())[-3 * REPLAYS_REMEMBERED :]),
         dead_rows=diversion.ordinal + rows,
         dead_lettered_total=cursor.dead_lettered_total + (0 if diversion.parks else rows),
         outcomes=(*cursor.outcomes, *outcomes),

@@ -109,6 +109,8 @@ async def test_real_replies_fit_their_schemas(spec, start_sidecar, database):
     await call("POST", "/v1/ops/pause", 404, table="missing")
     for route in ("reload", "dlq/purge", "dlq/replay"):
         await call("POST", f"/v1/ops/{route}", dry_run="true")
+    for by in ("cause", "sender"):
+        await call("GET", "/v1/ops/dlq/stats", by=by)
     await call("POST", "/v1/ops/dlq/purge", reason="skipped")
     await call("POST", "/v1/ops/dlq/replay")
     sidecar.settings["batch"] = {"max_rows": 0}

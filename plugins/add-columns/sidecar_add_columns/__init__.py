@@ -38,7 +38,7 @@ class Plugin:
         clickhouse, table = self._host.clickhouse(event.tenant), Table.parse(event.table, "")
         if table not in (Table.parse(name, clickhouse.database) for name in self._settings.tables):
             return
-        if letters := list(filter(plan.blames_a_key, event.letters)):
+        if letters := list(filter(plan.may_lack_a_column, event.letters)):
             async with self._locks[event.table]:  # tenants can share a table, and so its limit
                 mended = await self._add_columns(event.tenant, clickhouse, table, letters)
             await self._replay(event, mended)
@@ -51,11 +51,10 @@ class Plugin:
         existing = [column.name for column in await self._host.columns(tenant, str(table))]
         [facts] = await clickhouse.query(
             f"SELECT (SELECT any(engine) FROM system.tables WHERE database = {database} AND name = {name}) "
-            f"AS engine, countIf(comment = {quote_string(plan.COMMENT)}) AS added "
+            f"AS engine, groupArrayIf(name, comment = {quote_string(plan.COMMENT)}) AS added "
             f"FROM system.columns WHERE database = {database} AND table = {name}"
         )
-        room = settings.max_columns - int(facts["added"])
-        additions = await asyncio.to_thread(plan.plan, letters, existing, room, settings)
+        additions = await asyncio.to_thread(plan.plan, letters, existing, facts["added"], settings)
         for problem in list(additions.problems)[:10]:
             self._warn_once("no column is added", table, problem=problem)
         if additions.columns:

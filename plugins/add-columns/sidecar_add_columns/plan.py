@@ -16,7 +16,6 @@ COMMENT = "added by ingest-sidecar"
 """Marks the columns that count towards `max_columns`, so that the limit outlasts restarts."""
 
 _UNKNOWN_KEY = re.compile(r"this name is unknown|Unknown field found while parsing")
-_REASONS = (Reason.INVALID, Reason.BAD_ROW, Reason.MOSTLY_BAD)
 
 
 @dataclass
@@ -29,26 +28,32 @@ class Additions:
     """Why other letters stay."""
 
 
-def blames_a_key(letter: DeadLetter) -> bool:
+def may_lack_a_column(letter: DeadLetter) -> bool:
     """With a column list in its statement, a row would be refused again after any ALTER."""
-    is_json = letter.shape.format == "JSONEachRow" and not letter.shape.columns
-    return (
-        is_json and letter.reason in _REASONS and not letter.doubt and bool(_UNKNOWN_KEY.search(letter.error))
-    )
+    if letter.shape.format != "JSONEachRow" or letter.shape.columns or letter.doubt:
+        return False
+    blames_a_key = letter.reason in (Reason.INVALID, Reason.BAD_ROW) and _UNKNOWN_KEY.search(letter.error)
+    return bool(blames_a_key) or letter.reason == Reason.MOSTLY_BAD
 
 
 def plan(
-    letters: Iterable[DeadLetter], existing: Collection[str], room: int, settings: Settings
+    letters: Iterable[DeadLetter], existing: Collection[str], added: Collection[str], settings: Settings
 ) -> Additions:
     """A row gets all its columns or none, since with only some it would be refused again."""
     additions, known = Additions(), set(map(fold_name, existing))
     nested = {name.partition(".")[0] for name in known}
+    room, ours = settings.max_columns - len(added), set(map(fold_name, added))
     names: dict[str, str] = {}
     values: defaultdict[str, list[Any]] = defaultdict(list)
     for letter in letters:
         try:
             row = json.loads(letter.payload, parse_float=Decimal)
         except (ValueError, ArithmeticError, RecursionError):
+            continue
+        if letter.reason == Reason.MOSTLY_BAD:
+            # It was never tried, so it earns no column. It is replayed if it has one that others earned.
+            if any(name in ours or name in names for name in map(fold_name, row)):
+                additions.letters.append(letter)
             continue
         unknown = {name: key for key in row if (name := fold_name(key)) not in known}
         unfit = [

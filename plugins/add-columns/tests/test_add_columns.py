@@ -194,3 +194,13 @@ async def test_bad_settings_stop_the_start(start, own, message):
     """With the remedy."""
     with pytest.raises(UserError, match=message):
         await start(own)
+
+
+async def test_a_deploy_that_adds_a_field_to_every_row(start, database):
+    """With `keep_refused`, the first request is answered with 200, and lands."""
+    await database.create("t")
+    sidecar = await start(tables={"t": {"dead_letters": {"keep_refused": True}}})
+    assert (await sidecar.ingest("t", [{"n": n, "new": n} for n in range(3)]))["dead_lettered"] == 3
+    await eventually(lambda: database.count("t"), 3)
+    assert (await sidecar.ingest("t", [{"n": 3, "new": 3}], wait=True))["accepted"] == 1
+    assert await database.column("t", "new") == [0, 1, 2, 3]

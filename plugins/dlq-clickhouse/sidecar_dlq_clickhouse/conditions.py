@@ -14,8 +14,8 @@ _SHORTEST_RANGE = 100
 _LAST_SECOND = 9 * 10**9  # of DateTime64(9), nearly
 
 
-def matching(selection: Selection) -> str:
-    """True of the rows whose letters `selection.matches`."""
+def matching(selection: Selection, labels: bool = False) -> str:
+    """True of the rows whose letters `selection.matches`, and of those whose group is not recorded."""
     code = None if selection.code is None else str(selection.code)
     texts = {
         "tenant =": selection.tenant,
@@ -30,6 +30,8 @@ def matching(selection: Selection) -> str:
     terms += [f"{test} {_moment(time)}" for test, time in times.items() if time is not None]
     if selection.ids is not None:
         terms.append(f"id IN ({_listed(sorted(selection.ids))})" if selection.ids else "0")
+    if selection.group and labels:
+        terms.append(f"({quote_string(selection.group)} IN (cause, sender) OR cause = '')")
     return " AND ".join(terms)
 
 

@@ -105,21 +105,50 @@ class TableManager:
             self._refuse(tenant, f"clickhouse.url names several servers, so {table} must be replicated")
         try:
             columns = {row["name"]: row["type"] for row in await clickhouse.query(f"DESCRIBE TABLE {name}")}
-            if alter := schema.alter_columns(table, columns):
+            alter = schema.alter_columns(table, columns)
+            if schema.alter_columns(table, columns, labels=False):
                 self._refuse(tenant, f"{table} lacks columns that a dead letter needs: alter it", alter)
             # Each changes nothing. Without the last, parked rows could go in and never finish returning.
             await clickhouse.query(f"SELECT {', '.join(schema.COLUMNS)} FROM {name} LIMIT 0")
-            await clickhouse.insert(f"INSERT INTO {name} {rows.INSERT_CLAUSES}", b"", {"async_insert": 0})
+            await clickhouse.insert(
+                f"INSERT INTO {name} {rows.insert_clauses(False)}", b"", {"async_insert": 0}
+            )
             await clickhouse.query(f"DELETE FROM {name} WHERE 0", {"lightweight_deletes_sync": 0})
         except ClickHouseError as error:
             if error.failure.code != codes.ACCESS_DENIED:
                 raise
             problem = f"{user} may not read, fill and delete from {table}: grant that"
             self._refuse(tenant, problem, schema.grant(table, user))
+        if alter:
+            await self._add_labels(tenant, clickhouse, existing, alter)
         if existing.may_expire_parked:
             self._warn_once(
                 tenant, f"the TTL of {table} may delete parked rows: add WHERE reason != 'parked' to it"
             )
+
+    async def _add_labels(self, tenant: str, clickhouse: ClickHouse, existing: Existing, alter: str) -> None:
+        """Migrates a table of ours. Without the grant it stays in use, so an upgrade stops nothing."""
+        table = self.table(clickhouse)
+        if existing.format and "MODIFY" not in alter.removeprefix(f"ALTER TABLE {quote_table(table)}"):
+            try:
+                await clickhouse.query(alter)
+                self._host.log.info("migrated the dead-letter table", tenant=tenant, sql=alter)
+                return
+            except ClickHouseError as error:
+                if error.failure.code != codes.ACCESS_DENIED:
+                    raise
+        self._warn_once(
+            tenant, f"{table} has no columns for the letters' senders, which are lost: alter it", alter
+        )
+
+    async def has_labels(self, clickhouse: ClickHouse) -> bool:
+        """Asked each time, since the operator or another sidecar may add them at any moment."""
+        table = self.table(clickhouse)
+        where = f"database = {quote_string(table.database)} AND table = {quote_string(table.name)}"
+        found = await clickhouse.query(
+            f"SELECT name FROM system.columns WHERE {where} AND type LIKE '%String%'"
+        )
+        return {row["name"] for row in found}.issuperset(schema.LABELS)
 
     def _refuse(self, tenant: str, problem: str, sql: str = "") -> NoReturn:
         self._warn_once(tenant, problem, sql)

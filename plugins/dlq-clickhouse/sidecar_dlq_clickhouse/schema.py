@@ -31,6 +31,9 @@ COLUMNS = {
     "sidecar": "String",
     "namespace": "String",
 }
+LABELS = ("cause", "sender", "sender_address", "sender_agent", "sender_login", "request_id")
+"""Columns that release 0.1.0 did not have. They are optional, so both releases can share a table."""
+_ALL = COLUMNS | dict.fromkeys(LABELS, "String")
 
 
 class Placement(Struct, frozen=True):
@@ -56,7 +59,7 @@ def on_cluster(cluster: str, *, sharded: bool) -> Placement:
 
 
 def create(table: Table, placement: Placement, ttl: float) -> str:
-    columns = ", ".join(f"{name} {kind}" for name, kind in COLUMNS.items())
+    columns = ", ".join(f"{name} {kind}" for name, kind in _ALL.items())
     clauses = [
         f"CREATE TABLE IF NOT EXISTS {quote_table(table)}",
         f"ON CLUSTER {quote_name(placement.cluster)}" if placement.cluster else "",
@@ -71,7 +74,7 @@ def create(table: Table, placement: Placement, ttl: float) -> str:
 
 def grant(table: Table, user: str) -> str:
     # Older servers check a lightweight delete as the update that carries it out.
-    rights = "SELECT, INSERT, ALTER DELETE, ALTER UPDATE(_row_exists), ALTER TTL"
+    rights = "SELECT, INSERT, ALTER DELETE, ALTER UPDATE(_row_exists), ALTER TTL, ALTER ADD COLUMN"
     return f"GRANT {rights} ON {quote_table(table)} TO {quote_name(user)}"
 
 
@@ -107,12 +110,13 @@ class Existing(Struct, frozen=True):
         return " TTL " in self.engine_full and "'parked'" not in self.engine_full
 
 
-def alter_columns(table: Table, found: Mapping[str, str]) -> str:
+def alter_columns(table: Table, found: Mapping[str, str], *, labels: bool = True) -> str:
     """The ALTER after which these columns would give every letter back unchanged; empty if they do."""
     changes = [
-        f"{'MODIFY' if name in found else 'ADD'} COLUMN {name} {kind}"
-        for name, kind in COLUMNS.items()
-        if not found.get(name, "").startswith(
+        f"{'MODIFY COLUMN' if name in found else 'ADD COLUMN IF NOT EXISTS'} {name} {kind}"
+        for name, kind in _ALL.items()
+        if (labels or name in COLUMNS)
+        and not found.get(name, "").startswith(
             "DateTime64(9" if kind == _TIME else ("String", "LowCardinality(String)")
         )
     ]

@@ -6,7 +6,16 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sidecar.plugin import ClickHouseError, DeadLetter, Host, Selection, UserError, codes, quote_table
+from sidecar.plugin import (
+    ClickHouseError,
+    DeadLetter,
+    Host,
+    LetterGroup,
+    Selection,
+    UserError,
+    codes,
+    quote_table,
+)
 
 from . import rows
 from .conditions import between, matching, naming
@@ -26,6 +35,7 @@ _WRITE = {
 _READ = {
     "select_sequential_consistency": 1,
     "use_query_cache": 0,
+    "output_format_json_named_tuples_as_objects": 0,
     "apply_deleted_mask": 1,
     "read_overflow_mode": "throw",
     "result_overflow_mode": "throw",
@@ -65,17 +75,20 @@ class TableStore:
             async with self._insert_locks[tenant] if existing.is_replicated else contextlib.nullcontext():
                 found = await clickhouse.query(f"SELECT position FROM {name} WHERE {where}", _READ)
                 held = {row["position"] for row in found}
-                bodies = rows.encode((x for x in letters if x.position not in held), self._host.namespace)
+                labels = await self._manager.has_labels(clickhouse)
+                bodies = rows.encode(
+                    (x for x in letters if x.position not in held), self._host.namespace, labels
+                )
                 while body := await asyncio.to_thread(lambda: next(bodies, None)):
                     settings = _WRITE | {"insert_deduplication_token": body.token}
-                    statement = f"INSERT INTO {name} {rows.INSERT_CLAUSES}"
+                    statement = f"INSERT INTO {name} {rows.insert_clauses(labels)}"
                     await clickhouse.insert(statement, body.gzipped, settings, "gzip")
         except ClickHouseError as error:
             self._note_error(tenant, error)
             raise
 
     async def page(self, selection: Selection, limit: int, max_bytes: int) -> Sequence[DeadLetter]:
-        source = f"{self._name(selection.tenant)} WHERE {matching(selection)}"
+        source, labels = await self._source(selection)
         # The page's end is found first, so that no more payloads than fit are ever sorted or sent.
         sizes = f"SELECT position, length(payload) AS size FROM {source} ORDER BY position LIMIT {limit}"
         totals = f"SELECT position, sum(size) OVER (ORDER BY position) AS total FROM ({sizes})"
@@ -85,7 +98,7 @@ class TableStore:
             if not found or not (first := found[0]["first"]):
                 return []
             stretch = between(first, found[0]["last"] or first)
-            groups = await self._read(selection.tenant, rows.select(f"{source} AND {stretch}"))
+            groups = await self._read(selection.tenant, rows.select(f"{source} AND {stretch}", labels))
             if groups:  # or they were resolved in between
                 return rows.decode(groups)[:limit]
 
@@ -99,6 +112,10 @@ class TableStore:
             f"SELECT target_table, sum(toUInt64(rows)) AS total FROM ({letters}) GROUP BY target_table",
         )
         return {row["target_table"]: int(row["total"]) for row in found}
+
+    async def groups(self, selection: Selection) -> Sequence[LetterGroup]:
+        found = await self._read(selection.tenant, rows.select_groups(*await self._source(selection)))
+        return await asyncio.to_thread(rows.decode_groups, found)
 
     async def resolve(self, tenant: str, table: str, positions: Sequence[str]) -> None:
         for named in naming(positions):
@@ -129,6 +146,11 @@ class TableStore:
             if not waiting:
                 return
             await asyncio.sleep(_TTL_RETRY_SECONDS)
+
+    async def _source(self, selection: Selection) -> tuple[str, bool]:
+        """The table with its WHERE, and whether it has the optional columns."""
+        labels = await self._manager.has_labels(self._host.clickhouse(selection.tenant))
+        return f"{self._name(selection.tenant)} WHERE {matching(selection, labels)}", labels
 
     async def _read(self, tenant: str, sql: str) -> list[dict[str, Any]]:
         """A failed query counts as empty only if the table cannot hold letters of ours; else it raises."""

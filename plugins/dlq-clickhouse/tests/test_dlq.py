@@ -175,3 +175,49 @@ async def test_bytes_that_are_not_utf8(dlq, database):
     await database.query("ALTER TABLE c DROP CONSTRAINT small")
     await dlq.ask("POST", "dlq/replay")
     await eventually(lambda: database.column("c", "hex(s)"), ["66696E65", "FFFE5C090A80"])
+
+
+async def groups(dlq, by="cause", **filters):
+    return (await dlq.ask("GET", "dlq/stats", by=by, **filters))["groups"]
+
+
+async def test_causes(dlq, database):
+    """Largest first, with an example. Each group can be listed, replayed and purged alone."""
+    await dlq.fail("a", [*rows(1, "x", -1, 1.5, 100, 101), {"m": 1}], total=6)
+    await dlq.fail("b", rows(1, "x"), total=7)
+    found = await groups(dlq, table="a")
+    assert [(g["rows"], g["reason"], g["code"], g["problem"], g["column"]) for g in found] == [
+        (3, "invalid", 0, "wrong value", "n"),
+        (2, "bad_row", VIOLATED, "constraint small", ""),
+        (1, "invalid", 0, "unknown field", "m"),
+    ]
+    values, constraint, _ = found
+    [first, *_] = await dlq.sidecar.dead_letters(group=values["group"])
+    assert values["example"] == {name: first[name] for name in ("id", "table", "error", "payload")}
+    assert values["first_failed_at"] == first["failed_at"] <= values["last_failed_at"]
+    assert await dlq.payloads(group=values["group"], limit=1) == lines('"x"', -1, 1.5)
+    assert (await dlq.ask("GET", "dlq/stats", by="cause", limit=1))["more_groups"] == 3
+
+    assert (await dlq.ask("POST", "dlq/purge", group=values["group"]))["purged"] == 3
+    await database.query("ALTER TABLE a DROP CONSTRAINT small")
+    assert (await dlq.ask("POST", "dlq/replay", group=constraint["group"]))["queued"] == 2
+    await eventually(lambda: database.column("a"), [1, 100, 101])
+    await eventually(dlq.payloads, ['{"m":1}\n', *lines('"x"')])
+
+
+async def test_senders(dlq):
+    """A letter keeps its sender, also through a replay, and a cause can be broken down by sender."""
+    for agent, numbers in (("old\t'app'", (100, "x")), ("new", (101,))):
+        await dlq.sidecar.ingest("a", rows(1, *numbers), headers={"User-Agent": agent, "X-Request-Id": "r"})
+    await dlq.settle(3)
+    await dlq.ask("POST", "dlq/replay")
+    await dlq.replays_end("a")
+    await dlq.settle(3)
+    old, new = await groups(dlq, "sender")
+    assert [(g["rows"], g["address"], g["user_agent"]) for g in (old, new)] == [
+        (2, "127.0.0.1", "old\t'app'"),
+        (1, "127.0.0.1", "new"),
+    ]
+    [letter] = await dlq.sidecar.dead_letters(group=new["group"])
+    assert letter["sender"] == {"address": "127.0.0.1", "user_agent": "new", "login": "", "request_id": "r"}
+    assert [group["rows"] for group in await groups(dlq, "sender", group=letter["cause"])] == [1, 1]

@@ -170,7 +170,7 @@ async def test_writes_are_synchronous_and_reads_see_them(open_store, letter, pro
     )
     proxy.requests.clear()
     await held(store), await store.count(ALL), await store.resolve("default", "db.t", [letter(0).position])
-    *reads, delete = [x.params for x in proxy.requests]
+    *reads, delete = [x.params for x in proxy.requests if b"system.columns" not in x.text]
     assert {read["select_sequential_consistency"] for read in reads} == {"1"}
     assert delete["lightweight_deletes_sync"] == "2"
 

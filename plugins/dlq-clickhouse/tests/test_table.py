@@ -5,11 +5,13 @@ import itertools
 import pytest
 from sidecar_dlq_clickhouse import schema
 
-from sidecar.plugin import ClickHouseError, Selection, UserError
+from sidecar.plugin import ClickHouseError, RowSender, Selection, UserError
 from sidecar.testing import KEEPER, Database, OwnEngine, eventually
 
 ALL = Selection(tenant="default", table="db.t")
-COLUMNS = ", ".join(f"{name} {kind}" for name, kind in schema.COLUMNS.items())
+COLUMNS = ", ".join(
+    f"{name} {kind}" for name, kind in (schema.COLUMNS | dict.fromkeys(schema.LABELS, "String")).items()
+)
 
 
 @pytest.fixture
@@ -129,7 +131,7 @@ async def test_grants(engine, open_store, letter, advice, start):
         page = (await sidecar.ops("GET", "dlq")).json
         assert (len(page["dead_letters"]), page.get("warning")) == (1, None)
         await admin.query("ALTER TABLE t DROP CONSTRAINT small")
-        assert (await sidecar.ops("POST", "dlq/replay")).json == {"queued": 1, "tables": {"d.t": 1}}
+        assert (await sidecar.ops("POST", "dlq/replay")).json["tables"] == {"d.t": 1}
         await eventually(lambda: admin.column("t"), [1, 100])
         await sidecar.stop()
         [line] = advice()
@@ -228,3 +230,34 @@ async def test_a_replicated_server(engine, open_store, letter, advice):
     assert await query("SELECT zookeeper_path, replica_name FROM system.replicas WHERE table != 'r'") == [
         {"zookeeper_path": "/clickhouse/sidecar/main/default/sidecar_dead_letters", "replica_name": "s1-r1"}
     ]
+
+
+RELEASED = (
+    "CREATE TABLE sidecar_dead_letters (id String, position String, received_at DateTime64(9, 'UTC'), "
+    "rows String, payload String, failed_at DateTime64(9, 'UTC'), tenant String, target_table String, "
+    "reason String, error_code String, error String, format String, shape String, doubt String, "
+    "sidecar String, namespace String) ENGINE = ReplacingMergeTree PARTITION BY toYYYYMM(failed_at) "
+    "ORDER BY (tenant, target_table, position) COMMENT 'ingest-sidecar dead letters, format 1'"
+)
+"""As release 0.1.0 made it, with `ttl = "0s"`."""
+
+
+async def test_the_table_of_the_first_release_is_migrated(engine, open_store, letter, advice):
+    """Without the grant for that it stays in use. Its older letters are still grouped and selected."""
+    await engine.start()
+    admin = open_store(engine.url, "default").host.database
+    await admin.query(RELEASED)
+    await engine.regrant("GRANT SELECT, INSERT, ALTER DELETE, ALTER UPDATE ON default.*")
+    sender = RowSender("10.0.0.1", "app", "key 1", "r")
+    store = open_store(engine.url, "default", ttl="0s")
+    await store.add("default", "db.t", [letter(0, sender=sender), letter(1, code=6)])
+    assert ["no columns for the letters' senders" in line["problem"] for line in advice()] == [True]
+    assert len(await store.groups(ALL)) == 2
+
+    await engine.regrant()
+    await open_store(engine.url, "default", ttl="0s").add(
+        "default", "db.t", [letter(2, sender=sender), letter(3, code=6)]
+    )
+    wanted = Selection(tenant="default", table="db.t", group=letter(0).cause_group)
+    assert await store.page(wanted, 9, 1000) == [letter(0), letter(1, code=6), letter(2, sender=sender)]
+    assert sorted(group.example.id for group in await store.groups(ALL)) == [f"id-{n}" for n in range(4)]
