@@ -66,8 +66,8 @@ class Waiters:
             memory.release()
             if not accepted.placement:
                 return accepted
-            refused = await self._intake._outcome(key, accepted.placement, accepted.rows)
-            return replace(accepted, refused=refused, placement=None)
+            count, refused = await self._intake.outcome(key, accepted.placement, accepted.rows)
+            return replace(accepted, rows=count, refused=refused, placement=None)
         finally:
             waiter.ended = time.monotonic()
             if not waiter.stored.done():
