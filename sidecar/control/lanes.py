@@ -88,7 +88,7 @@ class LaneControl:
         await self._namespace.survey()
         if not (lane := self._namespace.lanes.get(key)) or not any(lost.events for lost in lane.losses):
             raise UserError(f"{key.table} has lost nothing: see `sidecar status`")
-        seen = (lane.cursor.value.lost.events, lane.letters.value.lost.events)
+        seen = (lane.cursor.value.lost.at, lane.letters.value.lost.at)
         await lane.orders.update(lambda orders: replace(orders, acknowledged=seen))
         return True
 
@@ -138,7 +138,7 @@ class LaneControl:
         deadline = time.monotonic() + seconds
         while True:
             await self._namespace.survey()
-            waiting = {lane: held for lane in self._namespace.existing() if (held := _holding(lane))}
+            waiting = {lane: held for lane in self._namespace.existing() if (held := holding(lane))}
             if not waiting and (names := self._namespace.unidentified):
                 raise NatsAway(f"stream {names[0]} may hold rows, and cannot be read: see `sidecar status`")
             if not waiting or time.monotonic() >= deadline:
@@ -148,7 +148,7 @@ class LaneControl:
             # A survey is dear among many lanes, and those that are worked here show their progress without.
             again = min(deadline, time.monotonic() + 0.2 + len(waiting) / 500)
             for lane in waiting:
-                while time.monotonic() < again and _holding(lane):  # noqa: ASYNC110
+                while time.monotonic() < again and holding(lane):  # noqa: ASYNC110
                     await asyncio.sleep(0.005)
 
     async def _require_table(self, key: LaneKey) -> None:
@@ -183,7 +183,7 @@ class LaneControl:
         return False
 
 
-def _holding(lane: Lane) -> Holding | None:
+def holding(lane: Lane) -> Holding | None:
     if held := _unaccounted(lane):
         return held
     if lane.has_backlog:

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Sequence
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 from sidecar.control import history
 from sidecar.control.health import latest_loss, problem, unidentified
@@ -45,7 +46,7 @@ class Status:
         self._stored = StoreCounts(namespace, dead_letters)
         self._parked = ParkedInNats()
         self._servers = ServerWatch(namespace, tenants)
-        self._backlog: dict[Lane, tuple[object, int]] = {}
+        self._backlog: WeakKeyDictionary[Lane, tuple[object, int]] = WeakKeyDictionary()
         self._tasks = Tasks()
         self.history = history.History()
 

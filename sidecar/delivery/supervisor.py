@@ -152,8 +152,11 @@ class LaneSupervisor:
         members = self._namespace.members
         if (alive := sorted(members.alive.values(), key=lambda member: member.id)) != self._members:
             self._members, self._mine = alive, {}
-        for lane in self._namespace.lanes.values():
+        for lane in {**self._jobs, **dict.fromkeys(self._namespace.lanes.values())}:
             if not (lane.rows.info or lane.dead.info or lane.announced):
+                self._mine.pop(lane, None)
+                if lane in self._jobs:  # it was retired
+                    self._jobs[lane].dismiss()
                 continue
             if (mine := self._mine.get(lane)) is None:
                 chosen = worker_for(alive, lane.key.tenant, lane.id)

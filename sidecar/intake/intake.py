@@ -173,6 +173,9 @@ class Intake:
         refused = refused_rows(cursor, placement, rows)
         return rows, None if refused is None or are_parked(refused) else refused
 
+    def forget(self, key: LaneKey) -> None:
+        self._commits.pop(key, None)
+
     def stop_waiting(self) -> None:
         """Ends each wait for delivery, so that its client hears that the rows are stored before we stop."""
         for wait in self._waits:

@@ -95,6 +95,8 @@ class CursorOwner:
         lane, stream = self._lane, self._lane.rows
         if (info := await stream.refresh()) and stream.epoch != self._value.epoch:
             await self._adopt(info)
+        if self._value.retiring:
+            return None
         if self._met_gap or lane.contradicts(self._value) or await is_overwritten(lane, self._value):
             await self._require_current()
             await asyncio.sleep(_SECOND_LOOK_SECONDS)  # a deposed leader may have answered
@@ -121,15 +123,16 @@ class CursorOwner:
         await self._record(Damage(CUT, self._value.epoch, self._value.seq))
 
     async def _adopt(self, info: StreamInfo) -> None:
-        """Takes up the lane's first stream, or an empty one that a repair has given a new epoch."""
+        """Takes up a first stream, one that follows a retired one, or an empty one with a rebuilt config."""
         stream, cursor = self._lane.rows, self._value
-        while not cursor.epoch and info.state.first_seq > stream.origin + 1:
+        is_first = not cursor.epoch or bool(cursor.retiring)
+        while is_first and info.state.first_seq > stream.origin + 1:
             if not await stream.find_replica(stream.origin + 1, info.state.first_seq):
                 log.warning("a lane has no cursor, so delivery starts at its oldest row", **self._where)
                 break
             info = await stream.refresh() or info
         start = max(0, info.state.first_seq - 1)
-        if not cursor.epoch or 0 < start == cursor.seq == self._lane.known_end(cursor):
+        if is_first or 0 < start == cursor.seq == self._lane.known_end(cursor):
             await self.save(transitions.stream_seen, stream.epoch, start)
 
     async def _require_current(self) -> None:

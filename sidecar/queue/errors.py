@@ -19,6 +19,10 @@ class NoStream(NoResponder):
     """JetStream says that the stream does not exist."""
 
 
+class Sealed(NatsAway):
+    """The stream is about to be deleted, after which a new one can be made."""
+
+
 class Refused(NatsAway):
     """JetStream is there and says no, so a retry alone may never help.
 

@@ -21,7 +21,7 @@ import msgspec
 from msgspec import Struct, field
 
 from sidecar.queue.connection import Connection, status
-from sidecar.queue.errors import Conflict, NatsAway, NoResponder, NoStream, Refused
+from sidecar.queue.errors import Conflict, NatsAway, NoResponder, NoStream, Refused, Sealed
 
 T = TypeVar("T")
 
@@ -30,6 +30,7 @@ STORE_FULL = (10002, 10023, 10047)
 DUPLICATE_IN_BATCH = 10201
 _NAME_IN_USE = 10058
 _NO_STREAM = 10059
+_SEALED = 10109
 _NO_MESSAGE = 10037
 _NOT_DELETED = (10043, 10057)
 _WRONG_LAST_SEQUENCE = (10071, 10164)
@@ -86,6 +87,10 @@ class StreamInfo(Struct):
     first_seen_for: float = 0
     last_seen_for: float = 0
     """Not from NATS: how long this process has known of the first and the last message, in seconds."""
+
+    @property
+    def is_sealed(self) -> bool:
+        return bool(self.config.get("sealed"))
 
     @property
     def has_leader(self) -> bool:
@@ -167,8 +172,8 @@ class JetStream:
                 {"name": name, "storage": "file", "num_replicas": replicas, "max_bytes": size}
             )
         finally:
-            with contextlib.suppress(Refused, NoStream):
-                await self._api(f"STREAM.DELETE.{name}", {}, _Reply)
+            with contextlib.suppress(Refused):
+                await self.destroy(name)
 
     async def create(self, config: dict[str, Any]) -> StreamInfo:
         """Makes the stream, or returns the one that has its name."""
@@ -209,6 +214,10 @@ class JetStream:
             offset += page.limit
             if offset >= page.total:
                 return listing
+
+    async def destroy(self, stream: str) -> None:
+        with contextlib.suppress(NoStream):
+            await self._api(f"STREAM.DELETE.{stream}", {}, _Reply)
 
     async def elect(self, stream: str, server: str) -> None:
         """Asks the stream's leader to hand over to this replica. Only `info` tells whether it did."""
@@ -316,6 +325,8 @@ def _decode(data: bytes, kind: type[T]) -> T:
             raise Conflict(error.description)
         if error.err_code == _NO_STREAM:
             raise NoStream(f"JetStream says: {error.description}")
+        if error.err_code == _SEALED:
+            raise Sealed("the table's buffer is being retired, and a new one follows")
         if error.err_code in _TEMPORARY:
             raise NatsAway(f"JetStream is not available: {error.description} ({error.err_code})")
         remedy = _REMEDIES.get(error.err_code, "see the NATS server's log")

@@ -124,7 +124,7 @@ class Lane:
     def open_losses(self) -> list[Losses]:
         """Those of `losses` that have grown since the operator last acknowledged them."""
         pairs = zip(self.losses, self.orders.value.acknowledged, strict=True)
-        return [losses for losses, seen in pairs if losses.events not in (0, seen)]
+        return [losses for losses, seen in pairs if losses.events and losses.at != seen]
 
     def known_end(self, cursor: Cursor) -> int:
         """The highest sequence that the stream of rows is known to have had."""
@@ -134,7 +134,7 @@ class Lane:
 
     def contradicts(self, cursor: Cursor) -> bool:
         """Whether the stream of rows, as last seen, lacks something that is not counted as lost yet."""
-        if not cursor.epoch or self.rows.unavailable:
+        if not cursor.epoch or cursor.retiring or self.rows.unavailable:
             return False
         if not (info := self.rows.info) or cursor.epoch != self.rows.epoch:
             return True

@@ -37,10 +37,14 @@ class Namespace:
         """Set when a lane that nobody here works gets a signal, so that a worker can be assigned to it."""
         self.unidentified: list[str] = []
         """Streams that may hold rows, but whose lane is not known: their names, as of the last survey."""
+        self.on_retired: list[Callable[[LaneKey], None]] = []
+        """Called when a lane that was in use is forgotten, whichever sidecar retired it."""
         self.complaints = Throttle()
         self._replicas = settings.replicas
         self._free_disk = free_disk
         self._by_id: dict[str, Lane] = {}
+        self._epochs: dict[Lane, str] = {}
+        """For each lane in use: the stream of rows that it had at the last survey."""
         self._budgets: dict[tuple[str, Pool], Budget] = {}
         self._unused_grants: dict[tuple[str, Pool], set[str]] = {}
         self._scanned = (0, 0)
@@ -57,10 +61,13 @@ class Namespace:
         return lane
 
     def discard(self, lane: Lane) -> bool:
-        """Forgets a lane that was never made, so that refused names cost no memory."""
+        """Forgets a lane that was retired or never made, so that it costs no memory."""
         unused = not (lane.exists or lane.announced or lane.writers or lane.listeners)
         if unused and self.lanes.get(lane.key) is lane:
             del self.lanes[lane.key], self._by_id[lane.id]
+            if self._epochs.pop(lane, None) is not None:
+                for forget in self.on_retired:
+                    forget(lane.key)
         return unused
 
     def existing(self, tenant: str | None = None) -> list[Lane]:
@@ -109,6 +116,41 @@ class Namespace:
                     with contextlib.suppress(NatsAway):
                         await stream.refresh()
         await self.catch_up()
+        for lane in list(self.lanes.values()):
+            known = self._epochs.get(lane)
+            if known is not None and not lane.unavailable and (not known or known != lane.rows.epoch):
+                with contextlib.suppress(NatsAway, UnknownFormat):
+                    await self.review(lane)
+            elif lane.exists or lane.announced:
+                self._epochs[lane] = lane.rows.epoch
+
+    async def reload(self, lane: Lane) -> None:
+        """Reads a lane's records, and then looks at its streams."""
+        for record in _records(lane).values():
+            await record.load()
+        await lane.dead.refresh()
+        await lane.rows.refresh()
+
+    async def review(self, lane: Lane) -> None:
+        """For a lane whose stream is gone or new. If it was retired, what is left of it is removed.
+
+        No scan reports a deleted record, so they are all read again.
+        """
+        lane.announced = False
+        self._epochs.setdefault(lane, "")
+        records = [(record, (await record.read())[1]) for record in _records(lane).values()]
+        claim, has_cursor = lane.cursor.value.retiring, lane.cursor.revision
+        if not any([await lane.dead.refresh(), await lane.rows.refresh()]):
+            if (claim and claim.whole) or not has_cursor:
+                for record, revision in records:
+                    if revision and record in (lane.cursor, lane.lease, lane.tally):
+                        await record.delete(revision)
+                if lane.lease.revision:  # its worker gave it back just now, so the next survey deletes it
+                    return
+            # It needs a worker to count a loss, or for a replay that was ordered as the lane went.
+            lane.announced |= lane.contradicts(lane.cursor.value) or bool(lane.letters.value.replays)
+        if not self.discard(lane) and lane in self._epochs:
+            self._epochs[lane] = lane.rows.epoch
 
     def _stream_named(self, name: str, metadata: dict[str, str]) -> Stream | None:
         if not (lane := self._by_id.get(name.removesuffix("_dead").rpartition("_")[2])):
@@ -138,13 +180,11 @@ class Namespace:
         self._scanned = (generation, after)
 
     async def _recall(self, tally: Message) -> None:
-        """Takes up a lane that has no stream, although it had rows waiting once."""
+        """Takes up a lane that has no stream, although it had rows waiting once or was being retired."""
         with contextlib.suppress(UnknownFormat):
             if key := decode(tally.data, Tally).key:
                 lane = self.lane(key)
-                for record in _records(lane).values():
-                    await record.load()
-                lane.announced |= lane.exists
+                await self.review(lane)
 
     async def settle(self, tenant: str, pool: Pool) -> None:
         """Reads a ledger, and takes back the grants of streams that were deleted or never created.

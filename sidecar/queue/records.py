@@ -157,6 +157,14 @@ class Losses(_Record, frozen=True):
         return Losses(self.events + 1, self.rows + rows, what, at)
 
 
+class Retiring(_Record, frozen=True):
+    """One sidecar's claim to delete the lane's sealed stream."""
+
+    at: float
+    whole: bool
+    """The lane's records go too."""
+
+
 class Cursor(_Record, frozen=True):
     """Changed only by the functions of `transitions`, which the lane's `CursorOwner` applies."""
 
@@ -192,6 +200,8 @@ class Cursor(_Record, frozen=True):
     lost: Losses = Losses()
     progressed_at: float = 0
     """When `progress` last changed."""
+    retiring: Retiring | None = None
+    """Set by `retirement.remove`, the only other writer."""
 
     @property
     def progress(self) -> object:
@@ -231,8 +241,8 @@ class Orders(_Record, frozen=True):
     """The `Cursor.place` of a batch to be sent to the dead letters."""
     nudges: int = 0
     """Rises to ask for a retry now."""
-    acknowledged: tuple[int, int] = (0, 0)
-    """The `Losses.events` of the rows and of the dead letters that the operator has taken note of."""
+    acknowledged: tuple[float, float] = (0, 0)
+    """The `Losses.at` of the rows and of the dead letters that the operator has taken note of."""
 
 
 class Handoff(_Record, frozen=True):

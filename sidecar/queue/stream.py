@@ -18,7 +18,7 @@ import msgspec
 from sidecar.model import LaneKey, Table
 from sidecar.queue import chunk as chunks
 from sidecar.queue.chunk import Chunk, Stored
-from sidecar.queue.errors import NatsAway, ReplicaAway, TooLarge, UnknownFormat
+from sidecar.queue.errors import NatsAway, ReplicaAway, Sealed, TooLarge, UnknownFormat
 from sidecar.queue.jetstream import READ_BYTES, Ack, JetStream, Message, StreamInfo
 
 VERSION = "1"
@@ -98,7 +98,7 @@ def _names(key: LaneKey | None) -> dict[str, str]:
 
 
 class Stream:
-    """Only `purge` and `delete` delete: a full stream refuses, and a lowered limit only refuses more."""
+    """Nothing is deleted unasked: a full stream refuses, and a lowered limit only refuses more."""
 
     def __init__(self, jetstream: JetStream, namespace: str, replicas: int, key: LaneKey, pool: Pool) -> None:
         self.key = key
@@ -166,6 +166,16 @@ class Stream:
             info.config[name] != value for name, value in changes.items()
         ):
             self.learn(await self._jetstream.update(info.config | changes))
+
+    async def seal(self) -> None:
+        """On return the stream takes no more messages, ever, and its info shows all that it has taken."""
+        await self.configure(sealed=True, deny_delete=True, deny_purge=True)
+        if self._followers:  # a new leader first applies the writes that were accepted before the seal
+            await self._elect(self._followers[0])
+
+    async def destroy(self) -> None:
+        await self._jetstream.destroy(self.name)
+        self.learn(None)
 
     async def keep_up(self, idempotency_window: float) -> None:
         """Brings a stream that was made under other settings up to these. Replicas are only ever added."""
@@ -308,7 +318,8 @@ class Stream:
 
     @property
     def _subject(self) -> str:
-        return f"{self._base}.{self.epoch}.*"
+        """Of any epoch: a resize that arrives very late can put back that of a stream that was retired."""
+        return f"{self._base}.>"
 
     async def mark(self, seq: int) -> int | None:
         found = await self._jetstream.get(self.name, seq=seq)
@@ -322,7 +333,8 @@ class Stream:
         if not self.info:
             await self.refresh()
         if epoch == self.epoch:
-            await self._jetstream.purge(self.name, through)
+            with contextlib.suppress(Sealed):
+                await self._jetstream.purge(self.name, through)
 
     async def delete(self, sequences: Sequence[int]) -> None:
         for seq in sequences:

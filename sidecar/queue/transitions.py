@@ -34,8 +34,8 @@ def open_intent(cursor: Cursor) -> Intent:
 
 
 def stream_seen(cursor: Cursor, epoch: str, seq: int) -> Cursor:
-    """The cursor's first stream, or the same under a new epoch. It holds what comes after `seq`."""
-    return replace(cursor, epoch=epoch, seq=seq)
+    """The cursor takes up a stream, which holds what comes after `seq`, with nothing lost on the way."""
+    return replace(cursor, epoch=epoch, seq=seq, retiring=None)
 
 
 def damage_found(cursor: Cursor, damage: Damage, now: float) -> Cursor:
