@@ -9,20 +9,34 @@ from pathlib import Path
 
 import click
 
+from tests.chaos.faults import CLUSTER_FAULTS, EMBEDDED_FAULTS
 from tests.chaos.run import run
+from tests.chaos.sabotage import DEFECTS
 
 
 @click.command(help=__doc__)
 @click.option("--faults", type=click.IntRange(1), default=200, show_default=True)
 @click.option("--seed", default=1, show_default=True)
-@click.option("--without-intent", is_flag=True, help="Patch the intent out, to see the count find repeats.")
-def main(faults, seed, without_intent):
+@click.option("--cluster", is_flag=True, help="Three sidecars on three NATS nodes, not one on embedded NATS.")
+@click.option(
+    "--only", metavar="WORDS", multiple=True, help="Only the faults with these words in their name."
+)
+@click.option("--sabotage", type=click.Choice(list(DEFECTS)), multiple=True, help="See a check fail.")
+@click.option("--without-intent", is_flag=True, help="The same as --sabotage without-intent.")
+def main(faults, seed, cluster, only, sabotage, without_intent):
+    known = CLUSTER_FAULTS if cluster else EMBEDDED_FAULTS
+    kinds = [name for name in known if any(words in name for words in only)]
+    if only and not kinds:
+        raise click.UsageError(f"--only matches none of: {'; '.join(known)}")
+    sabotage += ("without-intent",) * without_intent
     directory = Path(tempfile.mkdtemp(prefix="sidecar-chaos-"))
     say = functools.partial(click.echo, err=True)
-    say(f"The log and the data are in {directory}, and stay there if the run fails.")
-    count = asyncio.run(run(directory, faults, seed, without_intent=without_intent, say=say))
+    say(f"The logs, a journal and the data are in {directory}, and stay there if the run fails.")
+    count = asyncio.run(
+        run(directory, faults, seed, cluster=cluster, kinds=kinds, sabotage=sabotage, say=say)
+    )
     click.echo(count)
-    if not count.is_exact or count.tracebacks:
+    if count.found:
         sys.exit(1)
     shutil.rmtree(directory)
 

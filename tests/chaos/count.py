@@ -1,9 +1,26 @@
-"""The count at the end: what the writers were told, against what is in the tables and the dead letters."""
+"""The verdict: what the writers were told, against what is in the tables and the dead letters."""
 
+import base64
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-PROBLEMS = ("lost", "repeated", "refused but stored", "misplaced", "unmasked")
+from tests.chaos.layouts import label
+
+PROBLEMS = (
+    "lost",
+    "repeated",
+    "altered",
+    "refused but stored",
+    "misplaced",
+    "unmasked",
+    "wrong answer",
+    "false loss",
+    "stuck while ok",
+    "never drained",
+    "too much memory",
+    "traceback",
+)
 
 
 @dataclass
@@ -11,47 +28,78 @@ class Count:
     faults: Counter = field(default_factory=Counter)
     rows: Counter = field(default_factory=Counter)
     problems: dict = field(default_factory=lambda: {name: [] for name in PROBLEMS})
-    """By name: the rows, as (table, number)."""
-    tracebacks: int = 0
+    """By name: rows as (table, number), or else descriptions."""
+    peak_memory: dict = field(default_factory=dict)
+    """In bytes, by process."""
+    longest_wait: tuple = (0, "")
+    """For how many seconds a lane with rows delivered none, and what its status said then."""
 
     @property
-    def is_exact(self):
-        return not any(self.problems.values())
+    def found(self):
+        return {name: cases for name, cases in self.problems.items() if cases}
 
-    def add_table(self, table, sent, delivered, dead):
-        """Good rows belong in the table and bad ones in the dead letters. Unanswered ones may be nowhere."""
+    def note(self, problem, description):
+        if description not in self.problems[problem]:
+            self.problems[problem].append(description)
+
+    def add_rows(self, problem, table, numbers):
+        self.problems[problem] += [(table, n) for n in sorted(numbers)]
+
+    def add_table(self, table, sent, delivered, letters, *, changes=False):
+        """Good rows belong in the table and bad ones in the dead letters. Unanswered ones may be nowhere.
+
+        If the table `changes`, a good row may be a letter that says so, and one in doubt may be in both.
+        """
+        dead, excused, stored = [], set(), set(delivered)
+        for letter in letters:
+            numbers = self._rows_of(table, letter)
+            if changes and letter["reason"] in ("schema_changed", "in_doubt"):
+                excused.update(numbers)
+            dead += [n for n in numbers if not (changes and letter["in_doubt"] and n in stored)]
         self.rows.update(
             {
                 "acknowledged": len(sent.acknowledged),
                 "unanswered": len(sent.unanswered - sent.acknowledged),
                 "delivered": len(delivered),
-                "dead-lettered": len(dead),
+                "dead letters of a change" if changes else "dead-lettered": len(dead),
             }
         )
-        found = Counter(delivered) + Counter(dead)
-        self._compare(table, found, sent.acknowledged, sent.unanswered)
-        self._note("misplaced", table, (set(dead) - sent.bad - set(delivered)) | (set(delivered) & sent.bad))
+        self._compare(table, Counter(delivered) + Counter(dead), sent.acknowledged, sent.unanswered)
+        self.add_rows("misplaced", table, (set(dead) - sent.bad - excused - stored) | (stored & sent.bad))
 
     def add_view(self, target, source_rows, rows):
         self._compare(target, Counter(rows), set(source_rows), set())
 
-    def add_unmasked(self, table, numbers):
-        self._note("unmasked", table, numbers)
+    def _rows_of(self, table, letter):
+        labels = {
+            int(match[1]): match[0] for match in re.finditer(r"row-(\d+) [0-9a-f]{,40}", payload(letter))
+        }
+        self.add_rows("altered", table, [n for n, text in labels.items() if text != label(n)])
+        return list(labels)
 
     def _compare(self, table, found, must, may):
-        self._note("lost", table, must - found.keys())
-        self._note("repeated", table, {n for n, times in found.items() if times > 1})
-        self._note("refused but stored", table, found.keys() - must - may)
-
-    def _note(self, problem, table, numbers):
-        self.problems[problem] += [(table, n) for n in sorted(numbers)]
+        self.add_rows("lost", table, must - found.keys())
+        self.add_rows("repeated", table, {n for n, times in found.items() if times > 1})
+        self.add_rows("refused but stored", table, found.keys() - must - may)
 
     def __str__(self):
         lines = [
             f"{self.faults.total()} faults",
             *(f"{n:9,}  {name}" for name, n in sorted(self.faults.items())),
+            "rows",
+            *(f"{n:9,}  {name}" for name, n in self.rows.items()),
+            "peak memory, MB",
+            *(f"{n / 1e6:9,.0f}  {name}" for name, n in sorted(self.peak_memory.items())),
+            "longest wait of a lane: {:.0f} s, {}".format(*self.longest_wait),
+            "problems",
         ]
-        lines += ["rows", *(f"{n:9,}  {name}" for name, n in self.rows.items())]
-        for name, rows in self.problems.items():
-            lines.append(f"{len(rows):9,}  {name}" + (f", such as {rows[:3]} and {rows[-1]}" if rows else ""))
-        return "\n".join([*lines, f"{self.tracebacks} tracebacks in the sidecar's log"])
+        for name, cases in self.problems.items():
+            examples = f", such as {cases[:3]} and {cases[-1]}" if cases else ""
+            lines.append(f"{len(cases):9,}  {name}{examples}")
+        return "\n".join(lines)
+
+
+def payload(letter):
+    """As text, whatever its format."""
+    binary = letter.get("payload_base64")
+    return base64.b64decode(binary).decode("latin-1") if binary else letter["payload"]

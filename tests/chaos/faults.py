@@ -2,73 +2,164 @@
 
 import asyncio
 import contextlib
-import functools
 import signal
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
-import aiohttp
 import psutil
 
 from sidecar.testing import eventually
-from tests.chaos.world import ROOMY, TABLES, VIEW_TARGET
+from tests.chaos.balancer import ODD_REPLIES
+from tests.chaos.layouts import Layout
+from tests.chaos.migrations import alter, exchange
+from tests.chaos.nodes import NODES, cut_short, flip_bit
+from tests.chaos.world import CHANGING, GROWING, ROOMY, TABLES, VIEW_TARGET
+
+SIDECARS = ()
+"""As a fault's targets: the sidecars that the run has."""
 
 
 class Fault(NamedTuple):
     happen: Callable
+    """Takes the world, the target, the seconds, and a `Random` of its own."""
     targets: tuple[str, ...]
     """It strikes one of these. Faults overlap, but no two on one target."""
     weight: int = 1
 
 
-async def kill_sidecar(world, target, seconds):
-    await world.sidecar.kill()
-    await _start_again(world.sidecar)
+# Sidecars
 
 
-async def stop_sidecar(world, target, seconds):
-    assert await world.sidecar.terminate() == 0
-    await _start_again(world.sidecar)
+async def kill_sidecar(world, name, seconds, rng):
+    await world.sidecars[name].kill()
+    await _start_again(world.sidecars[name])
 
 
-async def freeze_sidecar(world, target, seconds):
-    await _freeze(world.sidecar.pid, seconds)
+async def stop_sidecar(world, name, seconds, rng):
+    assert await world.sidecars[name].terminate() == 0
+    await _start_again(world.sidecars[name])
 
 
-async def kill_nats(world, target, seconds):
+async def freeze_sidecar(world, name, seconds, rng):
+    await _freeze(world.sidecars[name].pid, seconds)
+
+
+async def partition_sidecar(world, name, seconds, rng):
+    """It still reaches ClickHouse, and so may deliver a lane that another has taken over."""
+    await _partition(world.cluster.links(name), seconds, rng)
+
+
+# Embedded NATS
+
+
+async def kill_nats(world, target, seconds, rng):
     with contextlib.suppress(psutil.NoSuchProcess):  # it went with its sidecar
         psutil.Process(await _nats_pid(world)).kill()
 
 
-async def freeze_nats(world, target, seconds):
+async def freeze_nats(world, target, seconds, rng):
     await _freeze(await _nats_pid(world), seconds)
 
 
-async def kill_clickhouse(world, target, seconds):
+# The cluster's nodes
+
+
+async def kill_nodes(how_many, world, target, seconds, rng):
+    names = rng.sample(NODES, how_many)
+    world.note(f"killing {names}")
+    await asyncio.gather(*map(world.cluster.kill, names))
+    await asyncio.sleep(seconds)
+    for name in names:
+        world.cluster.spawn(name)
+    await world.cluster.in_step()
+
+
+async def freeze_node(world, target, seconds, rng):
+    world.note(f"freezing {(name := rng.choice(NODES))}")
+    await _freeze(world.cluster.pids[name], seconds)
+
+
+async def partition_node(world, target, seconds, rng):
+    """From everyone, from one peer, or from both peers while its clients still reach it."""
+    name, peer, _ = rng.sample(NODES, 3)
+    others = rng.choice((None, [peer], NODES))
+    world.note(f"parting {name} from {others or 'everyone'}")
+    await _partition(world.cluster.links(name, others), seconds, rng)
+
+
+async def change_leaders(world, target, seconds, rng):
+    world.note(f"electing {(name := world.cluster.damaged or rng.choice(NODES))}")
+    await world.cluster.elect(name)
+
+
+async def harm_disk(harm, world, target, seconds, rng):
+    """With no `harm`, the disk is empty. Rows are held back first, so that there are some to lose."""
+    cluster, table = world.cluster, rng.choice(["plain", "partitioned", "viewed"])
+    name = cluster.damaged or rng.choice(NODES)  # Only one node's data is ever at risk.
+    async with world.busy["orders"]:
+        await world.order("pause", table=table)
+        await asyncio.sleep(1)
+        await cluster.in_step()
+        await cluster.kill(name)
+        await cluster.in_step(without=name)  # All that it has acknowledged is now on both of the others.
+        if harm:
+            world.note(f"{harm.__name__} in {cluster.damage(name, harm, rng)} blocks of {name}")
+        else:
+            world.note(f"wiping {name}")
+            cluster.wipe(name)
+        cluster.damaged = name if harm else None
+        cluster.spawn(name)
+        await cluster.in_step()
+        if rng.random() < 0.5:
+            world.note(f"electing {name}")
+            await cluster.elect(name)
+        await world.order("resume", table=table)
+
+
+# ClickHouse, and the way to it
+
+
+async def kill_clickhouse(world, target, seconds, rng):
     async with world.engine_up:
         await world.engine.kill()
         await world.engine.start()
 
 
-async def freeze_clickhouse(world, target, seconds):
+async def freeze_clickhouse(world, target, seconds, rng):
     async with world.engine_up:
         await _freeze(world.engine.pid, seconds)
 
 
-async def lose_reply(world, target, seconds):
-    """Lasts until ClickHouse has committed an insert and its reply has gone missing."""
-    lost = world.proxy.lost
-    world.proxy.lose_replies(1, lambda exchange: exchange.status == 200 and _writes_rows(exchange))
-    await eventually(lambda: world.proxy.lost > lost, timeout=120)
+async def lose_reply(world, target, seconds, rng):
+    """Lasts until ClickHouse has committed an insert and its reply has gone missing. Returns whose."""
+    before = {name: balancer.lost for name, balancer in world.balancers.items()}
+    for balancer in world.balancers.values():
+        balancer.lose_replies(1, lambda exchange: exchange.status == 200 and _writes_rows(exchange))
+    victims = await eventually(
+        lambda: [n for n in before if world.balancers[n].lost > before[n]], timeout=300
+    )
+    for balancer in world.balancers.values():
+        balancer.lose_replies(0)
+    return victims[0]
 
 
-async def lose_reply_and_kill(world, target, seconds):
+async def lose_reply_and_kill(world, target, seconds, rng):
     """The worst moment for a crash: the rows are in the table, and only the intent says so."""
-    await lose_reply(world, target, seconds)
-    await kill_sidecar(world, target, seconds)
+    async with world.busy[name := await lose_reply(world, target, seconds, rng)]:
+        await kill_sidecar(world, name, seconds, rng)
 
 
-async def break_table(how, world, table, seconds):
+async def answer_oddly(reply, world, target, seconds, rng):
+    still_forwards = rng.random() < 0.3
+    for balancer in world.balancers.values():
+        balancer.odd_reply, balancer.still_forwards = reply, still_forwards
+    await asyncio.sleep(min(seconds, 2))
+    for balancer in world.balancers.values():
+        balancer.odd_reply = None
+
+
+async def break_table(how, world, table, seconds, rng):
     async with world.engine_up:
         await world.database.break_table(table, how)
     await asyncio.sleep(1 + seconds)  # long enough to be parked
@@ -76,22 +167,29 @@ async def break_table(how, world, table, seconds):
         await world.database.heal(table)
 
 
-async def shrink_budget(world, budget, seconds):
-    world.sidecar.configure(**{budget: {"max_bytes": "96KiB"}})
-    await _order(world, "reload")
+# The operator
+
+
+async def shrink_budget(world, budget, seconds, rng):
+    async def reload(sidecar, settings):
+        sidecar.configure(**{budget: settings})
+        await world.order("reload", at=sidecar)
+
+    await asyncio.gather(*(reload(each, {"max_bytes": "96KiB"}) for each in world.sidecars.values()))
     await asyncio.sleep(1 + seconds)
-    world.sidecar.configure(**{budget: ROOMY[budget]})
-    await _order(world, "reload")
+    await asyncio.gather(*(reload(each, ROOMY[budget]) for each in world.sidecars.values()))
 
 
-async def replay(world, target, seconds):
-    await _order(world, "dlq/replay")
+async def replay(world, target, seconds, rng):
+    """Not of a table that has changed: that would be the operator's word on what its letters mean."""
+    for table in TABLES:
+        await world.order("dlq/replay", table=table)
 
 
-async def pause(world, target, seconds):
-    await _order(world, "pause", table="plain")
+async def pause(world, target, seconds, rng):
+    await world.order("pause", table="plain")
     await asyncio.sleep(seconds)
-    await _order(world, "resume", table="plain")
+    await world.order("resume", table="plain")
 
 
 async def _start_again(sidecar):
@@ -114,7 +212,7 @@ def _writes_rows(exchange):
 async def _nats_pid(world):
     def find():
         with contextlib.suppress(psutil.NoSuchProcess):
-            return world.sidecar.nats_pid
+            return world.next_sidecar().nats_pid
 
     return await eventually(find)
 
@@ -129,32 +227,31 @@ async def _freeze(pid, seconds):
             process.send_signal(signal.SIGCONT)
 
 
-async def _order(world, route, **params):
-    """Gives an order until it is taken, as an operator would."""
-
-    async def taken():
-        with contextlib.suppress(aiohttp.ClientError):
-            reply = await world.sidecar.ops("POST", route, **params)
-            assert reply.status in (200, 202, 422, 503), (route, reply.status, reply.body)
-            return reply.status < 300
-
-    await eventually(taken, timeout=120)
+async def _partition(relays, seconds, rng):
+    silently = rng.random() < 0.6
+    for relay in relays:
+        relay.stall() if silently else relay.cut()
+    await asyncio.sleep(seconds)
+    for relay in relays:
+        relay.heal()
 
 
 def _breaking(how, *tables):
-    return Fault(functools.partial(break_table, how), tables or tuple(TABLES))
+    return Fault(partial(break_table, how), tables or tuple(TABLES))
 
 
-FAULTS = {
-    "kill sidecar": Fault(kill_sidecar, ("sidecar",)),
-    "stop sidecar": Fault(stop_sidecar, ("sidecar",)),
-    "freeze sidecar": Fault(freeze_sidecar, ("sidecar",)),
-    "kill NATS": Fault(kill_nats, ("nats",), 2),
-    "freeze NATS": Fault(freeze_nats, ("nats",)),
+_EITHER = {
+    "kill sidecar": Fault(kill_sidecar, SIDECARS),
+    "stop sidecar": Fault(stop_sidecar, SIDECARS),
+    "freeze sidecar": Fault(freeze_sidecar, SIDECARS),
     "kill ClickHouse": Fault(kill_clickhouse, ("clickhouse",)),
     "freeze ClickHouse": Fault(freeze_clickhouse, ("clickhouse",)),
-    "lose reply": Fault(lose_reply, ("proxy",), 3),
-    "lose reply, kill sidecar": Fault(lose_reply_and_kill, ("sidecar",)),
+    "lose reply": Fault(lose_reply, ("replies",), 3),
+    "lose reply, kill sidecar": Fault(lose_reply_and_kill, ("replies",)),
+    **{
+        f"balancer answers {name}": Fault(partial(answer_oddly, reply), ("balancer",))
+        for name, reply in ODD_REPLIES.items()
+    },
     "table read-only": _breaking("read_only"),
     "too many parts": _breaking("too_many_parts"),
     "table missing": _breaking("missing", "plain", "partitioned", "quiet"),
@@ -163,4 +260,26 @@ FAULTS = {
     "shrink and grow a budget": Fault(shrink_budget, tuple(ROOMY), 2),
     "replay": Fault(replay, ("replays",), 2),
     "pause": Fault(pause, ("orders",)),
+    **{
+        f"{change.__name__} a column": Fault(partial(alter, change), (CHANGING,))
+        for change in (Layout.add, Layout.drop, Layout.rename, Layout.reorder, Layout.widen, Layout.rescale)
+    },
+    "exchange tables": Fault(exchange, (CHANGING,)),
+    "add a column, and nothing else": Fault(partial(alter, Layout.add), (GROWING,)),
+}
+EMBEDDED_FAULTS = _EITHER | {
+    "kill NATS": Fault(kill_nats, ("nats",), 2),
+    "freeze NATS": Fault(freeze_nats, ("nats",)),
+}
+CLUSTER_FAULTS = _EITHER | {
+    "freeze sidecar": Fault(freeze_sidecar, SIDECARS, 2),
+    "partition sidecar": Fault(partition_sidecar, SIDECARS, 3),
+    "kill node": Fault(partial(kill_nodes, 1), ("nats",)),
+    "kill all nodes": Fault(partial(kill_nodes, 3), ("nats",)),
+    "freeze node": Fault(freeze_node, ("nats",)),
+    "partition node": Fault(partition_node, ("nats",), 2),
+    "change leaders": Fault(change_leaders, ("nats",)),
+    "empty disk": Fault(partial(harm_disk, None), ("nats",)),
+    "cut block files": Fault(partial(harm_disk, cut_short), ("nats",)),
+    "flip bits": Fault(partial(harm_disk, flip_bit), ("nats",)),
 }

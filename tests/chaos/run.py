@@ -1,99 +1,164 @@
 """One chaos run. The seed fixes the faults, their order and their lengths; the scheduler does the rest."""
 
 import asyncio
+import collections
+import contextlib
 import random
 import time
 from pathlib import Path
 
-from sidecar.testing import eventually
-from tests.chaos.count import Count
-from tests.chaos.faults import FAULTS
-from tests.chaos.world import SECRET, TABLES, TRANSFORMED, VIEW_TARGET, open_world
-from tests.chaos.writers import Writers, numbers_in
+import aiohttp
+
+from tests.chaos.count import Count, payload
+from tests.chaos.faults import CLUSTER_FAULTS, EMBEDDED_FAULTS
+from tests.chaos.watch import Watch
+from tests.chaos.world import (
+    CHANGING,
+    DATABASE,
+    GROWING,
+    SECRET,
+    TABLES,
+    TRANSFORMED,
+    TWIN,
+    VIEW_TARGET,
+    open_world,
+)
+from tests.chaos.writers import Writers
 
 _LONG_SECONDS = 7
 """Longer than a heartbeat lasts, and than the sidecar waits for NATS or ClickHouse."""
 _SETTLE_SECONDS = 180
-_SECONDS_A_FAULT = 10
+_SECONDS_A_FAULT = 15
+_FAULTS_WAITING = 12
+"""For a target that is busy. Later faults go ahead of them."""
 
 
-async def run(directory, faults, seed, *, kinds=tuple(FAULTS), without_intent=False, say=lambda line: None):
-    launcher = [Path(__file__).with_name("without_intent.py")] if without_intent else ["-m", "sidecar"]
+async def run(
+    directory, faults, seed, *, cluster=False, kinds=(), sabotage=(), brief=False, say=lambda _: None
+):
+    """`kinds` limits the faults and `brief` shortens them. `sabotage` names defects to give the sidecars."""
+    launcher = (
+        [Path(__file__).with_name("sabotage.py"), ",".join(sabotage)] if sabotage else ["-m", "sidecar"]
+    )
+    known = CLUSTER_FAULTS if cluster else EMBEDDED_FAULTS
     rng, count = random.Random(seed), Count()
     async with (
-        asyncio.timeout(2 * _SETTLE_SECONDS + faults * _SECONDS_A_FAULT),
-        open_world(directory, launcher) as world,
+        asyncio.timeout(3 * _SETTLE_SECONDS + faults * _SECONDS_A_FAULT),
+        open_world(directory, launcher, cluster=cluster) as world,
         asyncio.TaskGroup() as tasks,
     ):
-        writers = Writers(world.sidecar)
-        for table in TABLES:  # a table that has never been seen is a typo while it is missing
+        writers, watch = Writers(world, count), Watch(world, count)
+        for table in writers.sent:  # a table that has never been seen is a typo while it is missing
             await writers.send(table, random.Random(rng.random()), retries=True)
-        watching = tasks.create_task(world.watch_parking())
+        await _drain(world, count)
+        watching = tasks.create_task(watch.run())
         busy = [table for table in TABLES if table != "quiet"]
         writing = [
             tasks.create_task(
                 writers.write(tables, random.Random(rng.random()), retries=retries, pause=pause)
             )
-            for tables, pause in ((busy, 0.1), (busy, 0.1), (list(TABLES), 0.5))
+            for tables, pause in ((busy, 0.2), (list(TABLES), 0.5), ([CHANGING] * 4 + [GROWING], 0.5))
             for retries in (True, False)
         ]
-        await _strike(world, _draw(rng, kinds, faults), rng, count, say)
+        await _strike(world, _draw(rng, known, kinds or known, faults), rng, count, brief, say)
         writers.stopping = True
         await asyncio.wait(writing)
-        letters = await _settle(world.sidecar)
+        letters = await _settle(world, count)
         watching.cancel()
-        await _count(world, writers, letters, count)
+        await asyncio.gather(*map(watch.look, world.sidecars))
+        watch.read_logs()
+        await _count(world, writers.sent, letters, count)
+        for problem, cases in count.found.items():
+            world.note(f"{problem}: {cases}")
     return count
 
 
-def _draw(rng, kinds, faults):
+def _draw(rng, known, kinds, faults):
     """From shuffled decks, so that every kind comes up."""
-    deck, drawn = [name for name in kinds for _ in range(FAULTS[name].weight)], []
+    deck, drawn = [(name, known[name]) for name in kinds for _ in range(known[name].weight)], []
     while len(drawn) < faults:
         drawn += rng.sample(deck, len(deck))
     return drawn[:faults]
 
 
-async def _strike(world, names, rng, count, say):
-    under_way, started = {}, time.monotonic()
-    async with asyncio.TaskGroup() as tasks:
-        for number, name in enumerate(names, 1):
-            target = rng.choice(FAULTS[name].targets)
-            seconds = _LONG_SECONDS if rng.random() < 0.15 else rng.uniform(0.2, 2.5)
-            if target in under_way:
-                await asyncio.wait([under_way[target]])
-            say(f"{time.monotonic() - started:6.1f}s {number:4}  {name} ({target})")
-            under_way[target] = tasks.create_task(FAULTS[name].happen(world, target, seconds))
+async def _strike(world, drawn, rng, count, brief, say):
+    scale = 0.4 if brief else 1
+    started, room = time.monotonic(), asyncio.Semaphore(_FAULTS_WAITING)
+
+    async def strike(name, fault, target, seconds, own_rng):
+        async with world.busy[target]:
+            room.release()
             count.faults[name] += 1
-            await asyncio.sleep(rng.uniform(0.1, 2))
+            found = "".join(f"  ! {problem}" for problem in count.found)
+            say(f"{time.monotonic() - started:6.1f}s {count.faults.total():4}  {name} ({target}){found}")
+            world.note(f"FAULT {name} ({target}) for {seconds:.1f} s")
+            await fault.happen(world, target, seconds, own_rng)
+            world.note(f"HEALED {name} ({target})")
+
+    async with asyncio.TaskGroup() as tasks:
+        for name, fault in drawn:
+            target = rng.choice(fault.targets or list(world.sidecars))
+            seconds = _LONG_SECONDS if rng.random() < 0.15 else rng.uniform(0.2, 2.5)
+            await room.acquire()
+            tasks.create_task(strike(name, fault, target, seconds * scale, random.Random(rng.random())))
+            await asyncio.sleep(rng.uniform(0.1, 1.5) * scale)
 
 
-async def _settle(sidecar):
-    """Waits until all that can be delivered is, and returns the dead letters."""
+async def _drain(world, count):
+    """Waits until all that can be delivered is."""
+    deadline, reply = time.monotonic() + _SETTLE_SECONDS, None
+    while time.monotonic() < deadline:
+        with contextlib.suppress(aiohttp.ClientError):
+            if (reply := await world.next_sidecar().ops("POST", "drain", timeout=1)).status == 200:
+                return True
+        await asyncio.sleep(0.1)
+    count.note("never drained", reply and reply.body)
+    return False
 
-    async def waiting():
-        reply = await sidecar.ops("POST", "drain", timeout=1)
-        return reply.status != 200 and reply.json
 
-    await eventually(waiting, False, timeout=_SETTLE_SECONDS)
+async def _settle(world, count):
+    """Returns the dead letters that are left when nothing moves any more."""
+    sidecar = world.next_sidecar()
     # These wait for an operator by design. Parked rows get no such help: they must have returned unaided.
-    for reason in ("in_doubt", "mostly_bad"):
-        while await sidecar.dead_letters(reason=reason):
-            assert (await sidecar.ops("POST", "dlq/replay", reason=reason)).status == 200
-            await eventually(waiting, False, timeout=_SETTLE_SECONDS)
+    while await _drain(world, count):
+        letters = await sidecar.dead_letters()
+        waiting = {(x["table"], x["reason"]) for x in letters if x["reason"] in ("in_doubt", "mostly_bad")}
+        if not (waiting := {each for each in waiting if each[0] != f"{DATABASE}.{CHANGING}"}):
+            return letters
+        for table, reason in waiting:
+            await world.order("dlq/replay", table=table, reason=reason)
     return await sidecar.dead_letters()
 
 
-async def _count(world, writers, letters, count):
-    database = world.database
-    for table, sent in writers.sent.items():
-        payloads = [letter["payload"] for letter in letters if letter["table"] == f"{database.name}.{table}"]
-        dead = [n for payload in payloads for n in numbers_in(payload)]
-        count.add_table(table, sent, await database.column(table), dead)
-        if table == TRANSFORMED:
-            plain = await database.query(f"SELECT n FROM {table} WHERE p != '***' OR at = 0")
-            count.add_unmasked(table, [row["n"] for row in plain])
-            count.add_unmasked(table, [n for p in payloads if SECRET in p for n in numbers_in(p)])
+async def _count(world, sent, letters, count):
+    database, by_table = world.database, collections.defaultdict(list)
+    for letter in letters:
+        by_table[letter["table"].partition(".")[2]].append(letter)
+        world.note(
+            f"LETTER {letter['table']} {letter['reason']} {payload(letter)[:90]!r} {letter['error']!r}"
+        )
+
+    async def numbers(table, where):
+        return [row["n"] for row in await database.query(f"SELECT n FROM {table} WHERE {where}")]
+
+    for table in TABLES:
+        count.add_table(table, sent[table], await database.column(table), by_table[table])
+        wrong = "v != n % 100 OR s != concat('row-', n, ' ', lower(hex(SHA1(toString(n)))))"
+        secret = "" if table == TRANSFORMED else f" OR p != '{SECRET}'"
+        count.add_rows("altered", table, await numbers(table, wrong + secret))
+    count.add_rows("unmasked", TRANSFORMED, await numbers(TRANSFORMED, "p != '***' OR at = 0"))
+    for letter in by_table[TRANSFORMED]:
+        if SECRET in payload(letter):
+            count.note("unmasked", f"letter {letter['id']}")
     count.add_view(VIEW_TARGET, await database.column("viewed"), await database.column(VIEW_TARGET))
-    count.rows["parked on the way, at least"] = world.rows_parked
-    count.tracebacks = world.sidecar.output.count("Traceback (most recent call last)")
+
+    for table, homes in ((CHANGING, (CHANGING, TWIN)), (GROWING, (GROWING,))):
+        delivered, roles = collections.Counter(), collections.defaultdict(frozenset, sent[table].roles)
+        for home in homes:
+            rows, layout = await database.query(f"SELECT * FROM {home}"), world.layouts[home]
+            count.add_rows("altered", home, [r["n"] for r in rows if not layout.is_right(r, roles[r["n"]])])
+            # A batch whose reply was lost before an exchange goes to the other table too, once.
+            delivered |= collections.Counter(row["n"] for row in rows)
+        count.add_table(
+            table, sent[table], [*delivered.elements()], by_table[table], changes=table == CHANGING
+        )

@@ -1,13 +1,21 @@
-"""What a chaos run takes place in: a ClickHouse, a proxy before it, a sidecar process and some tables."""
+"""What a chaos run takes place in: a ClickHouse, some tables, and one sidecar or three on a NATS cluster."""
 
 import asyncio
+import collections
 import contextlib
+import itertools
+import os
+from datetime import UTC, datetime
 
 import aiohttp
 
 from sidecar.embedded import EmbeddedClickHouse
-from sidecar.testing import Database, Proxy
+from sidecar.embedded.nats import _safe_binary
+from sidecar.testing import Database, eventually, running
 from sidecar.testing.ports import Port
+from tests.chaos.balancer import Balancer
+from tests.chaos.layouts import Layout
+from tests.chaos.nodes import RelayedCluster
 from tests.e2e.process import SidecarProcess
 
 DATABASE = "chaos"
@@ -15,7 +23,10 @@ TABLES = {"plain": "", "partitioned": "PARTITION BY n % 3", "viewed": "", "quiet
 VIEW_TARGET = "viewed_copy"
 TRANSFORMED, SECRET = "partitioned", "secret"
 """The table whose rows pass through the transform plugin, and the value that it must hide."""
+CHANGING, TWIN, GROWING = "changing", "changing_twin", "growing"
+"""The table that gets every kind of ALTER, the one it is exchanged with, and one that only gains columns."""
 ROOMY = {"queue": {"max_bytes": "64MiB"}, "dead_letters": {"max_bytes": "64MiB"}}
+STALLED_AFTER = 5
 
 _COLUMNS = "n UInt64, v UInt8, s String, p String, at DateTime64(6)"
 # Longer than any run, since the promise of no repeats holds only within these two windows.
@@ -23,56 +34,88 @@ _ENGINE = "ENGINE = MergeTree {} ORDER BY n SETTINGS non_replicated_deduplicatio
 _KEYS_HOLD = "1h"
 # The stamp makes each retry of a request differ from the last, which must not defeat its key.
 _TRANSFORM = {"tables": {TRANSFORMED: {"mask": ["p"], "stamp": "at"}}}
+_SETTINGS = {
+    "batch": {"max_wait": "500ms", "stalled_after": f"{STALLED_AFTER}s"},
+    "backoff": {"initial": "100ms", "max": "400ms"},
+    "plugins": {"parking": {"after": "500ms"}, "alerts": {"window": "5s"}, "transform": _TRANSFORM},
+    "tables": {TRANSFORMED: {"plugins": ["transform"]}},
+    "queue": ROOMY["queue"] | {"idempotency_window": _KEYS_HOLD},
+    "dead_letters": ROOMY["dead_letters"],
+}
 
 
 class World:
-    def __init__(self, engine, proxy, database, sidecar):
-        self.engine, self.proxy, self.database, self.sidecar = engine, proxy, database, sidecar
+    def __init__(self, engine, database, journal):
+        self.engine, self.database, self._journal = engine, database, journal
+        self.sidecars, self.balancers = {}, {}
+        """Both by the sidecar's name."""
+        self.cluster = None
+        self.layouts = dict.fromkeys((CHANGING, TWIN, GROWING), Layout())
+        self.numbers = itertools.count()
+        """For rows, and for whatever else needs a number that is used once."""
+        self.busy = collections.defaultdict(asyncio.Lock)
+        """By target: held by the fault that is striking it."""
         self.engine_up = asyncio.Lock()
         """Held while ClickHouse is down, and by our own DDL, which must not be left in doubt."""
-        self._parked = {}
+        self.layout_holds = collections.defaultdict(asyncio.Lock)
+        """By table: held by a request until it is answered, so that no client sends rows of an old layout."""
+        self._turn = itertools.count()
 
-    @property
-    def rows_parked(self):
-        """At least: a counter dies with its process, so this is the sum of what each was last seen at."""
-        return int(sum(self._parked.values()))
+    def note(self, line):
+        """For whoever has to explain a failure: requests, inserts and faults, in one order."""
+        print(f"{datetime.now(UTC):%H:%M:%S.%f}"[:-3], line, file=self._journal)
 
-    async def watch_parking(self):
-        while True:
-            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                pid = self.sidecar.pid
-                parked = await self.sidecar.metric("sidecar_rows_parked_total")
-                self._parked[pid] = max(parked, self._parked.get(pid, 0))
-            await asyncio.sleep(0.5)
+    def next_sidecar(self):
+        """Each in turn, whether it is up or not."""
+        return list(self.sidecars.values())[next(self._turn) % len(self.sidecars)]
+
+    async def order(self, route, *, at=None, **params):
+        """Gives an order until it is taken, as an operator would."""
+
+        async def taken():
+            with contextlib.suppress(aiohttp.ClientError):
+                reply = await (at or self.next_sidecar()).ops("POST", route, **params)
+                assert reply.status in (200, 202, 422, 503), (route, reply.status, reply.body)
+                return reply.status < 300
+
+        await eventually(taken, timeout=180)
 
 
 @contextlib.asynccontextmanager
-async def open_world(directory, launcher):
+async def open_world(directory, launcher, *, cluster=False):
     async with contextlib.AsyncExitStack() as stack:
         stack.callback((port := Port()).release)
         engine = EmbeddedClickHouse(directory / "clickhouse", port=port.number)
         stack.push_async_callback(engine.kill)
         await engine.start()
-        proxy, database = Proxy(engine.url), Database(engine.url, DATABASE)
+        database = Database(engine.url, DATABASE)
         stack.push_async_callback(database.close)
-        stack.push_async_callback(proxy.stop)
-        await proxy.start()
-        await _create_tables(database)
-        sidecar = SidecarProcess(
-            directory / "sidecar",
-            launcher=launcher,
-            clickhouse={"url": proxy.url, "database": database.name, "timeout": "4s"},
-            batch={"max_wait": "200ms"},
-            backoff={"initial": "100ms", "max": "400ms"},
-            plugins={"parking": {"after": "500ms"}, "alerts": {"window": "5s"}, "transform": _TRANSFORM},
-            tables={TRANSFORMED: {"plugins": ["transform"]}},
-            queue=ROOMY["queue"] | {"idempotency_window": _KEYS_HOLD},
-            dead_letters=ROOMY["dead_letters"],
-        )
-        yield World(engine, proxy, database, await stack.enter_async_context(sidecar))
+        world = World(engine, database, stack.enter_context((directory / "journal.log").open("w", 1)))
+        await _create_tables(world)
+        names = ["s1", "s2", "s3"] if cluster else ["s1"]
+        if cluster:
+            binary = _safe_binary(os.environ.get("SIDECAR_TEST_NATS_BINARY", ""))
+            world.cluster = RelayedCluster(directory, binary, names)
+            stack.push_async_callback(world.cluster.stop)
+            await world.cluster.start()
+        for name in names:
+            balancer = await stack.enter_async_context(running(Balancer(engine.url, name, world.note)))
+            clickhouse = {"url": balancer.url, "name": "chaos", "database": DATABASE, "timeout": "4s"}
+            sidecar = SidecarProcess(
+                directory / name, launcher=launcher, server={"name": name}, clickhouse=clickhouse, **_SETTINGS
+            )
+            if cluster:
+                sidecar.configure(
+                    nats=world.cluster.settings("chaos") | {"url": world.cluster.urls_from(name)}
+                )
+            stack.push_async_callback(sidecar.close)
+            world.sidecars[name], world.balancers[name] = sidecar, balancer
+        await asyncio.gather(*(sidecar.start() for sidecar in world.sidecars.values()))
+        yield world
 
 
-async def _create_tables(database):
+async def _create_tables(world):
+    database = world.database
     await database.open()
     for table, partitions in TABLES.items():
         await database.query(
@@ -80,3 +123,5 @@ async def _create_tables(database):
         )
     await database.query(f"CREATE TABLE {VIEW_TARGET} (n UInt64) {_ENGINE.format('')}")
     await database.query(f"CREATE MATERIALIZED VIEW copier TO {VIEW_TARGET} AS SELECT n FROM viewed")
+    for table, layout in world.layouts.items():
+        await database.query(f"CREATE TABLE {table} ({layout}) {_ENGINE.format('')}")

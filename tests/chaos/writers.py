@@ -3,17 +3,19 @@
 import asyncio
 import itertools
 import json
-import re
 from dataclasses import dataclass, field
 
 import aiohttp
 
-from tests.chaos.world import DATABASE, SECRET, TABLES
+from tests.chaos.layouts import label
+from tests.chaos.world import CHANGING, DATABASE, GROWING, SECRET, TABLES
 
-_PATIENCE_SECONDS = 30
-_BAD_SHARE = 0.004
+_PATIENCE_SECONDS = 60
+_BAD_SHARE = 0.002
 _BAD_VALUES = ("oops", 250)
 """The first is invalid at /v1/ingest and unparsable through /. The second breaks a constraint."""
+_FORMATS = ("JSONEachRow", "CSVWithNames", "TSV", "CSV", "RowBinary")
+_CONTENT_TYPES = {"JSONEachRow": "application/x-ndjson", "CSVWithNames": "text/csv"}
 
 
 @dataclass
@@ -23,19 +25,15 @@ class Sent:
     acknowledged: set[int] = field(default_factory=set)
     unanswered: set[int] = field(default_factory=set)
     bad: set[int] = field(default_factory=set)
-
-
-def numbers_in(payload):
-    """The rows of a dead letter, whatever its format."""
-    return [int(n) for n in re.findall(r"row-(\d+)", payload)]
+    roles: dict[int, frozenset[str]] = field(default_factory=dict)
+    """For a table that changes: the columns that each row was sent with."""
 
 
 class Writers:
-    def __init__(self, sidecar):
-        self.sent = {table: Sent() for table in TABLES}
+    def __init__(self, world, count):
+        self.sent = {table: Sent() for table in (*TABLES, CHANGING, GROWING)}
         self.stopping = False
-        self._sidecar = sidecar
-        self._numbers = itertools.count()
+        self._world, self._count = world, count
 
     async def write(self, tables, rng, *, retries, pause):
         """Until `stopping`. With `retries`, each request is repeated under its key until it gets a 200."""
@@ -44,35 +42,57 @@ class Writers:
             await asyncio.sleep(rng.uniform(0, pause))
 
     async def send(self, table, rng, *, retries):
-        sent, numbers = self.sent[table], list(itertools.islice(self._numbers, rng.choice((1, 3, 10, 60))))
-        bad = {n: rng.choice(_BAD_VALUES) for n in numbers[1:] if rng.random() < _BAD_SHARE}
-        sent.bad.update(bad)
-        rows = [
-            {"n": n, "v": bad.get(n, n % 100), "s": f"row-{n} {rng.randbytes(20).hex()}", "p": SECRET}
-            for n in numbers
-        ]
-        path, params, headers, body = rng.choice(_WAYS)(table, rows)
+        sent, size = self.sent[table], rng.choice((1, 3, 10, 60))
+        if table in TABLES:
+            numbers = list(itertools.islice(self._world.numbers, size))
+            bad = {n: rng.choice(_BAD_VALUES) for n in numbers[1:] if rng.random() < _BAD_SHARE}
+            sent.bad.update(bad)
+            rows = [{"n": n, "v": bad.get(n, n % 100), "s": label(n), "p": SECRET} for n in numbers]
+            return await self._post(table, numbers, *rng.choice(_WAYS)(table, rows), retries=retries)
+        async with self._world.layout_holds[table]:
+            layout, numbers = self._world.layouts[table], list(itertools.islice(self._world.numbers, size))
+            sent.roles |= dict.fromkeys(numbers, layout.roles)
+            return await self._post(
+                table, numbers, *_any_format(table, layout, numbers, rng), retries=retries
+            )
+
+    async def _post(self, table, numbers, path, params, headers, body, *, retries):
+        sent = self.sent[table]
         if retries:
             headers["Idempotency-Key"] = f"request-{numbers[0]}"
         while True:
+            sidecar, status, said = self._world.next_sidecar(), None, b""
             try:
                 async with asyncio.timeout(_PATIENCE_SECONDS):
-                    reply = await self._sidecar.request(
-                        "POST", self._sidecar.url + path, params=params, headers=headers, data=body.encode()
+                    reply = await sidecar.request(
+                        "POST", sidecar.url + path, params=params, headers=headers, data=body
                     )
+                status, said = reply.status, reply.body
             except aiohttp.ClientConnectorError:
-                pass  # nothing was sent
+                status = "no connection"
             except (aiohttp.ClientError, TimeoutError):
                 sent.unanswered.update(numbers)
-            else:
-                assert reply.status in (200, 503), (path, reply.status, reply.body)
-                if reply.status == 200:
-                    return sent.acknowledged.update(numbers)
-                if b"Nothing was stored" not in reply.body:
-                    sent.unanswered.update(numbers)
+            request = f"{table} {numbers[0]}-{numbers[-1]} to {sidecar.directory.name}{path}"
+            self._world.note(f"{request} {params.get('query', '')} {list(headers)}: {status} {said[:200]}")
+            if status == 200:
+                return sent.acknowledged.update(numbers)
+            if status == 503 and b"Nothing was stored" not in said:
+                sent.unanswered.update(numbers)
+            if status not in (503, None, "no connection"):
+                return self._count.note("wrong answer", f"{request}: {status} {said[:300]}")
             if not retries:
                 return None
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(0.2)
+
+
+def _any_format(table, layout, numbers, rng):
+    """By name or by position, through either entrance, with a column list or without."""
+    format = rng.choice(_FORMATS)
+    body = layout.encode(format, numbers)
+    if format in _CONTENT_TYPES and rng.random() < 0.5:
+        return "/v1/ingest", {"table": table}, {"Content-Type": _CONTENT_TYPES[format]}, body
+    listed = f"({', '.join(each.name for each in layout.fields)}) " if rng.random() < 0.3 else ""
+    return "/", {"query": f"INSERT INTO {DATABASE}.{table} {listed}FORMAT {format}"}, {}, body
 
 
 def _json(rows):
