@@ -38,7 +38,7 @@ _LENIENT = {
 }
 _AS_TEXT = {
     "input_format_with_types_use_header": 0,
-    "input_format_json_read_bools_as_strings": 1,
+    **{f"input_format_json_read_{kind}_as_strings": 1 for kind in ("bools", "numbers", "arrays", "objects")},
     "input_format_null_as_default": 0,
 }
 

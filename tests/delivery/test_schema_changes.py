@@ -1,5 +1,6 @@
 """A row ends as it would have when it came, or as a dead letter that names the change."""
 
+import json
 import struct
 import time
 
@@ -210,11 +211,26 @@ async def test_a_dropped_column_holds_up_no_other_rows(paused):
     lane = await paused(NX)
     await lane.send("(n, x) FORMAT CSV", "1,a\n")
     await lane.alter("DROP COLUMN x")
-    await lane.look()
     await lane.send("(n, x) FORMAT CSV", "2,a\n")
+    await lane.look()
     await lane.send("(n) FORMAT CSV", "3\n")
     rows, letters = await lane.outcome()
     assert (rows, [letter["reason"] for letter in letters]) == (["(3)"], ["schema_changed"] * 2)
+
+
+@pytest.mark.parametrize("statement", ["ingest", JSON])
+async def test_rows_that_name_a_dropped_column_are_found_in_one_query(paused, proxy, statement):
+    """Whatever kind of JSON value they give it. Among 300 of them, the rows that give none all land."""
+    values = {"i": 1, "f": 0.5, "b": True, "a": [1], "m": {"k": 1}}
+    columns = "n UInt16, i UInt8, f Float32, b Bool, a Array(UInt8), m Map(String, UInt8)"
+    lane = await paused(columns, clickhouse={"url": proxy.url})
+    rows = [{"n": n} | dict([pair] if pair else []) for n, pair in enumerate([*values.items(), None] * 60)]
+    await lane.send(statement, "".join(json.dumps(row) + "\n" for row in rows))
+    await lane.look()
+    await lane.alter(", ".join(f"DROP COLUMN {name}" for name in values))
+    landed, letters = await lane.outcome()
+    assert (len(landed), len(letters)) == (60, 300)
+    assert sum(b"groupArray" in each.text or "groupArray" in each.query for each in proxy.requests) == 1
 
 
 async def test_a_replay_reads_an_unclear_row_as_before(paused):
