@@ -172,7 +172,7 @@ def progress(lane: Lane) -> tuple[ReplayStatus | None, tuple[ReplayResult, ...]]
     results = tuple(
         ReplayResult(
             id=job.id,
-            delivered=job.rows - failed,
+            delivered=max(0, job.rows - failed),  # a binary body may count as one row, and fail as many
             failed_again=failed,
             finished_at=job.at,
             error=job.error or None,

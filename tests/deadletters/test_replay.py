@@ -26,7 +26,7 @@ async def replay(sidecar, **options):
     return result["delivered"], result["failed_again"]
 
 
-@pytest.mark.parametrize("bad", ["text {}", "1{:03}"], ids=["unparsable", "constraint"])
+@pytest.mark.parametrize("bad", ["bad {}", "1{:03}"], ids=["unparsable", "constraint"])
 async def test_a_few_good_rows_among_many_bad_ones(start_sidecar, database, bad):
     """They land, and each of the others ends with its own error, even if the first search gave up on it."""
     table = await database.create("t", "n UInt64, s FixedString(2), CONSTRAINT small CHECK n < 100")
