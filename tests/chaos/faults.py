@@ -108,7 +108,6 @@ async def harm_disk(harm, world, target, seconds, rng):
         else:
             world.note(f"wiping {name}")
             cluster.wipe(name)
-        cluster.damaged = name if harm else None
         cluster.spawn(name)
         await cluster.in_step()
         if rng.random() < 0.5:

@@ -7,6 +7,7 @@ import os
 import shutil
 
 import nats
+import psutil
 
 from sidecar.testing import eventually
 from sidecar.testing.ports import Port
@@ -15,6 +16,8 @@ from tests.e2e.cluster import Cluster
 
 NODES = ("n1", "n2", "n3")
 _IN_STEP_SECONDS = 180
+_MEMORY_CAP = 2 << 30
+"""A flipped bit can make nats-server take all the memory that there is."""
 
 
 class RelayedCluster(Cluster):
@@ -22,6 +25,8 @@ class RelayedCluster(Cluster):
         super().__init__(directory, binary)
         self.damaged = None
         """The node whose files have holes. NATS does not fill them, so they stay until its disk is wiped."""
+        self.crashes = 0
+        """Of a damaged node."""
         self._nowhere = Port()
         self._links = {(a, b): Relay(self._ports[b][1]) for a, b in itertools.permutations(NODES, 2)}
         self._links |= {(a, b): Relay(self._ports[b][0]) for a in clients for b in NODES}
@@ -40,10 +45,9 @@ class RelayedCluster(Cluster):
     def pids(self):
         return {name: process.pid for name, process in self._nodes.items()}
 
-    @property
-    def crashed(self):
-        """The nodes that have ended by themselves."""
-        return [name for name, process in self._nodes.items() if not process.running]
+    def spawn(self, name):
+        super().spawn(name)
+        psutil.Process(self.pids[name]).rlimit(psutil.RLIMIT_DATA, (_MEMORY_CAP, _MEMORY_CAP))
 
     def urls_from(self, name):
         return [relay.url for (source, _), relay in self._links.items() if source == name]
@@ -57,6 +61,8 @@ class RelayedCluster(Cluster):
         """Returns once every stream has a leader, and every replica but `without` has caught up."""
 
         async def behind():
+            if not without and self.damaged and not self._nodes[self.damaged].running:
+                await self._replace_disk(self.damaged)
             with contextlib.suppress(nats.errors.Error, OSError, KeyError):
                 listed = await self._ask("STREAM.LIST")
                 lagging = [
@@ -75,6 +81,7 @@ class RelayedCluster(Cluster):
 
     def wipe(self, name):
         shutil.rmtree(self._directory / name)
+        self.damaged = None
 
     def damage(self, name, harm, rng):
         """Harms each block file of a stopped node's streams, the KV bucket's too. Returns how many."""
@@ -82,7 +89,16 @@ class RelayedCluster(Cluster):
         blocks = [block for block in found if block.stat().st_size]
         for block in blocks:
             harm(block, rng.randrange(block.stat().st_size))
+        self.damaged = name
         return len(blocks)
+
+    async def _replace_disk(self, name):
+        """What an operator does about a node that its damaged files have brought down."""
+        await self.kill(name)
+        await self.in_step(without=name)
+        self.wipe(name)
+        self.spawn(name)
+        self.crashes += 1
 
     def _routing(self, name):
         # Nodes tell each other, and their clients, of direct addresses, which would lead around the relays.

@@ -67,6 +67,7 @@ async def run(
         watching.cancel()
         await asyncio.gather(*map(watch.look, world.sidecars))
         watch.read_logs()
+        count.crashes = world.cluster.crashes if cluster else 0
         await _count(world, writers.sent, letters, count)
         for problem, cases in count.found.items():
             world.note(f"{problem}: {cases}")

@@ -33,7 +33,7 @@ async def test_a_cluster(tmp_path):
     ]
     count = await run(tmp_path, len(kinds), seed=1, cluster=True, kinds=kinds, brief=True)
     assert not count.found, str(count)
-    assert count.peak_memory.keys() == {"n1", "n2", "n3", "s1", "s2", "s3"}
+    assert count.peak_memory.keys() >= {"n1", "n2", "n3", "s1", "s2", "s3"}
     assert count.rows["delivered"] > 0
 
 

@@ -82,6 +82,9 @@ class Watch:
         with contextlib.suppress(psutil.Error, OSError, TypeError):  # it has just been killed
             servers = self._world.cluster.pids if self._world.cluster else {"NATS": sidecar.nats_pid}
             for process, pid in {name: sidecar.pid, **servers}.items():
-                peaks[process] = max(peaks.get(process, 0), _peak_rss(pid))
-                if peaks[process] > MEMORY_LIMIT:
+                # What nats-server makes of its own damaged files is reported, but is not the sidecar's doing.
+                is_damaged = self._world.cluster and process == self._world.cluster.damaged
+                key = "a damaged node" if is_damaged else process
+                peaks[key] = max(peaks.get(key, 0), _peak_rss(pid))
+                if peaks[key] > MEMORY_LIMIT and not is_damaged:
                     self._count.note("too much memory", process)
