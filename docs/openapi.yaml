@@ -22,6 +22,7 @@ paths:
       security: [{}, {tenantKey: []}]
       parameters:
         - {name: wait, in: query, schema: {type: boolean}, description: Answer once ClickHouse has the rows}
+        - {name: read_as, in: query, schema: {type: string}, description: "Have ClickHouse read the body, unchecked, as in `(a, b) FORMAT CSV`"}
         - {name: date_order, in: query, schema: {enum: [dmy, mdy]}}
         - {name: epoch, in: query, schema: {enum: [s, ms, us, ns, days]}}
         - {name: truncate_times, in: query, schema: {type: boolean}}

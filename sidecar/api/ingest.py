@@ -8,14 +8,14 @@ from aiohttp import web
 from cachetools import FIFOCache
 from msgspec.structs import replace
 
-from sidecar.api import access, receipts
+from sidecar.api import access, read_as, receipts
 from sidecar.api.bodies import RequestBody
 from sidecar.api.connection import Acknowledgement
 from sidecar.api.context import Context
 from sidecar.api.refusals import Refusal, json_refusal, json_reply, refusal_for, row_errors
 from sidecar.api.senders import sender_of
 from sidecar.intake.intake import Accepted
-from sidecar.intake.rows import MAX_ERRORS, Document
+from sidecar.intake.rows import MAX_ERRORS, Document, Rows
 from sidecar.model import LaneKey, Table
 from sidecar.schema import Options
 from sidecar.settings import Settings
@@ -23,7 +23,7 @@ from sidecar.tenants import Tenant
 
 _MAX_TARGETS = 4096
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
-_PARAMETERS = {"table", "wait", *Options.__struct_fields__} - {"text"}
+_PARAMETERS = {"table", "wait", "read_as", *Options.__struct_fields__} - {"text"}
 
 
 class _Target(NamedTuple):
@@ -32,6 +32,7 @@ class _Target(NamedTuple):
     key: LaneKey
     options: Options
     wait: bool
+    read_as: str
     settings: Settings
     """Those under which it was worked out."""
 
@@ -58,7 +59,7 @@ class Ingest:
                 )
             tenant = access.identify(request, context.tenants)
             name = tenant.name
-            key, options, wait, _ = self._target(request, tenant)
+            key, options, wait, statement, _ = self._target(request, tenant)
             if not context.opened:
                 await context.wait_for_opening()
             context.require_intake()
@@ -69,16 +70,20 @@ class Ingest:
             if body.at_once() is None:
                 body.start()
                 await body.read()
-            accepted = await context.intake.accept(
+            rows: Rows | Document = Document(body.text, headers.get("Content-Type", ""), options)
+            if statement:
+                rows = await read_as.frame(context, tenant, key, statement, body.text)
+            accepting = context.intake.accept(
                 key,
-                Document(body.text, headers.get("Content-Type", ""), options),
+                rows,
                 body,
                 idempotency_key,
                 wait,
                 traced=headers.get("X-Sidecar-Receipt") in ("1", "true"),
                 sender=sender_of(request, access.key_label(request, tenant)),
             )
-            return _reply(accepted, wait)
+            del rows  # they no longer count against the allowance while delivery is awaited
+            return _reply(await accepting, wait)
         except Exception as error:
             refusal = refusal_for(error)
             context.metrics.refused.labels(name, refusal.status).inc()
@@ -106,11 +111,13 @@ class Ingest:
             raise Refusal(400, "name one table, as in /v1/ingest?table=events or /v1/ingest/db.events")
         if (wait := _FLAGS.get(query.get("wait", "false").lower())) is None:
             raise Refusal(400, "wait must be true or false")
+        if "read_as" in query and (unused := query.keys() & set(Options.__struct_fields__)):
+            raise Refusal(400, f"with read_as ClickHouse reads the body, so leave out {min(unused)}")
         key = access.lane_key(settings, tenant, Table.parse(names.pop(), tenant.settings.clickhouse.database))
         table, options = settings.table(tenant.name, key.table), Options.from_query(query)
         if table.ignore_unknown and "ignore_unknown" not in query:
             options = replace(options, ignore_unknown=True)
-        target = _Target(key, options, wait, settings)
+        target = _Target(key, options, wait, query.get("read_as", ""), settings)
         if len(request.raw_path) < 2048:
             self._targets[known_as] = target
         return target

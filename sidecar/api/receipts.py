@@ -8,7 +8,7 @@ from sidecar.api import access
 from sidecar.api.context import Context
 from sidecar.api.refusals import Refusal, json_reply
 from sidecar.intake.group_commit import Placement
-from sidecar.intake.intake import are_parked, refused_rows
+from sidecar.intake.intake import are_parked, refused_rows, true_rows
 from sidecar.intake.rows import MAX_ERRORS
 from sidecar.model import Table
 from sidecar.queue.writer import Receipt
@@ -38,6 +38,7 @@ async def look_up(context: Context, tenant: Tenant, request: web.BaseRequest) ->
     cursor = await lane.cursor.load() if lane else None
     if not cursor or cursor.epoch != found[1] or cursor.seq < last:
         return json_reply({"delivered": False}, 202)
+    rows = true_rows(cursor, first, rows)
     refused = refused_rows(cursor, Placement(Receipt(found[1], first, last), offset), rows)
     if refused is None or not first:
         raise Refusal(410, "the outcome of these rows is no longer known: look among the dead letters")

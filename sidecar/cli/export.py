@@ -3,6 +3,7 @@
 import base64
 import itertools
 import re
+import shlex
 import shutil
 import sys
 import tempfile
@@ -11,9 +12,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sidecar.cli import read_as
 from sidecar.cli.text import plain, report, rows, say
 from sidecar.formats import get_format
-from sidecar.model import UserError
+from sidecar.model import Reason, UserError
 
 Letter = Mapping[str, Any]
 
@@ -35,7 +37,7 @@ class _FileKind(NamedTuple):
 
 def to_file(letters: Iterable[Letter], path: Path | None) -> None:
     """Writes nothing unless all the letters could be read and fit in one file."""
-    first, tally = None, Counter[bool]()
+    first, tally, note = None, Counter[bool](), ""
     with tempfile.TemporaryFile() as spool:
         for letter in letters:
             sort = _file_kind(letter)
@@ -51,6 +53,7 @@ def to_file(letters: Iterable[Letter], path: Path | None) -> None:
                     "Narrow the filters, or give --split FOLDER"
                 )
             spool.write(_bytes(letter, "payload"))
+            note = note or _note(letter)
             tally[letter["in_doubt"]] += letter["rows"]
         spool.seek(0)
         if path:
@@ -64,6 +67,10 @@ def to_file(letters: Iterable[Letter], path: Path | None) -> None:
             shutil.copyfileobj(spool, sys.stdout.buffer)
         sys.stdout.flush()
     say(f"Exported {rows(tally.total())} of {first}.", err=True)
+    if path and path.is_file():
+        _write_note(path, note)
+    elif note:
+        say(f"To send them again, give `sidecar send` the option --read-as {shlex.quote(note)}", err=True)
     _warn_of_doubt(tally[True])
 
 
@@ -72,6 +79,7 @@ def to_folder(letters: Iterable[Letter], folder: Path) -> None:
     if any(folder.iterdir()):
         raise UserError(f"{folder} is not empty: name a new folder")
     paths: dict[_FileKind, Path] = {}
+    notes: dict[_FileKind, str] = {}
     counts, in_doubt = Counter[_FileKind](), 0
     for sort, run in itertools.groupby(letters, _file_kind):
         name = re.sub(r"[^\w.-]", "_", f"{len(paths) + 1}-{sort.table[:100]}.{sort.format}", flags=re.ASCII)
@@ -80,10 +88,12 @@ def to_folder(letters: Iterable[Letter], folder: Path) -> None:
                 file.write(sort.header)
             for letter in run:
                 file.write(_bytes(letter, "payload"))
+                notes[sort] = notes.get(sort) or _note(letter)
                 counts[sort] += letter["rows"]
                 in_doubt += letter["rows"] * letter["in_doubt"]
     for sort, path in paths.items():
         say(f"{path}: {rows(counts[sort])} of {sort}")
+        _write_note(path, notes[sort])
     _warn_of_doubt(in_doubt)
 
 
@@ -94,6 +104,27 @@ def _file_kind(letter: Letter) -> _FileKind:
     return _FileKind(
         letter["table"], letter["format"], letter["columns"], _bytes(letter, "header"), settings, alone
     )
+
+
+def _note(letter: Letter) -> str:
+    """How ClickHouse is to read the letter's file. Empty if `sidecar send` reads it rightly by itself."""
+    format, settings = letter["format"], letter["settings"]
+    if format == "JSONEachRow":
+        is_plain = "payload_base64" not in letter and "session_timezone" not in settings
+        by_itself = is_plain or letter["reason"] == Reason.INVALID  # those must be checked again
+    elif format in ("CSVWithNames", "TSVWithNames"):
+        by_itself = settings.keys() <= {"format_csv_delimiter"} and b"\\" not in _bytes(letter, "payload")
+    else:
+        by_itself = format in ("Parquet", "Arrow", "ArrowStream") and not (settings or letter["columns"])
+    return "" if by_itself else read_as.spelt(format, letter["columns"], settings)
+
+
+def _write_note(path: Path, note: str) -> None:
+    beside = read_as.note_for(path)
+    beside.unlink(missing_ok=True)  # of an earlier export
+    if note:
+        beside.write_text(f"{note}\n")
+        say(f"Keep {beside} beside it: it tells `sidecar send` the format.", err=True)
 
 
 def _bytes(letter: Letter, name: str) -> bytes:

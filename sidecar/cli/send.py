@@ -55,6 +55,12 @@ INVALID_ROWS = 3
     show_default=True,
     help="At the end, how long to wait for ClickHouse to take more of the rows.",
 )
+@click.option(
+    "--read-as",
+    default="",
+    metavar="TEXT",
+    help="Have ClickHouse read the file, unchecked: 'FORMAT Native', or '(a, b) FORMAT CSV'.",
+)
 @click.option("--date-order", type=click.Choice(["dmy", "mdy"]), help="How to read 03/04/2026.")
 @click.option(
     "--epoch", type=click.Choice(["s", "ms", "us", "ns", "days"]), help="The unit of times that are numbers."
@@ -81,17 +87,21 @@ def send(
     piece_size: Size,
     patience: Duration,
     wait: Duration,
+    read_as: str,
     **reading: Any,
 ) -> None:
-    """Send a JSON, CSV or TSV file of any size.
+    """Send a JSON, CSV or TSV file of any size, a Parquet or Arrow file, or an export of dead letters.
 
     FILE may end in .gz, .zst, .lz4, .bz2 or .xz, or be - for standard input. If a send is interrupted, the
     same command resumes it.
     """
     from sidecar.cli.bookmark import bookmark_for
+    from sidecar.cli.read_as import noted
     from sidecar.cli.upload import FileSender
 
     options = {name: str(value).lower() for name, value in reading.items() if value is not None}
+    if read_as := read_as or noted(file):
+        options["read_as"] = read_as
     key = read_secret(key_file, "SIDECAR_KEY")
     endpoint = Endpoint(url, key)
     with bookmark_for(file, (endpoint.url, tenant, table), piece_size, restart=restart) as bookmark:

@@ -18,6 +18,7 @@ import lz4.frame
 
 from sidecar.cli import views
 from sidecar.cli.bookmark import Bookmark, StoredPiece
+from sidecar.cli.read_as import cut_as, recognised
 from sidecar.cli.receipts import ReceiptFollower
 from sidecar.cli.remote import Away, Endpoint, JsonReply, NotSent
 from sidecar.cli.text import age, report, rows, say
@@ -78,7 +79,7 @@ class FileSender:
                 say(f"Stopped after row {done:,}{then}.", err=True)
             raise
         place = self._bookmark.place
-        waiting = place.stored - place.landed - place.refused - place.unknown
+        waiting = max(0, place.stored - place.landed - place.refused - place.unknown)
         if place.landed or not (waiting or place.unknown):
             say(f"Sent {rows(place.landed)} to {self._query['table']}.")
         if waiting:
@@ -124,7 +125,12 @@ class FileSender:
         opener = _OPENERS.get(path.suffix.lower(), contextlib.nullcontext)
         try:
             with opener(file) as content:
-                yield from cut(content, self._bookmark.place.piece_size, self._options)
+                size = self._bookmark.place.piece_size
+                if read_as := self._query.get("read_as") or recognised(content.peek(16)):
+                    self._query["read_as"] = read_as
+                    yield from cut_as(read_as, content.read(), size)
+                else:
+                    yield from cut(content, size, self._options)
         except _UNREADABLE as error:
             raise UserError(f"cannot read {path}: {error}") from None
 
@@ -228,6 +234,8 @@ class FileSender:
             )
         if reply.status == 401:
             return "the sidecar wants a tenant's key that it knows: give one in SIDECAR_KEY or --key-file"
+        if reply.status == 413 and self._query.get("read_as") and piece.rows == 1:
+            return f"{error}. This file cannot be cut into pieces: insert it with a ClickHouse client"
         if reply.status == 413:
             return f"{span}: {error}. Try a smaller --piece-size"
         return _LINE.sub(lambda line: str(piece.line_in_file(int(line[0]))), error)

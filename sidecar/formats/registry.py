@@ -25,6 +25,12 @@ ALONE = {
 A body in which ClickHouse is to look for a header must begin its insert. Native is never parsed in parallel.
 """
 
+READING_SETTING = (
+    r"input_format_|format_(csv|tsv|custom|regexp|binary)_|format_schema$|date_time_|bool_|type_json_"
+    r"|session_timezone$|compatibility$"
+)
+"""Matches the start of the names of those settings that decide what a body's values are."""
+
 # Rows can be told apart, and mean the same beside others, only while these settings have these values.
 _ALWAYS = {"input_format_allow_errors_num": "0", "input_format_allow_errors_ratio": "0"}
 _ASSUMED = {

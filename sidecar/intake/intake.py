@@ -169,7 +169,7 @@ class Intake:
             return rows, None
         finally:
             self._waits.discard(wait)
-        rows = next((o.of for o in cursor.outcomes if o.seq == receipt.first and o.of), rows)
+        rows = true_rows(cursor, receipt.first, rows)
         refused = refused_rows(cursor, placement, rows)
         return rows, None if refused is None or are_parked(refused) else refused
 
@@ -189,6 +189,11 @@ class Intake:
 def _read_whole(document: Document, known: Known, max_body: int) -> tuple[Framed, Options]:
     pieces, options = read_document(document, known, max_body, is_current=known.is_current)
     return joined(pieces), options
+
+
+def true_rows(cursor: Cursor, first: int, counted: int) -> int:
+    """The rows of a delivered request, where delivery has found a bad one among more than were `counted`."""
+    return next((outcome.of for outcome in cursor.outcomes if outcome.seq == first and outcome.of), counted)
 
 
 def refused_rows(cursor: Cursor, placement: Placement, rows: int) -> dict[int, Cause] | None:

@@ -65,7 +65,7 @@ class ShapeProbe:
         """Whether inserts of this shape are to be buffered."""
         key, shape = subject
         try:
-            failure = await _probe(
+            failure = await try_shape(
                 Inserter(tenant.client, key.table, self._context.tenants.table(key).settings), shape
             )
             absent = bool(failure and failure.code in codes.MISSING | codes.GRANT)
@@ -97,7 +97,7 @@ def _may_heal(failure: Failure) -> bool:
     )
 
 
-async def _probe(inserter: Inserter, shape: Shape) -> Failure | None:
+async def try_shape(inserter: Inserter, shape: Shape) -> Failure | None:
     if shape.header:
         return await inserter.insert(shape, compress(shape.header), "")
     failure = await inserter.probe(shape)
