@@ -24,6 +24,7 @@ FRESH_SECONDS = 60
 RETRY_SECONDS = 5
 MAX_TRIES = 20
 _PATIENCE_SECONDS = 1
+_OVERDUE_SECONDS = 5
 
 
 class Parked(NamedTuple):
@@ -48,6 +49,8 @@ class _TenantCount:
     delivered: int = 0
     asked_at: float = 0
     failures: int = 0
+    answered: bool = False
+    """Whether the last count that ended, in this process, succeeded."""
     task: asyncio.Task[None] | None = None
 
 
@@ -69,7 +72,9 @@ class StoreCounts:
 
     def is_stale(self, lane: Lane) -> bool:
         """Whether the store may hold letters of this lane, and has not answered the last count."""
-        return self._counts[lane.key.tenant].failures > 0 and _has_used_store(lane)
+        count = self._counts[lane.key.tenant]
+        hangs = count.failures > 0 and time.monotonic() - count.asked_at > _OVERDUE_SECONDS
+        return count.task is not None and (hangs or not count.answered) and _has_used_store(lane)
 
     async def refresh(self, tenants: Iterable[str], *, recount: bool) -> None:
         """Waits a second at most. The answer of a slower store is there for the next call."""
@@ -114,6 +119,7 @@ class StoreCounts:
                 parked = await self._count_parked(tenant, found.stored, count.last.parked)
                 count.last, count.failures = StoreCount(time.time(), dict(found.stored), parked), 0
                 await state.put(key, count.last)
+        count.answered = not count.failures
 
     async def _count_parked(
         self, tenant: str, stored: Mapping[str, int], before: Mapping[str, Parked]

@@ -66,7 +66,7 @@ def _of_lane(trend: Trend, settings: Settings) -> Iterator[Sign]:
         strong = lane.scope == "table" and trend.failing_steadily
         yield sign("TableFailing", strong, f"{table} is not taking inserts")
     if lane.state == "parked":
-        summary = f"{table} is parked: its rows go to the dead letters, which hold {lane.dead_letters}"
+        summary = f"{table} is parked: {lane.parked_rows} of its rows wait among the dead letters"
         yield sign("TableParked", True, summary)
     if trend.new_dead_letters:
         rows = trend.recent_dead_letters
