@@ -1,12 +1,20 @@
+import asyncio
+import re
+import shlex
+
 import pytest
 from playwright.async_api import async_playwright, expect
 
+from sidecar.control import history, servers, store_counts
 from sidecar.testing import eventually
+from tests.api.protocol.support import send
 from tests.cli.support import numbered
 from tests.servers import closed_port
 from tests.tools import need
 
 MARKUP = "<img src=x onerror=alert(1)>"
+OFF_SCREEN = """[...document.querySelectorAll("body *")]
+    .filter((node) => node.getBoundingClientRect().right > innerWidth).map((node) => node.outerHTML)"""
 
 
 @pytest.fixture
@@ -41,10 +49,8 @@ async def test_tables_and_dead_letters_can_be_read_and_replayed(page, start_side
     await expect(page.locator("#lanes .name")).to_have_text(f"{database.name}.{MARKUP}")
     await expect(page.locator("#lanes .remedy")).to_contain_text(f"{MARKUP}` MODIFY SETTING")
     await expect(page.locator("#total-backlog")).to_have_text("2")
-    points = (await page.locator("#chart .line").get_attribute("points")).split()
-    assert points[0] == "0.00,100.0" and points[-1] == "100.00,0.0"
 
-    await page.get_by_role("button", name="31").click()
+    await page.get_by_role("button", name="31", exact=True).click()
     await page.get_by_role("button", name="Show more").click()
     await expect(page.locator("details")).to_have_count(31)
     await expect(page.locator("pre").first).to_contain_text(MARKUP)
@@ -54,10 +60,13 @@ async def test_tables_and_dead_letters_can_be_read_and_replayed(page, start_side
     await database.query(f"ALTER TABLE {database.quoted(MARKUP)} MODIFY COLUMN n UInt16")
     await page.locator("summary").nth(1).click()
     await page.get_by_role("button", name="Replay", exact=True).click()
-    await eventually(lambda: database.column(MARKUP), [1, 2, 3, 300])
+    await expect(page.locator("#dlq-replay")).to_contain_text("1 delivered, 0 failed again")
+    assert await database.column(MARKUP) == [1, 2, 3, 300]
     page.once("dialog", lambda dialog: dialog.accept())
     await page.get_by_role("button", name="Replay all").click()
-    await eventually(lambda: database.column(MARKUP), [1, 2, 3, *range(300, 330)])
+    await expect(page.locator("#dlq-replay")).to_contain_text("29 delivered, 1 failed again")
+    assert await database.column(MARKUP) == [1, 2, 3, *range(300, 330)]
+    await expect(page.locator("details")).to_have_count(1)
     await expect(page.locator("#total-dead")).to_have_text("1")
     assert all(url.startswith(sidecar.ops_url) for url in requested)
 
@@ -69,7 +78,7 @@ async def test_it_asks_for_the_token_and_says_what_is_away(page, start_sidecar):
     for token, outcome in (("wrong", "That token was refused."), ("sésame", "healthy")):
         await page.get_by_label("Ops token").fill(token)
         await page.get_by_role("button", name="Open").click()
-        await expect(page.get_by_text(outcome)).to_be_visible()
+        await expect(page.get_by_text(outcome, exact=True)).to_be_visible()
     await page.emulate_media(color_scheme="dark")
     await expect(page.locator("body")).to_have_css("background-color", "rgb(15, 18, 25)")
 
@@ -81,3 +90,124 @@ async def test_it_asks_for_the_token_and_says_what_is_away(page, start_sidecar):
         await expect(page.locator("#health")).to_have_text("NATS is away")
         await sidecar.restart(nats=nats)
     await expect(page.get_by_role("alert")).to_be_hidden()
+
+
+async def test_an_outage_and_a_hang_of_clickhouse_show(page, start_sidecar, database, proxy, monkeypatch):
+    """With no traffic too. The chart has a scale and times, and a reload keeps what it shows."""
+    monkeypatch.setattr(servers, "PROBE_SECONDS", 0.1)
+    monkeypatch.setattr(servers, "TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr(history, "STEP_SECONDS", 0.3)
+    monkeypatch.setattr(store_counts, "RETRY_SECONDS", 0)
+    await database.create("t")
+    sidecar = await start_sidecar(defaults=True, clickhouse={"url": proxy.url})
+    await sidecar.ingest("t", numbered(1, "x"), wait=True)
+    await eventually(lambda: sidecar.field("t", "dead_letters_counted_at"))
+    await page.goto(sidecar.ops_url)
+    await expect(page.locator("#health")).to_have_text("healthy")
+
+    proxy.hang()
+    await sidecar.ingest("t", numbered(*range(2, 9)))
+    await expect(page.locator("#health")).to_contain_text("ClickHouse is down; 1 table waiting")
+    await expect(page.locator("#servers .message")).to_contain_text("no reply")
+    proxy.release()
+    await expect(page.locator("#health")).to_have_text("healthy")
+    await page.get_by_role("link").click()
+    await page.reload()
+    await expect(page.locator("#total-backlog")).to_have_text("0")
+    await expect(page.locator("#dlq-chart .scale span")).to_have_text(["8", "4", "0"])
+    await expect(page.locator("#dlq-chart .times span")).to_have_text([re.compile(r"\d:\d\d:\d\d")] * 3)
+    await expect(page.locator("#dlq-chart figcaption")).to_contain_text("peak 7 rows")
+
+    await proxy.stop()
+    await sidecar.restart(server={"ops_listen": sidecar.ops_url.removeprefix("http://")})
+    await expect(page.locator("#servers .message")).to_contain_text("cannot connect")
+    await expect(page.locator("#total-dead")).to_have_text("1 (old)")
+    await page.get_by_role("button", name="Refresh").click()
+    await expect(page.locator("#dlq-note")).to_contain_text("the store did not answer")
+    await proxy.start()
+    await page.get_by_role("button", name="Refresh").click()
+    await expect(page.locator("details")).to_have_count(1)
+    await expect(page.locator("#dlq-note")).to_be_hidden()
+
+
+async def test_a_late_reply_is_not_shown_under_another_table(page, start_sidecar, database):
+    """The panel says that it is loading meanwhile. This holds for a listing and for a replay's error."""
+    sidecar = await start_sidecar()
+    for table in ("slow", "quick"):
+        await database.create(table)
+        await sidecar.ingest(table, numbered(1, f"{table} row"), wait=True)
+    held = asyncio.Queue()
+    await page.route(re.compile(r"/dlq(/replay)?\?.*slow"), held.put_nowait)
+    await page.goto(sidecar.ops_url)
+    await page.get_by_role("link", name="slow").click()
+    await expect(page.locator("#dlq-note")).to_have_text("Loading…")
+    page.once("dialog", lambda dialog: dialog.accept())
+    await page.get_by_role("button", name="Replay all").click()
+    listing, replay = await held.get(), await held.get()
+
+    await page.get_by_role("link", name="quick").click()
+    await expect(page.locator("pre")).to_contain_text("quick row")
+    async with page.expect_event("requestfinished", lambda request: request == listing.request):
+        await listing.continue_()
+    await replay.abort()
+    await sidecar.ingest("quick", numbered(2))
+    await expect(page.locator("#total-delivered")).to_have_text("3")
+    await expect(page.locator("#dlq")).not_to_contain_text(re.compile("slow|Loading|not answering"))
+
+
+async def test_causes_are_replayed_by_keyboard_on_a_phone(page, start_sidecar, database):
+    """Trouble comes first, nothing is off the screen, remedies can be copied, and the focus is never lost."""
+
+    async def tab_to(locator):
+        for _ in range(20):
+            await page.keyboard.press("Tab")
+            if await locator.evaluate("node => node === document.activeElement"):
+                return
+        pytest.fail(f"Tab does not reach {locator}")
+
+    sidecar, paused = (
+        await start_sidecar(),
+        await database.create("z  with two spaces and a_very_long_name" * 2),
+    )
+    await database.create("a")
+    await database.create("m", "n UInt8, s FixedString(1)")
+    await sidecar.ingest("a", numbered(1), wait=True)
+    await sidecar.ingest("m", [{"n": 1}, *[{"n": "x"}] * 3, *[{"s": "ab"}] * 2], wait=True)
+    await send(sidecar, "INSERT INTO m (n, s) FORMAT TSV", b"\xff\tx\n")
+    await eventually(lambda: sidecar.field("m", "dead_letters"), 6)
+    await page.set_viewport_size({"width": 390, "height": 800})
+    await page.goto(sidecar.ops_url)
+    link = page.get_by_role("link", name=f"{database.name}.m")
+    await tab_to(link)
+    await sidecar.ingest(paused, numbered(1), wait=True)
+    await sidecar.ops("POST", "pause", table=paused)
+    await expect(page.locator("#lanes .pill")).to_have_text(["paused", "ok", "ok"])
+    await expect(link).to_be_focused()
+    await page.locator("#lanes .remedy").evaluate("node => getSelection().selectAllChildren(node)")
+    copied = await page.evaluate("getSelection().toString()")
+    assert shlex.split(copied.split("`")[1]) == ["sidecar", "resume", paused]
+
+    await page.keyboard.press("Enter")
+    await expect(page.locator("#dlq-title")).to_be_focused()
+    await expect(page.locator("#groups strong")).to_have_text(["3 rows", "2 rows", "1 row"])
+    await tab_to(page.get_by_role("button", name="Show 1 row"))
+    await page.keyboard.press("Enter")
+    await expect(page.locator("details")).to_have_count(1)
+    await tab_to(page.locator("summary"))
+    await page.keyboard.press("Enter")
+    await expect(page.locator("pre")).to_contain_text(r"\xff")
+    await expect(page.locator("details .notes")).to_contain_text(re.compile("`n`, `s`.*not text"))
+    assert (await page.locator(".why").bounding_box())["width"] > 300
+    assert not await page.evaluate(OFF_SCREEN)
+
+    await database.query("ALTER TABLE m MODIFY COLUMN s FixedString(2)")
+    await page.get_by_role("button", name="Replay 2 rows").press("Enter")
+    await expect(page.locator("#dlq-replay")).to_contain_text("2 delivered, 0 failed again")
+    await expect(page.locator("#groups strong")).to_have_text(["3 rows", "1 row"])
+    await expect(page.locator("#dlq-replay")).to_be_focused()
+    await page.get_by_label("Group dead letters").select_option("sender")
+    await expect(page.locator("#groups .name").first).to_contain_text("127.0.0.1")
+    await page.keyboard.press("Escape")
+    await expect(link).to_be_focused()
+    await page.get_by_label("Search tables").fill("PAUSED")
+    await expect(page.locator("#lanes .pill")).to_have_text(["paused"])

@@ -2,15 +2,11 @@
 
 import functools
 from importlib import resources
+from importlib.resources.abc import Traversable
 
 from aiohttp import web
 
-_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/icon.svg": ("icon.svg", "image/svg+xml"),
-}
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -24,9 +20,12 @@ _HEADERS = {
 
 
 def routes() -> list[web.RouteDef]:
-    return [web.get(path, functools.partial(_serve, *file)) for path, file in _FILES.items()]
+    return [
+        web.get("/" + file.name.removesuffix("index.html"), functools.partial(_serve, file, content_type))
+        for file in resources.files(__name__).iterdir()
+        if (content_type := _TYPES.get(file.name.rpartition(".")[2]))
+    ]
 
 
-async def _serve(name: str, content_type: str, request: web.Request) -> web.Response:
-    body = resources.files(__name__).joinpath(name).read_bytes()
-    return web.Response(body=body, content_type=content_type, charset="utf-8", headers=_HEADERS)
+async def _serve(file: Traversable, content_type: str, request: web.Request) -> web.Response:
+    return web.Response(body=file.read_bytes(), content_type=content_type, charset="utf-8", headers=_HEADERS)
