@@ -111,6 +111,14 @@ groups:
         annotations:
           summary: "Requests for {{ $labels.table }} of tenant {{ $labels.tenant }} keep being rejected, and their rows are not kept"
 
+      - alert: SidecarInsertsNotBuffered
+        expr: |
+          rate(sidecar_passthrough_requests_total{table!="", reason!~"unbuffered|select|infile|empty"}[10m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Inserts into {{ $labels.table }} of tenant {{ $labels.tenant }} keep passing through ({{ $labels.reason }}), so an outage would fail them"
+
       - alert: SidecarNatsDown
         expr: sidecar_nats_up == 0
         for: 2m

@@ -47,7 +47,7 @@ class Metrics:
         self.refused = counter("requests_refused", "Requests that stored nothing", "tenant", "status")
         self.table_refused = counter("table_requests_refused", "Refused requests, by table", *_LANE, "status")
         self.passed_through = counter(
-            "passthrough_requests", "Requests sent straight to ClickHouse", "tenant", "reason"
+            "passthrough_requests", "Requests sent straight to ClickHouse", "tenant", "reason", "table"
         )
         self.plugin_failures = counter(
             "plugin_failures", "Hooks and tasks that raised or hung", "plugin", "hook"

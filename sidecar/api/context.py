@@ -8,6 +8,7 @@ from sidecar.catalog import Catalog
 from sidecar.control.lanes import LaneControl
 from sidecar.control.reload import Reloader
 from sidecar.control.status import Status
+from sidecar.control.unprotected import UnprotectedInserts
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.delivery.supervisor import LaneSupervisor
 from sidecar.intake.intake import Intake
@@ -38,6 +39,7 @@ class Context:
     """For the bodies of requests in hand."""
     opening: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once NATS has been reached, and the lanes, budgets and plugins are set up."""
+    unprotected: UnprotectedInserts = field(default_factory=UnprotectedInserts)
     stopping: bool = False
     in_hand: int = 0
     """Requests on the ingest port that a stop must let finish."""

@@ -120,7 +120,9 @@ class OpsRoutes:
     async def status(self, request: web.Request) -> web.Response:
         parameters(request, "recount")
         recount = flag(request, "recount", default=True)
-        return json_reply(await self._context.status.report(recount=recount))
+        return json_reply(
+            self._context.unprotected.added_to(await self._context.status.report(recount=recount))
+        )
 
     async def history(self, request: web.Request) -> web.Response:
         parameters(request)

@@ -104,6 +104,12 @@ def status(state: Json) -> RenderableType:
             troubles.setdefault(tuple((n["label"], n["text"]) for n in lane["notes"]), []).append(
                 lane_name(lane)
             )
+    for insert in state.get("unprotected", ()):
+        lines = (
+            ("not buffered", f"Inserts pass through ({insert['reason']})."),
+            ("remedy", insert["remedy"]),
+        )
+        troubles.setdefault(lines, []).append(lane_name(insert))
     for texts, names in troubles.items():
         title = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
         # The other notes hold commands, which must stay as they are.

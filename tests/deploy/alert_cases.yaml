@@ -169,6 +169,21 @@ tests:
           - exp_labels: {severity: warning, tenant: a, table: t}
             exp_annotations: {summary: "Requests for t of tenant a keep being rejected, and their rows are not kept"}
 
+  - name: inserts that keep passing through fire; one does not, nor do queries or a table that asks for it
+    interval: 1m
+    input_series:
+      - {series: 'sidecar_passthrough_requests_total{tenant="a", table="t", reason="login"}', values: 0+1x20}
+      - {series: 'sidecar_passthrough_requests_total{tenant="a", table="once", reason="login"}', values: 0 1x20}
+      - {series: 'sidecar_passthrough_requests_total{tenant="a", table="u", reason="unbuffered"}', values: 0+1x20}
+      - {series: 'sidecar_passthrough_requests_total{tenant="a", reason="query"}', values: 0+1x20}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: SidecarInsertsNotBuffered}
+      - eval_time: 18m
+        alertname: SidecarInsertsNotBuffered
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: a, table: t, reason: login}
+            exp_annotations: {summary: "Inserts into t of tenant a keep passing through (login), so an outage would fail them"}
+
   - name: a sidecar's own troubles fire, and another program's target does not
     interval: 1m
     input_series:

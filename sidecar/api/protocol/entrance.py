@@ -22,6 +22,7 @@ from sidecar.api.protocol.sessions import AlteredSessions
 from sidecar.api.refusals import Refusal
 from sidecar.api.waiters import Waiters
 from sidecar.clickhouse.passthrough import NotSent, Passthrough
+from sidecar.model import LaneKey
 from sidecar.queue.errors import TooLarge, TooManyTables
 from sidecar.sql import MAX_STATEMENT_BYTES, created_if_absent, metadata_query
 from sidecar.tasks import THREAD_BYTES, Tasks, offload
@@ -130,13 +131,29 @@ class Entrance:
             raise PassThrough("too_big" if isinstance(error, TooLarge) else "too_many_tables") from None
 
     async def _pass(self, exchange: Exchange, reason: str, fault: str) -> web.StreamResponse:
-        request, call, session, body = exchange.request, exchange.call, exchange.session, exchange.body
+        request, call = exchange.request, exchange.call
         context, identity = self._context, call.identity
         if identity.refusal and reason != "ping":
             raise Refusal(*identity.refusal)
         if context.tenants.row_plugins and request.method == "POST":
             refuse_if_unseen(context.tenants, call, exchange.body.text, reason, fault)
-        context.metrics.passed_through.labels(identity.tenant.name, reason).inc()
+        key = await self._planner.inserted(exchange) if reason not in ("ping", "query", "refused") else None
+        if not key or identity.known:
+            self._count(exchange, reason, key)
+            return await self._forward(exchange, reason, fault)
+        reply = None
+        try:
+            return (reply := await self._forward(exchange, reason, fault))
+        finally:  # Only once ClickHouse has taken a stranger's insert may its table become a label.
+            self._count(exchange, reason, key if reply is not None and reply.status == 200 else None)
+
+    def _count(self, exchange: Exchange, reason: str, key: LaneKey | None) -> None:
+        table = self._context.unprotected.note(key, reason) if key else ""
+        self._context.metrics.passed_through.labels(exchange.call.identity.tenant.name, reason, table).inc()
+
+    async def _forward(self, exchange: Exchange, reason: str, fault: str) -> web.StreamResponse:
+        request, call, session, body = exchange.request, exchange.call, exchange.session, exchange.body
+        context, identity = self._context, call.identity
         if reason == "ping" and context.ready and (identity.known or identity.anonymous):
             return await self._relay.ping(exchange)
         words, plain = "", False

@@ -11,7 +11,16 @@ from sidecar.api.protocol.sessions import AlteredSessions
 from sidecar.api.refusals import Refusal
 from sidecar.logs import Throttle
 from sidecar.model import MAX_NAME_BYTES, LaneKey, Table
-from sidecar.sql import Incomplete, Insert, NotInsert, Parsed, PassReason, Unbufferable, parse_insert
+from sidecar.sql import (
+    MAX_STATEMENT_BYTES,
+    Incomplete,
+    Insert,
+    NotInsert,
+    Parsed,
+    PassReason,
+    Unbufferable,
+    parse_insert,
+)
 from sidecar.tenants import Tenants
 
 log = structlog.get_logger()
@@ -89,6 +98,23 @@ class Planner:
         plan = InsertPlan(key, parsed, call.lead, options, call.arguments)
         self._calls.keep(call, body, parsed, plan)
         return plan
+
+    async def inserted(self, exchange: Exchange) -> LaneKey | None:
+        """The table of an insert that is passed through, as far as the start of its statement says."""
+        call, identity = exchange.call, exchange.call.identity
+        text = call.lead + exchange.body.text[:MAX_STATEMENT_BYTES]
+        parsed = parse_insert(text, call.arguments)
+        if not isinstance(parsed, Insert | Unbufferable):
+            return None
+        database = parsed.database or call.database
+        if not (call.is_text and _is_nameable(database, parsed.table)):
+            return None
+        if not database and identity.known:
+            database = await self._databases.of(identity)
+        return LaneKey(
+            identity.tenant.name,
+            Table(database or identity.tenant.settings.clickhouse.database, parsed.table),
+        )
 
     async def described(self, call: Call, names: tuple[str, str]) -> LaneKey | None:
         """The lane of the table with this database and name, if inserts into it are buffered."""
