@@ -70,6 +70,8 @@ class Definition(Struct, frozen=True):
     """For rows that come as JSON, from which a Dynamic column takes each value by itself."""
 
     def isolation_for(self, format: str) -> Isolation:
+        if format == "Values" and self.isolation is Isolation.BLOCKS:
+            return Isolation.INSERTS  # Its parser carries state from block to block: NULL can become 'NULL'.
         return self.json_isolation if format.startswith("JSON") and "String" not in format else self.isolation
 
     @property

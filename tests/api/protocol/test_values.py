@@ -36,3 +36,14 @@ async def test_fixed_values_are_buffered_and_a_bad_one_is_one_readable_letter(st
         f"(CAST('{n}', 'UInt8'), {value})\n".replace("1::", "'1'::") for n, value in enumerate(bad, 6)
     ]
     await eventually(payloads, sorted(expected))
+
+
+async def test_an_expression_does_not_change_a_later_requests_dynamic_value(start_sidecar, database):
+    """In one insert, ClickHouse would read a NULL that follows an expression as text."""
+    await database.create("t", "n UInt8, v Dynamic")
+    sidecar = await start_sidecar()
+    await sidecar.ops("POST", "pause", table="t")
+    for n, value in enumerate(["toDateTime(5)", "NULL"]):
+        assert fate(await send(sidecar, f"INSERT INTO t VALUES ({n}, {value})")) == "buffered"
+    await sidecar.ops("POST", "resume", table="t")
+    await lands(database, ["DateTime", "None"], expression="toString(dynamicType(v))")
