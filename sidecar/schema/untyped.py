@@ -7,7 +7,8 @@ change is refused here.
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from typing import Annotated, Any
 
@@ -57,7 +58,7 @@ def _form(value: Value, *, among_floats: bool = False) -> Any:
             forms[key] = _form_of_part(part, key, among_floats)
         return forms
     if isinstance(value, list):
-        among_floats = among_floats or any(isinstance(x, Number) and not _is_whole(x) for x in _within(value))
+        among_floats = among_floats or _has_float(value)
         form = None
         for place, part in enumerate(value, 1):
             its = _form_of_part(part, place, among_floats)
@@ -101,8 +102,7 @@ def _within(value: Value) -> Iterator[Value]:
 def json_value(value: Value, *, among_floats: bool = True) -> str:
     """Converts a value in a JSON column that has no declared type, or the type Dynamic.
 
-    Once one row of a batch has a float in an array or in a Dynamic path, ClickHouse reads the whole numbers
-    that later rows have there as floats too.
+    ClickHouse reads a whole number in a Dynamic path as a float if it has just read a float there.
     """
     if isinstance(value, Number):
         _check_number(value, among_floats=among_floats)
@@ -114,7 +114,8 @@ def json_value(value: Value, *, among_floats: bool = True) -> str:
             if None in level:
                 raise Mismatch(value, "no null beside arrays", "an array cannot be null, so write []")
             level = list(chain.from_iterable(arrays))
-        parts = [convert_part(json_value, part, place) for place, part in enumerate(value, 1)]
+        convert = partial(json_value, among_floats=among_floats)
+        parts = [convert_part(convert, part, place) for place, part in enumerate(value, 1)]
         return f"[{','.join(parts)}]"
     return dump(value)
 
@@ -157,7 +158,7 @@ def _object_converter(
                     text = members(part, path + ".", seen)
                 else:
                     seen.add(path)
-                    for inner in _within(part) if few_types and path not in typed else ():
+                    for inner in () if path in typed else _may_become_floats(part, few_types):
                         if isinstance(inner, Number):
                             _check_number(inner, among_floats=True)
                     text = (
@@ -177,6 +178,18 @@ def _object_converter(
 
 
 _ANY_OBJECT = _object_converter({}, (), few_types=False)
+
+
+def _may_become_floats(value: Value, few_types: bool) -> Iterable[Value]:
+    """One float in an array can make floats of the elements of every array within it."""
+    if few_types:
+        return _within(value)
+    arrays = _within(value) if isinstance(value, list) and _has_float(value) else ()
+    return (element for array in arrays if isinstance(array, list) for element in array)
+
+
+def _has_float(value: Value) -> bool:
+    return any(isinstance(part, Number) and not _is_whole(part) for part in _within(value))
 
 
 def _typed_proof(typed: Mapping[str, Rule]) -> Proof:
@@ -217,7 +230,7 @@ def _check_number(number: Number, *, among_floats: bool) -> None:
         if len(number) > 20 or not -(2**63) <= int(number) < 2**64:
             raise Mismatch(number, "a whole number that fits Int64 or UInt64", remedy)
         if among_floats and abs(int(number)) > 2**53:
-            cause = "ClickHouse would round it beside a float, of this row or another"
+            cause = "ClickHouse would round it beside a float"
             raise Mismatch(number, "a whole number that fits Float64", f"{cause}: {remedy}")
 
 

@@ -131,7 +131,10 @@ def _may_parse(type_name: str, value: Value, in_json: bool) -> bool:
         case "JSON":
             return isinstance(value, tuple)
         case "Enum8" | "Enum16":
-            return isinstance(value, str) and any(value in split_label(member) for member in arguments)
+            number = (
+                str(int(value)) if isinstance(value, str) and re.fullmatch(r"[-+]?\d{1,9}", value) else value
+            )
+            return any(value == name or number == its for name, its in map(split_label, arguments))
         case "FixedString":
             return len((value if isinstance(value, str) else dump(value)).encode()) <= int(arguments[0])
     if isinstance(value, Number):

@@ -14,6 +14,7 @@ from functools import partial
 
 import pytest
 
+from sidecar.clickhouse.describe import JSON_SUBCOLUMNS
 from sidecar.formats import Framed
 from sidecar.model import Column
 from sidecar.schema import Checker, Options, insert_settings, read_rows
@@ -53,7 +54,8 @@ def store(ask, columns, body, content_type="", **options):
     """Checks the body and inserts its good rows. Gives what the table then held, and the check's result."""
     framed, options = read_rows(body, content_type, Options(**options), columns)
     checked = Checker(columns, options).check(framed)
-    ask("INSERT INTO $db.t FORMAT JSONEachRow", checked.data, **dict(insert_settings(options)))
+    settings = {**dict(insert_settings(options)), JSON_SUBCOLUMNS: 0}  # as delivery adds it
+    ask("INSERT INTO $db.t FORMAT JSONEachRow", checked.data, **settings)
     lines = ask(
         "SELECT * FROM $db.t FORMAT JSONCompactEachRow",
         date_time_output_format="iso",
