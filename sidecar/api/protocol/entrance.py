@@ -106,7 +106,7 @@ class Entrance:
             plan = known
         else:
             plan = await self._planner.plan(exchange)
-        key, size = plan.key, len(text)
+        key, size = plan.key, plan.cost * len(text)
         exchange.key = key
         context.require_intake()
         table = context.catalog.peek(key)
