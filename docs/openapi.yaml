@@ -152,6 +152,17 @@ paths:
                     properties: {level: &level {enum: [ok, warning, error]}, summary: {type: string}}
                   servers: {type: array, items: {$ref: "#/components/schemas/Server"}}
                   tables: &lanes {type: array, items: {$ref: "#/components/schemas/Lane"}}
+                  unprotected:
+                    type: array
+                    description: Inserts that this sidecar has passed through in the last ten minutes
+                    items:
+                      type: object
+                      properties:
+                        tenant: {type: string}
+                        table: {type: string}
+                        reason: {type: string}
+                        remedy: {type: string}
+                        last_at: {type: number, description: Unix time}
         4XX: *refused
         "503": *away
   /v1/ops/history:

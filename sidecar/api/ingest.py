@@ -14,6 +14,7 @@ from sidecar.api.connection import Acknowledgement
 from sidecar.api.context import Context
 from sidecar.api.refusals import Refusal, json_refusal, json_reply, refusal_for, row_errors
 from sidecar.api.senders import sender_of
+from sidecar.api.waiters import Waiters
 from sidecar.intake.intake import Accepted
 from sidecar.intake.rows import MAX_ERRORS, Document, Rows
 from sidecar.model import LaneKey, Table
@@ -40,6 +41,7 @@ class _Target(NamedTuple):
 class Ingest:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._waiters = Waiters(context.intake, context.tenants)
         self._targets: FIFOCache[tuple[str, str], _Target] = FIFOCache(_MAX_TARGETS)
 
     async def handle(self, request: web.BaseRequest, path: str) -> web.StreamResponse:
@@ -73,15 +75,12 @@ class Ingest:
             rows: Rows | Document = Document(body.text, headers.get("Content-Type", ""), options)
             if statement:
                 rows = await read_as.frame(context, tenant, key, statement, body.text)
-            accepting = context.intake.accept(
-                key,
-                rows,
-                body,
-                idempotency_key,
-                wait,
-                traced=headers.get("X-Sidecar-Receipt") in ("1", "true"),
-                sender=sender_of(request, access.key_label(request, tenant)),
-            )
+            traced = headers.get("X-Sidecar-Receipt") in ("1", "true")
+            sender = sender_of(request, access.key_label(request, tenant))
+            if wait and not (idempotency_key or traced):
+                accepting = self._waiters.accept(request, key, rows, body, sender)
+            else:
+                accepting = context.intake.accept(key, rows, body, idempotency_key, wait, traced, sender)
             del rows  # they no longer count against the allowance while delivery is awaited
             return _reply(await accepting, wait)
         except Exception as error:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sidecar.api.connection import Connection
 from sidecar.intake.intake import Accepted, Intake, fingerprint
 from sidecar.intake.rows import Document, Reservation, Rows
-from sidecar.model import LaneKey
+from sidecar.model import LaneKey, RowSender
 from sidecar.tasks import offload
 from sidecar.tenants import Tenants
 
@@ -45,7 +45,12 @@ class Waiters:
         self._waiters: LRUCache[tuple[LaneKey, str], list[_Waiter]] = LRUCache(_MAX_BODIES)
 
     async def accept(
-        self, request: web.BaseRequest, key: LaneKey, rows: Rows | Document, memory: Reservation
+        self,
+        request: web.BaseRequest,
+        key: LaneKey,
+        rows: Rows | Document,
+        memory: Reservation,
+        sender: RowSender,
     ) -> Accepted:
         """As `Intake.accept` with `wait`. After a client hangs up, the next equal body is its retry."""
         options = repr(rows.options) if isinstance(rows, Document) else ""
@@ -60,7 +65,9 @@ class Waiters:
         try:
             if earlier and (accepted := await asyncio.shield(earlier.stored)):
                 accepted = replace(accepted, duplicate=True)
-            accepted = accepted or await self._intake.accept(key, rows, memory, "", wait=False, traced=True)
+            accepted = accepted or await self._intake.accept(
+                key, rows, memory, "", wait=False, traced=True, sender=sender
+            )
             waiter.stored.set_result(accepted)
             del rows
             memory.release()

@@ -8,7 +8,7 @@ import pytest
 from sidecar.api import waiters
 from sidecar.testing import eventually
 
-TARGETS = ["/?query=INSERT+INTO+{}.t+FORMAT+JSONEachRow&wait_for_async_insert=1"]
+TARGETS = ["/?query=INSERT+INTO+{}.t+FORMAT+JSONEachRow&wait_for_async_insert=1", "/v1/ingest/{}.t?wait=true"]
 
 
 @pytest.fixture

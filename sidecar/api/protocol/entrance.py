@@ -1,6 +1,7 @@
 """Every path of the ingest port outside /v1/."""
 
 import contextlib
+from urllib.parse import unquote_plus
 
 from aiohttp import web
 
@@ -20,6 +21,7 @@ from sidecar.api.protocol.probes import ShapeProbe
 from sidecar.api.protocol.relay import Relay
 from sidecar.api.protocol.sessions import AlteredSessions
 from sidecar.api.refusals import Refusal
+from sidecar.api.senders import sender_of
 from sidecar.api.waiters import Waiters
 from sidecar.clickhouse.passthrough import NotSent, Passthrough
 from sidecar.model import LaneKey
@@ -67,7 +69,7 @@ class Entrance:
             if session and not self._sessions.loaded and context.opened:
                 await self._sessions.load()
             try:
-                reply: web.StreamResponse = await self._buffer(exchange)
+                reply: web.StreamResponse = await self._buffer(exchange, query_id)
             except PassThrough as passing:
                 reason, fault = passing.reason, passing.fault
             else:
@@ -90,7 +92,7 @@ class Entrance:
             reply.headers["X-ClickHouse-Query-Id"] = self._ids.of(request, query_id)
         return reply
 
-    async def _buffer(self, exchange: Exchange) -> web.StreamResponse:
+    async def _buffer(self, exchange: Exchange, query_id: str) -> web.StreamResponse:
         request, call, session, body = exchange.request, exchange.call, exchange.session, exchange.body
         context, headers = self._context, request.headers
         if request.method != "POST":  # for ClickHouse, any other method only reads
@@ -120,10 +122,13 @@ class Entrance:
         if not (rows.count or rows.merges):
             raise PassThrough("empty")
         wait = plan.wait or headers.get("X-Sidecar-Wait") in ("1", "true")
+        sender = sender_of(request, call.identity.login.user, query_id and unquote_plus(query_id))
         if wait and "Idempotency-Key" not in headers:
-            accepting = self._waiters.accept(request, key, rows, body)
+            accepting = self._waiters.accept(request, key, rows, body, sender)
         else:
-            accepting = context.intake.accept(key, rows, body, headers.get("Idempotency-Key", ""), wait)
+            accepting = context.intake.accept(
+                key, rows, body, headers.get("Idempotency-Key", ""), wait, sender=sender
+            )
         del text, rows  # they no longer count against the allowance while delivery is awaited
         try:
             return replies.accepted(await accepting, wait)
