@@ -152,6 +152,9 @@ paths:
                     properties: {level: &level {enum: [ok, warning, error]}, summary: {type: string}}
                   servers: {type: array, items: {$ref: "#/components/schemas/Server"}}
                   tables: &lanes {type: array, items: {$ref: "#/components/schemas/Lane"}}
+                  unbuffered_tables:
+                    <<: *lanes
+                    description: Tables that have never stored a row, and whose requests this sidecar has lately refused
                   unprotected:
                     type: array
                     description: Inserts that this sidecar has passed through in the last ten minutes

@@ -86,7 +86,9 @@ def status(state: Json) -> RenderableType:
         from sidecar.plugin import LaneStatus
 
         state = report(msgspec.convert(state["tables"], list[LaneStatus]), [])
-    found = sorted(state["tables"], key=lambda lane: _LEVELS.index(lane["level"]))
+    found = sorted(
+        state["tables"] + state["unbuffered_tables"], key=lambda lane: _LEVELS.index(lane["level"])
+    )
     parts: list[RenderableType] = [cell(state["health"]["summary"], _STYLES[state["health"]["level"]]), ""]
     parts += [
         table(("ClickHouse", "State", "For", "Tenants"), (_server(s, state) for s in state["servers"])),

@@ -1,5 +1,6 @@
-"""Status in words, written once for both `sidecar status` and the page. Pure."""
+"""Status in words, written once for both `sidecar status` and the page."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -11,6 +12,7 @@ from sidecar.queue.members import ServerStatus
 
 Level = Literal["ok", "warning", "error"]
 
+_NEWS_SECONDS = 600
 _LEVELS: dict[str, Level] = {"ok": "ok", "paused": "warning", "parked": "warning", "rejecting": "warning"}
 """Every other condition is an error."""
 _SUMMARIES = {
@@ -18,7 +20,7 @@ _SUMMARIES = {
     "full": "full and refusing writers",
     "lost": "with lost rows",
     "waiting": "waiting for ClickHouse",
-    "rejecting": "refusing some requests",
+    "rejecting": "with recent refusals",
 }
 
 
@@ -27,13 +29,15 @@ class _Finding(NamedTuple):
     text: str
 
 
-def report(lanes: Sequence[LaneStatus], servers: Sequence[ServerStatus]) -> dict[str, Any]:
-    """The reply of `/v1/ops/status`."""
+def report(
+    lanes: Sequence[LaneStatus], servers: Sequence[ServerStatus], unbuffered: Sequence[LaneStatus] = ()
+) -> dict[str, Any]:
+    """The reply of `/v1/ops/status`. `unbuffered` are tables that have no lane, but something to tell."""
     own = [server for server in servers if not server.seen_by]
     answering = {tenant for server in own if not server.error for tenant in server.tenants}
     cut_off = {tenant for server in own for tenant in server.tenants} - answering
     tables: list[dict[str, Any]] = []
-    for lane in lanes:
+    for lane in (*lanes, *unbuffered):
         condition = _condition(lane, lane.tenant in cut_off)
         notes = [{"label": label, "text": text} for label, text in _notes(lane)]
         level = _LEVELS.get(condition, "error")
@@ -52,7 +56,13 @@ def report(lanes: Sequence[LaneStatus], servers: Sequence[ServerStatus]) -> dict
         "level": findings[0].level if findings else "ok",
         "summary": "; ".join(finding.text for finding in findings) or ("idle" if idle else "healthy"),
     }
-    return {"time": datetime.now(UTC), "health": health, "servers": servers, "tables": tables}
+    return {
+        "time": datetime.now(UTC),
+        "health": health,
+        "servers": servers,
+        "tables": tables[: len(lanes)],
+        "unbuffered_tables": tables[len(lanes) :],
+    }
 
 
 def _server_findings(servers: Sequence[ServerStatus], cut_off: set[str]) -> list[_Finding]:
@@ -108,6 +118,11 @@ def _notes(lane: LaneStatus) -> Iterator[tuple[str, str]]:
     if replay := lane.replay:
         error = f"; {replay.error}" if replay.error else ""
         yield "replay", f"{replay.done:,} of {_counted(replay.total, 'row')}{error}"
+    elif (
+        ended := next(iter(lane.finished_replays), None)
+    ) and time.time() - ended.finished_at < _NEWS_SECONDS:
+        error = f"; {ended.error}" if ended.error else ""
+        yield "replay", f"{ended.delivered:,} delivered, {ended.failed_again:,} failed again{error}"
 
 
 def _parked(lane: LaneStatus) -> str:

@@ -18,8 +18,8 @@ from sidecar.tenants import Tenant, Tenants
 from sidecar.units import Duration
 
 PROBE_SECONDS = 2.0
-TIMEOUT_SECONDS = 5.0
-"""A freeze shows after a pause, a ping and a query, which is 12 s at most."""
+TIMEOUT_SECONDS = 4.0
+"""A freeze shows after a pause, a ping and a query, which is 10 s at most."""
 RECENT_SECONDS = 60.0
 _MAX_ERROR = 300
 

@@ -56,7 +56,19 @@ class Status:
 
     async def report(self, *, recount: bool) -> dict[str, Any]:
         """The lanes and the servers, with what they mean in words."""
-        return report(*await asyncio.gather(self.lanes(recount=recount), self._servers.servers()))
+        lanes, servers = await asyncio.gather(self.lanes(recount=recount), self._servers.servers())
+        # A table whose every request is refused has no lane, and must show all the same.
+        laneless = set(self._refused.tables()) - {lane.key for lane in self._namespace.existing()}
+        refusing = [
+            LaneStatus(
+                tenant=key.tenant,
+                table=str(key.table),
+                refused_total=self._refused.total(key),
+                last_refusal=self._refused.recent(key),
+            )
+            for key in sorted(laneless)
+        ]
+        return report(lanes, servers, refusing)
 
     async def lanes(self, *, recount: bool = False) -> Sequence[LaneStatus]:
         """As they are now. Raises `NatsAway`. Only with `recount` can it wake an idle ClickHouse."""

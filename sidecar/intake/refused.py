@@ -42,6 +42,10 @@ class RefusedRequests:
             last = f"{status}: {text}" if text else str(status)
             self._tallies[key] = _Tally(self.total(key) + 1, last, time.monotonic())
 
+    def tables(self) -> list[LaneKey]:
+        """Those with a recent refusal."""
+        return [key for key in list(self._tallies) if self.recent(key)]
+
     def total(self, key: LaneKey) -> int:
         return self._tallies.get(key, _Tally()).total
 

@@ -66,13 +66,14 @@ async def test_tables_and_dead_letters_can_be_read_and_replayed(page, start_side
     await page.get_by_role("button", name="Replay all").click()
     await expect(page.locator("#dlq-replay")).to_contain_text("29 delivered, 1 failed again")
     assert await database.column(MARKUP) == [1, 2, 3, *range(300, 330)]
+    await expect(page.locator("#lanes .notes")).to_contain_text("29 delivered, 1 failed again")
     await expect(page.locator("details")).to_have_count(1)
     await expect(page.locator("#total-dead")).to_have_text("1")
     assert all(url.startswith(sidecar.ops_url) for url in requested)
 
 
 async def test_it_asks_for_the_token_and_says_what_is_away(page, start_sidecar):
-    """It recovers by itself, and follows the system's dark mode."""
+    """A hang is no green light. It recovers by itself, and follows the system's dark mode."""
     sidecar = await start_sidecar(server={"ops_token": "sésame"})
     await page.goto(sidecar.ops_url)
     for token, outcome in (("wrong", "That token was refused."), ("sésame", "healthy")):
@@ -81,6 +82,11 @@ async def test_it_asks_for_the_token_and_says_what_is_away(page, start_sidecar):
         await expect(page.get_by_text(outcome, exact=True)).to_be_visible()
     await page.emulate_media(color_scheme="dark")
     await expect(page.locator("body")).to_have_css("background-color", "rgb(15, 18, 25)")
+
+    await page.route("**/status?*", lambda hanging: None)
+    await expect(page.locator("#health")).to_have_text("sidecar is away")
+    await page.unroute("**/status?*")
+    await expect(page.locator("#health")).to_have_text("healthy")
 
     same_port, nats = {"ops_listen": sidecar.ops_url.removeprefix("http://")}, sidecar.settings["nats"]
     await sidecar.stop()

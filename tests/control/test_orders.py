@@ -54,7 +54,7 @@ async def test_a_misspelt_table_is_not_paused(start_sidecar, database):
     sidecar = await start_sidecar()
     for order in ("pause", "resume", "skip"):
         assert (await sidecar.ops("POST", order, table="evnts")).status == 404
-    assert (await sidecar.ops("GET", "status")).json == {"tables": []}
+    assert (await sidecar.ops("GET", "status")).json["tables"] == []
 
 
 async def test_a_skipped_batch_is_held_as_dead_letters(start_sidecar, database):

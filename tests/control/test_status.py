@@ -176,3 +176,14 @@ async def test_the_backlog_has_a_history_that_nobody_had_to_ask_for(start_sideca
     await eventually(ends, [(name, 2)])
     await database.heal("t")
     await eventually(ends, [(name, 0)])
+
+
+async def test_a_table_whose_every_request_is_refused_is_shown(start_sidecar, database):
+    """Though it has never taken a row."""
+    await database.create("t")
+    sidecar = await start_sidecar()
+    assert (await sidecar.post("t", numbered("x"))).status == 400
+    status = (await sidecar.ops("GET", "status")).json
+    [table] = status["unbuffered_tables"]
+    assert (status["tables"], status["health"]["level"], table["condition"]) == ([], "warning", "rejecting")
+    assert table["notes"][0]["text"].startswith("1 request, the last with 400")

@@ -41,6 +41,7 @@ async function poll(recount) {
   let status;
   try {
     status = await ask("GET", "status", { recount });
+    status.tables.push(...status.unbuffered_tables);
     await updateHistory(status.time);
   } catch (error) {
     if (error.status === 401) return login();

@@ -42,7 +42,7 @@ export function drawPanel(latest) {
   if (!lane) return;
   if (!opened) return openPanel(lane); // the page was reloaded, or reached by a link
   writePill($("dlq-state"), lane.level, lane.condition);
-  writeNotes($("dlq-notes"), lane.notes.filter((note) => !note.label.includes("replay")), lane.level);
+  writeNotes($("dlq-notes"), lane.notes.filter((note) => note.label !== "replay"), lane.level);
   drawChart($("dlq-chart"), [lane]);
   write($("dlq-replay"), opened.outcome ?? replayText(lane));
   if (opened.lastReplay !== lane.finished_replays[0]?.id) {
