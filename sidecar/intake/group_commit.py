@@ -1,10 +1,12 @@
 """Writes to one lane. Requests that arrive while a publish is in flight share the next chunk."""
 
 import asyncio
+import functools
 import time
 from typing import NamedTuple
 
 from msgspec import Struct
+from prometheus_client import Counter
 
 from sidecar.formats.compression import compress
 from sidecar.intake.rows import Rows
@@ -23,8 +25,6 @@ _GROUP_BYTES = 512 << 10
 """A group of this size goes at once, since another fsync costs little beside it."""
 _THREAD_BYTES = 128 << 10
 """zstd releases the GIL, so a thread pays sooner than it does for other work."""
-_WRITES_AT_ONCE = 16
-"""Well under the 50 atomic batches that a stream lets be in flight."""
 _FULL_SECONDS = 0.5
 _STUCK_SECONDS = 5
 """How long a lane is assumed to stay full: briefly if it is delivering, and longer if it is not."""
@@ -76,13 +76,13 @@ class GroupCommit:
         self._origin = namespace.members.me.name
         self._tenants = tenants
         self._metrics = metrics
+        self._store_seconds = metrics.store_seconds.labels(lane.key.tenant)
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
-        self._writer = Writer(namespace, lane)
+        self._writer = Writer(namespace, lane, tasks)
         self._ledger = namespace.budget(lane.key.tenant, Pool.QUEUE).ledger
         self._waiting: dict[Shape, _PendingChunk | None] = {}
         """For each shape with a publish in flight: the group that goes next."""
-        self._slots = asyncio.Semaphore(_WRITES_AT_ONCE)
         self._full: _NoRoom | None = None
 
     def admit(self, size: int) -> None:
@@ -123,29 +123,31 @@ class GroupCommit:
         tenant = self._tenants.by_name.get(self.lane.key.tenant)
         if not tenant:
             raise NatsAway("its tenant was removed by a reload")
-        async with self._slots:
-            chunks = []
-            if rows.count:
-                chunks.append(chunk := await self._chunk(rows))
-                chunk.header.alone, chunk.header.awaited = not rows.merges or bool(rows.shape.token), awaited
-            if invalid := rows.invalid:
-                chunks.append(chunk := await self._chunk(invalid.rows))
-                header = chunk.header
-                header.rejected, header.entries, header.causes = True, invalid.entries, invalid.causes
-            chunks[0].header.key = write_id
-            started = time.monotonic()
-            try:
-                receipt = await self._writer.append(chunks, tenant.settings.queue, write_id)
-            except Full as error:
-                seconds = _FULL_SECONDS if self.lane.delivering else _STUCK_SECONDS
-                self._full = _NoRoom(time.monotonic() + seconds, self._conditions(), smallest, str(error))
-                raise
-        self._metrics.store_seconds.labels(tenant.name).observe(time.monotonic() - started)
+        chunks = []
+        if rows.count:
+            chunks.append(chunk := await self._chunk(rows))
+            chunk.header.alone, chunk.header.awaited = not rows.merges or bool(rows.shape.token), awaited
+        if invalid := rows.invalid:
+            chunks.append(chunk := await self._chunk(invalid.rows))
+            header = chunk.header
+            header.rejected, header.entries, header.causes = True, invalid.entries, invalid.causes
+        chunks[0].header.key = write_id
+        started = time.monotonic()
+        try:
+            receipt = await self._writer.append(chunks, tenant.settings.queue, write_id)
+        except Full as error:
+            seconds = _FULL_SECONDS if self.lane.delivering else _STUCK_SECONDS
+            self._full = _NoRoom(time.monotonic() + seconds, self._conditions(), smallest, str(error))
+            raise
+        self._store_seconds.observe(time.monotonic() - started)
         if not receipt.duplicate:
-            self._metrics.rows_accepted.labels(*self.lane.labels).inc(
-                sum(chunk.header.rows for chunk in chunks)
-            )
+            self._rows_accepted.inc(rows.count + (invalid.rows.count if invalid else 0))
         return receipt
+
+    @functools.cached_property
+    def _rows_accepted(self) -> Counter:
+        """Made at first use, so that a table that is refused gets no series."""
+        return self._metrics.rows_accepted.labels(*self.lane.labels)
 
     async def _chunk(self, rows: Rows) -> Chunk:
         header = Header(

@@ -285,6 +285,16 @@ class JetStream:
                 _decode(reply.data, _Reply)
         return _decode(reply.data, Ack)
 
+    async def publish_each(self, messages: Sequence[tuple[str, bytes, str]]) -> Ack:
+        """An atomic batch of small messages, each with an id. Only the last is answered."""
+        batch = secrets.token_hex(8)
+        for number, (subject, data, message_id) in enumerate(messages, 1):
+            headers = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(number), "Nats-Msg-Id": message_id}
+            if number < len(messages):
+                await self.connection.send(subject, data, headers)
+        (reply,) = await self.connection.request(subject, data, headers | {"Nats-Batch-Commit": "1"})
+        return _decode(reply.data, Ack)
+
     async def remembers(self, subject: str, message_id: str) -> bool:
         """Whether a message with this id was stored. It stores nothing, and a full stream answers too.
 

@@ -211,6 +211,14 @@ class Stream:
         self.held += write.size
         return ack
 
+    async def append_each(self, writes: Sequence[tuple[Write, str]]) -> list[Ack]:
+        """Writes of one message each, with their ids, in one atomic batch. One used id refuses them all."""
+        base = f"{self._base}.{self.epoch}."
+        messages = [(f"{base}{write.rows}", write.messages[0], write_id) for write, write_id in writes]
+        last = await self._jetstream.publish_each(messages)
+        self.held += sum(write.size for write, _ in writes)
+        return [Ack(seq) for seq in range(last.seq - len(writes) + 1, last.seq + 1)]
+
     async def remembers(self, write_id: str) -> bool:
         return bool(self.info) and await self._jetstream.remembers(f"{self._base}.{self.epoch}.0", write_id)
 

@@ -16,10 +16,11 @@ from sidecar.queue.jetstream import DUPLICATE_IN_BATCH, STORE_FULL, is_full
 from sidecar.queue.lane import Lane, Signal
 from sidecar.queue.namespace import Namespace
 from sidecar.queue.records import Cursor
+from sidecar.queue.rounds import Rounds
 from sidecar.queue.state import decode
 from sidecar.queue.stream import Pool, Write
 from sidecar.settings.types import QueueSettings
-from sidecar.tasks import offload
+from sidecar.tasks import Tasks, offload
 
 log = structlog.get_logger()
 
@@ -28,6 +29,8 @@ _DOUBT_SECONDS = 15
 _AWAY_SECONDS = 2
 _PROOF_SECONDS = 3
 _MAX_LOST_RACES = 100
+_FINDING_ROOM_AT_ONCE = 16
+"""A write that finds none asks for its id in an atomic batch, of which a stream lets 50 be in flight."""
 _ENTRY_BYTES = 50
 _KEYS_PER_RECORD = 2000
 
@@ -42,7 +45,10 @@ class Receipt(NamedTuple):
 
 
 class Writer:
-    def __init__(self, namespace: Namespace, lane: Lane) -> None:
+    def __init__(self, namespace: Namespace, lane: Lane, tasks: Tasks | None = None) -> None:
+        self._rounds = Rounds(lane.rows, tasks or Tasks())
+        self._finding_room = asyncio.Semaphore(_FINDING_ROOM_AT_ONCE)
+        self._recalling = asyncio.Lock()
         self._namespace = namespace
         self._lane = lane
         self._used_keys: dict[str, float] = {}
@@ -76,13 +82,14 @@ class Writer:
                 if key and await self._was_used(key):
                     return await self._stored_before(duplicate=True)
                 if crowded or not stream.info or stream.held + write.size > stream.info.max_bytes:
-                    try:
-                        await self._make_room(write, settings)
-                    except (Full, TooLarge):
-                        # The lane may be full because an earlier try of this write was stored.
-                        if (key or in_doubt) and await stream.remembers(write_id):
-                            return await self._stored_before(duplicate=not in_doubt)
-                        raise
+                    async with self._finding_room:
+                        try:
+                            await self._make_room(write, settings)
+                        except (Full, TooLarge):
+                            # The lane may be full because an earlier try of this write was stored.
+                            if (key or in_doubt) and await stream.remembers(write_id):
+                                return await self._stored_before(duplicate=not in_doubt)
+                            raise
                 epoch = stream.epoch
                 if key and self._recalled[1] != epoch:  # the stream is new
                     continue
@@ -90,7 +97,7 @@ class Writer:
                     failed_at = -math.inf
                     raise NoAnswer("the table's buffer was made anew")
                 tried = epoch
-                ack = await stream.append(write, write_id=write_id)
+                ack = await self._rounds.append(write, write_id)
                 break
             except NatsAway as error:
                 code = error.code if isinstance(error, Refused) else 0
@@ -126,9 +133,12 @@ class Writer:
         """A restarted NATS or a new stream lacks the ids of purged messages, so delivery notes their keys."""
         source = (self._namespace.connection.generation, self._lane.rows.epoch)
         if self._recalled != source:
-            notes = await self._namespace.state.scan(f"keys.{self._lane.id}.*")
-            self._used_keys = {k: v for note in notes for k, v in decode(note.data, dict[str, float]).items()}
-            self._recalled = source
+            async with self._recalling:
+                if self._recalled != source:
+                    notes = await self._namespace.state.scan(f"keys.{self._lane.id}.*")
+                    recalled = (decode(note.data, dict[str, float]) for note in notes)
+                    self._used_keys = {name: lapses for note in recalled for name, lapses in note.items()}
+                    self._recalled = source
         return self._used_keys.get(key, 0) > time.time()
 
     async def _make_room(self, write: Write, settings: QueueSettings) -> None:

@@ -4,8 +4,10 @@ import pytest
 
 from sidecar.intake.intake import fingerprint
 from sidecar.intake.rows import Document, Rows
-from sidecar.model import Shape
+from sidecar.model import LaneKey, Shape, Table
+from sidecar.queue import rounds
 from sidecar.queue.errors import Full, NatsAway, NoAnswer
+from sidecar.queue.jetstream import JetStream
 from sidecar.schema import Options
 from sidecar.testing import eventually
 from tests.intake.support import PADDED, fill, numbered
@@ -115,3 +117,78 @@ async def test_a_refusal_says_whether_rows_may_be_stored(start_sidecar, database
         reply = await sidecar.post("t", numbered([1]), headers=KEY)
         heard.append((reply.status, reply.json["maybe_stored"]))
     assert heard == [(503, False), (503, True), (500, True), (503, False)]
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The size of each atomic batch of small writes. Two that wait together make one."""
+    sizes, publish_each = [], JetStream.publish_each
+    monkeypatch.setattr(rounds, "_LEAST_IN_BATCH", 2)
+    monkeypatch.setattr(
+        JetStream, "publish_each", lambda self, all: sizes.append(len(all)) or publish_each(self, all)
+    )
+    return sizes
+
+
+def at_once(sidecar, database, numbers):
+    """Past the port, so that they all arrive in one turn of the loop."""
+    key, intake = LaneKey("default", Table(database.name, "t")), sidecar.app.context.intake
+    rows = {n: Rows(Shape(), row := b'{"n":%d}\n' % n, 1, len(row)) for n in numbers}
+    writes = (intake.write(key, rows[n], f"key-{n}") for n in numbers)
+    return asyncio.gather(*writes, return_exceptions=True)
+
+
+async def test_keyed_requests_share_a_write_and_keep_their_keys(start_sidecar, database, batches):
+    """Against each other, against earlier ones, and on another sidecar. A retry spoils no neighbour."""
+    await database.create("t")
+    sidecar, other = await start_sidecar(), await start_sidecar()
+    await at_once(sidecar, database, [0])
+    receipts = [placed.receipt for placed in await at_once(sidecar, database, range(1, 41))]
+    assert batches == [39]
+    assert [receipt.first - receipts[0].first for receipt in receipts] == list(range(40))
+    again = await at_once(other, database, [41, 7, 42, 42, 0, 43])
+    assert [placed.receipt.duplicate for placed in again] == [False, True, False, True, True, False]
+    twice = await at_once(sidecar, database, [44, 45, 45])
+    assert [placed.receipt.duplicate for placed in twice] == [False, False, True]
+    await sidecar.ops("POST", "flush", table="t")
+    assert await database.column("t") == list(range(46))
+
+
+async def test_a_shared_write_whose_answer_is_lost_is_stored_once(
+    start_sidecar, database, batches, monkeypatch
+):
+    """Each of its requests gets a plain success, and none is taken for a retry."""
+    await database.create("t")
+    sidecar, publish_each = await start_sidecar(), JetStream.publish_each
+    await at_once(sidecar, database, [0])
+
+    async def unanswered(self, messages):
+        await publish_each(self, messages)
+        raise NoAnswer("lost")
+
+    monkeypatch.setattr(JetStream, "publish_each", unanswered)
+    assert not any(placed.receipt.duplicate for placed in await at_once(sidecar, database, range(1, 11)))
+    await sidecar.ops("POST", "flush", table="t")
+    assert (batches[0], await database.column("t")) == (9, list(range(11)))
+
+
+async def test_shared_writes_fill_a_lane_and_lose_nothing(start_sidecar, database, batches):
+    """Exactly those that were not refused are delivered, and a full lane still knows them."""
+    await database.create("t")
+    sidecar = await start_sidecar(queue={"max_bytes": "256KiB"})
+    await sidecar.ops("POST", "pause", table="t")
+    results = await at_once(sidecar, database, range(700))
+    taken = [n for n, result in enumerate(results) if not isinstance(result, Exception)]
+    assert batches and {type(result) for result in results if isinstance(result, Exception)} == {Full}
+    assert all(placed.receipt.duplicate for placed in await at_once(sidecar, database, taken[-100:]))
+    await sidecar.ops("POST", "resume", table="t")
+    await eventually(lambda: database.column("t"), taken)
+
+
+async def test_requests_with_invalid_rows_share_a_write(start_sidecar, database, batches):
+    """Each waiter hears of its own rows."""
+    await database.create("t", "n UInt8, CONSTRAINT lucky CHECK n != 13")
+    sidecar = await start_sidecar()
+    replies = await asyncio.gather(*(sidecar.ingest("t", numbered([300, n]), wait=True) for n in range(30)))
+    assert [n for n, reply in enumerate(replies) if reply["dead_lettered"] == 2] == [13]
+    assert batches and await database.count("t") == 29
