@@ -31,8 +31,8 @@ class Count:
     """By name: rows as (table, number), or else descriptions."""
     peak_memory: dict = field(default_factory=dict)
     """In bytes, by process."""
-    crashes: int = 0
-    """Of NATS nodes with damaged files."""
+    replaced_disks: int = 0
+    """Of NATS nodes that could not run on their damaged files."""
     longest_wait: tuple = (0, "")
     """For how many seconds a lane with rows delivered none, and what its status said then."""
 
@@ -93,7 +93,7 @@ class Count:
             "peak memory, MB",
             *(f"{n / 1e6:9,.0f}  {name}" for name, n in sorted(self.peak_memory.items())),
             "longest wait of a lane: {:.0f} s, {}".format(*self.longest_wait),
-            f"crashes of a damaged node: {self.crashes}",
+            f"damaged nodes that needed a new disk: {self.replaced_disks}",
             "problems",
         ]
         for name, cases in self.problems.items():

@@ -181,8 +181,7 @@ async def shrink_budget(world, budget, seconds, rng):
 
 async def replay(world, target, seconds, rng):
     """Not of a table that has changed: that would be the operator's word on what its letters mean."""
-    for table in TABLES:
-        await world.order("dlq/replay", table=table)
+    await world.order("dlq/replay", table=rng.choice(list(TABLES)))
 
 
 async def pause(world, target, seconds, rng):
@@ -271,8 +270,9 @@ EMBEDDED_FAULTS = _EITHER | {
     "freeze NATS": Fault(freeze_nats, ("nats",)),
 }
 CLUSTER_FAULTS = _EITHER | {
-    "freeze sidecar": Fault(freeze_sidecar, SIDECARS, 2),
-    "partition sidecar": Fault(partition_sidecar, SIDECARS, 3),
+    "kill sidecar": Fault(kill_sidecar, SIDECARS, 2),
+    "freeze sidecar": Fault(freeze_sidecar, SIDECARS, 3),
+    "partition sidecar": Fault(partition_sidecar, SIDECARS, 4),
     "kill node": Fault(partial(kill_nodes, 1), ("nats",)),
     "kill all nodes": Fault(partial(kill_nodes, 3), ("nats",)),
     "freeze node": Fault(freeze_node, ("nats",)),

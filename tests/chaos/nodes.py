@@ -5,7 +5,9 @@ import itertools
 import json
 import os
 import shutil
+import time
 
+import aiohttp
 import nats
 import psutil
 
@@ -16,7 +18,9 @@ from tests.e2e.cluster import Cluster
 
 NODES = ("n1", "n2", "n3")
 _IN_STEP_SECONDS = 180
-_MEMORY_CAP = 2 << 30
+_RECOVERY_SECONDS = 30
+"""For a damaged node to become healthy."""
+_MEMORY_CAP = 1 << 30
 """A flipped bit can make nats-server take all the memory that there is."""
 
 
@@ -25,8 +29,9 @@ class RelayedCluster(Cluster):
         super().__init__(directory, binary)
         self.damaged = None
         """The node whose files have holes. NATS does not fill them, so they stay until its disk is wiped."""
-        self.crashes = 0
-        """Of a damaged node."""
+        self.replaced_disks = 0
+        """Of nodes that could not run on their damaged files."""
+        self._monitors = {name: Port() for name in NODES}
         self._nowhere = Port()
         self._links = {(a, b): Relay(self._ports[b][1]) for a, b in itertools.permutations(NODES, 2)}
         self._links |= {(a, b): Relay(self._ports[b][0]) for a in clients for b in NODES}
@@ -46,7 +51,7 @@ class RelayedCluster(Cluster):
         return {name: process.pid for name, process in self._nodes.items()}
 
     def spawn(self, name):
-        super().spawn(name)
+        super().spawn(name, f"http: {self._monitors[name].address}")
         psutil.Process(self.pids[name]).rlimit(psutil.RLIMIT_DATA, (_MEMORY_CAP, _MEMORY_CAP))
 
     def urls_from(self, name):
@@ -59,17 +64,16 @@ class RelayedCluster(Cluster):
 
     async def in_step(self, *, without=None):
         """Returns once every stream has a leader, and every replica but `without` has caught up."""
+        patience = time.monotonic() + _RECOVERY_SECONDS
 
         async def behind():
-            if not without and self.damaged and not self._nodes[self.damaged].running:
+            # A leader calls a wiped replica current for some seconds more, so each node is asked.
+            unwell = [name for name in NODES if name != without and not await self._is_healthy(name)]
+            given_up = self.damaged in unwell and time.monotonic() > patience
+            if not without and self.damaged and (given_up or not self._nodes[self.damaged].running):
                 await self._replace_disk(self.damaged)
-            with contextlib.suppress(nats.errors.Error, OSError, KeyError):
-                listed = await self._ask("STREAM.LIST")
-                lagging = [
-                    s["config"]["name"] for s in listed["streams"] if not _agree(s["cluster"], without)
-                ]
-                return lagging + listed.get("missing", [])
-            return ["no answer"]
+                return ["a new disk"]
+            return unwell or await self._lagging_streams(without)
 
         await eventually(behind, [], timeout=_IN_STEP_SECONDS)
 
@@ -92,13 +96,27 @@ class RelayedCluster(Cluster):
         self.damaged = name
         return len(blocks)
 
+    async def _is_healthy(self, name):
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            url, timeout = f"http://{self._monitors[name].address}/healthz", aiohttp.ClientTimeout(5)
+            async with aiohttp.request("GET", url, timeout=timeout) as reply:
+                return reply.status == 200
+        return False
+
+    async def _lagging_streams(self, without):
+        with contextlib.suppress(nats.errors.Error, OSError, KeyError):
+            listed = await self._ask("STREAM.LIST")
+            lagging = [s["config"]["name"] for s in listed["streams"] if not _agree(s["cluster"], without)]
+            return lagging + listed.get("missing", [])
+        return ["no answer"]
+
     async def _replace_disk(self, name):
-        """What an operator does about a node that its damaged files have brought down."""
+        """What an operator does about a node that its damaged files have brought down, or keep unhealthy."""
         await self.kill(name)
         await self.in_step(without=name)
         self.wipe(name)
         self.spawn(name)
-        self.crashes += 1
+        self.replaced_disks += 1
 
     def _routing(self, name):
         # Nodes tell each other, and their clients, of direct addresses, which would lead around the relays.

@@ -57,7 +57,7 @@ async def run(
             tasks.create_task(
                 writers.write(tables, random.Random(rng.random()), retries=retries, pause=pause)
             )
-            for tables, pause in ((busy, 0.2), (list(TABLES), 0.5), ([CHANGING] * 4 + [GROWING], 0.5))
+            for tables, pause in ((busy, 0.2), (list(TABLES), 0.5), ([CHANGING] * 4 + [GROWING], 1))
             for retries in (True, False)
         ]
         await _strike(world, _draw(rng, known, kinds or known, faults), rng, count, brief, say)
@@ -67,7 +67,7 @@ async def run(
         watching.cancel()
         await asyncio.gather(*map(watch.look, world.sidecars))
         watch.read_logs()
-        count.crashes = world.cluster.crashes if cluster else 0
+        count.replaced_disks = world.cluster.replaced_disks if cluster else 0
         await _count(world, writers.sent, letters, count)
         for problem, cases in count.found.items():
             world.note(f"{problem}: {cases}")

@@ -20,6 +20,7 @@ listen: {client}
 authorization {{ token: "t{token}" }}
 jetstream {{ store_dir: {name}, sync_interval: always }}
 cluster {{ name: test, listen: {route}, {routing} }}
+{more}
 """
 
 
@@ -41,11 +42,12 @@ class Cluster:
             self.spawn(name)
         await eventually(self._is_whole)
 
-    def spawn(self, name):
+    def spawn(self, name, more=""):
+        """`more` is added to its config."""
         client, route = self._ports[name]
         config = self._directory / f"{name}.conf"
         facts = {"client": client.address, "route": route.address, "routing": self._routing(name)}
-        config.write_text(_CONFIG.format(name=name, token=self._token, **facts))
+        config.write_text(_CONFIG.format(name=name, token=self._token, more=more, **facts))
         self._nodes[name] = Process([self._binary, "--config", config], config.with_suffix(".log"))
 
     def _routing(self, name):
