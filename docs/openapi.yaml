@@ -292,6 +292,12 @@ paths:
         "202": {description: "The table is paused, or time ran out", content: *flush}
         4XX: *refused
         "503": *away
+  /v1/ops/retire:
+    post:
+      tags: [ops]
+      summary: Remove a table's empty buffer now
+      parameters: *order
+      responses: *ordered
   /v1/ops/drain:
     post:
       tags: [ops]

@@ -18,6 +18,7 @@ from sidecar.api.server import IngestRunner, Listener, ops_runner
 from sidecar.catalog import Catalog
 from sidecar.control.lanes import LaneControl
 from sidecar.control.reload import Reloader
+from sidecar.control.retirement import Retirer
 from sidecar.control.status import Status
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.delivery.context import Shared
@@ -150,6 +151,7 @@ class Sidecar:
             supervisor.settings_changed()
             self._on_settings(new)
 
+        namespace.on_retired += (metrics.forget, catalog.forget, intake.forget)
         orders = LaneControl(namespace, tenants, catalog)
         services = Services(namespace, tenants, metrics, status.lanes, catalog, orders, dead_letters.replay)
         return Context(
@@ -161,6 +163,7 @@ class Sidecar:
             dead_letters=dead_letters,
             status=status,
             orders=orders,
+            retirer=Retirer(namespace, tenants, dead_letters),
             reloader=Reloader(self._source, namespace, tenants, plugins, services, adopted),
             plugins=plugins,
             metrics=metrics,
@@ -197,6 +200,7 @@ class Sidecar:
         self._tasks.spawn(namespace.carry_signals(), "carry signals")
         self._tasks.spawn(context.reloader.watch(), "watch the settings")
         self._tasks.spawn(context.reloader.keep_asking(), "retry deferred budgets")
+        self._tasks.spawn(context.retirer.run(), "retire idle lanes")
         context.opening.set()
 
     async def _drain(self, ingest: Listener) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 
+from sidecar.model import LaneKey
+
 _LANE = ("tenant", "table")
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 900)
 
@@ -20,9 +22,13 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = registry = _Registry()
         ProcessCollector(registry=registry)
+        self._lane_counters: list[Counter] = []
 
         def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(f"sidecar_{name}", text, labels, registry=registry)
+            made = Counter(f"sidecar_{name}", text, labels, registry=registry)
+            if "table" in labels:
+                self._lane_counters.append(made)
+            return made
 
         def gauge(name: str, text: str, *labels: str) -> Gauge:
             return Gauge(f"sidecar_{name}", text, labels, registry=registry)
@@ -102,3 +108,7 @@ class Metrics:
         self.store_seconds = histogram("store_seconds", "Time to store a chunk in JetStream")
         self.insert_seconds = histogram("insert_seconds", "Time that ClickHouse took for an insert")
         self.delivery_seconds = histogram("delivery_seconds", "Age of a batch's oldest row at its commit")
+
+    def forget(self, key: LaneKey) -> None:
+        for counter in self._lane_counters:
+            counter.remove_by_labels({"tenant": key.tenant, "table": str(key.table)})

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from sidecar.catalog import Catalog
 from sidecar.control.lanes import LaneControl
 from sidecar.control.reload import Reloader
+from sidecar.control.retirement import Retirer
 from sidecar.control.status import Status
 from sidecar.control.unprotected import UnprotectedInserts
 from sidecar.deadletters.service import DeadLetterService
@@ -32,6 +33,7 @@ class Context:
     dead_letters: DeadLetterService
     status: Status
     orders: LaneControl
+    retirer: Retirer
     reloader: Reloader
     plugins: Plugins
     metrics: Metrics

@@ -97,6 +97,7 @@ class OpsRoutes:
             web.post("/v1/ops/skip", self.skip),
             web.post("/v1/ops/acknowledge", self.acknowledge),
             web.post("/v1/ops/flush", self.flush),
+            web.post("/v1/ops/retire", self.retire),
             web.post("/v1/ops/drain", self.drain),
         ]
 
@@ -172,6 +173,9 @@ class OpsRoutes:
         if held:
             return json_reply(result | {"held": held.what, "remedy": held.remedy}, 202)
         return json_reply(result)
+
+    async def retire(self, request: web.Request) -> web.Response:
+        return await self._order(request, self._context.retirer.retire)
 
     async def drain(self, request: web.Request) -> web.Response:
         parameters(request, "timeout")

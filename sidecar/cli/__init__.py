@@ -39,7 +39,8 @@ class _Commands(click.Group):
     commands=[
         *(serve.serve, serve.dev, check.check, send.send, dlq.dlq),
         *(status.status, status.plugins, status.reload),
-        *(orders.pause, orders.resume, orders.skip, orders.acknowledge, orders.flush, orders.drain),
+        *(orders.pause, orders.resume, orders.skip, orders.acknowledge),
+        *(orders.retire, orders.flush, orders.drain),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )

@@ -56,6 +56,18 @@ def acknowledge(ops: OpsClient, table: str, tenant: str) -> None:
     say(f"The loss of {name} is acknowledged. Its count is kept, and a new loss will show again.")
 
 
+@click.command()
+@click.argument("table")
+@tenant_option
+@with_ops
+def retire(ops: OpsClient, table: str, tenant: str) -> None:
+    """Remove a table's empty buffer now.
+
+    Dead letters in a store are kept, and the table's next row makes a new buffer.
+    """
+    say(f"The buffer of {_order(ops, 'retire', table, tenant, 'its buffer is not gone yet')} is removed.")
+
+
 def _order(ops: OpsClient, route: str, table: str, tenant: str, doubt: str) -> str:
     reply = ops.call("POST", route, "confirmed", table=table, tenant=tenant)
     if not reply["confirmed"]:

@@ -205,6 +205,7 @@ class QueueSettings(Struct, frozen=True):
     max_bytes: Size = Size(10 * GiB)
     max_tables: Positive = 1000
     idempotency_window: Duration = Duration(120)
+    retire_after: Duration = Duration(86400)
 
     def __post_init__(self) -> None:
         _at_least(self, max_bytes=Size(KiB), idempotency_window=Duration(30))

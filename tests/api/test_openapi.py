@@ -105,6 +105,7 @@ async def test_real_replies_fit_their_schemas(spec, start_sidecar, database):
     for route in ("status", "history", "plugins", "check", "dlq", "dlq/stats"):
         await call("GET", f"/v1/ops/{route}")
     await call("POST", "/v1/ops/skip", table="t")
+    await call("POST", "/v1/ops/retire", 404, table="missing")
     await call("POST", "/v1/ops/acknowledge", 400, table="t")
     await call("POST", "/v1/ops/pause", 404, table="missing")
     for route in ("reload", "dlq/purge", "dlq/replay"):

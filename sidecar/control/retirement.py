@@ -1,0 +1,99 @@
+"""Decides which lanes are retired: those that have long been idle, and those that the operator names."""
+
+import asyncio
+import contextlib
+import time
+
+import structlog
+
+from sidecar.control.lanes import NoSuchLane, holding
+from sidecar.deadletters.service import DeadLetterService
+from sidecar.deadletters.stream import DeadLetterStream
+from sidecar.model import LaneKey, Selection, UserError
+from sidecar.queue import retirement
+from sidecar.queue.errors import Conflict, NatsAway, UnknownFormat
+from sidecar.queue.lane import Lane, Signal
+from sidecar.queue.namespace import Namespace
+from sidecar.queue.stream import Pool
+from sidecar.tenants import Tenants
+
+log = structlog.get_logger()
+
+_ROUND_SECONDS = 2
+_PATIENCE_SECONDS = 10
+
+
+class Retirer:
+    def __init__(self, namespace: Namespace, tenants: Tenants, dead_letters: DeadLetterService) -> None:
+        self._namespace = namespace
+        self._tenants = tenants
+        self._dead_letters = dead_letters
+
+    async def run(self) -> None:
+        """Of the lanes that are worked here, retires the idle ones and finishes any that is sealed."""
+        while True:
+            await asyncio.sleep(_ROUND_SECONDS)
+            for lane in self._namespace.existing():
+                with contextlib.suppress(Conflict, NatsAway, UnknownFormat):
+                    if lane.listeners and self._is_due(lane):
+                        await self._namespace.reload(lane)
+                        if self._is_due(lane):
+                            await self._remove(lane)
+
+    async def retire(self, key: LaneKey) -> bool:
+        """Raises `UserError` if the lane holds anything. Says False if it will be finished later."""
+        await self._namespace.survey()
+        if not (lane := self._namespace.lanes.get(key)) or not lane.exists:
+            raise NoSuchLane(f"{key.table} has no buffer to retire: `sidecar status` lists the tables")
+        await self._namespace.reload(lane)
+        if why := _in_use(lane):
+            raise UserError(f"{key.table} cannot be retired, since it has {why}")
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                if await self._remove(lane):
+                    return True
+                raise UserError(f"{key.table} came into use as it was being retired, and is kept")
+            except Conflict:
+                self._namespace.signal(lane, Signal.HURRY)
+                await asyncio.sleep(0.02)
+        return False
+
+    def _is_due(self, lane: Lane) -> bool:
+        info, tenant = lane.rows.info or lane.dead.info, self._tenants.by_name.get(lane.key.tenant)
+        if not (info and tenant):
+            return False
+        idle = min(info.idle_seconds, time.time() - lane.cursor.value.progressed_at)
+        is_idle = bool(lane.cursor.revision) and idle > tenant.settings.queue.retire_after
+        return info.is_sealed or (is_idle and not _in_use(lane))
+
+    async def _remove(self, lane: Lane) -> bool:
+        namespace, settings = self._namespace, self._tenants.by_name[lane.key.tenant].settings.queue
+        if lane.dead.info and not lane.rows.info:  # the removal needs a stream of rows to seal
+            await namespace.ensure(lane.key, settings)
+        if not await retirement.remove(namespace, lane, lambda lane: not _in_use(lane)):
+            await namespace.ensure(lane.key, settings)
+            return False
+        log.info("retired a table's buffer", tenant=lane.key.tenant, table=str(lane.key.table))
+        await namespace.review(lane)
+        for pool in Pool:
+            if not lane.stream(pool).info:
+                await namespace.budget(lane.key.tenant, pool).forget([lane.id])
+        # A replay needs the table's old columns, to read stored letters as they were meant.
+        letters = await self._dead_letters.count(Selection(tenant=lane.key.tenant, table=str(lane.key.table)))
+        if not (any(letters.tables.values()) or letters.warning or lane.rows.info):
+            await namespace.state.delete(f"catalog.{lane.id}")
+        return True
+
+
+def _in_use(lane: Lane) -> str:
+    """What would be lost with the lane, and the remedy."""
+    if held := holding(lane):
+        return f"{held.what}: {held.remedy}"
+    if lane.dead.held:
+        return "dead letters that a plugin has not had yet: see `sidecar plugins`"
+    if lane.orders.value.paused:
+        return "a pause: `sidecar resume` it"
+    if lane.open_losses or lane.contradicts(lane.cursor.value) or DeadLetterStream(lane).is_short:
+        return "a loss of rows: see `sidecar status`, and `sidecar acknowledge` it"
+    return "a format that only a newer release can read" if lane.unreadable else ""
