@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import secrets
-import shutil
 import socket
 import time
 from collections.abc import Callable, Mapping
@@ -20,6 +19,8 @@ from sidecar.control.lanes import LaneControl
 from sidecar.control.reload import Reloader
 from sidecar.control.retirement import Retirer
 from sidecar.control.status import Status
+from sidecar.control.sums import MetricSums, summable
+from sidecar.control.workers import Boot, Workers
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.delivery.context import Shared
 from sidecar.delivery.supervisor import LaneSupervisor
@@ -59,6 +60,8 @@ class Sidecar:
         """`plugins` count as installed under these names. `on_settings` hears of each adopted reload."""
         self.url = self.ops_url = ""
         self.nats: EmbeddedNats | None = None
+        self.workers = Workers()
+        self._given_plugins = bool(plugins)
         self._source = source
         self._plugins = Plugins(plugins or {})
         self._on_settings = on_settings
@@ -84,15 +87,18 @@ class Sidecar:
     async def _start(self) -> None:
         settings = self._source.load()
         plan = self._plugins.plan(settings)
-        namespace = await self._namespace(settings)
+        if self._given_plugins and settings.server.workers > 1:
+            raise UserError("server.workers needs installed plugins, since each worker loads its own")
+        self._boot = boot = await self._find_nats(settings)
+        namespace = boot.namespace()
         self._exit.push_async_callback(namespace.connection.close)
-        self.context = context = self._wire(settings, namespace)
+        self.context = context = self._wire(settings, namespace, delivers=settings.server.role != "ingest")
         for close in (context.tenants.close, context.catalog.stop, context.status.stop, self._plugins.stop):
             self._exit.push_async_callback(close)
 
         server, ingest = settings.server, Listener(IngestRunner(context), context)
         ops = Listener(ops_runner(context), context)
-        for close in (self._tasks.stop, ops.close, context.intake.stop, ingest.close):
+        for close in (self.workers.stop, self._tasks.stop, ops.close, context.intake.stop, ingest.close):
             self._exit.push_async_callback(close)
         # The ports come first: probes are answered while NATS is away, and one in use changes nothing stored.
         await ops.open(server.ops_listen, "server.ops_listen")
@@ -100,6 +106,7 @@ class Sidecar:
             await ingest.open(server.listen, "server.listen")
         self.url, self.ops_url = ingest.url, ops.url
         self._exit.push_async_callback(self._drain, ingest)
+        self._ingest = ingest
 
         await self._connect(plan)
         self._connecting = asyncio.create_task(self._stay_connected(plan))
@@ -108,10 +115,10 @@ class Sidecar:
             "started", listen=self.url or None, ops=self.ops_url, role=server.role, plugins=list(plan.plugins)
         )
 
-    async def _namespace(self, settings: Settings) -> Namespace:
+    async def _find_nats(self, settings: Settings) -> Boot:
         name, nats = settings.server.name or socket.gethostname(), settings.nats
         if nats.urls:
-            return Namespace(nats, Member(secrets.token_hex(8), name))
+            return Boot(settings, nats, Member(secrets.token_hex(8), name), None)
         if settings.server.role == "ingest":
             raise UserError(
                 "with the role ingest on embedded NATS, nobody could deliver the rows: "
@@ -130,28 +137,34 @@ class Sidecar:
         }
         own = replace(nats, url=server.url, namespace="embedded", ca_file="", cert_file="", **login)
         # The folder's lock makes us the only member, so the leases of our last life are ours at once.
-        return Namespace(own, Member("embedded", name), lambda: shutil.disk_usage(directory).free)
+        return Boot(settings, own, Member("embedded", name), directory)
 
-    def _wire(self, settings: Settings, namespace: Namespace) -> Context:
+    def _wire(self, settings: Settings, namespace: Namespace, *, delivers: bool) -> Context:
         metrics, tenants, plugins, server = Metrics(), Tenants(settings), self._plugins, settings.server
         catalog = Catalog(namespace, tenants)
         dead_letters = DeadLetterService(namespace, tenants, plugins, metrics)
         memory = MemoryLimiter(server.intake_memory)
         batches, unpacked = MemoryLimiter(server.delivery_memory), MemoryLimiter(server.delivery_memory)
         shared = Shared(namespace, tenants, catalog, dead_letters, plugins, metrics, batches, unpacked)
-        supervisor = LaneSupervisor(shared, delivers=server.role != "ingest")
+        supervisor = LaneSupervisor(shared, delivers=delivers)
         intake = Intake(namespace, tenants, catalog, metrics, plugins)
         status = Status(namespace, tenants, dead_letters, intake.refused, metrics)
 
-        def adopted(new: Settings) -> None:
+        async def adopted(new: Settings) -> None:
             memory.total = new.server.intake_memory
             batches.total = unpacked.total = new.server.delivery_memory
             if new.nats.urls:
                 namespace.connection.use_login(new.nats)
             supervisor.settings_changed()
             self._on_settings(new)
+            if self.workers.is_main:
+                await self.workers.tell("settings", new)
 
-        namespace.on_retired += (metrics.forget, catalog.forget, intake.forget)
+        sums = MetricSums(metrics.registry)
+        self.workers.handlers["metrics"] = lambda: summable(metrics.registry)
+        self.workers.handlers["refusals"] = intake.refused.tallies
+
+        namespace.on_retired += (metrics.forget, sums.forget, catalog.forget, intake.forget)
         orders = LaneControl(namespace, tenants, catalog)
         services = Services(namespace, tenants, metrics, status.lanes, catalog, orders, dead_letters.replay)
         return Context(
@@ -167,6 +180,8 @@ class Sidecar:
             reloader=Reloader(self._source, namespace, tenants, plugins, services, adopted),
             plugins=plugins,
             metrics=metrics,
+            sums=sums,
+            workers=self.workers,
             memory=memory,
         )
 
@@ -201,7 +216,18 @@ class Sidecar:
         self._tasks.spawn(context.reloader.watch(), "watch the settings")
         self._tasks.spawn(context.reloader.keep_asking(), "retry deferred budgets")
         self._tasks.spawn(context.retirer.run(), "retire idle lanes")
+        self.workers.start(self._current_boot, self._ingest.sockets, context.memory)
         context.opening.set()
+
+    def _current_boot(self) -> Boot:
+        settings = self.context.tenants.settings
+        nats = settings.nats if settings.nats.urls else self._boot.nats
+        return self._boot._replace(settings=settings, nats=nats)
+
+    async def _finish_requests(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.context.in_hand and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
 
     async def _drain(self, ingest: Listener) -> None:
         """Stops intake, lets the requests in hand finish, and delivers what it can in the time left."""
@@ -210,8 +236,11 @@ class Sidecar:
         context.stopping = True
         ingest.stop_listening()
         context.supervisor.hurry()  # some of those requests are waiting for delivery
-        while context.in_hand and time.monotonic() < deadline - seconds / 2:  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
+        await asyncio.gather(self._finish_requests(seconds / 2), self.workers.finish(seconds * 0.6))
+        if self.workers.channels:  # a signal about a worker's last rows may not have come
+            with contextlib.suppress(NatsAway, TimeoutError):
+                await asyncio.wait_for(context.namespace.survey(), seconds / 10)
+            context.supervisor.hurry()
         await self._plugins.resign()
         await context.supervisor.stop(deadline - time.monotonic())
         context.intake.stop_waiting()

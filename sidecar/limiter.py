@@ -15,20 +15,30 @@ class MemoryLimiter:
 
     def __init__(self, total: int) -> None:
         self.total = total
-        self.used = 0
+        self._usage: memoryview | list[int] = [0]
+        self._slot = 0
         self._held: dict[Hashable, int] = {}
         self._freed = asyncio.Event()
+
+    @property
+    def used(self) -> int:
+        return sum(self._usage)
+
+    def share_with(self, usage: memoryview, slot: int) -> None:
+        """Counts what other processes hold too, each in its slot of `usage`. They do not wake `hold`."""
+        usage[slot] = self.used
+        self._usage, self._slot = usage, slot
 
     def take(self, holder: Hashable, size: int) -> bool:
         held = self._held.get(holder, 0)
         if held + size > share(self.total, self.used - held):
             return False
         self._held[holder] = held + size
-        self.used += size
+        self._usage[self._slot] += size
         return True
 
     def give_back(self, holder: Hashable, size: int) -> None:
-        self.used -= size
+        self._usage[self._slot] -= size
         if left := self._held.pop(holder, 0) - size:
             self._held[holder] = left
         self._freed.set()

@@ -17,6 +17,8 @@ settings:
     # The kubelet and Prometheus call the pod's address. On an IPv6 cluster: "[::]:9124".
     ops_listen: 0.0.0.0:9124
     drain_timeout: 20s
+    # Processes that take inserts. Give each a core, and about 100Mi more memory.
+    workers: 1
 
 # Where rows wait, unless settings.nats.url is set. Choose one.
 storage:

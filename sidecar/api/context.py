@@ -9,7 +9,9 @@ from sidecar.control.lanes import LaneControl
 from sidecar.control.reload import Reloader
 from sidecar.control.retirement import Retirer
 from sidecar.control.status import Status
+from sidecar.control.sums import MetricSums
 from sidecar.control.unprotected import UnprotectedInserts
+from sidecar.control.workers import Workers
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.delivery.supervisor import LaneSupervisor
 from sidecar.intake.intake import Intake
@@ -37,6 +39,8 @@ class Context:
     reloader: Reloader
     plugins: Plugins
     metrics: Metrics
+    sums: MetricSums
+    workers: Workers
     memory: MemoryLimiter
     """For the bodies of requests in hand."""
     opening: asyncio.Event = field(default_factory=asyncio.Event)

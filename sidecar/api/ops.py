@@ -115,12 +115,14 @@ class OpsRoutes:
             await context.status.export(
                 nats_up=context.namespace.connection.up and context.supervisor.healthy
             )
+        context.sums.update(await context.workers.ask("metrics"), context.workers.channels)
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-        return web.Response(body=encode(context.metrics.registry), headers={"Content-Type": content_type})
+        return web.Response(body=encode(context.sums), headers={"Content-Type": content_type})
 
     async def status(self, request: web.Request) -> web.Response:
         parameters(request, "recount")
         recount = flag(request, "recount", default=True)
+        self._context.intake.refused.elsewhere = (await self._context.workers.ask("refusals")).values()
         return json_reply(
             self._context.unprotected.added_to(await self._context.status.report(recount=recount))
         )

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import socket
+from collections.abc import Iterable
 from typing import cast
 
 from aiohttp import HttpVersion11, web
@@ -87,23 +89,35 @@ class Listener:
         self.url = ""
         self._context = context
         self._runner = runner
-        self._server: asyncio.Server | None = None
+        self._servers: list[asyncio.Server] = []
 
     async def open(self, address: Address, setting: str) -> None:
         await self._runner.setup()
         try:
             loop = asyncio.get_running_loop()
-            self._server = await loop.create_server(self._connect, address.host, address.port, backlog=1024)
+            server = await loop.create_server(self._connect, address.host, address.port, backlog=1024)
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
             raise UserError(
                 f"cannot listen on {address}: {cause}. Stop what uses it, or change {setting}"
             ) from None
-        self.url = f"http://{Address(address.host, self._server.sockets[0].getsockname()[1])}"
+        self._servers.append(server)
+        self.url = f"http://{Address(address.host, server.sockets[0].getsockname()[1])}"
+
+    @property
+    def sockets(self) -> list[int]:
+        return [listening.fileno() for server in self._servers for listening in server.sockets]
+
+    async def adopt(self, sockets: Iterable[int]) -> None:
+        """Listens on another process's sockets too. Whichever is free first takes a new connection."""
+        await self._runner.setup()
+        for descriptor in sockets:
+            shared, loop = socket.socket(fileno=descriptor), asyncio.get_running_loop()
+            self._servers.append(await loop.create_server(self._connect, sock=shared, backlog=1024))
 
     def stop_listening(self) -> None:
-        if self._server:
-            self._server.close()
+        for server in self._servers:
+            server.close()
 
     async def close(self) -> None:
         self.stop_listening()

@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 from sidecar.settings import DEFAULT_TENANT, Settings
 
 _AT_START = {
-    "server": ("listen", "ops_listen", "data_dir", "name", "role"),
+    "server": ("listen", "ops_listen", "data_dir", "name", "role", "workers"),
     "nats": ("url", "namespace", "replicas", "creds_file", "ca_file", "cert_file", "key_file", "binary"),
 }
 _BUDGETS = (("queue", "max_bytes"), ("dead_letters", "max_bytes"))

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from sidecar.model import UserError
 from sidecar.queue.errors import Conflict
+from sidecar.queue.members import worker_id
 from sidecar.queue.namespace import Namespace
 from sidecar.queue.stream import Pool
 from sidecar.settings import ClickHouseSettings, Settings
@@ -60,7 +61,8 @@ async def _checked(
 async def _is_in_use(namespace: Namespace, tenant: str) -> bool:
     members = namespace.members
     await members.look()
-    others = (member for member in members.alive.values() if member.id != members.me.id)
+    me, workers = members.me.id, worker_id(members.me.id, "")
+    others = (m for m in members.alive.values() if m.id != me and not m.id.startswith(workers))
     # One that delivers for nobody is starting, or only takes rows in: for any tenant, as far as we know.
     served = any(tenant in member.tenants or not member.tenants for member in others)
     return served or any(namespace.held(tenant, pool) for pool in Pool)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import structlog
@@ -18,6 +18,7 @@ from sidecar.plugin_host.plugins import PluginPlan, Plugins
 from sidecar.plugin_host.services import Services
 from sidecar.queue.errors import NatsAway
 from sidecar.queue.namespace import Namespace
+from sidecar.queue.stream import Pool
 from sidecar.settings import Settings, Source
 from sidecar.settings.load import check_tenants
 from sidecar.tenants import Tenants
@@ -41,7 +42,7 @@ class Reloader:
         tenants: Tenants,
         plugins: Plugins,
         services: Services,
-        adopted: Callable[[Settings], None],
+        adopted: Callable[[Settings], Awaitable[None]],
     ) -> None:
         self._source = source
         self._namespace = namespace
@@ -83,6 +84,18 @@ class Reloader:
             self._services.metrics.settings_rejected.set(not report.ok)
             self._log(report.findings)
         return report
+
+    async def follow(self, new: Settings) -> None:
+        """In a worker: takes up settings that the main process has judged and adopted."""
+        async with self._lock:
+            plan = self._plugins.plan(new)
+            for name in new.tenants:
+                with contextlib.suppress(NatsAway):
+                    await self._namespace.budget(name, Pool.QUEUE).ledger.load()
+            self._tenants.swap(new)
+            faults = await self._plugins.switch(plan, self._services)
+            self._log([_finding("error", f"in a worker, {fault}: it is off") for fault in faults])
+            await self._adopted(new)
 
     async def watch(self) -> None:
         """Reloads when a file's contents change, whether by an edit, a rename or a swapped link."""
@@ -167,7 +180,7 @@ class Reloader:
             _finding("error", f"{fault}: it is off")
             for fault in await self._plugins.switch(plan, self._services)
         ]
-        self._adopted(new)
+        await self._adopted(new)
         for decision in decisions:
             try:
                 findings += await self._resize(decision)

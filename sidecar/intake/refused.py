@@ -1,6 +1,7 @@
 """Counts the requests that stored nothing, since they leave no other trace."""
 
 import time
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -23,7 +24,7 @@ class _Tally(NamedTuple):
 
 
 class RefusedRequests:
-    """By this process, since it started."""
+    """By this sidecar, since it started."""
 
     def __init__(self, namespace: Namespace, tenants: Tenants, catalog: Catalog, metrics: Metrics) -> None:
         self._namespace = namespace
@@ -31,6 +32,8 @@ class RefusedRequests:
         self._catalog = catalog
         self._metrics = metrics
         self._tallies: LRUCache[LaneKey, _Tally] = LRUCache(_MAX_TABLES)
+        self.elsewhere: Collection[Mapping[LaneKey, _Tally]] = ()
+        """What `tallies` last gave in each of the sidecar's workers."""
 
     def count(self, key: LaneKey, status: int, error: str) -> None:
         """Passes over a table that is not known to exist, so that no client can make up a label."""
@@ -40,16 +43,22 @@ class RefusedRequests:
             text = "" if key in self._tenants.row_plugins else error[:_MAX_CHARACTERS]
             text = text.encode(errors="backslashreplace").decode().strip()
             last = f"{status}: {text}" if text else str(status)
-            self._tallies[key] = _Tally(self.total(key) + 1, last, time.monotonic())
+            self._tallies[key] = _Tally(self._tallies.get(key, _Tally()).total + 1, last, time.monotonic())
 
     def tables(self) -> list[LaneKey]:
         """Those with a recent refusal."""
         return [key for key in list(self._tallies) if self.recent(key)]
 
+    def tallies(self) -> dict[LaneKey, _Tally]:
+        return dict(self._tallies)
+
     def total(self, key: LaneKey) -> int:
-        return self._tallies.get(key, _Tally()).total
+        return sum(tally.total for tally in self._all(key))
+
+    def _all(self, key: LaneKey) -> list[_Tally]:
+        return [tallies[key] for tallies in (self._tallies, *self.elsewhere) if key in tallies]
 
     def recent(self, key: LaneKey) -> str | None:
         """The status and the error of the last, if that was in the last ten minutes."""
-        tally = self._tallies.get(key)
+        tally = max(self._all(key), key=lambda tally: tally.at, default=None)
         return tally.last if tally and time.monotonic() - tally.at < _RECENT_SECONDS else None

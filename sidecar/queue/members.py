@@ -50,6 +50,11 @@ class Member(Struct, frozen=True, omit_defaults=True):
     failing_servers: tuple[ServerStatus, ...] = ()
 
 
+def worker_id(main: str, number: int | str) -> str:
+    """For one of `server.workers`, from the id of its main process."""
+    return f"{main}-w{number}"
+
+
 def choose(members: Iterable[Member], work: str) -> Member | None:
     """Rendezvous hashing: everyone picks the same member, and few choices change when one comes or goes."""
     return max(

@@ -100,6 +100,7 @@ class ServerSettings(Struct, frozen=True):
     data_dir: str = "sidecar-data"
     name: str = ""
     role: Literal["all", "ingest", "deliver"] = "all"
+    workers: Positive = 1
     max_body: Size = Size(64 * MiB)
     intake_memory: Size = Size(128 * MiB)
     delivery_memory: Size = Size(96 * MiB)

@@ -41,7 +41,7 @@ class Entrance:
         self._passthrough = passthrough = Passthrough()
         handshakes = HandshakeCache(context.namespace.state)
         self._calls = CallCache(context.tenants)
-        self._sessions = AlteredSessions(context.namespace.state)
+        self._sessions = AlteredSessions(context.namespace.state, context.workers)
         databases = DefaultDatabases(passthrough, handshakes, tasks)
         self._planner = Planner(context.tenants, self._calls, self._sessions, databases)
         self._probe = ShapeProbe(context, tasks)

@@ -6,6 +6,7 @@ from urllib.parse import unquote_plus
 from msgspec import Struct
 
 from sidecar.api.protocol import patience
+from sidecar.control.workers import Workers
 from sidecar.queue.state import Record, State
 
 MAX_SESSIONS = 4096
@@ -19,7 +20,9 @@ class _Altered(Struct, frozen=True):
 class AlteredSessions:
     """Keeps the most recent across restarts, since a session outlives us. Ids are given as in the URL."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, workers: Workers) -> None:
+        self._workers = workers
+        workers.handlers["session"] = self._learn
         self.loaded = False
         self._record = Record(state, "protocol.sessions", _Altered())
         self._altered: dict[str, bool] = {}
@@ -44,6 +47,10 @@ class AlteredSessions:
         if known != moved:
             async with patience.best_effort():
                 await self._record.update(lambda old: _Altered(_with(old.sessions, name, moved)))
+            await self._workers.tell("session", name, moved)  # its next request may reach any of them
+
+    def _learn(self, name: str, moved: bool) -> None:
+        self._altered = _with(self._altered, name, moved or self._altered.get(name, False))
 
 
 def _with(sessions: dict[str, bool], name: str, moved: bool) -> dict[str, bool]:
