@@ -36,6 +36,7 @@ _NOT_ALLOWED = re.compile(
     r" (?:SELECT|FROM|JOIN|UNION|INTERSECT|EXCEPT|APPLY|CURRENT_[DT]\w+|LOCALTIME\w*) "
     r"| IN (?!\( (?:(?:'|\d+) (?:, )?)+\))| (?:TOTAL_|LIFETIME_|\w*(?:BYTES|PARTS|MARKS))\w* "
 )
+_BARE_NAME = re.compile(r"(?:^|,) [A-Z_]\w* (?!\()")
 _CREATES = re.compile(r"CREATE (?:MATERIALIZED )?" + _KIND + " IF NOT EXISTS ")
 
 
@@ -95,7 +96,7 @@ def _selects_metadata(words: str) -> bool:
     rest = f"{columns} {source}"
     return (
         words.startswith("SELECT ")
-        and (not has_source or bool(_SOURCE.fullmatch(source)))
+        and bool(_SOURCE.fullmatch(source) if has_source else not _BARE_NAME.search(columns))
         and _MAY_OPEN.issuperset(re.findall(r"([\w$]+|[)}]) (?=\( )", words))
         and not _NOT_ALLOWED.search(rest)
         and " ? " not in rest

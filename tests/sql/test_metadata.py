@@ -16,6 +16,7 @@ from sidecar.sql import created_if_absent, metadata_query
         ("DESCRIBE TABLE {t:Identifier}", True),
         ("SELECT 1 FROM t", False),
         ("SELECT now()", False),
+        ("SELECT x", False),
         ("SELECT name FROM users", False),
         ("SELECT name FROM system.settings UNION ALL SELECT name FROM users", False),
         ("DESCRIBE s3('bucket', 'key', 'secret')", False),
