@@ -125,7 +125,8 @@ class Change:
             column if column.name in compared else Column(column.name, column.type, column.default_kind)
             for column in (self.new if as_new else self.old)
         ]
-        digest = f"toString(cityHash64(toString(tuple({', '.join(values)}))))"
+        # Not as text, in which two instants look alike in different time zones and an Enum's 0 is an error.
+        digest = f"toString(cityHash64(formatRow('RowBinary', tuple({', '.join(values)}))))"
         return f"SELECT groupArray({digest}) AS answers FROM {rows_of(self.shape, columns, body)}"
 
     def presence(self, body: bytes) -> str:

@@ -108,6 +108,14 @@ CHANGES = {
         "('2026-01-01 09:00:00')",
         LETTER,
     ),
+    "given a time zone": (
+        "x DateTime",
+        "FORMAT CSV",
+        "2026-01-01 00:00:00\n",
+        "MODIFY COLUMN x DateTime64(0, 'Etc/GMT-9')",
+        "('2026-01-01 09:00:00')",
+        LETTER,
+    ),
     "another default": (
         "n UInt8, x UInt8 DEFAULT 5",
         JSON,
@@ -125,6 +133,16 @@ CHANGES = {
         "('a',1)",
     ),
 }
+
+
+async def test_a_value_that_has_no_text_does_not_keep_a_row_from_its_old_columns(paused, database):
+    """A null is stored in an Enum as 0, which ClickHouse cannot print. An added column makes no letter."""
+    lane = await paused("n UInt8, x Enum8('a' = 1)")
+    await lane.send("FORMAT JSONCompactEachRow", "[1,null]")
+    await lane.alter("ADD COLUMN y UInt8")
+    await order(lane.sidecar, "resume", table="t")
+    await drained(lane.sidecar, "t")
+    assert (await database.column("t"), await lane.sidecar.dead_letters()) == ([1], [])
 
 
 @pytest.mark.parametrize("is_certain", [True, False], ids=["seen after", "not seen after"])
