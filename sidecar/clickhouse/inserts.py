@@ -77,13 +77,14 @@ class Inserter:
         return None
 
     async def run_views(self, shape: Shape, body: bytes) -> Failure | None:
-        """Runs the query of each of the table's views on `body`, and writes nothing."""
-        assert self._definition
-        source = f"WITH {quote_name(self._table.name)} AS {rows_of(shape, self._definition.columns, body)}"
+        """Runs the query of each view of the table's `null_source` on `body`, and writes nothing."""
+        null = self._definition.pipeline.null_source if self._definition else None
+        assert self._definition and null
+        source = f"WITH {quote_name(null.table.name)} AS {rows_of(shape, self._definition.columns, body)}"
         try:
-            for view in self._definition.pipeline.views:
+            for view in null.views:
                 await self.query(
-                    f"{source} SELECT * FROM ({_unqualified(view.select, self._table)}) FORMAT Null", shape
+                    f"{source} SELECT * FROM ({_unqualified(view.select, null.table)}) FORMAT Null", shape
                 )
         except ClickHouseError as error:
             return error.failure

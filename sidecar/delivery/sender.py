@@ -301,13 +301,13 @@ class Sender:
         raise Stuck(failure)
 
     async def _divert_refused_by_views(self, failure: Failure) -> bool:
-        """For a Null table with several views, some of whose targets may have the rows. True if it found any.
+        """For a Null table with several views or shards, where some may have the rows. True if it found any.
 
         The other rows are then sent under the same token, which those targets drop and the others take.
         """
         pieces, search, own = await self._pieces(), await self._search(), as_own(failure)
-        may_be_a_row = own.kind is Kind.ROW or is_unexplained(own)
-        if self._definition.engine != NULL or self._change or not may_be_a_row:
+        may_be_a_row = own.kind in (Kind.ROW, Kind.TABLE)  # the latter for a code that we do not know
+        if not self._definition.pipeline.null_source or self._change or not may_be_a_row:
             return False
         if not self._context.table.dead_letters.enabled or bad_rows.attempt(search) != search.rows:
             return False

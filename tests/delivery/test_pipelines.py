@@ -211,6 +211,24 @@ async def test_one_of_several_views_refuses_a_row(start_sidecar, database, null_
     assert numbers_in(await sidecar.dead_letters(reason="bad_row")) == [0, 17]
 
 
+@pytest.mark.parametrize("cluster", ["remote", "both"])
+async def test_a_view_of_a_null_table_on_a_shard_refuses_a_row(start_sidecar, shards, cluster):
+    """The shard that had taken its rows does not get them twice."""
+    await shards.query("CREATE TABLE source (n UInt64, ok Bool DEFAULT 1) ENGINE = Null")
+    await shards.query(
+        "CREATE TABLE out (n UInt64) ORDER BY n SETTINGS non_replicated_deduplication_window = 9"
+    )
+    await shards.query("CREATE MATERIALIZED VIEW v TO out AS SELECT n FROM source WHERE NOT throwIf(NOT ok)")
+    await shards.query(
+        f"CREATE TABLE t AS source ENGINE = Distributed({cluster}, currentDatabase(), source, n)"
+    )
+    sidecar = await start_sidecar(clickhouse={"url": shards.local.url, "database": shards.local.name})
+    await store(sidecar, "t", lines(range(40), refused={17}))
+    await drained(sidecar, "t")
+    assert sorted(row["n"] for row in await shards.query("SELECT n FROM out")) == without(range(40), {17})
+    assert numbers_in(await sidecar.dead_letters(reason="bad_row")) == [17]
+
+
 @pytest.mark.parametrize("others", [(), ("1",)], ids=["one view", "two views"])
 async def test_a_view_that_refuses_every_row(start_sidecar, database, null_into_views, others):
     """With a code that we do not know, that is the view's fault: the rows wait until it is mended."""
