@@ -18,7 +18,6 @@ LONGEST_SECONDS = servers.PROBE_SECONDS + 2 * servers.TIMEOUT_SECONDS
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
     monkeypatch.setattr(servers, "PROBE_SECONDS", 0.05)
-    monkeypatch.setattr(servers, "TIMEOUT_SECONDS", 1)
 
 
 async def status(sidecar):
@@ -57,9 +56,10 @@ async def test_a_stop_shows_while_no_rows_flow(start_sidecar, proxy, role):
     assert (await reaches(sidecar, "ok"))["servers"][0]["error"] is None
 
 
-async def test_a_freeze_shows_long_before_an_insert_times_out(start_sidecar, database, proxy):
+async def test_a_freeze_shows_long_before_an_insert_times_out(start_sidecar, database, proxy, monkeypatch):
     """The table, which has met no error yet, is said to wait."""
     assert LONGEST_SECONDS < 15
+    monkeypatch.setattr(servers, "TIMEOUT_SECONDS", 1)
     await database.create("t")
     sidecar = await start_sidecar(clickhouse={"url": proxy.url, "timeout": "10m"})
     await sidecar.ingest("t", numbered(1), wait=True)

@@ -1,10 +1,10 @@
-// The totals and the ClickHouse servers.
+// The totals, the ClickHouse servers, and the inserts that are not buffered.
 
 import { drawChart } from "./chart.js";
 import { $, element, write, writeNotes, writePill } from "./dom.js";
-import { age, count, deadLetters, moment, sum } from "./format.js";
+import { age, count, deadLetters, moment, nameOf, sum } from "./format.js";
 
-export function drawOverview({ tables, servers }) {
+export function drawOverview({ tables, servers, unprotected }) {
   const waiting = sum(tables, "backlog_rows");
   const unavailable = tables.some((lane) => lane.stuck === "unavailable");
   write($("total-backlog"), count(waiting) + (unavailable ? " + ?" : ""));
@@ -15,6 +15,10 @@ export function drawOverview({ tables, servers }) {
   $("parked").hidden = !sum(tables, "parked_rows");
   drawChart($("chart"), tables);
   drawServers(servers);
+  $("unprotected").hidden = !unprotected.length;
+  writeNotes($("unprotected-notes"), unprotected.map((insert) => (
+    { label: insert.reason, text: `${nameOf(insert)}, last at ${moment(1000 * insert.last_at)}: ${insert.remedy}` }
+  )), "warning");
 }
 
 function drawServers(servers) {
