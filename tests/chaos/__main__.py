@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import math
 import shutil
 import sys
 import tempfile
@@ -10,20 +11,21 @@ from pathlib import Path
 import click
 
 from tests.chaos.faults import CLUSTER_FAULTS, EMBEDDED_FAULTS
-from tests.chaos.run import run
+from tests.chaos.run import Options, run
 from tests.chaos.sabotage import DEFECTS
 
 
 @click.command(help=__doc__)
 @click.option("--faults", type=click.IntRange(1), default=200, show_default=True)
 @click.option("--seed", default=1, show_default=True)
+@click.option("--minutes", default=math.inf, help="Begin no fault after this long.")
 @click.option("--cluster", is_flag=True, help="Three sidecars on three NATS nodes, not one on embedded NATS.")
 @click.option(
     "--only", metavar="WORDS", multiple=True, help="Only the faults with these words in their name."
 )
 @click.option("--sabotage", type=click.Choice(list(DEFECTS)), multiple=True, help="See a check fail.")
 @click.option("--without-intent", is_flag=True, help="The same as --sabotage without-intent.")
-def main(faults, seed, cluster, only, sabotage, without_intent):
+def main(faults, seed, minutes, cluster, only, sabotage, without_intent):
     known = CLUSTER_FAULTS if cluster else EMBEDDED_FAULTS
     kinds = [name for name in known if any(words in name for words in only)]
     if only and not kinds:
@@ -32,9 +34,7 @@ def main(faults, seed, cluster, only, sabotage, without_intent):
     directory = Path(tempfile.mkdtemp(prefix="sidecar-chaos-"))
     say = functools.partial(click.echo, err=True)
     say(f"The logs, a journal and the data are in {directory}, and stay there if the run fails.")
-    count = asyncio.run(
-        run(directory, faults, seed, cluster=cluster, kinds=kinds, sabotage=sabotage, say=say)
-    )
+    count = asyncio.run(run(directory, Options(faults, seed, cluster, kinds, sabotage, minutes=minutes), say))
     click.echo(count)
     if count.found:
         sys.exit(1)

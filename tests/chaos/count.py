@@ -17,6 +17,7 @@ PROBLEMS = (
     "wrong answer",
     "false loss",
     "stuck while ok",
+    "never healed",
     "never drained",
     "too much memory",
     "traceback",

@@ -3,8 +3,11 @@
 import asyncio
 import collections
 import contextlib
+import math
 import random
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import aiohttp
@@ -33,18 +36,29 @@ _FAULTS_WAITING = 12
 """For a target that is busy. Later faults go ahead of them."""
 
 
-async def run(
-    directory, faults, seed, *, cluster=False, kinds=(), sabotage=(), brief=False, say=lambda _: None
-):
-    """`kinds` limits the faults and `brief` shortens them. `sabotage` names defects to give the sidecars."""
-    launcher = (
-        [Path(__file__).with_name("sabotage.py"), ",".join(sabotage)] if sabotage else ["-m", "sidecar"]
-    )
-    known = CLUSTER_FAULTS if cluster else EMBEDDED_FAULTS
-    rng, count = random.Random(seed), Count()
+@dataclass(frozen=True)
+class Options:
+    faults: int
+    seed: int = 1
+    cluster: bool = False
+    kinds: Sequence[str] = ()
+    """Of faults; by default all that the mode has."""
+    sabotage: Sequence[str] = ()
+    """Defects to give the sidecars."""
+    pace: float = 1
+    """Scales the faults' lengths, and the times between them."""
+    minutes: float = math.inf
+    """No fault begins after this long."""
+
+
+async def run(directory, options, say=lambda line: None):
+    launcher = ["-m", "sidecar"]
+    if options.sabotage:
+        launcher = [Path(__file__).with_name("sabotage.py"), ",".join(options.sabotage)]
+    rng, count = random.Random(options.seed), Count()
     async with (
-        asyncio.timeout(3 * _SETTLE_SECONDS + faults * _SECONDS_A_FAULT),
-        open_world(directory, launcher, cluster=cluster) as world,
+        asyncio.timeout(3 * _SETTLE_SECONDS + options.faults * _SECONDS_A_FAULT),
+        open_world(directory, launcher, cluster=options.cluster) as world,
         asyncio.TaskGroup() as tasks,
     ):
         writers, watch = Writers(world, count), Watch(world, count)
@@ -60,49 +74,62 @@ async def run(
             for tables, pause in ((busy, 0.2), (list(TABLES), 0.5), ([CHANGING] * 4 + [GROWING], 1))
             for retries in (True, False)
         ]
-        await _strike(world, _draw(rng, known, kinds or known, faults), rng, count, brief, say)
+        await _strike(world, options, rng, count, say)
         writers.stopping = True
         await asyncio.wait(writing)
         letters = await _settle(world, count)
         watching.cancel()
         await asyncio.gather(*map(watch.look, world.sidecars))
         watch.read_logs()
-        count.replaced_disks = world.cluster.replaced_disks if cluster else 0
+        count.replaced_disks = world.cluster.replaced_disks if options.cluster else 0
         await _count(world, writers.sent, letters, count)
         for problem, cases in count.found.items():
             world.note(f"{problem}: {cases}")
     return count
 
 
-def _draw(rng, known, kinds, faults):
+def _draw(rng, options):
     """From shuffled decks, so that every kind comes up."""
-    deck, drawn = [(name, known[name]) for name in kinds for _ in range(known[name].weight)], []
-    while len(drawn) < faults:
+    known, drawn = CLUSTER_FAULTS if options.cluster else EMBEDDED_FAULTS, []
+    deck = [(name, known[name]) for name in options.kinds or known for _ in range(known[name].weight)]
+    while len(drawn) < options.faults:
         drawn += rng.sample(deck, len(deck))
-    return drawn[:faults]
+    return drawn[: options.faults]
 
 
-async def _strike(world, drawn, rng, count, brief, say):
-    scale = 0.4 if brief else 1
+async def _strike(world, options, rng, count, say):
     started, room = time.monotonic(), asyncio.Semaphore(_FAULTS_WAITING)
+
+    def is_over():
+        return time.monotonic() - started > 60 * options.minutes or "never healed" in count.found
 
     async def strike(name, fault, target, seconds, own_rng):
         async with world.busy[target]:
             room.release()
+            if is_over():
+                return
             count.faults[name] += 1
             found = "".join(f"  ! {problem}" for problem in count.found)
             say(f"{time.monotonic() - started:6.1f}s {count.faults.total():4}  {name} ({target}){found}")
             world.note(f"FAULT {name} ({target}) for {seconds:.1f} s")
-            await fault.happen(world, target, seconds, own_rng)
-            world.note(f"HEALED {name} ({target})")
+            try:
+                await fault.happen(world, target, seconds, own_rng)
+            except AssertionError as error:  # The count that follows may show why.
+                count.note("never healed", f"{name} ({target}): {error}")
+            else:
+                world.note(f"HEALED {name} ({target})")
 
     async with asyncio.TaskGroup() as tasks:
-        for name, fault in drawn:
+        for name, fault in _draw(rng, options):
             target = rng.choice(fault.targets or list(world.sidecars))
             seconds = _LONG_SECONDS if rng.random() < 0.15 else rng.uniform(0.2, 2.5)
             await room.acquire()
-            tasks.create_task(strike(name, fault, target, seconds * scale, random.Random(rng.random())))
-            await asyncio.sleep(rng.uniform(0.1, 1.5) * scale)
+            if is_over():
+                break
+            tasks.create_task(
+                strike(name, fault, target, seconds * options.pace, random.Random(rng.random()))
+            )
+            await asyncio.sleep(rng.uniform(0.1, 1.5) * options.pace)
 
 
 async def _drain(world, count):

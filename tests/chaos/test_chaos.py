@@ -7,7 +7,7 @@ import pytest
 from tests.chaos.count import Count
 from tests.chaos.faults import EMBEDDED_FAULTS
 from tests.chaos.layouts import Layout, label
-from tests.chaos.run import run
+from tests.chaos.run import Options, run
 from tests.chaos.watch import STUCK_SECONDS, StatusJudge
 from tests.chaos.writers import Sent
 
@@ -15,7 +15,7 @@ from tests.chaos.writers import Sent
 @pytest.mark.timeout(600)
 async def test_every_fault_on_embedded_nats(tmp_path):
     """Through every kind of fault, each row that got a 200 ends as it was sent, once."""
-    count = await run(tmp_path, sum(fault.weight for fault in EMBEDDED_FAULTS.values()), seed=1, brief=True)
+    count = await run(tmp_path, Options(sum(fault.weight for fault in EMBEDDED_FAULTS.values()), pace=0.4))
     assert not count.found, str(count)
     assert count.faults.keys() == EMBEDDED_FAULTS.keys()
     assert count.rows["delivered"] > count.rows["dead-lettered"] > 0
@@ -31,7 +31,7 @@ async def test_a_cluster(tmp_path):
         "rename a column",
         "balancer answers empty 200",
     ]
-    count = await run(tmp_path, len(kinds), seed=1, cluster=True, kinds=kinds, brief=True)
+    count = await run(tmp_path, Options(len(kinds), cluster=True, kinds=kinds, pace=0.4))
     assert not count.found, str(count)
     assert count.peak_memory.keys() >= {"n1", "n2", "n3", "s1", "s2", "s3"}
     assert count.rows["delivered"] > 0
@@ -40,7 +40,7 @@ async def test_a_cluster(tmp_path):
 async def test_a_sabotaged_sidecar_fails_the_run(tmp_path):
     """Without the intent, lost replies repeat rows. The run sees that, a leak, and a false report of loss."""
     sabotage = ["without-intent", "leak", "cry-loss"]
-    count = await run(tmp_path, 6, seed=1, kinds=["lose reply"], sabotage=sabotage, brief=True)
+    count = await run(tmp_path, Options(6, kinds=["lose reply"], sabotage=sabotage, pace=0.4))
     assert count.found.keys() == {"repeated", "too much memory", "false loss"}
 
 

@@ -80,7 +80,7 @@ class Writers:
                 sent.unanswered.update(numbers)
             if status not in (503, None, "no connection"):
                 return self._count.note("wrong answer", f"{request}: {status} {said[:300]}")
-            if not retries:
+            if not retries or self.stopping:
                 return None
             await asyncio.sleep(0.2)
 
