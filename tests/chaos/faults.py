@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import aiohttp
 import psutil
 
 from sidecar.testing import eventually
@@ -14,7 +15,7 @@ from tests.chaos.balancer import ODD_REPLIES
 from tests.chaos.layouts import Layout
 from tests.chaos.migrations import alter, exchange
 from tests.chaos.nodes import NODES, cut_short, flip_bit
-from tests.chaos.world import CHANGING, GROWING, ROOMY, TABLES, VIEW_TARGET
+from tests.chaos.world import CHANGING, FLEETING, GROWING, ROOMY, TABLES, VIEW_TARGET, WITH_WORKER
 
 SIDECARS = ()
 """As a fault's targets: the sidecars that the run has."""
@@ -43,6 +44,12 @@ async def stop_sidecar(world, name, seconds, rng):
 
 async def freeze_sidecar(world, name, seconds, rng):
     await _freeze(world.sidecars[name].pid, seconds)
+
+
+async def kill_worker(world, name, seconds, rng):
+    worker = await eventually(lambda: world.worker)
+    worker.kill()
+    await eventually(lambda: world.worker not in (None, worker))
 
 
 async def partition_sidecar(world, name, seconds, rng):
@@ -190,6 +197,18 @@ async def pause(world, target, seconds, rng):
     await world.order("resume", table="plain")
 
 
+async def retire(world, table, seconds, rng):
+    """It is refused while the lane holds rows, so it is tried for a while."""
+    for _ in range(10):
+        with contextlib.suppress(aiohttp.ClientError):
+            reply = await world.next_sidecar().ops("POST", "retire", table=table)
+            world.note(f"retiring {table}: {reply.status} {reply.body[:200]}")
+            assert reply.status in (200, 202, 400, 404, 503), reply.body
+            if reply.status < 300:
+                return
+        await asyncio.sleep(0.5)
+
+
 async def _start_again(sidecar):
     """As a supervisor would. A start may fail, but only because its NATS was killed in the middle of it."""
     while True:
@@ -235,13 +254,14 @@ async def _partition(relays, seconds, rng):
 
 
 def _breaking(how, *tables):
-    return Fault(partial(break_table, how), tables or tuple(TABLES))
+    return Fault(partial(break_table, how), tables or tuple(table for table in TABLES if table != FLEETING))
 
 
 _EITHER = {
     "kill sidecar": Fault(kill_sidecar, SIDECARS),
     "stop sidecar": Fault(stop_sidecar, SIDECARS),
     "freeze sidecar": Fault(freeze_sidecar, SIDECARS),
+    "kill worker": Fault(kill_worker, (WITH_WORKER,)),
     "kill ClickHouse": Fault(kill_clickhouse, ("clickhouse",)),
     "freeze ClickHouse": Fault(freeze_clickhouse, ("clickhouse",)),
     "lose reply": Fault(lose_reply, ("replies",), 3),
@@ -257,6 +277,7 @@ _EITHER = {
     "view's target read-only": _breaking("read_only", VIEW_TARGET),
     "shrink and grow a budget": Fault(shrink_budget, tuple(ROOMY), 2),
     "replay": Fault(replay, ("replays",), 2),
+    "retire a lane": Fault(retire, (FLEETING,)),
     "pause": Fault(pause, ("orders",)),
     **{
         f"{change.__name__} a column": Fault(partial(alter, change), (CHANGING,))

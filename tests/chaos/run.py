@@ -1,4 +1,4 @@
-"""One chaos run. The seed fixes the faults, their order and their lengths; the scheduler does the rest."""
+"""One chaos run. The seed fixes the order and the lengths of the faults drawn; timing does the rest."""
 
 import asyncio
 import collections
@@ -18,6 +18,7 @@ from tests.chaos.watch import Watch
 from tests.chaos.world import (
     CHANGING,
     DATABASE,
+    FLEETING,
     GROWING,
     SECRET,
     TABLES,
@@ -32,8 +33,16 @@ _LONG_SECONDS = 7
 """Longer than a heartbeat lasts, and than the sidecar waits for NATS or ClickHouse."""
 _SETTLE_SECONDS = 180
 _SECONDS_A_FAULT = 15
-_FAULTS_WAITING = 12
-"""For a target that is busy. Later faults go ahead of them."""
+_FAULTS_WAITING = 10
+"""For one target that is busy. More are passed over, so that a slow kind of fault does not set the pace."""
+_BUSY = ["plain", "partitioned", "viewed"]
+_WRITERS = [
+    *((_BUSY, 0.4, retries) for retries in (True, False)),
+    *(([*_BUSY, "quiet"], 1, retries) for retries in (True, False)),
+    *(([CHANGING] * 4 + [GROWING], 1.5, retries) for retries in (True, False)),
+    ([FLEETING], 4, False),
+]
+"""Each one's tables, its longest pause in seconds, and whether it retries."""
 
 
 @dataclass(frozen=True)
@@ -66,13 +75,11 @@ async def run(directory, options, say=lambda line: None):
             await writers.send(table, random.Random(rng.random()), retries=True)
         await _drain(world, count)
         watching = tasks.create_task(watch.run())
-        busy = [table for table in TABLES if table != "quiet"]
         writing = [
             tasks.create_task(
                 writers.write(tables, random.Random(rng.random()), retries=retries, pause=pause)
             )
-            for tables, pause in ((busy, 0.2), (list(TABLES), 0.5), ([CHANGING] * 4 + [GROWING], 1))
-            for retries in (True, False)
+            for tables, pause, retries in _WRITERS
         ]
         await _strike(world, options, rng, count, say)
         writers.stopping = True
@@ -90,22 +97,21 @@ async def run(directory, options, say=lambda line: None):
 
 def _draw(rng, options):
     """From shuffled decks, so that every kind comes up."""
-    known, drawn = CLUSTER_FAULTS if options.cluster else EMBEDDED_FAULTS, []
+    known = CLUSTER_FAULTS if options.cluster else EMBEDDED_FAULTS
     deck = [(name, known[name]) for name in options.kinds or known for _ in range(known[name].weight)]
-    while len(drawn) < options.faults:
-        drawn += rng.sample(deck, len(deck))
-    return drawn[: options.faults]
+    while True:
+        yield from rng.sample(deck, len(deck))
 
 
 async def _strike(world, options, rng, count, say):
-    started, room = time.monotonic(), asyncio.Semaphore(_FAULTS_WAITING)
+    started, waiting = time.monotonic(), collections.Counter()
 
     def is_over():
         return time.monotonic() - started > 60 * options.minutes or "never healed" in count.found
 
     async def strike(name, fault, target, seconds, own_rng):
         async with world.busy[target]:
-            room.release()
+            waiting[target] -= 1
             if is_over():
                 return
             count.faults[name] += 1
@@ -123,13 +129,13 @@ async def _strike(world, options, rng, count, say):
         for name, fault in _draw(rng, options):
             target = rng.choice(fault.targets or list(world.sidecars))
             seconds = _LONG_SECONDS if rng.random() < 0.15 else rng.uniform(0.2, 2.5)
-            await room.acquire()
-            if is_over():
+            own_rng = random.Random(rng.random())
+            if is_over() or count.faults.total() + waiting.total() == options.faults:
                 break
-            tasks.create_task(
-                strike(name, fault, target, seconds * options.pace, random.Random(rng.random()))
-            )
-            await asyncio.sleep(rng.uniform(0.1, 1.5) * options.pace)
+            if waiting[target] < _FAULTS_WAITING:
+                waiting[target] += 1
+                tasks.create_task(strike(name, fault, target, seconds * options.pace, own_rng))
+            await asyncio.sleep(rng.uniform(0.1, 2) * options.pace)
 
 
 async def _drain(world, count):

@@ -81,7 +81,8 @@ class Watch:
         sidecar, peaks = self._world.sidecars[name], self._count.peak_memory
         with contextlib.suppress(psutil.Error, OSError, TypeError):  # it has just been killed
             servers = self._world.cluster.pids if self._world.cluster else {"NATS": sidecar.nats_pid}
-            for process, pid in {name: sidecar.pid, **servers}.items():
+            workers = {"worker": worker.pid} if (worker := self._world.worker) else {}
+            for process, pid in {name: sidecar.pid, **servers, **workers}.items():
                 # What nats-server makes of its own damaged files is reported, but is not the sidecar's doing.
                 is_damaged = self._world.cluster and process == self._world.cluster.damaged
                 key = "a damaged node" if is_damaged else process

@@ -8,6 +8,7 @@ import os
 from datetime import UTC, datetime
 
 import aiohttp
+import psutil
 
 from sidecar.embedded import EmbeddedClickHouse
 from sidecar.embedded.nats import _safe_binary
@@ -19,7 +20,9 @@ from tests.chaos.nodes import RelayedCluster
 from tests.e2e.process import SidecarProcess
 
 DATABASE = "chaos"
-TABLES = {"plain": "", "partitioned": "PARTITION BY n % 3", "viewed": "", "quiet": ""}
+TABLES = {"plain": "", "partitioned": "PARTITION BY n % 3", "viewed": "", "quiet": "", "fleeting": ""}
+FLEETING = "fleeting"
+"""The table whose lane is retired again and again, while a writer goes on."""
 VIEW_TARGET = "viewed_copy"
 TRANSFORMED, SECRET = "partitioned", "secret"
 """The table whose rows pass through the transform plugin, and the value that it must hide."""
@@ -27,6 +30,8 @@ CHANGING, TWIN, GROWING = "changing", "changing_twin", "growing"
 """The table that gets every kind of ALTER, the one it is exchanged with, and one that only gains columns."""
 ROOMY = {"queue": {"max_bytes": "64MiB"}, "dead_letters": {"max_bytes": "64MiB"}}
 STALLED_AFTER = 5
+WITH_WORKER = "s1"
+"""The sidecar that takes inserts in two processes."""
 
 _COLUMNS = "n UInt64, v UInt8, s String, p String, at DateTime64(6)"
 # Longer than any run, since the promise of no repeats holds only within these two windows.
@@ -69,6 +74,14 @@ class World:
         """Each in turn, whether it is up or not."""
         return list(self.sidecars.values())[next(self._turn) % len(self.sidecars)]
 
+    @property
+    def worker(self):
+        """The second process of `WITH_WORKER`; None while there is none."""
+        with contextlib.suppress(psutil.Error):
+            children = psutil.Process(self.sidecars[WITH_WORKER].pid).children()
+            return next((child for child in children if "sidecar.cli.worker" in child.cmdline()), None)
+        return None
+
     async def order(self, route, *, at=None, **params):
         """Gives an order until it is taken, as an operator would."""
 
@@ -108,6 +121,8 @@ async def open_world(directory, launcher, *, cluster=False):
                 sidecar.configure(
                     nats=world.cluster.settings("chaos") | {"url": world.cluster.urls_from(name)}
                 )
+            if name == WITH_WORKER:
+                sidecar.configure(server={"workers": 2})
             stack.push_async_callback(sidecar.close)
             world.sidecars[name], world.balancers[name] = sidecar, balancer
         await asyncio.gather(*(sidecar.start() for sidecar in world.sidecars.values()))
