@@ -125,6 +125,8 @@ class Connection:
             await self._client.publish(subject, payload, reply=reply, headers=headers)
         except nats.errors.Error as error:
             raise NatsAway(f"NATS is away: {error}") from None
+        except (OSError, RuntimeError):  # The socket has just closed. nats-py keeps the message for the next.
+            raise NoAnswer("the connection to NATS was lost") from None
 
     async def request(
         self, subject: str, payload: bytes, headers: dict[str, str] | None = None, *, many: bool = False

@@ -1,10 +1,14 @@
 """A whole sidecar on an operator's own NATS."""
 
+import asyncio
+
 import pytest
+import uvloop
 
 from sidecar.embedded import EmbeddedNats
 from sidecar.model import UserError
 from sidecar.queue.connection import Connection
+from sidecar.queue.errors import NoAnswer
 from sidecar.queue.version import MIN_NATS_VERSION, check_version
 from sidecar.settings import NatsSettings
 from sidecar.testing import eventually
@@ -129,3 +133,26 @@ async def test_a_new_login_is_used_at_the_next_connection(tmp_path):
         await eventually(lambda: connection.up)
         assert connection.generation == 2
         await connection.close()
+
+
+def test_a_request_on_a_socket_that_has_just_closed_is_in_doubt(nats_server):
+    """Under uvloop nats-py can meet the closed socket in our call, and then sends the message later."""
+
+    async def scenario():
+        login = {"user": nats_server.user, "password": Secret(nats_server.password)}
+        connection = Connection(NatsSettings(nats_server.url, "n", **login), "test")
+        await connection.connect()
+        client = connection._client
+        client._flusher_task.cancel()  # It ends like this when it is the first to meet the closed socket.
+        await asyncio.wait([client._flusher_task])
+        client._transport._io_writer.transport.abort()
+        await asyncio.sleep(0)  # The socket closes, and the reader has yet to hear of it.
+        try:
+            with pytest.raises(NoAnswer):
+                await connection.request("$JS.API.INFO", b"")
+            await eventually(lambda: connection.generation, 2)
+            assert await connection.request("$JS.API.INFO", b"")
+        finally:
+            await connection.close()
+
+    uvloop.run(scenario())
