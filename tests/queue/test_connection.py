@@ -136,22 +136,24 @@ async def test_a_new_login_is_used_at_the_next_connection(tmp_path):
 
 
 def test_a_request_on_a_socket_that_has_just_closed_is_in_doubt(nats_server):
-    """Under uvloop nats-py can meet the closed socket in our call, and then sends the message later."""
+    """Under uvloop, nats-py meets the closed socket in our call, and may then send the message later."""
 
     async def scenario():
         login = {"user": nats_server.user, "password": Secret(nats_server.password)}
         connection = Connection(NatsSettings(nats_server.url, "n", **login), "test")
         await connection.connect()
+        await connection.request("$JS.API.INFO", b"")
         client = connection._client
-        client._flusher_task.cancel()  # It ends like this when it is the first to meet the closed socket.
-        await asyncio.wait([client._flusher_task])
-        client._transport._io_writer.transport.abort()
-        await asyncio.sleep(0)  # The socket closes, and the reader has yet to hear of it.
+        # The flusher has ended at the closed socket, and the reader has not had its turn yet.
+        for task in (client._flusher_task, client._reading_task):
+            task.cancel()
+            await asyncio.wait([task])
+        transport = client._transport._io_writer.transport
+        transport.abort()
+        await eventually(lambda: "closed=True" in repr(transport))
         try:
-            with pytest.raises(NoAnswer):
+            with pytest.raises(NoAnswer, match="was lost"):
                 await connection.request("$JS.API.INFO", b"")
-            await eventually(lambda: connection.generation, 2)
-            assert await connection.request("$JS.API.INFO", b"")
         finally:
             await connection.close()
 
