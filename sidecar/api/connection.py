@@ -16,6 +16,17 @@ class Connection(web.RequestHandler):
     half_closed = False
     closed_at: float | None = None
     """When the client closed its sending side, by the monotonic clock."""
+    _holding_back = False
+
+    def pause_reading(self) -> None:
+        self._holding_back = True
+        super().pause_reading()
+
+    def resume_reading(self, resume_parser: bool = True) -> None:
+        """aiohttp calls this twice for each body, and runs its parser again even if it never paused."""
+        if self._holding_back:
+            self._holding_back = not resume_parser  # the parser may still hold bytes for a later call
+            super().resume_reading(resume_parser)
 
     def eof_received(self) -> bool:  # type: ignore[override]
         self.closed_at = time.monotonic()

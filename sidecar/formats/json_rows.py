@@ -97,6 +97,8 @@ class JSONRows(Format):
     def _frame(self, body: bytes, *, as_clickhouse: bool) -> Framed:
         out, rows = BytesIO(), 0
         for window in self.windows(body, as_clickhouse=as_clickhouse):
+            if window.data is body:
+                return window
             out.write(window.data)
             rows += window.rows
         data = out.getvalue()

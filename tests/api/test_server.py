@@ -34,6 +34,21 @@ async def test_an_insert_during_the_start_waits_for_it(start_sidecar, database, 
 
 
 @pytest.mark.parametrize("entrance", ENTRANCES)
+async def test_large_and_small_requests_may_be_pipelined(start_sidecar, database, entrance):
+    """Reading pauses within the large ones, and goes on for every request behind them."""
+    table, sidecar = await database.create("t"), await start_sidecar()
+    reader, writer = await asyncio.open_connection("127.0.0.1", int(sidecar.url.rpartition(":")[2]))
+    counts = [1, 40_000, 1, 1, 33_000, 100_000, 1]
+    for count in counts:
+        head = f"POST {entrance.format(table)} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {8 * count}"
+        writer.write(f"{head}\r\n\r\n".encode() + b'{"n":1}\n' * count)
+    for _ in counts:
+        assert b"HTTP/1.1 200 " in await reader.readuntil(b"\r\n\r\n")
+    writer.close()
+    await eventually(lambda: database.count("t"), sum(counts))
+
+
+@pytest.mark.parametrize("entrance", ENTRANCES)
 async def test_a_client_that_asks_is_told_to_continue(start_sidecar, database, entrance):
     """Otherwise curl would wait a second before each large body."""
     table, sidecar = await database.create("t"), await start_sidecar()
