@@ -7,20 +7,27 @@ import shutil
 import statistics
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 import uvloop
 
-from tests.bench.rig import Rig
-from tests.bench.works import WORKS
+from tests.bench.rig import Rig, Sample
+from tests.bench.works import TRAFFIC, WORKS
 
-MAX_RSS = 200e6
+MAX_PROCESS_BYTES = 120e6
 
 
 def parse():
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"any of {', '.join(WORKS)}; by default all")
-    parser.add_argument("--rounds", type=int, default=3, help="the median is taken over these")
+    parser.add_argument("--short", action="store_true", help=f"only {', '.join(TRAFFIC)}")
+    parser.add_argument("--against", metavar="COMMIT", default="38e031e", help="the baseline of those works")
+    parser.add_argument("--workers", type=int, default=1, help="server.workers of the code under test")
+    parser.add_argument(
+        "--turns", type=int, default=4, help="in each round, each between two of the baseline"
+    )
+    parser.add_argument("--rounds", type=int, default=1, help="the median is taken over these")
     parser.add_argument("--seconds", type=int, default=2, help="of load in each measurement")
     parser.add_argument("--backlog", type=float, default=2, help="in GB before compression")
     parser.add_argument("--stored", type=float, default=1.5, help="in GB on disk, for the work `recovery`")
@@ -36,42 +43,65 @@ def parse():
     return options
 
 
-def figure(value):
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+def figure(number):
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 
 
-def report(rounds, peak_rss):
+def value(measured):
+    return measured.rate if isinstance(measured, Sample) else measured
+
+
+def details(results):
+    """The cells for p50, p99 and CPU: ours, and the baseline's in brackets."""
+    if not isinstance(results[0].ours, Sample):
+        return "", "", ""
+
+    def median(side, name):
+        found = [getattr(getattr(result, side), name) for result in results]
+        return figure(statistics.median(found)) if all(found) else "-"
+
+    return [f"{median('ours', name)} ({median('baseline', name)})" for name in ("p50", "p99", "cpu")]
+
+
+def report(rounds, peaks):
     print(f"\n{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}\n")
-    print("| Work | Measured | Baseline | Ratio (range) | Target | Met |\n|---|---|---|---|---|---|")
-    met = [peak_rss <= MAX_RSS]
+    print("| Work | Measured | Baseline | Ratio (range) | Target | Met | p50, ms | p99, ms | CPU a row, µs |")
+    print("|---" * 9 + "|")
+    met = [peaks["sidecar"] <= MAX_PROCESS_BYTES]
     for results in rounds.values():
-        first, ratios = results[0], [result.ours / result.baseline for result in results]
+        first, ratios = results[0], [value(result.ours) / value(result.baseline) for result in results]
         ratio = statistics.median(ratios)
-        ours = statistics.median(result.ours for result in results)
-        baseline = statistics.median(result.baseline for result in results)
+        ours = statistics.median(value(result.ours) for result in results)
+        baseline = statistics.median(value(result.baseline) for result in results)
         target = verdict = ""
         if first.target:
             met.append(ratio <= first.target if first.at_most else ratio >= first.target)
             target, verdict = f"{'≤' if first.at_most else '≥'} {first.target:g}", "yes" if met[-1] else "no"
-        spread = f"{figure(ratio)} ({figure(min(ratios))}-{figure(max(ratios))})"
+        spread = figure(ratio) + (f" ({figure(min(ratios))}-{figure(max(ratios))})" if ratios[1:] else "")
         cells = (first.work, f"{figure(ours)} {first.unit}", figure(baseline), spread, target, verdict)
-        print(f"| {' | '.join(cells)} |")
+        print(f"| {' | '.join((*cells, *details(results)))} |")
     print(
-        f"| Peak memory in all of these | {peak_rss / 1e6:.0f} MB | | | ≤ 200 | {'yes' if met[0] else 'no'} |"
+        f"\nUnder load, the largest sidecar process had {peaks['sidecar'] / 1e6:.0f} MB, against a target of "
+        f"{MAX_PROCESS_BYTES / 1e6:.0f}. Embedded NATS had up to {peaks['NATS'] / 1e6:.0f} MB."
     )
     return all(met)
 
 
 async def main(options):
-    rounds = {}
+    rounds, failed = {}, False
     with tempfile.TemporaryDirectory() as directory:
-        async with Rig(Path(directory), options.seconds, options.sink_port) as rig:
-            for name in options.works or WORKS:
-                for _ in range(options.rounds):
-                    async for result in WORKS[name](rig, options):
-                        rounds.setdefault(result.work, []).append(result)
-                        print(result.work, figure(result.ours), "/", figure(result.baseline), file=sys.stderr)
-    return report(rounds, rig.peak_rss)
+        async with Rig(Path(directory), options) as rig:
+            for name in options.works or (TRAFFIC if options.short else WORKS):
+                try:
+                    for _ in range(options.rounds):
+                        async for result in WORKS[name](rig, options):
+                            rounds.setdefault(result.work, []).append(result)
+                            figures = (figure(value(side)) for side in (result.ours, result.baseline))
+                            print(result.work, " / ".join(figures), file=sys.stderr)
+                except Exception:  # the other works' figures took minutes, and are still wanted
+                    traceback.print_exc()
+                    failed = True
+    return report(rounds, rig.peaks) and not failed
 
 
 sys.exit(not uvloop.run(main(parse())))

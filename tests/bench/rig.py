@@ -1,44 +1,74 @@
 """The servers of a benchmark run, and one measurement against each kind."""
 
 import asyncio
+import collections
 import contextlib
+import functools
 import itertools
 import os
 import re
 import shutil
+import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from sidecar.embedded import EmbeddedClickHouse
 from sidecar.testing import Database, SidecarClient, eventually
 from sidecar.testing.ports import Port
-from tests.bench import rows
+from tests.bench import loads, rows
 from tests.e2e.process import SidecarProcess
 from tests.servers import Process
 from tests.tools import ROOT
 
-PROTOCOL = "/?query=INSERT%20INTO%20{}%20FORMAT%20JSONEachRow"
-INGEST = "/v1/ingest?table={}"
+_FROM_FOLDERS = (
+    "import os, runpy, sys; sys.path[:0] = {0!r}; os.environ['PYTHONPATH'] = os.pathsep.join({0!r}); "
+    "runpy.run_module('sidecar', run_name='__main__')"
+)
 
 
-class Load(NamedTuple):
-    rows_each: int
-    connections: int
+class Sample(NamedTuple):
+    """One measurement under load."""
+
+    rate: float
+    """Rows a second."""
+    p50: float
+    p99: float
+    """In milliseconds."""
+    cpu: float | None
+    """Microseconds a row, of the sidecar's processes and its NATS."""
 
 
-SINGLE, BULK = Load(1, 64), Load(1000, 8)
+async def drain(sidecar):
+    reply = await sidecar.ops("POST", "drain", timeout=280)
+    assert reply.status == 200, reply.body
+
+
+def processes(sidecar):
+    """Its own, and its embedded NATS."""
+    return [main := psutil.Process(sidecar.pid), *main.children(recursive=True)]
+
+
+def cpu_seconds(sidecar):
+    return sum(sum(process.cpu_times()[:2]) for process in processes(sidecar))
+
+
+def peak_memory(process):
+    return int(re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{process.pid}/status").read_text())[1]) * 1024
 
 
 class Rig:
-    def __init__(self, directory, seconds, sink_port):
-        self.seconds = seconds
-        self.peak_rss = 0
+    def __init__(self, directory, options):
+        self.peaks = collections.Counter()
+        """The most memory that one process of each kind has had under load, in bytes."""
         self._directory = directory
+        self._options = options
         self._numbers = itertools.count()
-        self._sink_port = sink_port
-        self._ports = Port(), Port(), Port(), Port()
+        self._files = {}
+        self._ports = Port(), Port()
         self._exit = contextlib.AsyncExitStack()
 
     async def __aenter__(self):
@@ -49,14 +79,8 @@ class Rig:
         self._exit.push_async_callback(self.engine.close)
         self._exit.push_async_callback(self.http.close)
         await self.new_table("events")
-        self.bare_url = await self._standin("bare", self._ports[0].number)
-        self.least_url = await self._standin("least", self._ports[2].number)
-        self.sink_url = await self._standin("sink", self._sink_port or self._ports[1].number, engine.url)
-        self.void_url = await self._standin("void", self._ports[3].number, engine.url)
-        for load, count in ((SINGLE, 20_000), (BULK, 64)):
-            self._file(load).write_bytes(
-                b"".join(body + b"\n" for body in rows.bodies(count, load.rows_each))
-            )
+        self.sink_url = await self._sink("counts", self._options.sink_port or self._ports[0].number)
+        self.void_url = await self._sink("forgets", self._ports[1].number)
         return self
 
     async def __aexit__(self, *exception):
@@ -68,53 +92,63 @@ class Rig:
         await self.engine.create(name, rows.COLUMNS, clauses=rows.CLAUSES)
 
     @contextlib.asynccontextmanager
-    async def sidecar(self, url, **sections):
-        """With default settings and plugins, on embedded NATS."""
+    async def sidecar(self, url, *, earlier=False, counted=True, **sections):
+        """With default settings and plugins, on embedded NATS. `earlier` runs the commit to compare with."""
         directory = self._directory / f"sidecar-{next(self._numbers)}"
+        if earlier:
+            sections["launcher"] = ("-c", _FROM_FOLDERS.format(self._earlier_source))
+        elif self._options.workers > 1:
+            sections["server"] = {"workers": self._options.workers}
         async with SidecarProcess(directory, base={}, clickhouse={"url": url}, **sections) as sidecar:
             yield sidecar
-            self.peak_rss = max(self.peak_rss, sidecar.peak_rss)
+            for process in processes(sidecar) if counted and not earlier else ():
+                kind = "NATS" if process.pid == sidecar.nats_pid else "sidecar"
+                self.peaks[kind] = max(self.peaks[kind], peak_memory(process))
         shutil.rmtree(directory)
 
-    async def wrk(self, url, load, seconds=None):
-        """The rows that were acknowledged, and the seconds that it took."""
-        script = Path(__file__).with_name("load.lua")
-        options = [
-            "-t1",
-            f"-c{load.connections}",
-            f"-d{seconds or self.seconds}s",
-            "--timeout",
-            "30s",
-            "-s",
-            script,
-        ]
+    @functools.cached_property
+    def _earlier_source(self):
+        folder = self._directory / "earlier"
+        folder.mkdir()
+        archive = subprocess.check_output(["git", "archive", self._options.against], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        return [str(path) for path in (folder, *folder.glob("plugins/*"))]
+
+    async def wrk(self, url, load, seconds):
+        """The rows that were acknowledged, the seconds that it took, and the p50 and p99 in milliseconds."""
+        if load not in self._files:
+            self._files[load] = self._directory / f"requests-{next(self._numbers)}"
+            requests = await loads.requests(load, self.engine.url)
+            self._files[load].write_bytes(b"".join(b"%d\n%s" % (len(each), each) for each in requests))
+        options = f"-t1 -c{load.connections} -d{seconds}s --timeout 30s".split()
+        script, first_number = Path(__file__).with_name("load.lua"), str(next(self._numbers) * 10**7)
         process = await asyncio.create_subprocess_exec(
-            "wrk", *options, url, "--", self._file(load), stdout=-1
+            "wrk", *options, "-s", script, url, "--", self._files[load], first_number, stdout=subprocess.PIPE
         )
-        answered, microseconds, _ = re.search(
-            rb"RESULT (\d+) (\d+) (\d+)", (await process.communicate())[0]
-        ).groups()
-        return int(answered) * load.rows_each, int(microseconds) / 1e6
+        result = re.search(rb"RESULT (.*)", (await process.communicate())[0])
+        answered, refused, microseconds, p50, p99 = map(int, result[1].split())
+        if refused:
+            print(f"{refused} of {answered} requests were refused, and do not count", file=sys.stderr)
+        return (answered - refused) * load.rows_each, microseconds / 1e6, p50 / 1e3, p99 / 1e3
 
-    async def rate(self, url, load, delivered=None, flush=None):
-        """Rows a second. With `delivered`, only rows that arrived count. The time of `flush` counts too."""
-        before = await delivered() if delivered else 0
-        count, seconds = await self.wrk(url, load)
-        if flush:
+    async def sample(self, url, load, delivered, sidecar=None, flush=None):
+        """Only rows that were delivered count, and so does the time of the sidecar's `flush`."""
+        before, cpu = await delivered(), sidecar and cpu_seconds(sidecar)
+        count, seconds, p50, p99 = await self.wrk(url, load, self._options.seconds * load.patience)
+        if sidecar:
             started = time.monotonic()
-            await flush()
-            seconds += time.monotonic() - started
-        if delivered:
-            count = min(count, await (delivered() if flush else self._settled(delivered)) - before)
-        return count / seconds
+            await flush(sidecar)
+            seconds, cpu = seconds + time.monotonic() - started, cpu_seconds(sidecar) - cpu
+        count = min(count, await (delivered() if sidecar else self._settled(delivered)) - before)
+        assert count, "no row was delivered"
+        return Sample(count / seconds, p50, p99, cpu and cpu / count * 1e6)
 
-    async def warmed(self, sidecar, entrance, load, delivered, flush=None):
-        """A function that measures this sidecar once."""
-        url = sidecar.url + entrance.format("events")
-        await self.wrk(url, load, 1)  # the lane is made, and its table described
-        flush = flush or (lambda: drain(sidecar))
-        await flush()
-        return lambda: self.rate(url, load, delivered, flush)
+    async def warmed(self, sidecar, load, delivered, flush=drain):
+        """A function that takes one sample of this sidecar."""
+        for _ in range(1 + 2 * (load.tables > 1)):  # the lanes are made, and their tables described
+            await self.wrk(sidecar.url, load, 1)
+            await flush(sidecar)
+        return lambda: self.sample(sidecar.url, load, delivered, sidecar, flush)
 
     async def sunk(self):
         return int((await self.http.request("GET", f"{self.sink_url}/rows")).body)
@@ -129,11 +163,8 @@ class Rig:
             await asyncio.sleep(1.2)
         return seen
 
-    def _file(self, load):
-        return self._directory / f"bodies-{load.rows_each}"
-
-    async def _standin(self, kind, port, *arguments):
-        command = [sys.executable, "-m", "tests.bench.standins", kind, port, *arguments]
+    async def _sink(self, kind, port):
+        command = [sys.executable, "-m", "tests.bench.sink", kind, port, self.engine.url]
         process = Process(command, self._directory / f"{kind}.log", os.environ | {"PYTHONPATH": str(ROOT)})
         self._exit.push_async_callback(process.kill)
 
@@ -143,8 +174,3 @@ class Rig:
 
         await eventually(answers)
         return f"http://127.0.0.1:{port}"
-
-
-async def drain(sidecar):
-    reply = await sidecar.ops("POST", "drain", timeout=280)
-    assert reply.status == 200, reply.body

@@ -9,87 +9,111 @@ from typing import NamedTuple
 from urllib.parse import urlencode
 
 import msgspec
-import psutil
 
 from sidecar.formats.compression import compress
 from sidecar.settings.types import PINNED, QueueSettings
 from sidecar.tasks import cancel
+from sidecar.testing.ports import Port
 from tests.bench import rows
-from tests.bench.rig import BULK, INGEST, PROTOCOL, SINGLE, drain
+from tests.bench.loads import BULK, INGEST, PROTOCOL, SINGLE, protocol
+from tests.bench.rig import Sample, drain, peak_memory, processes
 
-_TURNS = 4
+MAX_MEGABYTES = 600
+"""For the sidecar and its embedded NATS together, whatever they are sent."""
 
 
 class Result(NamedTuple):
     work: str
-    ours: float
-    baseline: float
+    ours: float | Sample
+    baseline: float | Sample
     target: float | None
     unit: str = "rows/s"
     at_most: bool = False
 
 
-async def _in_turns(ours, baseline):
+async def _in_turns(options, ours, baseline):
     """Short turns, each beside the baselines before and after it, since a shared machine's speed drifts."""
     before = await baseline()
-    for _ in range(_TURNS):
+    for _ in range(options.turns):
         measured, after = await ours(), await baseline()
-        yield measured, (before + after) / 2
+        yield measured, Sample(*(one and (one + other) / 2 for one, other in zip(before, after, strict=True)))
         before = after
 
 
-async def _into_sink(rig, options, load, title, targets):
-    bare = partial(rig.rate, rig.bare_url, load)
-    async with rig.sidecar(rig.sink_url) as sidecar:
-        for name, entrance, target in zip(("/", "/v1/ingest"), (PROTOCOL, INGEST), targets, strict=True):
-            async for pair in _in_turns(await rig.warmed(sidecar, entrance, load, rig.sunk), bare):
-                yield Result(f"{title}, sink, {name}", *pair, target)
-    if options.peer:
-        peer = await rig.rate(options.peer + PROTOCOL.format("events"), load, rig.sunk)
-        yield Result(f"{title}, sink, the peer", peer, await bare(), None)
+async def _against_earlier(rig, options, work, load, target, *, into_sink=True):
+    url, delivered = (rig.sink_url, rig.sunk) if into_sink else (rig.engine.url, rig.inserted)
+    async with rig.sidecar(url) as ours, rig.sidecar(url, earlier=True) as earlier:
+        measures = [await rig.warmed(sidecar, load, delivered) for sidecar in (ours, earlier)]
+        async for pair in _in_turns(options, *measures):
+            yield Result(work, *pair, target)
 
 
-def single(rig, options):
-    return _into_sink(rig, options, SINGLE, "1 row a request", (0.7, 0.7))
+def _traffic(work, load, target=None, **more):
+    return partial(_against_earlier, work=work, load=load, target=target, **more)
 
 
-async def bulk(rig, options):
-    async for result in _into_sink(rig, options, BULK, "1,000 rows a request", (0.17, 0.10)):
-        yield result
-    async for pair in _in_turns(
-        partial(rig.rate, rig.least_url, BULK), partial(rig.rate, rig.bare_url, BULK)
-    ):
-        yield Result("1,000 rows a request, only framed and compressed", *pair, None)
+TRAFFIC = {
+    "single": _traffic("1 row a request, `/`", SINGLE, 1.5),
+    "checked": _traffic("1 row a request, `/v1/ingest`", SINGLE._replace(target=INGEST)),
+    "keyed": _traffic("1 row a request with an `Idempotency-Key`, `/`", SINGLE._replace(keyed=True), 4),
+    "spread": _traffic("1 row a request over 100 tables, `/`", SINGLE._replace(tables=100), 3),
+    "bulk": _traffic("1,000 JSON rows, `/`", BULK, 1.8),
+    "bulk-checked": _traffic("1,000 JSON rows, `/v1/ingest`", BULK._replace(target=INGEST), 1.6),
+    "csv": _traffic("1,000 CSV rows, `/v1/ingest`", BULK._replace(target=INGEST, form="CSV", patience=3), 5),
+    "native": _traffic(
+        "1,000 rows of Native, into the engine", BULK._replace(form="Native"), into_sink=False
+    ),
+    "rowbinary": _traffic(
+        "1,000 rows of RowBinary, into the engine",
+        BULK._replace(target=protocol("RowBinary"), form="RowBinary"),
+        into_sink=False,
+    ),
+}
 
 
-async def transform(rig, options):
-    """A table with the transform plugin, against the same table in a sidecar without."""
+async def peer(rig, options):
+    """Another buffer, which the user runs and points at the sink."""
+    for load, title in ((SINGLE, "1 row a request"), (BULK, "1,000 JSON rows")) if options.peer else ():
+        async with rig.sidecar(rig.sink_url) as sidecar:
+            ours = await rig.warmed(sidecar, load, rig.sunk)
+            async for pair in _in_turns(options, ours, partial(rig.sample, options.peer, load, rig.sunk)):
+                yield Result(f"{title}, `/`, against the peer", *pair, None)
+
+
+async def _feature(rig, options, name, changes, **sections):
+    """A table that has a feature on, against the same table in a sidecar without."""
+    async with rig.sidecar(rig.sink_url) as plain, rig.sidecar(rig.sink_url, **sections) as special:
+        for load, title in ((SINGLE, "1 row a request"), (BULK, "1,000 JSON rows")):
+            load = load._replace(target=INGEST, **changes)
+            measures = [await rig.warmed(sidecar, load, rig.sunk) for sidecar in (special, plain)]
+            async for pair in _in_turns(options, *measures):
+                yield Result(f"{title}, `/v1/ingest`, with {name} against without", *pair, None)
+
+
+def transform(rig, options):
     rules = {"drop_rows": [{"event": "debug"}], "drop": ["ms"], "hash": ["path"], "stamp": "at"}
     own = {"transform": {"hash_key": "0123456789abcdef", "tables": {"events": rules}}}
-    async with (
-        rig.sidecar(rig.sink_url) as plain,
-        rig.sidecar(rig.sink_url, plugins=own, tables={"events": {"plugins": ["transform"]}}) as shaping,
-    ):
-        for load, title in ((SINGLE, "1 row a request"), (BULK, "1,000 rows a request")):
-            measures = [await rig.warmed(sidecar, INGEST, load, rig.sunk) for sidecar in (shaping, plain)]
-            async for pair in _in_turns(*measures):
-                yield Result(f"{title}, sink, /v1/ingest, through transform", *pair, None)
+    return _feature(
+        rig, options, "`transform`", {}, plugins=own, tables={"events": {"plugins": ["transform"]}}
+    )
+
+
+def dedupe(rig, options):
+    table = {"dedupe": {"key": "id", "window": "1h"}}
+    return _feature(rig, options, "`dedupe`", {"new_ids": True}, tables={"events": table})
 
 
 async def engine(rig, options):
-    for load, title, target in ((SINGLE, "1 row a request", 25), (BULK, "1,000 rows a request", 1)):
+    plain = PROTOCOL + "&async_insert=0&insert_deduplicate=0&deduplicate_insert=disable"
+    for load, title in ((SINGLE, "1 row a request"), (BULK, "1,000 JSON rows")):
         await rig.new_table("events")
-        direct = await rig.rate(
-            rig.engine.url
-            + PROTOCOL.format("events")
-            + "&async_insert=0&insert_deduplicate=0&deduplicate_insert=disable",
-            load,
-            rig.inserted,
-        )
+        direct = await rig.sample(rig.engine.url, load._replace(target=plain), rig.inserted)
         await rig.new_table("events")
         async with rig.sidecar(rig.engine.url) as sidecar:
-            measure = await rig.warmed(sidecar, PROTOCOL, load, rig.inserted)
-            yield Result(f"{title}, engine", await measure(), direct, target)
+            measure = await rig.warmed(sidecar, load, rig.inserted)
+            yield Result(
+                f"{title} into the engine, against inserting directly", await measure(), direct, None
+            )
 
 
 async def backlog(rig, options):
@@ -99,7 +123,7 @@ async def backlog(rig, options):
         await sidecar.ops("POST", "pause", table="events")
         sent = 0
         while sent * len(bodies[0]) / 1000 < options.backlog * 1e9:
-            sent += (await rig.wrk(sidecar.url + PROTOCOL.format("events"), BULK, 2))[0]
+            sent += (await rig.wrk(sidecar.url, BULK, 2))[0]
         started = time.monotonic()
         await sidecar.ops("POST", "resume", table="events")
         await drain(sidecar)
@@ -115,7 +139,12 @@ async def backlog(rig, options):
         assert reply.status == 200, reply.body
     direct = await rig.inserted() / (time.monotonic() - started)
     await rig.new_table("events")
-    yield Result(f"Draining a {options.backlog:g} GB backlog, engine", ours, direct, 0.9)
+    yield Result(
+        f"Draining a {options.backlog:g} GB backlog into the engine, against ready-made batches",
+        ours,
+        direct,
+        0.9,
+    )
 
 
 async def recovery(rig, options):
@@ -124,7 +153,7 @@ async def recovery(rig, options):
     row = msgspec.json.decode(rows.bodies(1, 1)[0])
     body = msgspec.json.Encoder().encode_lines(row | {"path": dice.randbytes(3000)} for _ in range(500))
     budget = {"max_bytes": int(max(QueueSettings().max_bytes, 2 * size))}  # one table may take 60% of it
-    async with rig.sidecar(rig.void_url, queue=budget) as sidecar:
+    async with rig.sidecar(rig.void_url, counted=False, queue=budget) as sidecar:
         await sidecar.ops("POST", "pause", table="events")
         while await sidecar.field("events", "backlog_bytes") < size:
             await asyncio.gather(*(sidecar.ingest("events", body) for _ in range(8)))
@@ -139,7 +168,9 @@ async def recovery(rig, options):
         assert await sidecar.field("events", "delivered_total") == sent
         title = f"A backlog of {options.stored:g} GB on disk"
         for step, peak in (("filling", filling), ("draining", sidecar.peak_rss_with_nats)):
-            yield Result(f"{title}: memory with NATS, {step}", peak / 1e6, 600, 1, "MB", at_most=True)
+            yield Result(
+                f"{title}: memory with NATS, {step}", peak / 1e6, MAX_MEGABYTES, 1, "MB", at_most=True
+            )
         seconds = started - killed, time.monotonic() - started
         yield Result(f"{title}: the start after a kill, against the drain", *seconds, None, "s")
 
@@ -159,11 +190,11 @@ async def broken(rig, options):
                 await asyncio.gather(asyncio.sleep(1), *(ill.post(name, body) for name in names))
 
         def measure(sidecar):
-            async def flush():
+            async def flush(sidecar):
                 while await sidecar.field("events", "backlog_rows"):
                     await sidecar.ops("POST", "drain", timeout=0.01)  # it would wait for the broken ones
 
-            return rig.warmed(sidecar, INGEST, SINGLE, rig.inserted, flush)
+            return rig.warmed(sidecar, SINGLE._replace(target=INGEST), rig.inserted, flush)
 
         for name in names:
             await rig.new_table(name)
@@ -178,7 +209,7 @@ async def broken(rig, options):
             await cancel(trying)
             return rate
 
-        async for pair in _in_turns(while_they_try, alone):
+        async for pair in _in_turns(options, while_they_try, alone):
             yield Result("A healthy table beside 10 broken and full ones", *pair, 0.95)
 
 
@@ -198,9 +229,9 @@ async def _fill_tables(rig, sidecar, count):
     return seconds
 
 
-async def _idle_share(sidecar, seconds=30):
+async def _idle_share(sidecar, seconds=15):
     await asyncio.sleep(2)
-    process = psutil.Process(sidecar.pid)
+    process = processes(sidecar)[0]
     used = sum(process.cpu_times()[:2])
     await asyncio.sleep(seconds)
     return sum(process.cpu_times()[:2]) - used, seconds
@@ -226,4 +257,45 @@ async def tables(rig, options):
         yield Result(f"{title}: time, {kind}", seconds, (before + after) / 2, 10, "s", at_most=True)
 
 
-WORKS = {work.__name__: work for work in (single, bulk, transform, engine, backlog, recovery, broken, tables)}
+def _tiny_rows(size, row, head=b""):
+    dice = random.Random(1)
+    block = b"".join(row % dice.randrange(10**5) for _ in range(100_000))
+    body = head + block * (size // len(block) + 1)
+    return body[: body.rindex(b"\n", 0, size) + 1]
+
+
+def _memory(work, sidecar):
+    return Result(
+        f"Memory with NATS: {work}",
+        sum(map(peak_memory, processes(sidecar))) / 1e6,
+        MAX_MEGABYTES,
+        1,
+        "MB",
+        at_most=True,
+    )
+
+
+async def memory(rig, options):
+    """Bodies of the largest size and the shortest rows, each sent to a new sidecar."""
+    for work, row, head in (("JSON", b'{"user":%d}\n', b""), ("CSV", b"%d\n", b"user\n")):
+        async with rig.sidecar(rig.void_url, counted=False) as sidecar:
+            await sidecar.ingest("events", _tiny_rows(63 << 20, row, head))
+            await drain(sidecar)
+            yield _memory(f"one 63 MiB body of tiny {work} rows", sidecar)
+    # The rows are taken unchecked. Making dead letters of millions takes minutes, so only its start is seen.
+    away = f"http://{(port := Port()).address}"
+    async with rig.sidecar(away, counted=False) as sidecar:
+        await sidecar.ingest("events", _tiny_rows(46 << 20, b'{"user":-1%d}\n'))
+        await sidecar.terminate()
+        await sidecar.start(clickhouse={"url": rig.void_url, "moved_from": away})
+        while (lane := await sidecar.status("events"))["dead_lettered_total"] < 200_000:
+            assert lane["backlog_rows"]
+            await asyncio.sleep(1)
+        yield _memory("46 MiB of invalid rows from an outage, through 200,000 dead letters", sidecar)
+    port.release()
+
+
+WORKS = TRAFFIC | {
+    work.__name__: work
+    for work in (peer, transform, dedupe, engine, backlog, broken, tables, memory, recovery)
+}

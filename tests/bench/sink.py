@@ -1,40 +1,18 @@
-"""Small servers to measure against, run as `KIND PORT [ENGINE_URL]`."""
+"""A ClickHouse that discards its rows, run as `counts|forgets PORT ENGINE_URL`."""
 
-import asyncio
 import re
 import sys
-from functools import partial
 
 import aiohttp
 import uvloop
 from aiohttp import web
 
-from sidecar.formats import get_format
-from sidecar.formats.compression import compress, decompress
+from sidecar.formats.compression import decompress
+
+_AS_CLICKHOUSE = {"X-ClickHouse-Server-Display-Name": "sink"}
 
 
-def bare():
-    """Only reads each body."""
-
-    async def read(request):
-        await request.read()
-        return web.Response()
-
-    return [web.post("/{path:.*}", read)]
-
-
-def least():
-    """Frames and compresses each body, as the sidecar must, and then drops it."""
-    frame = get_format("JSONEachRow").frame_as_clickhouse
-
-    async def read(request):
-        await asyncio.to_thread(compress, frame(await request.read()).data)
-        return web.Response()
-
-    return [web.post("/{path:.*}", read)]
-
-
-def sink(engine_url, counts=True):
+def sink(engine_url, counts):
     """Counts rows and discards them. Unless it `counts`, it keeps no body either."""
     rows, frames, replies = 0, [], {}
 
@@ -54,22 +32,21 @@ def sink(engine_url, counts=True):
             else:
                 async for data in request.content.iter_any():
                     rows += data.count(b"\n")
-            return web.Response()
+            return web.Response(headers=_AS_CLICKHOUSE)
         # Questions about tables get the real engine's answer, for any number of tables like `events`.
         question = re.sub(rb"events_\d+", b"events", start + await request.read())
         if question not in replies:
             async with aiohttp.request("POST", engine_url, params=request.query, data=question) as reply:
                 reply.raise_for_status()
                 replies[question] = await reply.read()
-        return web.Response(body=replies[question])
+        return web.Response(body=replies[question], headers=_AS_CLICKHOUSE)
 
     return [web.get("/rows", count), web.post("/", post)]
 
 
 if __name__ == "__main__":
-    kind, port, *arguments = sys.argv[1:]
+    kind, port, engine_url = sys.argv[1:]
     app = web.Application(client_max_size=1 << 30)
-    kinds = {"bare": bare, "least": least, "sink": sink, "void": partial(sink, counts=False)}
-    app.add_routes(kinds[kind](*arguments))
+    app.add_routes(sink(engine_url, counts=kind == "counts"))
     options = {"access_log": None, "auto_decompress": False, "print": None}
     web.run_app(app, host="127.0.0.1", port=int(port), loop=uvloop.new_event_loop(), **options)

@@ -1,0 +1,115 @@
+"""The kinds of traffic that the benchmark sends, as whole HTTP requests."""
+
+import asyncio
+import csv
+import io
+import re
+from datetime import datetime
+from typing import NamedTuple
+from urllib.parse import quote
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from tests.bench import rows
+
+MARK = "#" * 12
+"""load.lua puts a new number in its place in each request."""
+INGEST = "/v1/ingest?table={}"
+
+
+def protocol(form="JSONEachRow"):
+    return "/?query=" + quote("INSERT INTO {} FORMAT " + form, safe="{}")
+
+
+PROTOCOL = protocol()
+
+
+class Load(NamedTuple):
+    rows_each: int
+    connections: int
+    target: str = PROTOCOL
+    form: str = "JSONEachRow"
+    tables: int = 1
+    keyed: bool = False
+    """Each request has an Idempotency-Key."""
+    new_ids: bool = False
+    """No row's `id` is ever sent twice."""
+    patience: int = 1
+    """Makes a turn longer, where the requests that are cut off at its end would be many of all."""
+
+
+SINGLE, BULK = Load(1, 64), Load(1000, 8)
+
+
+async def requests(load, engine_url):
+    """Few enough to be made quickly, and different enough not to flatter compression."""
+    bodies = rows.bodies(20_000 if load.rows_each == 1 else 64, load.rows_each)
+    headers = {"Idempotency-Key": MARK} if load.keyed else {}
+    if load.form == "Native":
+        return await _from_clickhouse_connect(bodies, engine_url)
+    if load.form == "CSV":
+        bodies, headers = map(_as_csv, bodies), {"Content-Type": "text/csv"}
+    elif load.form == "RowBinary":
+        bodies = [await _as_row_binary(body, engine_url) for body in bodies]
+    elif load.new_ids:
+        bodies = (re.sub(rb'-[0-9a-f]{12}"', f'-{MARK}"'.encode(), body) for body in bodies)
+    tables = [f"events_{number}" for number in range(load.tables)] if load.tables > 1 else ["events"]
+    return [
+        _post(load.target.format(tables[n % load.tables]), headers, body) for n, body in enumerate(bodies)
+    ]
+
+
+def _post(target, headers, body):
+    lines = (f"{name}: {value}\r\n" for name, value in {**headers, "Content-Length": len(body)}.items())
+    return f"POST {target} HTTP/1.1\r\nHost: localhost\r\n{''.join(lines)}\r\n".encode() + body
+
+
+def _as_csv(body):
+    text, decoded = io.StringIO(), msgspec.json.Decoder().decode_lines(body)
+    csv.writer(text, lineterminator="\n").writerows([decoded[0], *(row.values() for row in decoded)])
+    return text.getvalue().encode()
+
+
+async def _as_row_binary(body, engine_url):
+    query = "SELECT * FROM format(JSONEachRow, $c${}$c$, $d${}$d$) FORMAT RowBinary"
+    params = {"date_time_input_format": "best_effort", "max_query_size": 1 << 20}
+    async with aiohttp.request(
+        "POST", engine_url, params=params, data=query.format(rows.COLUMNS, body.decode())
+    ) as reply:
+        reply.raise_for_status()
+        return await reply.read()
+
+
+async def _from_clickhouse_connect(bodies, engine_url):
+    """Has that client insert the rows, and records its inserts as it sends them."""
+    import clickhouse_connect
+
+    recorded = []
+
+    async def record(request):
+        body = await request.read()
+        kept = {name: request.headers[name] for name in ("Content-Encoding",) if name in request.headers}
+        if request.headers.get("Content-Type") == "application/octet-stream":
+            recorded.append(_post(request.raw_path, kept, body))
+            return web.Response()
+        async with aiohttp.request(request.method, engine_url + request.raw_path, data=body) as reply:
+            return web.Response(body=await reply.read())
+
+    def insert(port):
+        with clickhouse_connect.get_client(host="127.0.0.1", port=port, database="default") as client:
+            for body in bodies:
+                decoded = msgspec.json.Decoder().decode_lines(body)
+                values = [list((row | {"at": datetime.fromisoformat(row["at"])}).values()) for row in decoded]
+                client.insert("events", values)
+
+    runner = web.ServerRunner(web.Server(record, auto_decompress=False))
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        await asyncio.to_thread(insert, runner.addresses[0][1])
+    finally:
+        await runner.cleanup()
+    assert len(recorded) == len(bodies)
+    return recorded
