@@ -63,6 +63,7 @@ class Tenants:
                 clients[login] = old.get(login) or Client(tenant.clickhouse)
         self.settings, self._clients = settings, clients
         self.row_plugins = RowPlugins(settings)
+        self._deduping = {n for n, t in settings.tenants.items() if any(s.dedupe for s in t.tables.values())}
         self.by_name = {name: Tenant(name, t, clients[logins[name]]) for name, t in settings.tenants.items()}
         self._keys = [(_digest(key.value), t) for t in self.by_name.values() for key in t.settings.keys]
         for login in old.keys() - clients.keys():
@@ -78,6 +79,11 @@ class Tenants:
 
     def table(self, key: LaneKey) -> TableSettings:
         return self.settings.table(key.tenant, key.table)
+
+    def dedupes_requests(self, key: LaneKey) -> bool:
+        """If so, each request needs a chunk of its own, by which delivery recognises it."""
+        dedupe = self.table(key).dedupe if key.tenant in self._deduping else None
+        return bool(dedupe and dedupe.body)
 
     async def close(self) -> None:
         await asyncio.sleep(0)  # lets a closer that was just spawned reach its `finally`

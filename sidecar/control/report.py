@@ -13,7 +13,13 @@ from sidecar.queue.members import ServerStatus
 Level = Literal["ok", "warning", "error"]
 
 _NEWS_SECONDS = 600
-_LEVELS: dict[str, Level] = {"ok": "ok", "paused": "warning", "parked": "warning", "rejecting": "warning"}
+_LEVELS: dict[str, Level] = {
+    "ok": "ok",
+    "paused": "warning",
+    "parked": "warning",
+    "rejecting": "warning",
+    "repeating": "warning",
+}
 """Every other condition is an error."""
 _SUMMARIES = {
     "backoff": "failing",
@@ -21,6 +27,7 @@ _SUMMARIES = {
     "lost": "with lost rows",
     "waiting": "waiting for ClickHouse",
     "rejecting": "with recent refusals",
+    "repeating": "not fully deduplicated",
 }
 
 
@@ -93,7 +100,7 @@ def _condition(lane: LaneStatus, cut_off: bool) -> str:
         return lane.state
     if cut_off and lane.backlog_rows:
         return "waiting"
-    return "rejecting" if lane.last_refusal else "ok"
+    return "rejecting" if lane.last_refusal else "repeating" if lane.dedupe_warning else "ok"
 
 
 def _notes(lane: LaneStatus) -> Iterator[tuple[str, str]]:
@@ -111,6 +118,8 @@ def _notes(lane: LaneStatus) -> Iterator[tuple[str, str]]:
         at = lane.dead_letters_counted_at
         known = f"The count is from {_moment(at)}" if at else "The count is unknown"
         yield "dead letters", f"{known}, because their store does not answer."
+    if lane.dedupe_warning:
+        yield "dedupe", lane.dedupe_warning
     if lane.last_refusal:
         yield "refused", f"{_counted(lane.refused_total, 'request')}, the last with {lane.last_refusal}"
         if lane.last_refusal.startswith("400") and not lane.remedy:

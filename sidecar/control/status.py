@@ -220,6 +220,8 @@ class Status:
             delivered_total=cursor.delivered_total,
             dead_lettered_total=cursor.dead_lettered_total,
             retries_total=cursor.retries_total,
+            deduplicated_total=cursor.deduplicated_total,
+            dedupe_warning=cursor.dedupe_warning if time.time() < cursor.dedupe_warning_until else None,
             stuck=stuck,
             loss=loss,
             refused_total=self._refused.total(lane.key),

@@ -26,6 +26,7 @@ from sidecar.plugin_host.plugins import Plugins
 from sidecar.queue import transitions
 from sidecar.queue.budget import Budget
 from sidecar.queue.cursor import CursorOwner
+from sidecar.queue.ids import IdLog
 from sidecar.queue.lane import Lane
 from sidecar.queue.namespace import Namespace
 from sidecar.queue.stream import Pool
@@ -84,6 +85,8 @@ class LaneContext:
         """As `describe` last found it."""
         self.no_conversions_until = 0.0
         """By the monotonic clock. Set when the login lacks the grant for `delivery.binary`."""
+        self.ids: IdLog | None = None
+        """Loaded when a table with `dedupe` first needs it, and dropped when the cursor is loaded again."""
         self._warned: set[Caveat] = set()
         self.take_settings()
 
@@ -94,6 +97,12 @@ class LaneContext:
     @property
     def budget(self) -> Budget:
         return self.shared.namespace.budget(self.tenant.name, Pool.QUEUE)
+
+    @property
+    def described(self) -> Definition:
+        """For code that runs only after `describe`."""
+        assert self.definition
+        return self.definition
 
     def take_settings(self) -> None:
         """Moves to the settings in force, which then hold until the next call."""

@@ -180,8 +180,10 @@ class Recovery:
         if not letter or not (doubt := Doubt.decode(letter.doubt)):
             return
         await context.describe()
-        if schema_changes.may_concern(letter.shape, letter.received_at, context.known.versions):
-            return  # how it is to be read is decided when it returns
+        if context.table.dedupe or schema_changes.may_concern(
+            letter.shape, letter.received_at, context.known.versions
+        ):
+            return  # which of its rows are sent, and how, is decided when it returns
         shape, data = letter.shape, letter.payload
         if shape.check is None:
             frames = compress(get_format(shape.format, dict(shape.settings)).join(shape.header, [data]))

@@ -66,6 +66,7 @@ class Worker:
 
     async def _work(self) -> None:
         await self._cursor.load()
+        self._context.ids = None  # another sidecar may have added some
         self._state.orders_changed = True
         while not self._state.retiring:
             try:

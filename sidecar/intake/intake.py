@@ -144,7 +144,8 @@ class Intake:
             self._commits[key] = commit
         try:
             with commit.lane.writing():
-                if rows.merges and not (write_id or rows.invalid or rows.compressed or rows.shape.token):
+                is_apart = write_id or rows.invalid or rows.compressed or rows.shape.token
+                if rows.merges and not (is_apart or self._tenants.dedupes_requests(key)):
                     return await commit.join(rows, awaited)
                 size = rows.size + (rows.invalid.rows.size if rows.invalid else 0)
                 return Placement(await commit.write(rows, size, awaited, write_id), 0)

@@ -256,6 +256,10 @@ class Pieces:
         number = bisect.bisect_right(self._starts, piece) - 1
         return self.statement.parts[number], self.rows(ranges.span(self._starts[number], piece))
 
+    def places(self, which: Ranges) -> Iterator[tuple[Stored, range]]:
+        """The chunks of these pieces, each with their places in it."""
+        return ((self.statement.parts[number], range(a, b)) for number, a, b in self._by_part(which))
+
     def _by_part(self, which: Ranges) -> Iterator[tuple[int, int, int]]:
         for start, stop in which:
             part = bisect.bisect_right(self._starts, start) - 1

@@ -202,11 +202,16 @@ class Cursor(_Record, frozen=True):
     """When `progress` last changed."""
     retiring: Retiring | None = None
     """Set by `retirement.remove`, the only other writer."""
+    deduplicated_total: int = 0
+    dedupe_warning: str = ""
+    """Why repeats may land in spite of the table's `dedupe`. It holds until `dedupe_warning_until`."""
+    dedupe_warning_until: float = 0
 
     @property
     def progress(self) -> object:
         """Changes with each commit, insert and stored dead letter, and with a pause or its end."""
-        return self.epoch, self.seq, self.delivered_total, self.dead_rows, self.paused
+        settled = self.delivered_total + self.deduplicated_total
+        return self.epoch, self.seq, settled, self.dead_rows, self.paused
 
     @property
     def place(self) -> str:

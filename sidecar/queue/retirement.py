@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from sidecar.queue import ids
 from sidecar.queue.errors import Conflict
 from sidecar.queue.lane import Lane
 from sidecar.queue.namespace import Namespace
@@ -54,6 +55,7 @@ async def remove(namespace: Namespace, lane: Lane, is_unused: Callable[[Lane], b
     if whole:
         require_claim()
         await lane.dead.destroy()
+        await namespace.jetstream.destroy(ids.stream_name(namespace.name, lane.id))
         for record, seen in others:
             await record.delete(seen)
     require_claim()

@@ -126,7 +126,8 @@ def attempt_changed(cursor: Cursor, search: Search) -> Cursor:
 
 def attempt_delivered(cursor: Cursor, rows: int, rest: Search) -> Cursor:
     cursor = attempt_changed(doubt_cleared(cursor), rest)
-    return rows_delivered(replace(cursor, intent=replace(open_intent(cursor), landed=True)), rows)
+    intent = open_intent(cursor)
+    return rows_delivered(replace(cursor, intent=replace(intent, landed=intent.landed or rows > 0)), rows)
 
 
 def token_kept(cursor: Cursor, token: str, rows: Ranges) -> Cursor:
@@ -136,6 +137,12 @@ def token_kept(cursor: Cursor, token: str, rows: Ranges) -> Cursor:
 
 def rows_delivered(cursor: Cursor, rows: int) -> Cursor:
     return replace(cursor, delivered_total=cursor.delivered_total + rows)
+
+
+def rows_deduplicated(cursor: Cursor, rows: int, warning: str, until: float) -> Cursor:
+    if warning:
+        cursor = replace(cursor, dedupe_warning=warning, dedupe_warning_until=until)
+    return replace(cursor, deduplicated_total=cursor.deduplicated_total + rows)
 
 
 def attempt_failed(cursor: Cursor) -> Cursor:

@@ -244,6 +244,19 @@ class BackoffSettings(Struct, frozen=True):
         _at_least(self, initial=Duration(0.001), max=Duration(0.001))
 
 
+class DedupeSettings(Struct, frozen=True):
+    key: str = ""
+    body: bool = False
+    window: Duration = Duration(3600)
+    max_ids: Positive = 500_000
+
+    def __post_init__(self) -> None:
+        if bool(self.key) == self.body:
+            raise ValueError('needs one of key = "a column" and body = true, and not both')
+        if self.window <= 0:
+            raise ValueError("window must be longer than 0, or no row is a repeat")
+
+
 class TableSettings(Struct, frozen=True):
     """A table's own settings, with what it leaves out filled in from its tenant."""
 
@@ -253,11 +266,14 @@ class TableSettings(Struct, frozen=True):
     buffer: bool = True
     ignore_unknown: bool = False
     plugins: tuple[str, ...] = ()
+    dedupe: DedupeSettings | None = None
 
     def __post_init__(self) -> None:
         _check_insert_settings(self.settings)
         if self.plugins and not self.buffer:
             raise ValueError("with buffer = false, inserts would bypass the table's plugins: remove one")
+        if self.dedupe and not self.buffer:
+            raise ValueError("with buffer = false, inserts would bypass dedupe: remove one")
         if len(set(self.plugins)) < len(self.plugins):
             raise ValueError("plugins names one twice, so it would change each row twice: name it once")
 

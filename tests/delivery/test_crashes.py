@@ -184,6 +184,22 @@ async def test_binary_bodies(reaper, start, database):
     await assert_all(sidecar, database, tables, rows=[0, 1, 3, 5], letters=[2, 4])
 
 
+async def test_dedupe(reaper, start, database):
+    """No id is used up by a row that has not landed, and none that has landed is forgotten."""
+    sidecar = await start(tables={f"{database.name}.*": {"dedupe": {"key": "n"}}})
+    first = lines([0, 1, 0, 2], refused={2}) + lines([2, 1])
+    tables = await reaper.at_every_write(
+        sidecar, lambda table: database.create(table, CHECKED), lambda table: store(sidecar, table, first)
+    )
+    for table in tables:
+        await store(sidecar, table, lines(range(4)))
+    for table in tables:
+        await drained(sidecar, table)
+    await assert_all(sidecar, database, tables, rows=range(4), letters=[2])
+    lanes = (await sidecar.ops("GET", "status")).json["tables"]
+    assert {(lane["delivered_total"], lane["deduplicated_total"]) for lane in lanes} == {(4, 5)}
+
+
 async def test_split(reaper, start, database):
     """A batch that is split for its partitions arrives once."""
     sidecar = await start(clickhouse={"settings": {"max_partitions_per_insert_block": 2}})

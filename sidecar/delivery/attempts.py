@@ -1,0 +1,164 @@
+"""Chooses the rows of a statement's next insert, and the way in which they are sent."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from sidecar import ranges
+from sidecar.clickhouse.changes import Change
+from sidecar.clickhouse.describe import Isolation
+from sidecar.clickhouse.inserts import MAX_ROWS_IN_BLOCKS
+from sidecar.delivery import bad_rows, dedupe, late_check, schema_changes
+from sidecar.delivery.context import LaneContext
+from sidecar.delivery.dedupe import Choice
+from sidecar.delivery.pending import PendingRows
+from sidecar.formats.compression import compress, decompress
+from sidecar.model import Failure, Kind, Reason
+from sidecar.queue import transitions
+from sidecar.queue.chunk import Cause
+from sidecar.ranges import Ranges
+from sidecar.tasks import offload
+
+
+class Attempt(NamedTuple):
+    send: Callable[[], Awaitable[Failure | None]]
+    rows: int
+    choice: Choice | None = None
+    """Set for a table with `dedupe`."""
+
+
+class AttemptBuilder:
+    """Most statements go whole and as they are stored. Any other is taken apart, and goes a run at a time."""
+
+    def __init__(self, context: LaneContext, rows: PendingRows) -> None:
+        self.change: Change | None = None
+        """The change of the table that the current attempt's rows came before, if it matters to them."""
+        self._context, self._cursor, self._writer = context, context.cursor, context.writer
+        self._rows, self._statement, self._shape = rows, rows.statement, rows.statement.shape
+        self._plan = schema_changes.Plan()
+        self._planned_for: float | None = None
+
+    async def next(self) -> Attempt | None:
+        """None if rows had to be diverted or the search changed first, so that it must be asked again."""
+        context, statement = self._context, self._statement
+        is_old = statement.renames or schema_changes.may_concern(
+            self._shape, statement.oldest, context.known.versions
+        )
+        is_special = (
+            is_old or self._needs_check or context.table.dedupe or self._isolation is not Isolation.NONE
+        )
+        if not (self._cursor.intent.search or is_special):
+            whole, token = statement.frames(), statement.token()
+            return Attempt(lambda: context.inserter.insert(self._shape, whole, token), statement.rows)
+        if (is_old and await self._divert_misread()) or not (which := await self._next_rows()):
+            return None
+        if (frames := await self.frames(which)) is None:
+            return None
+        pieces, choice = await self._rows.pieces(), None
+        token = self._rows.token(pieces, which)
+        if settings := context.table.dedupe:
+            columns = self.change.old if self.change else context.described.columns
+            choice = await dedupe.choose(context, settings, pieces, which, token, frames, columns)
+            if not choice.rows:
+                return Attempt(lambda: asyncio.sleep(0), 0, choice)
+            if choice.rows != which and (frames := await self.frames(choice.rows)) is None:
+                return None
+        rows = pieces.rows(choice.rows if choice else which)
+        return Attempt(await self._way_to_send(frames, token, rows), rows, choice)
+
+    @property
+    def casts(self) -> bool:
+        """Whether the current attempt's rows are read by the old columns and then cast to the new."""
+        return self.change is not None and not self.change.needs_only_a_list
+
+    @property
+    def is_sent_as_stored(self) -> bool:
+        """Only then does a dry run of the stored rows say anything about the insert."""
+        return not (self._needs_check or self._plan.old)
+
+    async def frames(self, which: Ranges) -> bytes | None:
+        """The body to send, compressed. None if a check that intake could not make has diverted rows."""
+        pieces = await self._rows.pieces()
+        if not self._needs_check:
+            return await offload(pieces.size(which), lambda: compress(pieces.body(which)))
+        columns = self.change.old if self.change else None
+        checked = await late_check.check(self._context, self._shape, pieces.data(which), columns)
+        if not checked.rejects:
+            return checked.data
+        self._rows.last_failure = failure = Failure(Kind.ROW, 0, checked.rejects[0].error)
+        self._rows.require_dead_letters(failure)
+        if await self._rows.clear_doubt():
+            search = bad_rows.limited(await self._rows.search(), late_check.ROWS_AT_ONCE)
+            self._cursor.note(transitions.attempt_changed, search)
+            errors = {reject.index: reject.error for reject in checked.rejects}
+            checked_rows = enumerate(ranges.each(ranges.head(which, max(errors) + 1)))
+            causes = ((row, Cause(Reason.INVALID, 0, errors[i])) for i, row in checked_rows if i in errors)
+            await self._writer.write_each(pieces, causes)
+        else:
+            await self._rows.divert_changed(failure)
+        return None
+
+    async def _divert_misread(self) -> bool:
+        """Decides how rows from before a change of the table are read. Says whether some became letters."""
+        pieces, search, newest = (
+            await self._rows.pieces(),
+            await self._rows.search(),
+            self._context.known.versions[-1],
+        )
+        if self._planned_for == newest.since:
+            return False
+        self._plan = await schema_changes.Planner(self._context, pieces).plan(search.rows)
+        if self._plan.letters:
+            cause = self._plan.letters[0].cause
+            self._rows.require_dead_letters(Failure(Kind.ROW, 0, cause.error))
+            if self._rows.in_doubt:
+                await self._rows.divert_doubt(replace(cause, reason=Reason.IN_DOUBT))
+                return True
+            await self._writer.write(pieces, self._plan.letters)
+        self._planned_for = newest.since
+        return bool(self._plan.letters)
+
+    async def _next_rows(self) -> Ranges:
+        """The rows of the next attempt, which are all read in one way. Empty if the search had to change."""
+        search = await self._rows.search()
+        which = bad_rows.attempt(search)
+        alike, self.change = self._plan.first_run(which)
+        if self._rows.in_doubt and alike != which:
+            await self._rows.divert_doubt(
+                Cause(Reason.IN_DOUBT, 0, "its table changed while its rows were coming")
+            )
+            return ()
+        limits = {Isolation.BLOCKS: MAX_ROWS_IN_BLOCKS, Isolation.INSERTS: 1}
+        usual = dedupe.MAX_ROWS if self._context.table.dedupe else ranges.count(alike)
+        most = min(ranges.count(alike), limits.get(self._isolation, usual))
+        if self._rows.in_doubt or most == ranges.count(which):
+            return which
+        self._cursor.note(transitions.attempt_changed, bad_rows.limited(search, most))
+        return ()
+
+    async def _way_to_send(
+        self, frames: bytes, token: str, rows: int
+    ) -> Callable[[], Awaitable[Failure | None]]:
+        inserter, change, shape = self._context.inserter, self.change, self._shape
+        if change and self.casts:
+            values = await offload(8 * len(frames), lambda: change.old_values(decompress(frames)))
+            return lambda: inserter.insert_select(shape, *values, token)
+        shape = replace(shape, columns=change.column_list()) if change else shape
+        apart = self._isolation is Isolation.BLOCKS and rows <= MAX_ROWS_IN_BLOCKS
+        return lambda: inserter.insert(shape, frames, token, rows_apart=apart)
+
+    @property
+    def _needs_check(self) -> bool:
+        shape, versions = self._shape, self._context.known.versions
+        return shape.check is not None or schema_changes.needs_new_check(
+            shape, self._statement.oldest, versions
+        )
+
+    @property
+    def _isolation(self) -> Isolation:
+        """A request that goes alone is read as it would be directly. Binary values are not parsed at all."""
+        statement, isolation = self._statement, self._context.described.isolation_for(self._shape.format)
+        unparsed = isolation is Isolation.BLOCKS and statement.format.is_binary
+        return Isolation.NONE if statement.alone or statement.rows == 1 or unparsed else isolation

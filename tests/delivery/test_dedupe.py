@@ -1,0 +1,225 @@
+"""The first row with an id lands, and no row is dropped unless its twin is in the table."""
+
+import asyncio
+import random
+import struct
+import time
+import types
+import uuid
+
+import pytest
+
+from sidecar.intake import group_commit
+from sidecar.queue import ids
+from sidecar.settings import SettingsError, TableSettings, convert
+from sidecar.testing import eventually
+from tests.api.protocol.support import fate, send
+from tests.delivery.support import CHECKED, drained, lines, numbers_in, order, replay, store, tokens_sent
+from tests.servers import Login, own_engine, users
+
+
+@pytest.fixture
+def start(start_sidecar, database):
+    async def start(columns=CHECKED, dedupe=None, database=database, **sections):
+        if columns:
+            await database.create("t", columns)
+        return await start_sidecar(
+            tables={f"{database.name}.t": {"dedupe": dedupe or {"key": "n"}}}, **sections
+        )
+
+    return start
+
+
+async def deliver(sidecar, *requests):
+    """Each request is a format and a body. They form one batch."""
+    await order(sidecar, "pause", table="t")
+    for name, body in requests:
+        assert fate(await send(sidecar, f"INSERT INTO t FORMAT {name}", body)) == "buffered"
+    await order(sidecar, "resume", table="t")
+    await drained(sidecar, "t")
+
+
+def as_json(numbers, **bad):
+    return "JSONEachRow", lines(numbers, **bad)
+
+
+def as_binary(numbers, refused=()):
+    return "RowBinary", b"".join(struct.pack("<Q?", n, n not in refused) for n in numbers)
+
+
+async def test_across_formats_entrances_restarts_and_sidecars(start, database):
+    sidecar = await start()
+    await sidecar.ingest("t", [{"n": 1}, {"n": 2}, {"n": 1}], wait=True)
+    await deliver(
+        sidecar, ("CSV", b'"2",1\n3,1\n'), ("Values", b"(3,1),(4,1)"), as_binary([4, 5]), as_binary([5, 1])
+    )
+    await sidecar.restart()
+    await deliver(sidecar, ("JSONEachRow", b'{"n":"5"}\n{"n":6}'))
+    other = await start(None)
+    await sidecar.stop()
+    await deliver(other, as_json([6, 7, 1]), as_json([2]))
+    assert await database.column("t") == [1, 2, 3, 4, 5, 6, 7]
+    status = await other.status("t")
+    assert (status["delivered_total"], status["deduplicated_total"], status["condition"]) == (7, 10, "ok")
+    assert await other.metric("sidecar_rows_deduplicated_total") == 3
+
+
+@pytest.mark.parametrize(
+    "bad", [as_json([1, 2], refused={1}), as_binary([1, 2], refused={1})], ids=["JSON", "RowBinary"]
+)
+async def test_a_dead_letter_uses_up_no_id(start, database, bad):
+    sidecar = await start()
+    await deliver(sidecar, bad, as_json([3], unparsable={3}), as_json([1, 2, 3]))
+    assert (await database.column("t"), len(await sidecar.dead_letters())) == ([1, 2, 3], 2)
+    await database.query("ALTER TABLE t DROP CONSTRAINT is_ok")
+    await replay(sidecar, "t")
+    assert (await database.column("t"), numbers_in(await sidecar.dead_letters())) == ([1, 2, 3], [3])
+
+
+async def test_a_refused_request_uses_up_no_id(start, database):
+    sidecar = await start()
+    assert (await sidecar.post("t", [{"n": 1, "ok": "no"}])).status == 400
+    await sidecar.ingest("t", [{"n": 1}], wait=True)
+    assert await database.column("t") == [1]
+
+
+async def test_a_retried_batch_is_the_same_batch(start, database, proxy):
+    sidecar = await start(clickhouse={"url": proxy.url})
+    await deliver(sidecar, as_json([1]))
+    proxy.lose_replies(2)
+    await deliver(sidecar, as_json([1, 2, 2, 3]))
+    await deliver(sidecar, as_json([3, 4]))
+    assert await database.column("t") == [1, 2, 3, 4]
+    assert len(tokens_sent(proxy)) == 5 and len(set(tokens_sent(proxy)[1:4])) == 1
+
+
+UUID = str(uuid.UUID(int=0xABC))
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "landed"),
+    [
+        ("UInt64", [0, 0, None, None, ..., ...], 5),
+        ("String", ["a", "a", "A", "a ", "", "", ..., ...], 7),
+        ("LowCardinality(Nullable(String))", ["a", "a", None, None], 3),
+        ("UUID", [UUID, UUID.upper(), str(uuid.UUID(int=0)), str(uuid.UUID(int=0))], 3),
+        ("UUID DEFAULT generateUUIDv4()", [UUID, UUID, ..., ...], 3),
+        ("String DEFAULT 'none'", ["a", "a", ..., ...], 3),
+        ("Tuple(UInt8, String)", [[1, "a"], [1, "a"], [1, "b"], ..., ...], 4),
+    ],
+)
+async def test_a_row_without_a_key_lands(start, database, column, values, landed):
+    sidecar = await start(f"x UInt8, n {column}")
+    await sidecar.ingest(
+        "t", [{"x": 1} if v is ... else {"n": v} for v in values if v is not None], wait=True
+    )
+    await deliver(sidecar, *[("JSONEachRow", b'{"n":null}')] * values.count(None))
+    assert await database.count("t") == landed
+
+
+async def test_an_insert_that_leaves_the_key_out(start, database):
+    sidecar = await start()
+    await send(sidecar, "INSERT INTO t (ok) VALUES (1),(1)")
+    await deliver(sidecar, ("CSVWithNames", b"ok\n1\n1\n"), as_binary([0, 0]))
+    assert await database.count("t") == 6
+
+
+async def test_the_window(start, database, monkeypatch):
+    """It is measured between times of receipt, from the row that landed."""
+    sidecar, now = await start(), time.time()
+    for minutes in (-130, -80, -65, -30, 0):
+        clock = types.SimpleNamespace(time=lambda at=now + 60 * minutes: at, monotonic=time.monotonic)
+        monkeypatch.setattr(group_commit, "time", clock)
+        await deliver(sidecar, ("CSV", b"1,1\n"))
+    assert (await database.count("t"), await sidecar.field("t", "condition")) == (3, "ok")
+
+
+async def test_past_the_limit_the_window_shortens(start, database):
+    sidecar = await start(dedupe={"key": "n", "max_ids": 4})
+    await deliver(sidecar, as_json([1, 2, 3]))
+    assert await sidecar.field("t", "dedupe_warning") is None
+    await deliver(sidecar, as_json([4, 5, 6]))
+    status = (await sidecar.ops("GET", "status")).json
+    assert status["health"] == {"level": "warning", "summary": "1 table not fully deduplicated"}
+    assert "the window has shortened" in status["tables"][0]["dedupe_warning"]
+    await sidecar.restart()
+    await deliver(sidecar, as_json([1, 6]))
+    assert await database.column("t") == [1, 1, 2, 3, 4, 5, 6]
+
+
+async def test_a_key_that_is_no_column(start, database):
+    sidecar = await start(dedupe={"key": "id"})
+    await deliver(sidecar, as_json([1, 1]))
+    assert await database.column("t") == [1, 1]
+    assert "'id', is no column" in await sidecar.field("t", "dedupe_warning")
+
+
+async def test_without_the_grant_to_read_keys(start, tmp_path):
+    logins = users(app=Login("pw", ["GRANT INSERT ON d.*"]))
+    async with own_engine(tmp_path, "d", users=logins) as (engine, database):
+        login = {"url": engine.url, "database": "d", "user": "app", "password": "pw"}
+        sidecar = await start(database=database, clickhouse=login)
+        await store(sidecar, "t", lines([1, 1]))
+        await eventually(lambda: database.column("t"), [1, 1])
+        assert "GRANT CREATE TEMPORARY TABLE" in await eventually(
+            lambda: sidecar.field("t", "dedupe_warning")
+        )
+        await sidecar.stop()
+
+
+async def test_an_identical_request_is_a_retry(start, database):
+    """Equal rows that are not the same request all land, and so does the retry of a row that was refused."""
+    sidecar = await start(dedupe={"body": True})
+    twice, mixed, binary = as_json([1, 1]), as_json([2, 3], refused={3}), as_binary([4, 5])
+    await deliver(sidecar, twice, as_json([1]), twice, mixed, binary, binary)
+    await database.query("ALTER TABLE t DROP CONSTRAINT is_ok")
+    await sidecar.restart()
+    await deliver(sidecar, twice, mixed, binary, as_binary([4]))
+    assert await database.column("t") == [1, 1, 1, 2, 3, 4, 4, 5]
+    assert await sidecar.field("t", "deduplicated_total") == 9
+
+
+async def test_requests_that_come_together_are_told_apart(start, database):
+    sidecar = await start(dedupe={"body": True})
+    await asyncio.gather(*(sidecar.ingest("t", [{"n": n % 10}]) for n in range(100)))
+    await drained(sidecar, "t")
+    assert await database.column("t") == list(range(10))
+
+
+async def test_against_a_model(start, database):
+    """Whatever the formats and the bad rows, each id that has a good row is in the table once."""
+    sidecar, dice, good = await start(), random.Random(16), set()
+    for _ in range(4):
+        requests = []
+        for _ in range(6):
+            numbers = dice.choices(range(1, 60), k=dice.randint(1, 6))
+            refused = {n for n in numbers if dice.random() < 0.15}
+            requests.append(dice.choice([as_json, as_binary])(numbers, refused=refused))
+            good |= set(numbers) - refused
+        await deliver(sidecar, *requests)
+        assert await database.column("t") == sorted(good)
+
+
+async def test_ids_go_with_a_retired_table(start):
+    sidecar = await start()
+    await deliver(sidecar, as_json([1]))
+    namespace = sidecar.app.context.namespace
+    name = ids.stream_name(namespace.name, next(iter(namespace.lanes.values())).id)
+    assert (await namespace.jetstream.info(name)).state.messages == 1
+    await order(sidecar, "retire", table="t")
+    assert await namespace.jetstream.info(name) is None
+
+
+@pytest.mark.parametrize(
+    ("section", "words"),
+    [
+        ({"dedupe": {}}, "needs one of key"),
+        ({"dedupe": {"key": "n", "body": True}}, "not both"),
+        ({"dedupe": {"key": "n", "window": "0s"}}, "window"),
+        ({"dedupe": {"key": "n", "windw": "1h"}}, "windw"),
+        ({"dedupe": {"key": "n"}, "buffer": False}, "bypass dedupe"),
+    ],
+)
+def test_settings_that_cannot_work(section, words):
+    with pytest.raises(SettingsError, match=words):
+        convert(section, TableSettings, "tables.t")
