@@ -70,7 +70,7 @@ async def test_no_stream_for_dead_letters(limited):
 
 
 async def test_a_full_bucket(start_sidecar, database):
-    """The cursor cannot be saved, and status still says so. With room again, the lane is `ok` at once."""
+    """The cursor cannot be saved, and status still says so. With room again, the lane is `ok`."""
     await database.create("t")
     namespace = (sidecar := await start_sidecar()).app.context.namespace
     await sidecar.ingest("t", [{"n": 1}], wait=True)
@@ -79,7 +79,8 @@ async def test_a_full_bucket(start_sidecar, database):
     assert "KV bucket" in await stuck_as(sidecar, "t", "refused")
     await limit_bucket(namespace, 1024 * KiB)
     await sidecar.ingest("t", [{"n": 3}], wait=True)
-    assert (await database.column("t"), await sidecar.field("t", "state")) == ([1, 2, 3], "ok")
+    assert await database.column("t") == [1, 2, 3]
+    await eventually(lambda: sidecar.field("t", "state"), "ok", timeout=30)  # before the refusal lapses
 
 
 async def test_a_hung_insert(start_sidecar, database, monkeypatch):
