@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from sidecar.cli.remote import Away, OpsClient, json_option, tenant_option, with_ops
-from sidecar.cli.text import Parsed, plain, print_json, report, rows, say
+from sidecar.cli.text import Parsed, payload_text, plain, print_json, report, rows, say
 from sidecar.model import Reason, UserError
 from sidecar.units import Duration
 
@@ -122,9 +122,10 @@ def show(ops: OpsClient, letter_id: str, tenant: str, as_json: bool) -> None:
 
     letter["settings"] = ", ".join(map("=".join, letter["settings"].items()))
     letter["sender"] = _sender(letter.get("sender", {}))
-    facts = ((name, value) for name, value in letter.items() if value and not name.startswith("payload"))
+    raw = ("payload", "header") if letter["format"].startswith("RowBinary") else "payload"
+    facts = ((name, value) for name, value in letter.items() if value and not name.startswith(raw))
     views.show(views.table(("", ""), ((views.cell(name, "dim"), value) for name, value in facts)))
-    return click.echo("\n" + plain(letter["payload"], keep="\n\t").removesuffix("\n"))
+    return click.echo("\n" + plain(payload_text(letter), keep="\n\t").removesuffix("\n"))
 
 
 @dlq.command()
@@ -236,7 +237,7 @@ def _show_groups(groups: list[Json]) -> None:
             what = _sender({name: group[name] for name in ("address", "user_agent", "login")}) or "unknown"
         first, last = (group[f"{end}_failed_at"][:19].replace("T", " ") for end in ("first", "last"))
         title = views.cell(f"{group['group']}  {rows(group['rows'])}  {what}", "bold")
-        example = {"error": group["example"]["error"], "row": group["example"]["payload"]}
+        example = {"error": group["example"]["error"], "row": payload_text(group["example"])}
         shown = {name: " ".join(text.split())[:200] for name, text in example.items()}
         views.show(views.notes(title, {"failed": f"{first} to {last} UTC", **shown}))
 

@@ -1,5 +1,6 @@
 """Text for the terminal. Control characters that a user or a server wrote are escaped."""
 
+import base64
 import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -28,6 +29,17 @@ def print_json(value: Any, *, indent: int | None = 2) -> None:
 
 def rows(count: int) -> str:
     return "1 row" if count == 1 else f"{count:,} rows"
+
+
+def payload_text(letter: Mapping[str, Any]) -> str:
+    """A dead letter's rows for a person to read. A byte that is not UTF-8 is spelt as an escape."""
+    from sidecar.formats import get_format
+
+    exact = letter.get("payload_base64")
+    data = base64.b64decode(exact) if exact else letter["payload"].encode()
+    if get_format(letter["format"]).is_binary:
+        return f"({letter['format']}, which is binary: `sidecar dlq export --id {letter['id']}` writes it)"
+    return data.decode(errors="backslashreplace")
 
 
 def lane_name(lane: Mapping[str, Any]) -> str:

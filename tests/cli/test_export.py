@@ -30,6 +30,9 @@ async def test_whole_requests(command, sidecar, database, tmp_path, statement, b
     await sidecar.ops("POST", "skip", table="u")
     await eventually(lambda: sidecar.field("u", "dead_letters"), 1)
     await database.heal("u")
+    (letter,) = await sidecar.dead_letters()
+    shown = (await command("dlq", "show", letter["id"])).out
+    assert "\\x" not in shown and ("which is binary" in shown) == statement.endswith(("Binary", "Parquet"))
     await command("dlq", "export", "-o", file := tmp_path / "out")
     assert file.read_bytes().strip() == body.strip()
     assert "Sent 1 row" in (await command("send", "u", file)).out

@@ -13,9 +13,22 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from sidecar.delivery import binary
 from sidecar.testing import eventually, own_engine
 from tests.api.protocol.support import fate, send
-from tests.delivery.support import CHECKED, drained, numbers_in, order, replay, tokens_sent, without
+from tests.delivery.support import (
+    CHECKED,
+    NO_RETRY,
+    ParkAtOnce,
+    drained,
+    numbers_in,
+    order,
+    replay,
+    returned,
+    stuck,
+    tokens_sent,
+    without,
+)
 
 FORMATS = ["RowBinary", "RowBinaryWithNames", "RowBinaryWithNamesAndTypes", "RowBinaryWithDefaults"]
 FORMATS += ["Arrow", "ArrowStream", "Parquet", "Native"]
@@ -239,6 +252,47 @@ async def test_a_lost_reply(start_sidecar, database, proxy):
     await delivered(sidecar)
     first, second = tokens_sent(proxy)
     assert (first, await database.column("t")) == (second, [0, 1, 2])
+
+
+async def test_an_intent_from_before_merging(start_sidecar, database, proxy, monkeypatch):
+    """A body that is in doubt by itself keeps its token, and only those behind it are merged."""
+    await database.create("t")
+    sidecar = await start_sidecar(
+        clickhouse={"url": proxy.url}, backoff=NO_RETRY, batch={"max_rows": 3, "max_wait": "1h"}
+    )
+    proxy.lose_replies()
+    with monkeypatch.context() as patch:
+        patch.setattr(binary, "MAX_MERGED_BODY", 0)
+        for n in range(3):
+            await insert(sidecar, "RowBinary", struct.pack("<Q", n))
+        await stuck(sidecar, "t")
+    await sidecar.restart(backoff={"initial": "20ms"})
+    await delivered(sidecar)
+    first, again, _ = tokens_sent(proxy)
+    assert (first, await database.column("t")) == (again, [0, 1, 2])
+
+
+async def test_parking_rows_in_doubt(start_sidecar, database):
+    """Merged rows that a view refused are parked under their token, and return without a repeat."""
+    await database.create("t")
+    await database.break_table("t", "view")
+    sidecar = await start_sidecar(with_plugins={"park": ParkAtOnce}, batch={"max_rows": 3, "max_wait": "1h"})
+    for n in range(3):
+        await insert(sidecar, "Parquet", parquet(n=[n]))
+    await eventually(lambda: sidecar.field("t", "dead_letters"), 3)
+    assert [(letter["rows"], letter["in_doubt"]) for letter in await sidecar.dead_letters()] == [(3, True)]
+    await database.heal("t")
+    await returned(sidecar, "t")
+    assert await database.column("t") == [0, 1, 2]
+
+
+async def test_a_row_that_fails_an_expression(start_sidecar, database):
+    """It is found although its error code could as well be the table's."""
+    await database.create("t", "n UInt64, m UInt8 MATERIALIZED throwIf(n = 2)")
+    sidecar = await start_sidecar()
+    await insert(sidecar, "Parquet", parquet(n=range(5)))
+    await drained(sidecar, "t")
+    assert (await database.column("t"), numbers_in(await sidecar.dead_letters())) == ([0, 1, 3, 4], [2])
 
 
 async def test_a_changed_table(start_sidecar, database):

@@ -60,10 +60,12 @@ class Insert:
         if refusal == _UNKNOWN_SETTING or (refusal and self.unfinished):
             return [f"the sidecar buffered a request that ClickHouse refuses with code {refusal}"]
         bad = self.rows if refusal else ()
-        whole = self.format in WHOLE_FORMATS or self._went_alone(run)
+        whole = self.format == "JSON" or self._went_alone(run)
         if refusal and not whole:
             bad = [row for row in self.rows if await replace(self, rows=(row,))._try(run)]
         rest = replace(self, rows=tuple(row for row in self.rows if row not in bad))
+        if self.format in WHOLE_FORMATS and not rest.rows:  # ClickHouse may be unable to read it at all
+            whole |= any((x["format"], x["rows"]) == (self.format, len(bad)) for x in run.letters)
         if refusal and rest.rows and await rest._try(run):
             run.comparable = False  # Its rows are refused only together, so any of them may be blamed.
         run.bad_rows |= {row["n"].json for row in (bad[:1] if whole else bad)}

@@ -104,7 +104,10 @@ class _Tables:
         if not (failure := await inserter.dry_run(Shape(), b'{"n":1}\n', [Column("n", "UInt8")])):
             return Finding("ok", "dry runs", "are allowed, so bad rows are found quickly")
         if failure.code in codes.GRANT:
-            message = "are not allowed, so bad rows are found by halving, which makes many small parts"
+            message = (
+                "are not allowed, so bad rows are found by halving, which makes many small parts. Bodies in "
+                "binary formats are not merged, and one bad row costs its whole body"
+            )
             return Finding(
                 "warning", "dry runs", message, f"GRANT CREATE TEMPORARY TABLE ON *.* TO {self._user}"
             )
