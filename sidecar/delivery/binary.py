@@ -30,6 +30,8 @@ from sidecar.tasks import offload
 
 MAX_BYTES = 32 << 20
 """The most that the rows of one conversion may take, as RowBinary."""
+MAX_BODY = 16 << 20
+"""Reading a body takes several times its size in memory, since it goes into the text of a query."""
 MAX_MERGED_BODY = 1 << 20
 """A larger body is worth an insert of its own."""
 MAX_MERGED_BYTES = 8 << 20
@@ -116,7 +118,7 @@ class BodyReader:
     def can_split(self, pieces: Pieces, which: Ranges) -> bool:
         """False too for several Native blocks that are too large together."""
         count, size = ranges.count(which), pieces.size(which)
-        fits = size <= MAX_BYTES if count == 1 else count <= MAX_BODIES and size <= MAX_MERGED_BYTES
+        fits = size <= MAX_BODY if count == 1 else count <= MAX_BODIES and size <= MAX_MERGED_BYTES
         return _has_bodies(self._statement) and fits and bool(self._columns_for(self._statement))
 
     async def split(self, pieces: Pieces, search: Search, cause: Cause) -> RowStatement | None:
