@@ -5,26 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sidecar.clickhouse.inserts import filled_columns, listed_names, rows_of
+from sidecar.formats.binary import BINARY
 from sidecar.formats.registry import setting
 from sidecar.model import Column, Pairs, Shape
 from sidecar.sql import quote_name, quote_string
 
 _BY_NAME = frozenset(
-    [
-        "Arrow",
-        "ArrowStream",
-        "Avro",
-        "BSONEachRow",
-        "JSON",
-        "JSONColumns",
-        "JSONEachRow",
-        "JSONObjectEachRow",
-        "JSONStringsEachRow",
-        "Native",
-        "ORC",
-        "Parquet",
-        "TSKV",
-    ]
+    {"BSONEachRow", "JSON", "JSONColumns", "JSONEachRow", "JSONObjectEachRow", "JSONStringsEachRow", "TSKV"}
+    | {name for name in BINARY if not name.startswith("RowBinary")}
 )
 _ABSENT = quote_string("\0absent")
 
