@@ -59,4 +59,5 @@ async def _search(directory, seeds, features, tries):
     return failed
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -7,8 +7,8 @@ from tests.differential.values import NULL
 
 TEXT_FORMATS = ["JSONEachRow", "JSONCompactEachRow", "CSV", "TSV", "Values"]
 WITH_NAMES = ["JSONCompactEachRowWithNames", "CSVWithNames", "TSVWithNames"]
-WHOLE_FORMATS = ["Native", "RowBinary", "Parquet", "JSON"]
-"""ClickHouse writes these for us, a whole body at once."""
+CONVERTED_FORMATS = ["Native", "RowBinary", "RowBinaryWithNamesAndTypes", "Parquet", "ArrowStream", "JSON"]
+"""ClickHouse writes these for us, from JSONEachRow."""
 
 UNFINISHED = {"JSONEachRow": '{"n":1,"c0":"', "JSONCompactEachRow": "[1,", "Values": "(1,'", "TSV": "1\t\\"}
 """Endings that would swallow the next request's rows, if the two were joined."""

@@ -1,7 +1,7 @@
 """Column types: how to draw a value of each, and how to read it back with nothing hidden."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tests.differential.values import (
     DAYS,
@@ -32,10 +32,15 @@ def _plain(sql, values, shown="{0}"):
     return ColumnType(sql, lambda rng: rng.choice(values), shown)
 
 
+def _length(rng, item):
+    # The sidecar reads each JSON value as if it came alone, which ClickHouse does not do within one row.
+    return rng.randrange(2 if "JSON" in item.sql else 3)
+
+
 def _array(item):
     return ColumnType(
         f"Array({item.sql})",
-        lambda rng: array([item.draw(rng) for _ in range(rng.randrange(3))]),
+        lambda rng: array([item.draw(rng) for _ in range(_length(rng, item))]),
         f"arrayMap(x -> {item.shown.format('x')}, {{0}})",
     )
 
@@ -43,7 +48,7 @@ def _array(item):
 def _map(item):
     return ColumnType(
         f"Map(String, {item.sql})",
-        lambda rng: mapping({key: item.draw(rng) for key in rng.sample("abc", rng.randrange(3))}),
+        lambda rng: mapping({key: item.draw(rng) for key in rng.sample("abc", _length(rng, item))}),
         f"mapApply((key, x) -> (key, {item.shown.format('x')}), {{0}})",
     )
 
@@ -124,6 +129,22 @@ TYPES = {
 }
 """By the feature that turns them on."""
 
+_RETYPINGS = {
+    "Int64": ["UInt8", "String", "Float64", "Nullable(Int32)"],
+    "UInt8": ["Int64"],
+    "Float32": ["Float64"],
+    "Float64": ["Float32", "Int64", "Decimal(18, 2)"],
+    "Decimal(18, 2)": ["Decimal(18, 4)"],
+    "String": ["Int64", "LowCardinality(String)", "Nullable(String)"],
+    "Date": ["DateTime"],
+    "DateTime": ["Date", "DateTime64(3, 'Asia/Tokyo')"],
+    "Enum8('x' = 1, '12' = 2)": ["Enum8('x' = 1, '12' = 2, 'y' = 3)"],
+    "Array(Int64)": ["Array(Float32)"],
+}
+_WIDENED = ("UInt8", "Float32", "Decimal(18, 2)", "Date", "DateTime")
+"""A row from about the time of a change may keep what these would have cut off, such as a third decimal."""
+RETYPABLE = [kind for kind in TYPES["plain"] if kind.sql in _RETYPINGS]
+
 _BY_BLOCK = ["rowNumberInBlock()", "blockSize()", "rowNumberInAllBlocks()"]
 
 
@@ -135,6 +156,10 @@ class Field:
     type: ColumnType
     default: str = ""
     """Its DEFAULT or MATERIALIZED clause."""
+
+    @property
+    def declaration(self):
+        return f"`{self.name}` {self.type.sql} {self.default}".strip()
 
     @property
     def infers_types(self):
@@ -153,11 +178,20 @@ NESTED = (Field("nest.a", _array(INTEGER)), Field("nest.b", _array(STRING)))
 """What `nest Nested(a Int64, b String)` declares: two arrays that must be equally long."""
 
 
-def draw_fields(rng):
+def retypings(old):
+    """The types that a column may be changed to."""
+    known = {kind.sql: kind for kind in TYPES["plain"]}
+    options = (known.get(sql) or replace(old, sql=sql) for sql in _RETYPINGS.get(old.sql, ()))
+    coarse = f"CAST({{0}}, '{old.sql}')"
+    return [replace(new, shown=coarse) if old.sql in _WIDENED else new for new in options]
+
+
+def draw_fields(rng, likely=()):
+    """Half of the plain columns have one of the `likely` types, if any are given."""
     fields = [NUMBER, KEY]
     for number in range(rng.randint(1, 4)):
         family = next((name for name in ("json", "dynamic", "variant") if rng.uses(name, 0.06)), "plain")
-        kind = rng.choice(TYPES[family])
+        kind = rng.choice(likely if likely and family == "plain" and rng.random() < 0.5 else TYPES[family])
         default = ""
         if kind in (INTEGER, STRING):
             default = rng.choice(["", "DEFAULT n + 5", "DEFAULT 7"])

@@ -2,13 +2,13 @@
 
 import random
 
-FEATURES = frozenset({"variant", "distributed", "failing_defaults"})
-"""What cases may hold beyond plain columns, tables and views."""
-OPTIONAL = frozenset(
-    {"json", "dynamic", "block_defaults", "block_views", "fine_views", "distributed_views"}
-    | {"refusing_views", "uneven_nested"}
+FEATURES = frozenset(
+    {"json", "dynamic", "variant", "uneven_nested", "failing_defaults"}
+    | {"distributed", "distributed_views", "fine_views", "refusing_views", "ingest"}
 )
-"""Features that are off unless asked for, since they are known to show a difference."""
+"""What cases may hold beyond plain columns, tables and views."""
+OPTIONAL = frozenset({"block_defaults", "block_views"})
+"""Off unless asked for, since docs/clients.md lists them: these see the whole batch."""
 
 
 class Dice(random.Random):

@@ -1,6 +1,7 @@
 """Plays a case through a sidecar and directly, and names what differs.
 
-It allows the differences that docs/clients.md lists under "What differs", and no others.
+It allows the differences that docs/clients.md lists under "What differs", the dead letters and windows of
+docs/migrations.md, and no others.
 """
 
 import asyncio
@@ -8,38 +9,17 @@ import contextlib
 import secrets
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import nats
 
 from sidecar.plugin_host import discovery
-from sidecar.testing import Database, RunningSidecar
+from sidecar.testing import RunningSidecar
 from sidecar.testing.sidecars import QUICK
-from tests.differential.tables import Schema
+from tests.differential.changes import Alter, look, threats
+from tests.differential.inserts import Insert
+from tests.differential.run import Run
 from tests.shards import sharded_database
-
-
-@dataclass
-class Run:
-    """What the steps of one case work with, and what they learn."""
-
-    schema: Schema
-    sidecar: RunningSidecar
-    buffered: Database
-    """Written through the sidecar."""
-    direct: Database
-    scratch: Database
-    """Where it is tried out which rows ClickHouse refuses."""
-    letters: list[dict] = field(default_factory=list)
-    bad_rows: set[str] = field(default_factory=set)
-    """The `n` of each; or of the first row, where a whole request is one dead letter."""
-    in_order: bool = True
-    """Whether the sidecar promises to keep the order of these rows."""
-    comparable: bool = True
-
-    @property
-    def url(self):
-        return self.direct.url
 
 
 @dataclass
@@ -68,24 +48,24 @@ class Rig:
             for statement in case.schema.statements():
                 await asyncio.gather(*(copy.query(statement) for copy in copies))
             sidecar = await stack.enter_async_context(self._sidecar(copies[0].local))
-            run = Run(case.schema, sidecar, *(copy.local for copy in copies))
+            run = Run(sidecar, *(copy.local for copy in copies))
+            await look(sidecar, run.buffered)
 
-            answers = [await step.through_sidecar(run) for step in case.steps]
+            answers = []
+            for step, run.schema in case.timeline():
+                answers.append(await step.through_sidecar(run))
             differences = await self._deliver(sidecar)
-            run.schema, run.letters = case.schema, await sidecar.dead_letters()
-            for step, answer in zip(case.steps, answers, strict=True):
-                differences += await step.directly(run, answer)
+            run.letters = await sidecar.dead_letters()
+            for at, (step, run.schema) in enumerate(case.timeline()):
+                run.threats, run.near_change = threats(case.steps, at)
+                differences += await step.directly(run, answers[at])
 
-            counts = Counter(
-                requests=len(answers), buffered=answers.count("buffered"), letters=len(run.letters)
+            counts = _counts(case, run, answers)
+            if not run.comparable:
+                return Outcome([], counts)
+            differences = differences or run.letter_differences() + await _compare(
+                case, run, *copies[:2], counts
             )
-            run.in_order &= (
-                len({step.but(rows=(), style=0, wrapping=0).describe(run.schema) for step in case.steps}) == 1
-            )
-            counts["not compared"] += not run.comparable
-            if run.comparable and not differences:
-                differences += _unexpected_letters(run)
-                differences += await _compare(run, *copies[:2], counts)
             return Outcome(differences, counts)
 
     @contextlib.asynccontextmanager
@@ -121,21 +101,31 @@ class Rig:
         return []
 
 
-def _unexpected_letters(run):
-    """Each bad row has one dead letter, but for a retry's, and there are no others."""
-    payloads = {letter.get("payload_base64") or letter["payload"] for letter in run.letters}
-    if len(payloads) == len(run.bad_rows):
-        return []
-    found = [(letter["payload"], letter["error"][:120]) for letter in run.letters]
-    return [f"the bad rows are {sorted(run.bad_rows)}, and the dead letters are {found}"]
+def _counts(case, run, answers):
+    return Counter(
+        {
+            "requests": sum(isinstance(step, Insert) for step in case.steps),
+            "buffered": answers.count("buffered"),
+            "changes": sum(isinstance(step, Alter) for step in case.steps),
+            "letters": len(run.letters),
+            "schema_changed": sum(letter["reason"] == "schema_changed" for letter in run.letters),
+            "not compared": int(not run.comparable),
+        }
+    )
 
 
-async def _compare(run, buffered, direct, counts):
-    differences = []
-    for target in run.schema.targets:
-        if target.engine == "Null" or (not run.in_order and target.engine == "Unversioned"):
+async def _compare(case, run, buffered, direct, counts):
+    shapes = {
+        (type(s), s.format, s.names, str(s.settings), s.style == 3)
+        for s in case.steps
+        if isinstance(s, Insert)
+    }
+    in_order = run.in_order and len(shapes) == 1 and not run.letters
+    differences, schema = [], case.last_schema
+    for target in schema.targets:
+        if target.engine == "Null" or (target.engine == "Unversioned" and not in_order):
             continue
-        query = target.contents(run.schema.fields)
+        query = target.contents(schema.fields, without=run.either_way)
         got, expected = [
             Counter(row["row"] for row in await copy.query(query)) for copy in (buffered, direct)
         ]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from tests.differential.columns import KEY, NUMBER, Field, draw_fields
+from tests.differential.columns import KEY, NUMBER, RETYPABLE, Field, draw_fields
 
 BREAKS_CONSTRAINT, BREAKS_VIEW = 100, 101
 """Values of `k` that make a row bad."""
@@ -54,13 +54,14 @@ class Target:
             engine = f"Distributed({self.cluster}, currentDatabase(), {self.local_name}, k)"
             yield f"CREATE TABLE {self.name} AS {self.local_name} ENGINE = {engine}"
 
-    def contents(self, fields):
+    def contents(self, fields, without=()):
         """A query for its rows as text, as they will be once its parts have merged."""
         if self.engine == "Summing":  # Its other columns take the value of any row.
             return f"SELECT toString((k, sum(n))) AS row FROM {self.local_name} GROUP BY k"
         shown = ", ".join(field.type.shown.format(f"`{field.name}`") for field in fields)
         final = "" if self.engine == "MergeTree" else "FINAL"
-        return f"SELECT toString(tuple({shown})) AS row FROM {self.local_name} {final}"
+        where = f"WHERE n NOT IN {sorted(without)}" if without else ""
+        return f"SELECT toString(tuple({shown})) AS row FROM {self.local_name} {final} {where}"
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,8 @@ class View:
 class Schema:
     fields: tuple[Field, ...]
     table: Target
-    constrained: bool = False
+    forbidden: tuple[int, ...] = ()
+    """The values of `k` that its constraints refuse."""
     views: tuple[View, ...] = ()
 
     @property
@@ -91,9 +93,8 @@ class Schema:
 
     def statements(self):
         """What makes it, on each server."""
-        own = ", ".join(f"`{f.name}` {f.type.sql} {f.default}".strip() for f in self.fields)
-        if self.constrained:
-            own += f", CONSTRAINT known CHECK k != {BREAKS_CONSTRAINT}"
+        own = ", ".join(field.declaration for field in self.fields)
+        own += "".join(f", CONSTRAINT not_{k} CHECK k != {k}" for k in self.forbidden)
         yield from self.table.statements(own)
         for target in self.targets[1:]:
             yield from target.statements(", ".join(f"`{f.name}` {f.type.sql}" for f in self.fields))
@@ -110,8 +111,8 @@ class Schema:
         for field in self.fields:
             if field not in (NUMBER, KEY):
                 yield replace(self, fields=tuple(other for other in self.fields if other != field))
-        if self.constrained:
-            yield replace(self, constrained=False)
+        if self.forbidden:
+            yield replace(self, forbidden=())
         for target in self.targets:
             for plain in {"engine": "MergeTree"}, {"partition": ""}, {"cluster": ""}:
                 if (new := replace(target, **plain)) != target:
@@ -155,4 +156,14 @@ def draw_schema(rng):
         views.append(View(source, select, target))
         if select != _TOTALS and target not in sources:
             sources.append(target)
-    return Schema(draw_fields(rng), table, rng.random() < 0.4, tuple(views))
+    return Schema(draw_fields(rng), table, _draw_forbidden(rng), tuple(views))
+
+
+def draw_changeable_schema(rng):
+    """One table by itself, since views are used as they are at delivery."""
+    table = Target("t", partition=rng.choice(_PARTITIONS))
+    return Schema(draw_fields(rng, RETYPABLE), table, _draw_forbidden(rng))
+
+
+def _draw_forbidden(rng):
+    return (BREAKS_CONSTRAINT,) if rng.random() < 0.4 else ()

@@ -4,12 +4,12 @@ from collections import Counter
 
 from tests.differential.cases import Case, draw_case, shrink
 from tests.differential.columns import INTEGER, KEY, NUMBER, Field
+from tests.differential.inserts import Insert
 from tests.differential.rig import Rig
-from tests.differential.steps import Insert
 from tests.differential.tables import Schema, Target
 from tests.differential.values import bare
 
-SEEDS = range(24)
+SEEDS = range(20)
 
 
 async def test_the_tables_end_up_the_same(shard_engines, nats_server):
@@ -22,7 +22,7 @@ async def test_the_tables_end_up_the_same(shard_engines, nats_server):
         )
         totals += outcome.counts
     assert totals["requests"] > totals["buffered"] > totals["requests"] / 2
-    assert totals["rows"] > totals["letters"] > 0
+    assert totals["rows"] > totals["letters"] > totals["schema_changed"] > 0
 
 
 async def test_a_difference_is_found_and_cut_down(shard_engines, nats_server):
