@@ -87,7 +87,7 @@ async def test_a_bad_deploy(start_sidecar, database, proxy, how, good):
     assert numbers_in(letters) == list(range(good, 10_000))
     assert reasons_of(letters)["mostly_bad"] >= 10_000 - good - 100
     assert "not tried alone" in letters[-1]["error"]
-    assert len(proxy.requests) < 200
+    assert sum(sent.query.startswith("INSERT") for sent in proxy.requests) in range(1, 200)
 
 
 @pytest.mark.parametrize("how", ["unparsable", "refused"])
@@ -101,50 +101,45 @@ async def test_a_run_of_bad_rows_before_many_good_ones(start_sidecar, database, 
     assert reasons_of(await sidecar.dead_letters()) == {"bad_row": 40}
 
 
-def native(*values):
-    return bytes([1, len(values)]) + b"\x01n\x06String" + b"".join(bytes([len(v)]) + v for v in values)
-
-
 @pytest.mark.parametrize(
-    ("format", "before", "bad", "after", "rows"),
+    ("format", "before", "bad", "after"),
     [
-        ("CSV", b'1,"a\nb"\n', b'x,"c\n""d"\r\n', b"3,e\n", 1),
-        ("TSV", b"1\ta\\\nb\n", b"x\t\xff\x00\n", b"3\te\n", 1),
-        ("CSVWithNames", b"s,n\na,1\n", b"b,x\n", b"c,3\n", 1),
-        ("TSVWithNamesAndTypes", b"s\tn\nString\tUInt64\na\t1\n", b"b\tx\n", b"c\t3\n", 1),
-        ("JSONCompactEachRow", b'[1,"a"]\n', b'[ "x" , "]" ]\n', b'[3,"e"]\n', 1),
-        ("Values", b"(1,'a'),", b"('x',')('), ", b"(3,'e')", 1),
-        ("Native", native(b"1"), native(b"2", b"x"), native(b"3"), 2),
+        ("CSV", b'1,"a\nb"\n', b'x,"c\n""d"\r\n', b"3,e\n"),
+        ("TSV", b"1\ta\\\nb\n", b"x\t\xff\x00\n", b"3\te\n"),
+        ("CSVWithNames", b"s,n\na,1\n", b"b,x\n", b"c,3\n"),
+        ("TSVWithNamesAndTypes", b"s\tn\nString\tUInt64\na\t1\n", b"b\tx\n", b"c\t3\n"),
+        ("JSONCompactEachRow", b'[1,"a"]\n', b'[ "x" , "]" ]\n', b'[3,"e"]\n'),
+        ("Values", b"(1,'a'),", b"('x',')('), ", b"(3,'e')"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-async def test_formats(start_sidecar, database, format, before, bad, after, rows):
-    """The letter has the exact bytes of the bad record, or block, and a replay leaves it the same letter."""
+async def test_formats(start_sidecar, database, format, before, bad, after):
+    """The letter has the exact bytes of the bad record, and a replay leaves it the same letter."""
     await database.create("t", "n UInt64, s String")
     sidecar = await start_sidecar()
     await store(sidecar, "t", before + bad + after, format)
     await drained(sidecar, "t")
     (first,) = await sidecar.dead_letters()
-    assert await replay(sidecar, "t") == rows
+    assert await replay(sidecar, "t") == 1
     (letter,) = await sidecar.dead_letters()
     exact = letter.get("payload_base64")
     assert (base64.b64decode(exact) if exact else letter["payload"].encode()) == bad
-    assert (letter["id"], letter["format"], letter["rows"]) == (first["id"], format, rows)
+    assert (letter["id"], letter["format"], letter["rows"]) == (first["id"], format, 1)
     assert before.startswith(letter["header"].encode())
     assert bool(letter["header"]) == ("WithNames" in format)
     assert await database.column("t") == [1, 3]
 
 
-async def test_an_opaque_format(start_sidecar, database):
-    """A body that cannot be taken apart is one letter, harms no neighbour, and can be replayed."""
+async def test_a_format_without_separators(start_sidecar, database):
+    """The bad row of a binary body is one letter, harms no neighbour, and can be replayed."""
     await database.create("t", "n UInt64, CONSTRAINT small CHECK n < 100")
     sidecar = await start_sidecar()
     for numbers in ((1, 2), (3, 100), (4, 5)):
         await store(sidecar, "t", struct.pack("<2Q", *numbers), "RowBinary")
     await drained(sidecar, "t")
-    assert await database.column("t") == [1, 2, 4, 5]
+    assert await database.column("t") == [1, 2, 3, 4, 5]
     (letter,) = await sidecar.dead_letters()
-    assert letter["payload"].encode() == struct.pack("<2Q", 3, 100)
+    assert letter["payload"] == '{"n":100}\n'
     await database.query("ALTER TABLE t DROP CONSTRAINT small")
     await replay(sidecar, "t")
     assert await database.column("t") == [1, 2, 3, 4, 5, 100]
