@@ -13,7 +13,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from sidecar.cli.text import age, lane_name, plain
+from sidecar.cli.text import age, lane_name, payload_text, plain
 from sidecar.units import Size
 
 Json = Mapping[str, Any]
@@ -167,7 +167,9 @@ def letters(found: Sequence[Json]) -> RenderableType:
         )
         label = "row" if letter["rows"] == 1 else f"{letter['rows']:,} rows"
         parts.append(
-            notes(title, {"error": _shorten(letter["error"], 200), label: _shorten(letter["payload"], 200)})
+            notes(
+                title, {"error": _shorten(letter["error"], 200), label: _shorten(payload_text(letter), 200)}
+            )
         )
     return Group(*parts)
 
