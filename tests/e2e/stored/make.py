@@ -1,4 +1,4 @@
-"""`python -m tests.e2e.stored.make` writes a data folder with today's code, and keeps it beside this file.
+"""`python -m tests.e2e.stored.make NAME` writes a data folder with today's code, as `format-NAME.tar.xz`.
 
 Once released, an archive stays as it is: every later release must deliver it. A new format gets a new one.
 """
@@ -9,19 +9,19 @@ import json
 import random
 import socket
 import struct
+import sys
 import tarfile
 import tempfile
 from pathlib import Path
 
 from sidecar.embedded import EmbeddedClickHouse
-from sidecar.embedded.data_dir import FORMAT_VERSION
 from sidecar.testing import Database, Proxy, eventually
 from sidecar.testing.proxy import writes_rows
 from tests.e2e.process import SidecarProcess
 
-ARCHIVE = Path(__file__).with_name(f"format-{FORMAT_VERSION}.tar.xz")
 COLUMNS = "n UInt64, s String, CONSTRAINT small CHECK n < 1000"
-TABLES = ("backlog", "intent", "letters", "parked", "paused")
+TABLES = ("backlog", "changed", "deduped", "intent", "letters", "parked", "paused")
+SETTINGS = {"stored.deduped": {"dedupe": {"key": "n"}}}
 
 # With messages of 4 KiB, a write of several of them still fits in a small archive.
 _SMALL_MESSAGES = """
@@ -34,6 +34,12 @@ with mock.patch("sidecar.queue.stream._MESSAGE_BYTES", 4096):
 
 def rows(*numbers):
     return [{"n": n, "s": f"row {n}"} for n in numbers]
+
+
+async def insert(sidecar, statement, body):
+    query = {"query": f"INSERT INTO stored.{statement}"}
+    reply = await sidecar.request("POST", sidecar.url, params=query, data=body)
+    assert reply.headers.get("X-Sidecar-Buffered") == "1", (statement, reply.body)
 
 
 async def write(sidecar, database, proxy):
@@ -49,6 +55,13 @@ async def write(sidecar, database, proxy):
     assert (await sidecar.ops("POST", "pause", table="paused")).json["confirmed"]
     await sidecar.ingest("paused", rows(1, 2))
 
+    assert (await sidecar.ops("POST", "pause", table="changed")).json["confirmed"]
+    for first, line in (("s String", b"row 1,1\n"), ("n UInt64", b"2,row 2\n")):
+        await database.query(f"ALTER TABLE changed MODIFY COLUMN {first} FIRST")
+        await insert(sidecar, "changed FORMAT CSV", line)
+        await asyncio.sleep(5)  # for the look that confirms which columns the row was written for
+
+    await sidecar.ingest("deduped", rows(1), wait=True)
     await sidecar.ingest("backlog", rows(1), wait=True)
     await database.break_table("backlog")
     long = {"n": 8, "s": random.Random(1).randbytes(10_000).hex()}
@@ -60,9 +73,7 @@ async def write(sidecar, database, proxy):
         "FORMAT RowBinary": struct.pack("<Q6p", 6, b"row 6"),
         "FORMAT Native": b"\2\1\1n\6UInt64" + struct.pack("<Q", 7) + b"\1s\6String\5row 7",
     }.items():
-        query = {"query": f"INSERT INTO {database.name}.backlog {statement}"}
-        reply = await sidecar.request("POST", sidecar.url, params=query, data=body)
-        assert reply.headers.get("X-Sidecar-Buffered") == "1", (statement, reply.body)
+        await insert(sidecar, f"backlog {statement}", body)
     await sidecar.ingest("backlog", [long])
 
     tokens = []
@@ -77,16 +88,19 @@ async def write(sidecar, database, proxy):
     await sidecar.ingest("intent", rows(1, 2))
     await eventually(lambda: proxy.lost)
     await sidecar.ingest("intent", rows(3))
+    await sidecar.ingest("deduped", rows(1, 2))
     return {
         "clickhouse": {name: sidecar.settings["clickhouse"][name] for name in ("name", "database")},
         "columns": COLUMNS,
+        "tables": SETTINGS,
         "committed": {"table": "intent", "token": tokens[0], "rows": rows(1, 2)},
         "delivers": {
             "backlog": [*rows(2, 3, 4, 5, 6, 7), long],
+            "deduped": rows(2),
             "intent": rows(1, 2, 3),
             "parked": rows(1, 2, 3),
         },
-        "paused": {"paused": rows(1, 2)},
+        "paused": {"paused": rows(1, 2), "changed": rows(1, 2)},
         "dead_letters": {"letters": letters},
     }
 
@@ -108,6 +122,7 @@ async def make(directory):
             launcher=["-c", _SMALL_MESSAGES],
             server={"name": "stored"},
             clickhouse={"url": proxy.url, "name": "stored", "database": database.name},
+            tables=SETTINGS,
             # Without a store, dead letters and parked rows stay in the folder.
             plugins={"disabled": ["dlq-clickhouse"], "parking": {"tables": {"parked": {"after": "100ms"}}}},
         )
@@ -117,13 +132,13 @@ async def make(directory):
     (directory / "contents.json").write_text(json.dumps(contents))
 
 
-def pack(directory):
+def pack(directory, target):
     data = [path for path in (directory / "data").rglob("*") if path.is_file() and "lock" not in path.name]
     files = [directory / "contents.json", *sorted(data)]
     for path in files:
         for private in (tempfile.gettempdir() + "/", socket.gethostname(), str(Path.cwd())):
             assert private.encode() not in path.read_bytes(), f"{path} holds {private}"
-    with tarfile.open(ARCHIVE, "w:xz") as archive:
+    with tarfile.open(target, "x:xz") as archive:
         for path in files:
             entry = tarfile.TarInfo(str(path.relative_to(directory)))
             entry.size = path.stat().st_size
@@ -132,7 +147,8 @@ def pack(directory):
 
 
 if __name__ == "__main__":
+    target = Path(__file__).with_name(f"format-{sys.argv[1]}.tar.xz")
     with tempfile.TemporaryDirectory() as folder:
         asyncio.run(make(Path(folder)))
-        pack(Path(folder))
-    print(f"{ARCHIVE.name}: {ARCHIVE.stat().st_size:,} bytes")
+        pack(Path(folder), target)
+    print(f"{target.name}: {target.stat().st_size:,} bytes")

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from sidecar.embedded.data_dir import FORMAT_VERSION
 from sidecar.testing import Database, eventually
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", ["1", "1-ids-1"])
 async def test_folder_is_delivered_whole(version, start_process, clickhouse_url, tmp_path):
     """Backlog and parked rows land, a committed batch is not repeated, dead letters and a pause stay."""
     with tarfile.open(Path(__file__).with_name(f"format-{version}.tar.xz")) as archive:
@@ -35,7 +34,9 @@ async def test_folder_is_delivered_whole(version, start_process, clickhouse_url,
         assert await rows(committed["table"]) == committed["rows"]
 
         sidecar = await start_process(
-            server={"data_dir": str(tmp_path / "data")}, clickhouse=contents["clickhouse"]
+            server={"data_dir": str(tmp_path / "data")},
+            clickhouse=contents["clickhouse"],
+            tables=contents.get("tables", {}),
         )
         for table, expected in delivers.items():
             await eventually(lambda table=table: rows(table), expected)
