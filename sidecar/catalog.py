@@ -45,7 +45,7 @@ class Version(Struct, frozen=True):
     until: float
 
 
-class _Record(Definition, frozen=True):
+class _CatalogRecord(Definition, frozen=True):
     """The `catalog.ID` record. This is a stored format: see docs/storage.md."""
 
     versions: tuple[Version, ...] = ()
@@ -71,8 +71,7 @@ class Known:
     """Oldest first."""
     failure: Failure | None = None
     """Why the last look failed, if it did."""
-    saved: _Record | None = None
-    first_asked: float = field(default_factory=time.monotonic)
+    saved: _CatalogRecord | None = None
     began: float = -math.inf
     """When the last look began, finished or not."""
     looked: float = -math.inf
@@ -113,9 +112,7 @@ class Catalog:
             self._schedule(key, known, CONFIRM_SECONDS)
         return known
 
-    async def look(
-        self, key: LaneKey, *, patience: float | None = None, at_once: bool = False, fully: bool = False
-    ) -> Known:
+    async def look(self, key: LaneKey, *, patience: float | None = None, at_once: bool = False) -> Known:
         """What is known after a look that began after this call, or once `patience` has run out."""
         asked, known = time.monotonic(), self.peek(key)
         self._schedule(key, known, 0 if at_once else _SPACING_SECONDS)
@@ -192,7 +189,7 @@ class Catalog:
     async def _load(self, name: str, known: Known) -> int | None:
         """Takes up what NATS holds, if that knows of a later version. Returns its revision."""
         try:
-            record, revision = await self._namespace.state.get(name, _Record)
+            record, revision = await self._namespace.state.get(name, _CatalogRecord)
         except (NatsAway, UnknownFormat):
             return None
         if record:
@@ -210,8 +207,8 @@ class Catalog:
             self._known = {key: known for key, known in self._known.items() if key in self._namespace.lanes}
 
 
-def _stored(definition: Definition, versions: tuple[Version, ...]) -> _Record:
-    return replace(_Record(**asdict(definition)), pipeline=UNSEEN, versions=versions)
+def _stored(definition: Definition, versions: tuple[Version, ...]) -> _CatalogRecord:
+    return replace(_CatalogRecord(**asdict(definition)), pipeline=UNSEEN, versions=versions)
 
 
 async def _until_looked(known: Known, since: float, patience: float | None) -> None:

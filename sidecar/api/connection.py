@@ -8,7 +8,7 @@ from aiohttp.abc import AbstractStreamWriter
 from aiohttp.helpers import rfc822_formatted_time
 
 
-class Connection(web.RequestHandler):
+class ClientConnection(web.RequestHandler):
     """Still answers a client that has closed its sending side, as `nc` does. aiohttp alone would hang up."""
 
     request: web.BaseRequest | None = None

@@ -9,7 +9,7 @@ from typing import cast
 from aiohttp import HttpVersion11, web
 from aiohttp.typedefs import Handler
 
-from sidecar.api.connection import Connection
+from sidecar.api.connection import ClientConnection
 from sidecar.api.context import Context
 from sidecar.api.dlq import Dlq
 from sidecar.api.ingest import Ingest
@@ -37,7 +37,7 @@ class IngestRunner(web.ServerRunner):
         await self._protocol.close()
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
-        connection, path = cast(Connection, request.protocol), request.rel_url.raw_path
+        connection, path = cast(ClientConnection, request.protocol), request.rel_url.raw_path
         connection.request = request
         self._context.in_hand += 1
         try:
@@ -64,7 +64,7 @@ def ops_runner(context: Context) -> web.AppRunner:
 
 @web.middleware
 async def _note_request(request: web.Request, handler: Handler) -> web.StreamResponse:
-    connection = cast(Connection, request.protocol)
+    connection = cast(ClientConnection, request.protocol)
     connection.request = request
     try:
         return await handler(request)
@@ -128,7 +128,7 @@ class Listener:
         assert manager
         if len(manager.connections) >= self._context.tenants.settings.server.max_connections:
             return _TooManyConnections()
-        return Connection(
+        return ClientConnection(
             manager,
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ from aiohttp import web
 from cachetools import LRUCache
 from msgspec.structs import replace
 
-from sidecar.api.connection import Connection
+from sidecar.api.connection import ClientConnection
 from sidecar.intake.intake import Accepted, Intake, fingerprint
 from sidecar.intake.rows import Document, Reservation, Rows
 from sidecar.model import LaneKey, RowSender
@@ -25,7 +25,7 @@ class _Waiter:
         self.stored: asyncio.Future[Accepted | None] = asyncio.get_running_loop().create_future()
         """None if its rows were not stored."""
         self.ended: float | None = None
-        self._connection = cast(Connection, request.protocol)
+        self._connection = cast(ClientConnection, request.protocol)
         self._began = time.monotonic()
 
     @property

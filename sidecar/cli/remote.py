@@ -18,7 +18,7 @@ class Away(UserError):
     """No reply came, or one that says to try again later."""
 
 
-class NotSent(Away):
+class NotConnected(Away):
     """Nothing was sent."""
 
 
@@ -59,7 +59,7 @@ class Endpoint:
         given = {name: value for name, value in query.items() if value is not None}
         target = f"{self._parts.path}{path}?{urlencode(given, doseq=True, errors='surrogateescape')}"
         kind = http.client.HTTPSConnection if self._parts.scheme == "https" else http.client.HTTPConnection
-        failure: type[Away] = NotSent
+        failure: type[Away] = NotConnected
         try:
             with contextlib.closing(kind(self._parts.netloc, timeout=timeout)) as connection:
                 connection.connect()

@@ -20,7 +20,7 @@ from sidecar.cli import views
 from sidecar.cli.bookmark import Bookmark, StoredPiece
 from sidecar.cli.read_as import cut_as, recognised
 from sidecar.cli.receipts import ReceiptFollower
-from sidecar.cli.remote import Away, Endpoint, JsonReply, NotSent
+from sidecar.cli.remote import Away, Endpoint, JsonReply, NotConnected
 from sidecar.cli.text import age, report, rows, say
 from sidecar.formats.compression import compress
 from sidecar.model import UserError
@@ -191,7 +191,7 @@ class FileSender:
             try:
                 reply = self._endpoint.request("POST", "/v1/ingest", self._query, body, headers)
             except Away as error:
-                problem, untouched = str(error), isinstance(error, NotSent)
+                problem, untouched = str(error), isinstance(error, NotConnected)
             else:
                 problem = reply.body.get("error", f"{self._endpoint.url} answered {reply.status}")
                 untouched = not reply.body.get("maybe_stored", not 300 <= reply.status < 500)

@@ -109,7 +109,7 @@ class AttemptBuilder:
         )
         if self._planned_for == newest.since:
             return False
-        self._plan = await schema_changes.Planner(self._context, pieces).plan(search.rows)
+        self._plan = await schema_changes.ReadingPlanner(self._context, pieces).plan(search.rows)
         if self._plan.letters:
             cause = self._plan.letters[0].cause
             self._rows.require_dead_letters(Failure(Kind.ROW, 0, cause.error))

@@ -12,7 +12,7 @@ from sidecar.tasks import cancel
 _MAX_CHUNKS = 20_000
 
 
-class Reader:
+class BatchReader:
     def __init__(self, context: LaneContext) -> None:
         self._context = context
         self._ahead: tuple[object, asyncio.Task[Batch], contextlib.AsyncExitStack] | None = None

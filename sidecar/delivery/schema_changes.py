@@ -89,7 +89,7 @@ def cause(change: object, detail: str, code: int = 0) -> Cause:
     return Cause(Reason.SCHEMA_CHANGED, code, f"its table has changed: {str(change)[:1000]}. {detail}")
 
 
-class Planner:
+class ReadingPlanner:
     def __init__(self, context: LaneContext, pieces: Pieces) -> None:
         self._context = context
         self._pieces = pieces

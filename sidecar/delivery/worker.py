@@ -5,7 +5,7 @@ import contextlib
 import time
 
 from sidecar.delivery.context import Interrupted, LaneContext, Stuck
-from sidecar.delivery.reader import Reader
+from sidecar.delivery.reader import BatchReader
 from sidecar.delivery.recovery import Recovery
 from sidecar.delivery.sender import Sender
 from sidecar.delivery.state import (
@@ -40,7 +40,7 @@ class Worker:
         self._rows_came = False
         """Since the last look at the lane."""
         self._recovery = Recovery(context, self._wake.set)
-        self._reader = Reader(context)
+        self._reader = BatchReader(context)
         self._complaints = Throttle(60)
 
     @property

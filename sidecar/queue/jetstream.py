@@ -71,7 +71,7 @@ class Peer(Struct):
     current: bool = False
 
 
-class Placement(Struct):
+class ClusterInfo(Struct):
     name: str = ""
     """The cluster's; empty on a single server."""
     leader: str = ""
@@ -83,7 +83,7 @@ class StreamInfo(Struct):
     config: dict[str, Any]
     state: StreamState
     ts: datetime
-    cluster: Placement = field(default_factory=Placement)
+    cluster: ClusterInfo = field(default_factory=ClusterInfo)
     first_seen_for: float = 0
     last_seen_for: float = 0
     """Not from NATS: how long this process has known of the first and the last message, in seconds."""

@@ -24,7 +24,7 @@ _MAX_HEADERS = 1 << 20
 
 
 @dataclass
-class Exchange:
+class ProxiedRequest:
     """A request that reached the proxy."""
 
     method: str
@@ -40,7 +40,7 @@ class Exchange:
     """For a statement that travels in the body: the start of that body, decoded."""
 
 
-def writes_rows(exchange: Exchange) -> bool:
+def writes_rows(exchange: ProxiedRequest) -> bool:
     """True for an INSERT into a table with rows in its body: neither an empty probe nor a dry run."""
     if exchange.query:
         return exchange.body_length > 0 and bool(_TABLE_INSERT.match(exchange.query.encode(errors="replace")))
@@ -51,14 +51,14 @@ class Proxy:
     """Passes bytes and headers unchanged in both directions, until told to misbehave."""
 
     def __init__(self, upstream_url: str) -> None:
-        self.requests: list[Exchange] = []
+        self.requests: list[ProxiedRequest] = []
         """All but pings, which a sidecar sends all the time."""
         self.pings = 0
         self.lost = 0
         self._upstream = upstream_url.rstrip("/")
         self._port = Port()
         self._to_lose = 0
-        self._lose_when: Callable[[Exchange], bool] = writes_rows
+        self._lose_when: Callable[[ProxiedRequest], bool] = writes_rows
         self._flowing = asyncio.Event()
         self._flowing.set()
         self._listener: asyncio.Server | None = None
@@ -99,7 +99,7 @@ class Proxy:
         await asyncio.gather(*self._handlers, return_exceptions=True)
         await self._session.close()
 
-    def lose_replies(self, n: int = 1, when: Callable[[Exchange], bool] = writes_rows) -> None:
+    def lose_replies(self, n: int = 1, when: Callable[[ProxiedRequest], bool] = writes_rows) -> None:
         """Lets ClickHouse finish the next `n` requests that `when` accepts, then hangs up unanswered."""
         self._to_lose, self._lose_when = n, when
 
@@ -132,7 +132,7 @@ class Proxy:
             request.writer.output_size = 0
         body = await request.content.read()
         params = dict(request.query)
-        exchange = Exchange(request.method, params.get("query", ""), params, request.headers, len(body))
+        exchange = ProxiedRequest(request.method, params.get("query", ""), params, request.headers, len(body))
         if not exchange.query:
             exchange.text = _beginning(body, request.headers.get("Content-Encoding", ""))
         if request.path == "/ping":

@@ -15,7 +15,7 @@ from tests.delivery.support import NO_RETRY, ParkAtOnce, drained, key_of, order,
 from tests.servers import Login, own_engine, users
 
 
-class Lane:
+class HeldTable:
     """The table `t`, paused, whose looks the test decides."""
 
     def __init__(self, sidecar, database):
@@ -49,7 +49,7 @@ def paused(start_sidecar, database, monkeypatch):
 
     async def start(columns, database=database, **sections):
         await database.create("t", columns)
-        lane = Lane(await start_sidecar(**sections), database)
+        lane = HeldTable(await start_sidecar(**sections), database)
         await order(lane.sidecar, "pause", table="t")
         await lane.look()
         return lane
@@ -328,7 +328,7 @@ async def test_rows_older_than_the_history(paused, monkeypatch):
 async def test_a_held_row_is_confirmed_unasked(start_sidecar, database):
     """The table is looked at soon after a row comes, so a later change leaves no doubt about that row."""
     await database.create("t", "a String, b String")
-    lane = Lane(await start_sidecar(), database)
+    lane = HeldTable(await start_sidecar(), database)
     await order(lane.sidecar, "pause", table="t")
     await lane.send("FORMAT TSV", "1\t2\n")
     sent, known = time.time(), lane.sidecar.app.context.catalog._known[key_of(lane.sidecar, "t")]

@@ -33,7 +33,7 @@ def hint_for(sent, bad, hints):
 
 
 @dataclass
-class Outcome:
+class SearchResult:
     parts: list = field(default_factory=list)
     letters: list = field(default_factory=list)
     given_up: tuple = ()
@@ -41,7 +41,7 @@ class Outcome:
 
 
 def run(size, bad, hints="true", is_too_big=lambda rows, attempt: False):
-    state, outcome = Search(ranges.span(0, size)), Outcome()
+    state, outcome = Search(ranges.span(0, size)), SearchResult()
     while state.rows and not bad_rows.is_hopeless(state):
         sent = bad_rows.attempt(state)
         assert sent and not ranges.minus(sent, state.rows)

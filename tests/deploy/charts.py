@@ -29,7 +29,7 @@ def settings(**sections):
     return {"settings": sections}
 
 
-class Refused(Exception):
+class ChartRefused(Exception):
     pass
 
 
@@ -42,7 +42,7 @@ def helm(*arguments, values=None):
         text=True,
     )
     if done.returncode:
-        raise Refused(done.stdout + done.stderr)
+        raise ChartRefused(done.stdout + done.stderr)
     return done.stdout
 
 

@@ -15,7 +15,7 @@ from tests.deploy.charts import (
     GATEWAY,
     MONITORED,
     NATS,
-    Refused,
+    ChartRefused,
     Release,
     helm,
     render,
@@ -94,7 +94,7 @@ def test_each_storage_choice_gives_its_workload_and_volume(chart, layers, kind, 
 )
 def test_a_mistake_stops_the_rendering_and_is_named(chart, layers, message):
     """It shows at `helm install`, not as a crashing pod or a lost row, and no secret is echoed."""
-    with pytest.raises(Refused, match=message) as refusal:
+    with pytest.raises(ChartRefused, match=message) as refusal:
         render(chart, *layers)
     assert "hunter2" not in str(refusal.value)
 

@@ -15,7 +15,7 @@ import structlog
 from sidecar.embedded import EmbeddedNats
 from tests.differential.cases import draw_case, shrink
 from tests.differential.dice import FEATURES, OPTIONAL
-from tests.differential.rig import Rig
+from tests.differential.rig import DifferentialRig
 from tests.servers import running
 from tests.shards import two_engines
 
@@ -41,7 +41,7 @@ def main(seeds, first, extra, tries):
 async def _search(directory, seeds, features, tries):
     failed, totals = [], Counter()
     async with two_engines(directory) as engines, running(EmbeddedNats(directory / "nats")) as nats:
-        rig = Rig(engines, nats, patience=3)
+        rig = DifferentialRig(engines, nats, patience=3)
         for seed in seeds:
             case = draw_case(seed, features)
             try:

@@ -38,7 +38,7 @@ def number_of(row):
 
 
 @dataclass(frozen=True)
-class Insert(Step):
+class InsertRequest(Step):
     format: str
     names: tuple[str, ...]
     """Its column list. Without one it writes every column."""
@@ -141,7 +141,7 @@ class Insert(Step):
         return text.rstrip(";\n") + "\n" + UNFINISHED[form] if self.unfinished else text
 
 
-class Ingest(Insert):
+class IngestRequest(InsertRequest):
     """JSON rows for /v1/ingest. Sent directly, they go there too, but are delivered at once."""
 
     async def through_sidecar(self, run):
@@ -179,7 +179,7 @@ def draw_inserts(rng, schema, count, first=FIRST_NUMBER):
         if roll < 0.15:
             rng.choice(rows).update(rng.choice(_faults(rng, schema, number + 9)))
         insert = replace(insert, rows=tuple(rows))
-        if not isinstance(insert, Ingest):
+        if not isinstance(insert, IngestRequest):
             insert = replace(insert, style=rng.choice([0, 1, 2] * 3 + [3]), wrapping=rng.randrange(10**6))
             if 0.15 < roll < 0.2 and insert.format in UNFINISHED and insert.style != 3:
                 insert = replace(insert, unfinished=True)
@@ -199,7 +199,7 @@ def draw_many_inserts(rng, schema):
 
 def _draw_shape(rng, schema):
     if rng.uses("ingest", 0.1):
-        return Ingest("JSONEachRow", (), {})
+        return IngestRequest("JSONEachRow", (), {})
     names = ()
     if rng.random() < 0.35:
         optional = [field.name for field in schema.fields if field not in (NUMBER, KEY, *NESTED)]
@@ -208,7 +208,7 @@ def _draw_shape(rng, schema):
     form = rng.choice(
         ["JSONEachRow", "Values", *TEXT_FORMATS, *TEXT_FORMATS, *WITH_NAMES, *CONVERTED_FORMATS]
     )
-    return Insert(form, tuple(names), rng.choice(_SETTINGS) if rng.random() < 0.35 else {})
+    return InsertRequest(form, tuple(names), rng.choice(_SETTINGS) if rng.random() < 0.35 else {})
 
 
 def _draw_row(rng, schema, n):

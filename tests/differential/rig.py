@@ -17,19 +17,19 @@ from sidecar.plugin_host import discovery
 from sidecar.testing import RunningSidecar
 from sidecar.testing.sidecars import QUICK
 from tests.differential.changes import Alter, look, threats
-from tests.differential.inserts import Insert
+from tests.differential.inserts import InsertRequest
 from tests.differential.run import Run
 from tests.shards import sharded_database
 
 
 @dataclass
-class Outcome:
+class Comparison:
     differences: list[str]
     counts: Counter
     """How much the case exercised."""
 
 
-class Rig:
+class DifferentialRig:
     """`patience` is for how many seconds a table may fail before it counts as stalled."""
 
     def __init__(self, engines, nats_server, patience=60):
@@ -62,11 +62,11 @@ class Rig:
 
             counts = _counts(case, run, answers)
             if not run.comparable:
-                return Outcome([], counts)
+                return Comparison([], counts)
             differences = differences or run.letter_differences() + await _compare(
                 case, run, *copies[:2], counts
             )
-            return Outcome(differences, counts)
+            return Comparison(differences, counts)
 
     @contextlib.asynccontextmanager
     async def _sidecar(self, database):
@@ -104,7 +104,7 @@ class Rig:
 def _counts(case, run, answers):
     return Counter(
         {
-            "requests": sum(isinstance(step, Insert) for step in case.steps),
+            "requests": sum(isinstance(step, InsertRequest) for step in case.steps),
             "buffered": answers.count("buffered"),
             "changes": sum(isinstance(step, Alter) for step in case.steps),
             "letters": len(run.letters),
@@ -118,7 +118,7 @@ async def _compare(case, run, buffered, direct, counts):
     shapes = {
         (type(s), s.format, s.names, str(s.settings), s.style == 3)
         for s in case.steps
-        if isinstance(s, Insert)
+        if isinstance(s, InsertRequest)
     }
     in_order = run.in_order and len(shapes) == 1 and not run.letters
     differences, schema = [], case.last_schema

@@ -4,8 +4,8 @@ from collections import Counter
 
 from tests.differential.cases import Case, draw_case, shrink
 from tests.differential.columns import INTEGER, KEY, NUMBER, Field
-from tests.differential.inserts import Insert
-from tests.differential.rig import Rig
+from tests.differential.inserts import InsertRequest
+from tests.differential.rig import DifferentialRig
 from tests.differential.tables import Schema, Target
 from tests.differential.values import bare
 
@@ -14,7 +14,7 @@ SEEDS = range(20)
 
 async def test_the_tables_end_up_the_same(shard_engines, nats_server):
     """The replies too; except that a bad row is dead-lettered, and its neighbours land."""
-    rig, totals = Rig(shard_engines, nats_server), Counter()
+    rig, totals = DifferentialRig(shard_engines, nats_server), Counter()
     for seed in SEEDS:
         outcome = await rig.play(draw_case(seed))
         assert not outcome.differences, (
@@ -27,10 +27,10 @@ async def test_the_tables_end_up_the_same(shard_engines, nats_server):
 
 async def test_a_difference_is_found_and_cut_down(shard_engines, nats_server):
     """A default that numbers the rows of a block does differ, and two requests are enough to show it."""
-    rig = Rig(shard_engines, nats_server)
+    rig = DifferentialRig(shard_engines, nats_server)
     case = Case(
         Schema((NUMBER, KEY, Field("place", INTEGER, "MATERIALIZED rowNumberInBlock()")), Target("t")),
-        tuple(Insert("CSV", (), {}, ({"n": n, "k": n},)) for n in bare(1, 2, 3, 4)),
+        tuple(InsertRequest("CSV", (), {}, ({"n": n, "k": n},)) for n in bare(1, 2, 3, 4)),
     )
     case, outcome = await shrink(case, await rig.play(case), rig.play, tries=1)
     assert len(case.steps) == 2

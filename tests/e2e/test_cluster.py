@@ -33,7 +33,7 @@ async def sidecars(cluster, start_process, database, proxy):
     return {sidecar.settings["server"]["name"]: sidecar for sidecar in started}
 
 
-class Load:
+class ClusterLoad:
     """Numbered rows. A request is repeated under its key, at each sidecar in turn, until it gets a 200."""
 
     def __init__(self, sidecars, tables):
@@ -79,7 +79,7 @@ async def test_leader_and_sidecar_killed_under_load(cluster, sidecars, database,
     tables = ["a", "b", "c", "d"]
     for table in tables:
         await database.create(table)
-    load = Load(sidecars.values(), tables)
+    load = ClusterLoad(sidecars.values(), tables)
     await load.flows()
     streams = await cluster.streams(database.name)
     assert [stream["config"]["num_replicas"] for stream in streams] == [3] * len(tables)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import aiohttp
 
 
-class Reply(NamedTuple):
+class RawReply(NamedTuple):
     status: int
     headers: dict
     body: bytes
@@ -20,7 +20,7 @@ async def ask(url, query=None, body=None, *, method="POST", headers=None, **para
     if query is not None:
         params["query"] = query
     async with aiohttp.request(method, url, params=params, data=body, headers=headers) as reply:
-        return Reply(reply.status, reply.headers, await reply.read())
+        return RawReply(reply.status, reply.headers, await reply.read())
 
 
 async def sql(url, query, body=None, **options):

@@ -9,7 +9,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 
 
-class Refused(Exception):
+class EngineRefused(Exception):
     pass
 
 
@@ -26,7 +26,7 @@ class Engine:
                 return reply.read()
         except HTTPError as error:
             with error:
-                raise Refused(error.read().decode(errors="replace")) from None
+                raise EngineRefused(error.read().decode(errors="replace")) from None
 
     def rows(self, sql):
         text = self.post(f"{sql} FORMAT JSONCompactEachRow").decode("latin-1")

@@ -7,7 +7,7 @@ import pytest
 from sidecar.formats import Framed, FramingError, NotBufferable, frame_request, get_format
 from sidecar.formats.base import BOM
 from sidecar.formats.request import _TYPE_NAME
-from tests.formats.engine import Refused
+from tests.formats.engine import EngineRefused
 from tests.fuzz import framing
 from tests.fuzz.harness import samples
 
@@ -116,7 +116,7 @@ def test_random_bodies(engine, table, name, row, words):
         try:
             request = frame_request(name, {}, body, COLUMNS)
             engine.insert(table, name, body)
-        except (FramingError, Refused):
+        except (FramingError, EngineRefused):
             continue
         requests.append(request)
     direct = engine.drain(table)
@@ -129,7 +129,7 @@ def test_a_stray_quote_does_not_break_a_long_batch(engine, table):
     """Valid alone, it would make the engine cut a neighbour's row in two when it parses in parallel."""
     settings = {"min_chunk_bytes_for_parallel_parsing": "1000", "max_threads": "2"}
     bodies = [b'5" disk,1\n', b'a,"x\ny"\n' * 2000]
-    with pytest.raises(Refused, match="Cannot parse"):
+    with pytest.raises(EngineRefused, match="Cannot parse"):
         engine.insert(table, "CSV", b"".join(bodies), settings)
     engine.drain(table)
     deliver(engine, table, [frame_request("CSV", settings, body, COLUMNS) for body in bodies])
@@ -253,7 +253,7 @@ def test_an_open_array_in_tsv_swallows_no_neighbour(engine, name, header):
     bodies = [b"['a\n", b"[]\tgood\n", b"[]\t']\ty\n", b"['x\ny']\tspans\n"]
     opened, good, closing, spanning = (frame_request(name, {}, header + body, COLUMNS) for body in bodies)
     for requests in ([opened], [good, closing]):
-        with pytest.raises(Refused):
+        with pytest.raises(EngineRefused):
             deliver(engine, table, requests, one_by_one=True)
     deliver(engine, table, [spanning], one_by_one=True)
     assert not get_format(opened.format, opened.settings).merges

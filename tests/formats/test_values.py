@@ -5,7 +5,7 @@ import random
 import pytest
 
 from sidecar.formats import NotBufferable, frame_request
-from tests.formats.engine import Refused
+from tests.formats.engine import EngineRefused
 from tests.formats.test_request import deliver
 
 # The first two lines are what clickhouse-go and the JDBC driver write.
@@ -62,7 +62,7 @@ PARAMETERS = {
 def outcome(engine, table, insert):
     try:
         insert()
-    except Refused:
+    except EngineRefused:
         return None
     return engine.drain(table)
 

@@ -50,7 +50,7 @@ class Exits(Good):
         sys.exit("no licence")
 
 
-class Bare:
+class BarePlugin:
     @hookimpl
     def setup(self): ...
 
@@ -76,7 +76,7 @@ def plan(plugin, environment=None, **section):
         (Good, {"alert": {"window": "1m"}}, "did you mean alerts"),
         (Good, {"my_own": {"evry": "1s"}}, r"unknown setting plugins\.my_own\.evry; did you mean every"),
         (Good, {"my_own": {"every": "soon"}}, r"plugins\.my_own\.every: 'soon' is not a duration"),
-        (Bare, {"my_own": {"every": "1s"}}, "takes no settings"),
+        (BarePlugin, {"my_own": {"every": "1s"}}, "takes no settings"),
         (OddSettings, {}, "my_own cannot read its settings: KeyError"),
         (Misspelt, {}, "on_insert_eror, which is not a hook: did you mean on_insert_error"),
         (WrongArgument, {}, "my_own has a hook with the wrong arguments"),

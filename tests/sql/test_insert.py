@@ -9,7 +9,7 @@ from sidecar.sql import (
     Unbufferable,
     parse_insert,
 )
-from tests.formats.engine import Refused
+from tests.formats.engine import EngineRefused
 from tests.fuzz import statements
 from tests.fuzz.harness import samples
 
@@ -162,7 +162,7 @@ def test_settings_work_as_url_parameters(engine):
 
 def test_semicolon_before_data_is_refused_by_the_engine_too(engine):
     """Passing it through loses nothing that would have worked."""
-    with pytest.raises(Refused, match="excessive ';'"):
+    with pytest.raises(EngineRefused, match="excessive ';'"):
         formatted(engine, b"INSERT INTO t FORMAT CSV;")
 
 

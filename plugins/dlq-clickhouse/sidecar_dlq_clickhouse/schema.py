@@ -36,29 +36,29 @@ LABELS = ("cause", "sender", "sender_address", "sender_agent", "sender_login", "
 _ALL = COLUMNS | dict.fromkeys(LABELS, "String")
 
 
-class Placement(Struct, frozen=True):
+class TableEngine(Struct, frozen=True):
     """How a new table comes to be on every server."""
 
     engine: str
     cluster: str = ""
 
 
-LOCAL = Placement("ReplacingMergeTree")
-REPLICATED_DATABASE = Placement("ReplicatedReplacingMergeTree")
-SHARED = Placement("SharedReplacingMergeTree")
+LOCAL = TableEngine("ReplacingMergeTree")
+REPLICATED_DATABASE = TableEngine("ReplicatedReplacingMergeTree")
+SHARED = TableEngine("SharedReplacingMergeTree")
 
 
-def on_cluster(cluster: str, *, sharded: bool) -> Placement:
+def on_cluster(cluster: str, *, sharded: bool) -> TableEngine:
     """Every server is a replica, whatever its shard, so that it does not matter which one answers.
 
     The path has no `{uuid}`: a server that is added later must join the table, not start another.
     """
     path = quote_string(f"/clickhouse/sidecar/{cluster}/{{database}}/{{table}}")
     replica = "{shard}-{replica}" if sharded else "{replica}"
-    return Placement(f"ReplicatedReplacingMergeTree({path}, '{replica}')", cluster)
+    return TableEngine(f"ReplicatedReplacingMergeTree({path}, '{replica}')", cluster)
 
 
-def create(table: Table, placement: Placement, ttl: float) -> str:
+def create(table: Table, placement: TableEngine, ttl: float) -> str:
     columns = ", ".join(f"{name} {kind}" for name, kind in _ALL.items())
     clauses = [
         f"CREATE TABLE IF NOT EXISTS {quote_table(table)}",

@@ -6,7 +6,7 @@ from typing import Any
 from sidecar.plugin import ClickHouse, ClickHouseError, Table, codes, quote_string
 
 from . import schema
-from .schema import Placement
+from .schema import TableEngine
 
 _SIGNS_OF_A_CLUSTER = {
     "it has replicated tables": "SELECT 1 FROM system.tables WHERE engine LIKE 'Replicated%' LIMIT 1",
@@ -19,7 +19,7 @@ _SIGNS_OF_A_CLUSTER = {
 _HOST_PROBES = 6
 
 
-async def place(clickhouse: ClickHouse, table: Table, cluster: str) -> tuple[Placement, str]:
+async def place(clickhouse: ClickHouse, table: Table, cluster: str) -> tuple[TableEngine, str]:
     """Where the table belongs and, if that takes a cluster's name which was not given, why."""
     [found] = await clickhouse.query(
         f"SELECT (SELECT any(engine) FROM system.databases WHERE name = {quote_string(table.database)}) "

@@ -9,7 +9,7 @@ from sidecar.plugin import DeadLetter, Park, Shape, hookimpl
 from sidecar.testing import Database, eventually, read_settings
 
 
-class ParkAtOnce:
+class ParkImmediately:
     @hookimpl
     async def on_backoff_open(self, event):
         return Park()
@@ -22,7 +22,7 @@ def start(start_sidecar):
     async def start(*, settings=None, parks=False, **sections):
         plugins = {"dlq-clickhouse": settings or {}}
         return await start_sidecar(
-            with_plugins={"dlq-clickhouse": Plugin, **({"park": ParkAtOnce} if parks else {})},
+            with_plugins={"dlq-clickhouse": Plugin, **({"park": ParkImmediately} if parks else {})},
             plugins=plugins,
             **sections,
         )

@@ -11,7 +11,7 @@ SMALL = "n UInt64, CONSTRAINT small CHECK n < 100"
 VIOLATED = 469
 
 
-class Dlq:
+class DlqClient:
     def __init__(self, sidecar, database, drained):
         self.sidecar = sidecar
         self.database = database
@@ -49,8 +49,8 @@ async def dlq(request, start, start_sidecar, database, drained):
     await database.create("a", SMALL)
     await database.create("b", SMALL)
     if request.param == "store":
-        return Dlq(await start(), database, drained)
-    return Dlq(await start_sidecar(), database, None)
+        return DlqClient(await start(), database, drained)
+    return DlqClient(await start_sidecar(), database, None)
 
 
 def rows(*numbers):

@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 
 from aiohttp import web
 
-from sidecar.api.connection import Connection
+from sidecar.api.connection import ClientConnection
 from sidecar.api.protocol import patience, replies
 from sidecar.api.protocol.calls import Exchange
 from sidecar.api.protocol.handshakes import MAX_REPLY_BYTES, HandshakeCache
@@ -161,7 +161,7 @@ def _while_client_stays(request: web.BaseRequest) -> Iterator[None]:
 
     def look() -> None:
         nonlocal timer
-        if not request.transport or cast(Connection, request.protocol).half_closed:
+        if not request.transport or cast(ClientConnection, request.protocol).half_closed:
             handler.cancel()
         else:
             timer = loop.call_later(_WATCH_SECONDS, look)
