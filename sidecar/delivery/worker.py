@@ -37,8 +37,10 @@ class Worker:
         self._wake = asyncio.Event()
         self._skip_the_line = asyncio.Event()
         self._sleeping: Sleep | None = None
-        self._rows_came = False
-        """Since the last look at the lane."""
+        self._rows_came: float | None = None
+        """When the first rows came since NATS was last asked, by the monotonic clock."""
+        self._must_ask = True
+        """Something other than rows may have changed since then."""
         self._recovery = Recovery(context, self._wake.set)
         self._reader = BatchReader(context)
         self._complaints = Throttle(60)
@@ -67,7 +69,7 @@ class Worker:
     async def _work(self) -> None:
         await self._cursor.load()
         self._context.ids = None  # another sidecar may have added some
-        self._state.orders_changed = True
+        self._state.orders_changed = self._must_ask = True
         while not self._state.retiring:
             try:
                 await self._step()
@@ -137,17 +139,34 @@ class Worker:
         """Takes up new settings and orders, and asks NATS what waits."""
         context, state = self._context, self._state
         self._wake.clear()
-        self._rows_came = False
         context.take_settings()
         if state.orders_changed:
             state.orders_changed = False
             state.take_orders(await self._lane.orders.load())
         running = context.shared.plugins.running
         state.verdicts = {name: verdict for name, verdict in state.verdicts.items() if name in running}
-        due_in = await self._due_in()
+        due_in = self._due_by_signals()
+        if due_in == 0 or not self._can_go_by_signals():
+            due_in = await self._due_in()
         return Situation(due_in, context.table.dead_letters.enabled, time.time(), time.monotonic())
 
+    def _can_go_by_signals(self) -> bool:
+        """Whether all that NATS last showed is delivered, so that only rows that came since can be due.
+
+        That saves two of a small batch's three looks. Rows whose signal was lost are found by the sweep.
+        """
+        cursor, state, lane = self._cursor.value, self._state, self._lane
+        pressed = state.hurry or state.draining or lane.has_fresh(self._context.table.batch)
+        unusual = self._must_ask or cursor.intent or cursor.trouble or cursor.parking or lane.has_backlog
+        return not (pressed or unusual)
+
+    def _due_by_signals(self) -> float | None:
+        if self._rows_came is None:
+            return None
+        return max(0, self._rows_came + self._context.table.batch.max_wait - time.monotonic())
+
     async def _due_in(self) -> float | None:
+        self._rows_came, self._must_ask = None, False
         hurried, info = self._state.hurry, await self._cursor.reconcile()
         cursor, limits = self._cursor.value, self._context.table.batch
         if not info or not (cursor.intent or (info.state.messages and info.state.last_seq > cursor.seq)):
@@ -213,10 +232,12 @@ class Worker:
         if signal is Signal.CRAMPED:
             self._skip_the_line.set()
         if signal is Signal.ROWS:
-            self._rows_came, healthy = True, not (cursor.trouble or cursor.paused)
+            self._rows_came = self._rows_came or time.monotonic()
+            healthy = not (cursor.trouble or cursor.paused)
             if (sleep and sleep.until_rows) or (healthy and self._lane.has_fresh(self._context.table.batch)):
                 self._wake.set()
         elif signal is not Signal.LETTERS:
+            self._must_ask = True
             self._wake.set()
 
     def retry(self) -> None:
