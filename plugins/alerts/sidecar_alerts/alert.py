@@ -12,9 +12,11 @@ Name = Literal[
     "BufferNearFull",
     "DeadLettersNearFull",
     "TableParked",
+    "TableStuck",
+    "RowsLost",
 ]
 
-_CRITICAL = ("ServerFailing", "TenantStalled", "BufferNearFull")
+_CRITICAL = ("ServerFailing", "TenantStalled", "BufferNearFull", "TableStuck", "RowsLost")
 
 
 class Key(NamedTuple):

@@ -62,9 +62,15 @@ def _of_lane(trend: Trend, settings: Settings) -> Iterator[Sign]:
         return Sign(_key(name, lane), strong, _facts([lane], summary, remedy))
 
     # Neither a pause nor an outage on top of its own fault shows that a table has healed.
-    if trend.retrying or lane.state != "ok":
+    if trend.retrying or lane.state not in ("ok", "lost"):
         strong = lane.scope == "table" and trend.failing_steadily
         yield sign("TableFailing", strong, f"{table} is not taking inserts")
+    if lane.loss:
+        remedy = "check NATS's disks, send the rows again if you can, and run `sidecar acknowledge`"
+        yield sign("RowsLost", True, f"{table}: {lane.loss}", remedy)
+    if lane.stuck:  # a stream is also unavailable during any election, so that must last
+        strong = lane.stuck != "unavailable" or trend.stuck_steadily
+        yield sign("TableStuck", strong, f"{table} is stuck ({lane.stuck})")
     if lane.state == "parked":
         summary = f"{table} is parked: {lane.parked_rows} of its rows wait among the dead letters"
         yield sign("TableParked", True, summary)

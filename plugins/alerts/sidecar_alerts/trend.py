@@ -11,7 +11,7 @@ class Trend:
         self.new_dead_letters = 0
         """Since the sample before."""
         self._window = window
-        self._now = self._delivered_at = self._retrying_since = now
+        self._now = self._unstuck_at = self._delivered_at = self._retrying_since = now
         self._retried_at = float("-inf")
         self._scope = lane.scope
         self._dead_lettered = dead_lettered_before
@@ -26,6 +26,8 @@ class Trend:
             self._retried_at = now
         if lane.delivered_total != self.lane.delivered_total:
             self._delivered_at = now
+        if not lane.stuck:
+            self._unstuck_at = now
         self.new_dead_letters = max(0, lane.dead_lettered_total - self._dead_lettered)
         if self.new_dead_letters:
             self._rises.append((now, self.new_dead_letters))
@@ -45,10 +47,14 @@ class Trend:
         return bool(self.lane.scope) and seconds >= self._window
 
     @property
+    def stuck_steadily(self) -> bool:
+        return self._now - self._unstuck_at >= self._window
+
+    @property
     def waiting(self) -> bool:
         """Rows have waited a whole window, though it is neither failing nor paused."""
         lane = self.lane
-        return lane.state == "ok" and lane.backlog_rows > 0 and lane.oldest_seconds >= self._window
+        return lane.state in ("ok", "lost") and lane.backlog_rows > 0 and lane.oldest_seconds >= self._window
 
     @property
     def flat(self) -> bool:

@@ -103,6 +103,8 @@ def test_a_hidden_fault_is_not_resolved(later):
     ("name", "facts"),
     [
         ("TableParked", {"state": "parked"}),
+        ("TableStuck", {"state": "backoff", "stuck": "stalled"}),
+        ("RowsLost", {"state": "lost", "loss": "rows were lost"}),
         ("BufferNearFull", {"queue_fill": 0.8}),
         ("DeadLettersNearFull", {"dead_letter_fill": 0.8}),
     ],
@@ -113,6 +115,12 @@ def test_states_fire_at_once(name, facts):
         (60, name, "firing"),
         (420, name, "resolved"),
     ]
+
+
+@pytest.mark.parametrize(("until", "told"), [(60, []), (9999, [(300, "TableStuck", "firing")])])
+def test_an_election_is_not_an_alert(until, told):
+    """A stream must stay unavailable for a whole window."""
+    assert story(lambda t: [ok(state="backoff", stuck="unavailable") if t < until else ok()]) == told
 
 
 def test_a_fill_that_hovers_stays_firing():
