@@ -18,6 +18,7 @@ from tests.chaos.watch import Watch
 from tests.chaos.world import (
     CHANGING,
     DATABASE,
+    DEDUPED,
     FLEETING,
     GROWING,
     SECRET,
@@ -40,7 +41,8 @@ _WRITERS = [
     *((_BUSY, 0.4, retries) for retries in (True, False)),
     *(([*_BUSY, "quiet"], 1, retries) for retries in (True, False)),
     *(([CHANGING] * 4 + [GROWING], 1.5, retries) for retries in (True, False)),
-    ([FLEETING], 4, False),
+    ([FLEETING], 6, False),
+    ([DEDUPED], 1, True),
 ]
 """Each one's tables, its longest pause in seconds, and whether it retries."""
 

@@ -20,7 +20,16 @@ from tests.chaos.nodes import RelayedCluster
 from tests.e2e.process import SidecarProcess
 
 DATABASE = "chaos"
-TABLES = {"plain": "", "partitioned": "PARTITION BY n % 3", "viewed": "", "quiet": "", "fleeting": ""}
+TABLES = {
+    "plain": "",
+    "partitioned": "PARTITION BY n % 3",
+    "viewed": "",
+    "quiet": "",
+    "fleeting": "",
+    "deduped": "",
+}
+DEDUPED = "deduped"
+"""The table whose writers send rows again with no idempotency key, and rely on `dedupe`."""
 FLEETING = "fleeting"
 """The table whose lane is retired again and again, while a writer goes on."""
 VIEW_TARGET = "viewed_copy"
@@ -43,7 +52,10 @@ _SETTINGS = {
     "batch": {"max_wait": "500ms", "stalled_after": f"{STALLED_AFTER}s"},
     "backoff": {"initial": "100ms", "max": "400ms"},
     "plugins": {"parking": {"after": "500ms"}, "alerts": {"window": "5s"}, "transform": _TRANSFORM},
-    "tables": {TRANSFORMED: {"plugins": ["transform"]}},
+    "tables": {
+        TRANSFORMED: {"plugins": ["transform"]},
+        DEDUPED: {"dedupe": {"key": "n", "window": _KEYS_HOLD}},
+    },
     "queue": ROOMY["queue"] | {"idempotency_window": _KEYS_HOLD},
     "dead_letters": ROOMY["dead_letters"],
 }

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from tests.chaos.layouts import label
-from tests.chaos.world import CHANGING, DATABASE, GROWING, SECRET, TABLES
+from tests.chaos.world import CHANGING, DATABASE, DEDUPED, GROWING, SECRET, TABLES
 
 _PATIENCE_SECONDS = 60
 _BAD_SHARE = 0.002
@@ -45,7 +45,14 @@ class Writers:
         sent, size = self.sent[table], rng.choice((1, 3, 10, 60))
         if table in TABLES:
             numbers = list(itertools.islice(self._world.numbers, size))
-            bad = {n: rng.choice(_BAD_VALUES) for n in numbers[1:] if rng.random() < _BAD_SHARE}
+            if table == DEDUPED:  # no bad rows, since each copy of one is a dead letter
+                numbers += rng.sample(sorted(sent.acknowledged)[-300:], min(size, len(sent.acknowledged)))
+                self._count.rows["sent again, for dedupe"] += len(numbers) - size
+            bad = {
+                n: rng.choice(_BAD_VALUES)
+                for n in numbers[1:]
+                if rng.random() < _BAD_SHARE and table != DEDUPED
+            }
             sent.bad.update(bad)
             rows = [{"n": n, "v": bad.get(n, n % 100), "s": label(n), "p": SECRET} for n in numbers]
             return await self._post(table, numbers, *rng.choice(_WAYS)(table, rows), retries=retries)
@@ -58,7 +65,7 @@ class Writers:
 
     async def _post(self, table, numbers, path, params, headers, body, *, retries):
         sent = self.sent[table]
-        if retries:
+        if retries and table != DEDUPED:
             headers["Idempotency-Key"] = f"request-{numbers[0]}"
         while True:
             sidecar, status, said = self._world.next_sidecar(), None, b""
