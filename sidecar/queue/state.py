@@ -1,6 +1,7 @@
 """The namespace's KV bucket: versioned JSON records, changed by compare-and-set."""
 
 import asyncio
+import contextlib
 import itertools
 import math
 import random
@@ -9,13 +10,17 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import msgspec
+import structlog
+from cachetools import LRUCache
 from msgspec import Struct
 
 from sidecar.formats.compression import compress, decompress
-from sidecar.queue.errors import Conflict, Refused, TooLarge, UnknownFormat
+from sidecar.queue.errors import Conflict, NatsAway, Refused, TooLarge, UnknownFormat
 from sidecar.queue.jetstream import STREAM_FULL, JetStream, Message, is_full
 
 T = TypeVar("T")
+
+log = structlog.get_logger()
 
 VERSION = 1
 _RESERVED_BYTES = 64 << 20
@@ -25,6 +30,13 @@ _ESSENTIAL = ("lane.", "member.", "ledger.", "tenant.")
 _CACHES = ("catalog.", "counts.", "protocol.replies.")
 """These can be learned again. They get a quarter of the bucket, and are deleted when others need the room."""
 _GAPS_AT_ONCE = 64
+_RESTORED = ("lane.", "ledger.", "tenant.", "catalog.")
+"""If a damaged leader has lost one of these, it is copied back from another replica."""
+_PROBES, _VOTES, _ENOUGH_VOTES = 12, 300, 125
+"""Each request reaches a replica at random. A record that a damaged leader has lost is on two of three, or on
+one of the two that are up. A deleted record that a damaged follower has kept is on one of three."""
+_LAG_SECONDS = 1
+"""A replica has had time to hear of a deletion by then."""
 
 
 class _Envelope(Struct):
@@ -55,6 +67,8 @@ class State:
         self._prefix = self._config["subjects"][0].removesuffix(">")
         self._replicas = replicas
         self._rationing = asyncio.Lock()
+        self._newest = LRUCache[str, int](50_000)
+        """For each key that has been compared with the replicas, the last revision that we know of."""
 
     async def create(self) -> None:
         info = await self._jetstream.create(self._config | {"num_replicas": self._replicas})
@@ -64,8 +78,52 @@ class State:
 
     async def get(self, key: str, kind: type[T]) -> tuple[T | None, int]:
         """The value and its revision, from the leader; `(None, 0)` if there is none."""
-        found = await self._jetstream.get(self._stream, last_by_subj=self._prefix + key)
+        expected, found = self._newest.get(key, math.inf), await self._get(key)
+        if self._replicas > 1 and key.startswith(_RESTORED):
+            if _revision(found) < expected and await self._copies(key, _revision(found), _PROBES):
+                await asyncio.sleep(_LAG_SECONDS)
+                found = await self._restore(key)
+            self._newest[key] = _revision(found)
         return (decode(found.data, kind), found.seq) if found else (None, 0)
+
+    async def _get(self, key: str) -> Message | None:
+        return await self._jetstream.get(self._stream, last_by_subj=self._prefix + key)
+
+    async def _copies(self, key: str, after: int, requests: int) -> list[Message]:
+        """The answers to this many requests for a revision above `after`."""
+        asking = (
+            self._jetstream.read(self._stream, self._prefix + key, after + 1, 10) for _ in range(requests)
+        )
+        return [page[-1] for page in await asyncio.gather(*asking) if page]
+
+    async def _restore(self, key: str) -> Message | None:
+        """Writes a record again that the leader lacks or has an older revision of, and returns it.
+
+        A replica with damaged files reports itself healthy and can be elected. Without this, a lane would
+        forget its intent, its pause or the letters that it has handed over.
+        """
+        copies = await self._copies(key, 0, _VOTES)
+        found = await self._get(key)  # afterwards, so that a sound leader is never behind a copy
+        if sum(each.seq > _revision(found) for each in copies) < _ENOUGH_VOTES:
+            return found
+        copy = max(copies)
+        for revision in (_revision(found), copy.seq):  # The leader may know the revision that it cannot read.
+            with contextlib.suppress(Conflict):
+                await self._store(key, copy.data, {"Nats-Expected-Last-Subject-Sequence": str(revision)})
+                log.warning("NATS's leader had lost a record, which another replica has supplied", key=key)
+                break
+        if _revision(found := await self._get(key)) >= copy.seq:
+            return found
+        # It cannot read this key at all, so another must lead.
+        info = await self._jetstream.info(self._stream)
+        if peers := [peer.name for peer in (info.cluster.replicas if info else ()) if peer.current]:
+            await self._jetstream.elect(self._stream, peers[0])
+        raise NatsAway(f"the leader of the KV bucket has lost the record {key}")
+
+    def _saw(self, key: str, revision: int) -> int:
+        if key in self._newest:
+            self._newest[key] = max(self._newest[key], revision)
+        return revision
 
     async def put(self, key: str, value: object, revision: int | None = None, *, ttl: float = 0) -> int:
         """Raises `Conflict` unless the key is still at `revision`, if one is given. Returns the new one.
@@ -81,7 +139,7 @@ class State:
         if len(data) > self._jetstream.connection.max_payload - 512:  # NATS would close the connection for it
             raise TooLarge(f"the record {key} has {len(data)} bytes, which is over NATS's max_payload")
         try:
-            return await self._store(key, data, headers)
+            return self._saw(key, await self._store(key, data, headers))
         except Refused as error:
             if not is_full(error):
                 raise
@@ -116,8 +174,7 @@ class State:
         A `scan` does not report it: other sidecars keep the value that they saw until they read the key.
         """
         if revision is None:
-            found = await self._jetstream.get(self._stream, last_by_subj=self._prefix + key)
-            revision = found.seq if found else 0
+            revision = _revision(await self._get(key))
         if revision:
             await self._jetstream.delete(self._stream, revision)
 
@@ -137,6 +194,8 @@ class State:
                 asking = (self._between(subject, *gap) for gap in gaps[at : at + _GAPS_AT_ONCE])
                 found += itertools.chain(*await asyncio.gather(*asking))
         newest = {item.subject.removeprefix(self._prefix): item for item in sorted(found)}
+        for key, item in newest.items():
+            self._saw(key, item.seq)
         return sorted(item._replace(subject=key) for key, item in newest.items())
 
     async def _between(self, subject: str, low: int, high: float) -> list[Message]:
@@ -147,6 +206,10 @@ class State:
         ) < high:
             found.append(item)
         return found
+
+
+def _revision(message: Message | None) -> int:
+    return message.seq if message else 0
 
 
 def decode(data: bytes, kind: type[T]) -> T:

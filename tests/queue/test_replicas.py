@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import signal
 from functools import partial
 
+import psutil
 import pytest
 
 from sidecar.queue import stream as streams
@@ -96,3 +98,51 @@ async def test_a_lane_whose_only_server_is_down(start_sidecar, database, tmp_pat
 
         for sidecar in (first, second):
             await eventually(partial(holding, sidecar), [(f"{database.name}.{table}", "unavailable")])
+
+
+@pytest.mark.parametrize("oldest", [True, False], ids=["it takes the copy", "it is replaced"])
+async def test_a_damaged_leader_of_the_bucket_loses_no_record(nats_server, tmp_path, oldest):
+    """Neither for a sidecar that knew the records nor for one that starts later. A deleted one stays so."""
+    cluster = Cluster(
+        tmp_path, need("nats-server-oldest") if oldest else psutil.Process(nats_server.pid).exe()
+    )
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(cluster.stop)
+        await cluster.start()
+        first = await stack.enter_async_context(joined_to(cluster.settings("n")))
+        keys, jetstream = [f"lane.{number}.test" for number in range(4)], first.jetstream
+        for value in ("old", "new"):
+            for name in keys:
+                await first.state.put(name, f"{value} {name}")
+                await first.state.get(name, str)
+        folder = tmp_path / "n1/jetstream/$G/streams/KV_sidecar_n/msgs"
+        while not (folder / "2.blk").exists():  # NATS itself makes up for a cut in the last block
+            await first.state.put(f"lane.{(filler := os.urandom(400 * KiB).hex())[:8]}.filler", filler)
+
+        async def leads(server):
+            group = (await jetstream.info("KV_sidecar_n")).cluster
+            if group.leader == server:
+                return True
+            if any(peer.name == server and peer.current for peer in group.replicas):
+                await jetstream.elect("KV_sidecar_n", server)
+            raise NatsAway("it is being elected")
+
+        await patiently(lambda: leads("n2"))
+        if not oldest:  # After a kill, a newer server fills the hole from its Raft log.
+            cluster._nodes["n1"].signal(signal.SIGTERM)
+            await cluster._nodes["n1"].wait()
+        await cluster.kill("n1")
+        os.truncate(folder / "1.blk", (folder / "1.blk").read_bytes().index(b"old lane.2"))
+        await cluster.start()
+        await patiently(lambda: leads("n1"))
+        at_leader = [await patiently(partial(first.state._get, name)) for name in keys]
+        assert not any(found and b"new" in found.data for found in at_leader)
+
+        second = await stack.enter_async_context(joined_to(cluster.settings("n")))
+        for name, namespace in zip(keys, (first, second) * 2, strict=True):
+            value, revision = await patiently(partial(namespace.state.get, name, str))
+            assert value == f"new {name}"
+            await patiently(partial(namespace.state.put, name, "newer", revision))
+        await patiently(lambda: leads("n2"))
+        await first.state.delete(keys[0])
+        assert [(await second.state.get(name, str))[0] for name in keys] == [None, *["newer"] * 3]
