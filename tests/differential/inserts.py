@@ -96,7 +96,8 @@ class InsertRequest(Step):
         opens_quote = self.format.startswith("TSV") and any(
             v.text == "['" for r in self.rows for v in r.values()
         )
-        has_header = self.style == 3 and self.format in ("CSV", "TSV")
+        names_a_column = any(value.text == "n" for value in self.rows[0].values())
+        has_header = self.format in ("CSV", "TSV") and (self.style == 3 or names_a_column)
         return (opens_quote or has_header or self.format == "JSON") and all(
             run.letters_of(number_of(row)) for row in self.rows
         )
