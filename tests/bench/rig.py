@@ -43,7 +43,7 @@ class Sample(NamedTuple):
 
 
 async def drain(sidecar):
-    reply = await sidecar.ops("POST", "drain", timeout=280)
+    reply = await sidecar.ops("POST", "drain", timeout=120)
     assert reply.status == 200, reply.body
 
 
@@ -149,6 +149,13 @@ class Rig:
             await self.wrk(sidecar.url, load, 1)
             await flush(sidecar)
         return lambda: self.sample(sidecar.url, load, delivered, sidecar, flush)
+
+    async def destination(self, into_sink):
+        """A URL to deliver to, and a function that counts the rows that have arrived there."""
+        if into_sink:
+            return self.sink_url, self.sunk
+        await self.new_table("events")
+        return self.engine.url, self.inserted
 
     async def sunk(self):
         return int((await self.http.request("GET", f"{self.sink_url}/rows")).body)

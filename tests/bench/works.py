@@ -41,7 +41,7 @@ async def _in_turns(options, ours, baseline):
 
 
 async def _against_earlier(rig, options, work, load, target, *, into_sink=True):
-    url, delivered = (rig.sink_url, rig.sunk) if into_sink else (rig.engine.url, rig.inserted)
+    url, delivered = await rig.destination(into_sink)
     async with rig.sidecar(url) as ours, rig.sidecar(url, earlier=True) as earlier:
         measures = [await rig.warmed(sidecar, load, delivered) for sidecar in (ours, earlier)]
         async for pair in _in_turns(options, *measures):
@@ -80,12 +80,13 @@ async def peer(rig, options):
                 yield Result(f"{title}, `/`, against the peer", *pair, None)
 
 
-async def _feature(rig, options, name, changes, **sections):
+async def _feature(rig, options, name, changes, *, into_sink=True, **sections):
     """A table that has a feature on, against the same table in a sidecar without."""
-    async with rig.sidecar(rig.sink_url) as plain, rig.sidecar(rig.sink_url, **sections) as special:
+    url, delivered = await rig.destination(into_sink)
+    async with rig.sidecar(url) as plain, rig.sidecar(url, **sections) as special:
         for load, title in ((SINGLE, "1 row a request"), (BULK, "1,000 JSON rows")):
             load = load._replace(target=INGEST, **changes)
-            measures = [await rig.warmed(sidecar, load, rig.sunk) for sidecar in (special, plain)]
+            measures = [await rig.warmed(sidecar, load, delivered) for sidecar in (special, plain)]
             async for pair in _in_turns(options, *measures):
                 yield Result(f"{title}, `/v1/ingest`, with {name} against without", *pair, None)
 
@@ -99,8 +100,16 @@ def transform(rig, options):
 
 
 def dedupe(rig, options):
+    """It has ClickHouse read each batch for its keys, which the sink cannot do."""
     table = {"dedupe": {"key": "id", "window": "1h"}}
-    return _feature(rig, options, "`dedupe`", {"new_ids": True}, tables={"events": table})
+    return _feature(
+        rig,
+        options,
+        "`dedupe`, into the engine,",
+        {"new_ids": True},
+        into_sink=False,
+        tables={"events": table},
+    )
 
 
 async def engine(rig, options):
