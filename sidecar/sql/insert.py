@@ -34,7 +34,7 @@ class PassReason(StrEnum):
 
 
 class NotInsert(Struct, frozen=True):
-    """The text does not begin with INSERT."""
+    """The statement is no INSERT."""
 
 
 class Incomplete(Struct, frozen=True):
@@ -81,11 +81,27 @@ def parse_insert(text: bytes, params: Mapping[str, str] = {}, *, complete: bool 
     """
     try:
         reader = TokenReader(text, params, complete)
+        if reader.take(b"WITH"):
+            return _after_with(reader)
         return _insert(reader) if reader.take(b"INSERT") else NotInsert()
     except OutOfText:
         return Unbufferable(PassReason.TOO_LONG) if len(text) > MAX_STATEMENT_BYTES else Incomplete()
     except ValueError:
         return Unbufferable(PassReason.UNPARSABLE)
+
+
+def _after_with(reader: TokenReader) -> Unbufferable | NotInsert:
+    """The WITH clause of an INSERT ... SELECT may stand before the INSERT."""
+    depth = 0
+    while reader.peek().kind is not TokenKind.ERROR and (depth or not reader.at(b"SELECT", b";")):
+        word = reader.next().text.upper()
+        depth += (word == b"(") - (word == b")")
+        if word == b"INSERT" and reader.at(b"INTO"):
+            parsed = _insert(reader)
+            if isinstance(parsed, Unbufferable):
+                return parsed
+            return Unbufferable(PassReason.UNPARSABLE, database=parsed.database, table=parsed.table)
+    return NotInsert()
 
 
 def _insert(reader: TokenReader) -> Insert | Unbufferable:

@@ -244,6 +244,7 @@ async def test_what_it_cannot_be_shown_is_refused(start, database, insert, proxy
         ("INSERT INTO t VALUES", b"(1, 'secret')", {}, "send JSONEachRow"),
         ("INSERT INTO t FORMAT TSKV", b"n=1\ts=secret\n", {}, "send JSONEachRow"),
         ("", b"INSERT INTO t SELECT 1, 'secret'", {}, "with its rows as"),
+        ("", b"WITH a AS (SELECT 1, 'secret') INSERT INTO t SELECT * FROM a", {}, "with its rows as"),
         ("INSERT INTO t (* EXCEPT n) FORMAT JSONEachRow", row, {}, "name each column"),
         (
             "INSERT INTO t FORMAT CSV",
@@ -275,7 +276,12 @@ async def test_what_it_cannot_be_shown_is_refused(start, database, insert, proxy
         ]
     assert (await sidecar.post("t", row + b'\n{"s":"secret",}')).status == 400
     assert (await database.count("t"), await sidecar.dead_letters()) == (0, [])
-    for statement in (b"INSERT INTO other SELECT 1, 'x'", b"SELECT * FROM t", b"BEGIN"):
+    for statement in (
+        b"INSERT INTO other SELECT 1, 'x'",
+        b"WITH 1 AS insert SELECT * FROM t",
+        b"SELECT * FROM t",
+        b"BEGIN",
+    ):
         assert b"ingest-sidecar" not in (await insert(sidecar, "", statement)).body
     assert await database.count("other") == 1
 
