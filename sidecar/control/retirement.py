@@ -64,7 +64,9 @@ class Retirer:
         if not (info and tenant):
             return False
         idle = min(info.idle_seconds, time.time() - lane.cursor.value.progressed_at)
-        is_idle = bool(lane.cursor.revision) and idle > tenant.settings.queue.retire_after
+        dedupe = self._tenants.table(lane.key).dedupe  # its ids would go with the lane
+        kept_for = max(tenant.settings.queue.retire_after, dedupe.window if dedupe else 0)
+        is_idle = bool(lane.cursor.revision) and idle > kept_for
         return info.is_sealed or (is_idle and not _in_use(lane))
 
     async def _remove(self, lane: Lane) -> bool:

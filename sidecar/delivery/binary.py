@@ -23,7 +23,7 @@ from sidecar.formats.compression import compress
 from sidecar.model import ClickHouseError, Column, Failure, Kind
 from sidecar.queue import transitions
 from sidecar.queue.batch import Batch, Pieces, Statement
-from sidecar.queue.chunk import Cause, Chunk, Header
+from sidecar.queue.chunk import Cause, Chunk, Header, Stored
 from sidecar.queue.records import Conversion, Search
 from sidecar.ranges import Ranges
 from sidecar.tasks import offload
@@ -51,7 +51,12 @@ class RowStatement(Statement):
         """Made of the bodies' own tokens, since a default such as now() gives other rows at each reading."""
         self.unparsed: Ranges = ()
         """Rows that ClickHouse could not read as the table's types. They are JSON already."""
+        self.sources: dict[tuple[int, int], Chunk] = {}
+        """The bodies' chunks, by their write and their place in it."""
         self._converter = converter
+
+    def as_sent(self, part: Stored) -> Chunk:
+        return self.sources[part.first, part.number]
 
     def _whole_token(self) -> str:
         return self.source_token
@@ -119,7 +124,12 @@ class BodyReader:
         """False too for several Native blocks that are too large together."""
         count, size = ranges.count(which), pieces.size(which)
         fits = size <= MAX_BODY if count == 1 else count <= MAX_BODIES and size <= MAX_MERGED_BYTES
-        return _has_bodies(self._statement) and fits and bool(self._columns_for(self._statement))
+        return fits and self.is_readable
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether the statement holds bodies or blocks that ClickHouse can be asked to take apart."""
+        return _has_bodies(self._statement) and bool(self._columns_for(self._statement))
 
     async def split(self, pieces: Pieces, search: Search, cause: Cause) -> RowStatement | None:
         """For an attempt that was refused for this cause, and is not in doubt. None if it cannot be read."""
@@ -233,5 +243,6 @@ def _add(rows: RowStatement, body: _Body, converted: Converted) -> None:
     if count != entry.rows and not old.replay:
         rows.recounted[part.first] = entry.rows, count
     rows.unparsed = ranges.union(rows.unparsed, ranges.of(rows.rows + row for row in converted.unparsed))
+    rows.sources[part.first, part.number] = part.chunk
     rows.row_sizes.append(converted.sizes)
     rows.add(part._replace(chunk=Chunk(header, compress(bytes(converted.data)))))

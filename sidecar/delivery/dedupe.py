@@ -15,7 +15,7 @@ from sidecar.clickhouse.describe import Caveat
 from sidecar.clickhouse.inserts import default_of, filled_columns, rows_of
 from sidecar.delivery.context import LaneContext, Stuck
 from sidecar.formats.compression import decompress
-from sidecar.model import ClickHouseError, Column, Kind
+from sidecar.model import ClickHouseError, Column, Kind, Shape
 from sidecar.queue import transitions
 from sidecar.queue.batch import Pieces
 from sidecar.queue.errors import Refused
@@ -32,6 +32,7 @@ MAX_ROWS = 100_000
 _ROW_COST = 64
 """For `offload`: the work on an id is about that of compressing this many bytes."""
 _IN_ORDER = {"max_threads": 1, "input_format_parallel_parsing": 0}
+_NUMBERS_AS_TEXT = {"input_format_json_read_numbers_as_strings": 1}
 _NEVER_NULLABLE = ("Nullable", "Array", "Map", "Tuple", "Variant", "Dynamic", "JSON")
 
 
@@ -68,7 +69,8 @@ async def choose(
             ids = await offload(cost, list, _places_in_requests(pieces, which))
         else:
             keys = await _keys(context, settings.key, pieces, which, frames, columns)
-            ids = await offload(cost, lambda: [_id(key.encode()) if key else None for key in keys])
+            name = settings.key  # part of each id, since a reload can make another column the key
+            ids = await offload(cost, lambda: [_id(f"{name} {k}".encode()) if k else None for k in keys])
     except (_NoIds, Refused) as why:
         return Choice(token, which, warning=f"rows land without being deduplicated: {why}")
     return await offload(cost, _first_of_each, log, settings.window, pieces, which, ids, token)
@@ -129,38 +131,55 @@ async def _keys(
     if not (column := next((c for c in columns if c.name == name), None)):
         raise _NoIds(f"dedupe.key, {name!r}, is no column of the table")
     if column not in filled_columns(shape, columns):
+        if column.default_kind in ("MATERIALIZED", "ALIAS"):
+            raise _NoIds(f"dedupe.key, {name!r}, is {column.default_kind}: name a column that rows carry")
         return [""] * count
     if not pieces.are_rows:
         raise _NoIds(f"their {shape.format} cannot be taken apart")
     key, kind = quote_name(name), column.type
+
+    async def read(as_type: str, blank: str = "0") -> list[str]:
+        typed = [Column(c.name, as_type if c is column else c.type, c.default_kind) for c in columns]
+        value = f"if({blank} OR toString({key}) = toString(toUUID('{'0' * 32}')), '', hex(toString({key})))"
+        source = await offload(8 * len(frames), lambda: rows_of(shape, typed, decompress(frames)))
+        keys = await _ask(context, shape, f"SELECT groupArray(ifNull({value}, '')) AS keys FROM {source}")
+        if len(keys) != count:
+            raise _NoIds(f"ClickHouse counts the rows of their {shape.format} differently")
+        return keys
+
     if pieces.format.is_binary or "AndTypes" in shape.format or kind.startswith(_NEVER_NULLABLE):
         # Here a key that was left out cannot be told from its column's default.
-        blank = f"{key} = {default_of(column)} OR {key} = defaultValueOfTypeName({quote_string(kind)})"
-    else:
-        kind = kind.removeprefix("LowCardinality(").removesuffix(")") if kind.startswith("LowCard") else kind
-        kind, blank = kind if kind.startswith("Nullable") else f"Nullable({kind})", "0"
-    read = [Column(c.name, kind if c is column else c.type, c.default_kind) for c in columns]
-    value = f"if({blank} OR toString({key}) = toString(toUUID('{'0' * 32}')), '', hex(toString({key})))"
-    source = await offload(8 * len(frames), lambda: rows_of(shape, read, decompress(frames)))
+        return await read(
+            kind, f"{key} = {default_of(column)} OR {key} = defaultValueOfTypeName({quote_string(kind)})"
+        )
+    kind = kind.removeprefix("LowCardinality(").removesuffix(")") if kind.startswith("LowCard") else kind
+    keys = await read(kind if kind.startswith("Nullable") else f"Nullable({kind})")
+    if b"0".hex() in keys:  # ClickHouse also reads empty text as the number 0
+        return [text and found for text, found in zip(await read("Nullable(String)"), keys, strict=True)]
+    return keys
+
+
+async def _ask(context: LaneContext, shape: Shape, query: str) -> list[str]:
     try:
-        query = f"SELECT groupArray(ifNull({value}, '')) AS keys FROM {source}"
-        (found,) = await context.inserter.query(query, replace(shape, token=""), more=_IN_ORDER)
+        (found,) = await context.inserter.query(
+            query, replace(shape, token=""), more=_IN_ORDER | _NUMBERS_AS_TEXT
+        )
     except ClickHouseError as error:
         if error.failure.kind is Kind.SERVER:
             raise Stuck(error.failure) from None
         # If a row is the cause, the insert fails too, and the search for that row comes here again.
         advice = "the login needs GRANT CREATE TEMPORARY TABLE ON *.*"
         raise _NoIds(f"reading their keys failed with code {error.failure.code}; {advice}") from None
-    if len(found["keys"]) != count:
-        raise _NoIds(f"ClickHouse counts the rows of their {shape.format} differently")
     return list(found["keys"])
 
 
 def _places_in_requests(pieces: Pieces, which: Ranges) -> Iterator[bytes | None]:
     """A row is named by its request's content and its place there. A replayed row has no request any more."""
     for part, places in pieces.places(which):
-        header = part.chunk.header
-        request = _id(repr(replace(header.shape, token="")).encode() + part.chunk.frame)
+        header, sent = part.chunk.header, pieces.statement.as_sent(part)
+        request = _id(repr(sent.header.shape).encode() + sent.frame)
+        if sent is not part.chunk:  # its places count from the start of one block of the request
+            request += b"block at %d:" % header.ordinal
         yield from (None if header.replay else _id(b"%s%d" % (request, place)) for place in places)
 
 

@@ -87,7 +87,7 @@ class Sender:
             await self._finder.give_up(await rows.pieces(), search.rows, search.bad, rows.last_failure)
         elif may_merge and (merged := await self._bodies.merge()):
             await self._send_converted(merged)
-        elif settings and settings.key and await self._send_row_by_row(_UNPARSED):
+        elif settings and settings.key and (await self._send_row_by_row(_UNPARSED) or await self._halve()):
             pass  # only single rows can be left out
         elif attempt := await self._attempts.next():
             await self._insert(attempt)
@@ -106,6 +106,15 @@ class Sender:
         if rows := await self._bodies.split(pieces, search, bad_rows.cause_of(Reason.BAD_ROW, failure)):
             await self._send_converted(rows)
         return rows is not None
+
+    async def _halve(self) -> bool:
+        """Halves an attempt of several Native blocks, if it is one. Says whether it did."""
+        search = await self._rows.search()
+        half = ranges.count(bad_rows.attempt(search)) // 2
+        if self._rows.in_doubt or not (half and self._bodies.is_readable):
+            return False
+        self._cursor.note(transitions.attempt_changed, bad_rows.limited(search, half))
+        return True
 
     async def _describe(self) -> bool:
         """Looks at the table. False if it has never existed, and the rows have become dead letters."""
@@ -181,7 +190,9 @@ class Sender:
             raise Stuck(failure, "the batch cannot be split, since an earlier try may have been written")
         if not await self._rows.clear_doubt():
             return await self._rows.divert_changed(failure)
-        if await self._send_row_by_row(failure):
+        # A block that is taken apart is no longer known as a retry, so good blocks must stay whole.
+        by_body = self._context.table.dedupe and self._context.table.dedupe.body
+        if (by_body and await self._halve()) or await self._send_row_by_row(failure):
             return None
         if failure.kind is Kind.TOO_BIG:
             return await self._split(failure)

@@ -85,6 +85,10 @@ class Statement:
         """`chunk` holds these rows as dead letters. Returns it in the form in which they are to be kept."""
         return chunk
 
+    def as_sent(self, part: Stored) -> Chunk:
+        """The stored chunk that the rows of this part came from."""
+        return part.chunk
+
     def frames(self) -> bytes:
         """The whole body, without a row being decompressed."""
         header = [compress(self.shape.header)] if self.shape.header else []

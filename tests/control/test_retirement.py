@@ -58,6 +58,21 @@ async def test_an_idle_lane_leaves_no_trace(start_sidecar, database):
     assert await door.field("held", "dead_letters") == 1
 
 
+async def test_a_lane_is_kept_for_its_dedupe_window(start_sidecar, database):
+    """Its ids would go with it, and a repeat would land."""
+    for table in ("t", "plain"):
+        await database.create(table)
+    sidecar = await start_sidecar(tables={f"{database.name}.t": {"dedupe": {"key": "n"}}})
+    for table in ("t", "plain"):
+        await sidecar.ingest(table, [{"n": 1}], wait=True)
+    kept, plain = lane_of(sidecar, "t"), lane_of(sidecar, "plain")
+    await sidecar.reload(queue={"retire_after": "100ms"})
+    await eventually(lambda: traces(sidecar, plain), [])
+    assert await traces(sidecar, kept)
+    await sidecar.ingest("t", [{"n": 1}], wait=True)
+    assert await sidecar.field("t", "deduplicated_total") == 1
+
+
 async def test_what_keeps_a_lane(start_sidecar, database):
     """The refusal says what it is, and the lane goes on as before."""
     await database.create("t")

@@ -9,6 +9,7 @@ import uuid
 
 import pytest
 
+from sidecar.delivery import binary
 from sidecar.intake import group_commit
 from sidecar.queue import ids
 from sidecar.settings import SettingsError, TableSettings, convert
@@ -45,6 +46,11 @@ def as_json(numbers, **bad):
 
 def as_binary(numbers, refused=()):
     return "RowBinary", b"".join(struct.pack("<Q?", n, n not in refused) for n in numbers)
+
+
+def as_native(numbers, refused=()):
+    values = struct.pack(f"<{len(numbers)}Q", *numbers), bytes(n not in refused for n in numbers)
+    return "Native", b"\x02%c\x01n\x06UInt64%b\x02ok\x04Bool%b" % (len(numbers), *values)
 
 
 async def test_across_formats_entrances_restarts_and_sidecars(start, database):
@@ -124,6 +130,30 @@ async def test_an_insert_that_leaves_the_key_out(start, database):
     assert await database.count("t") == 6
 
 
+async def test_an_empty_key_is_not_the_id_0(start, database):
+    """ClickHouse reads empty text as 0 for a number, which would make twins of all such rows."""
+    sidecar = await start()
+    empty = [("TSV", b"\t1\n"), ("CSV", b'"",1\n'), ("JSONEachRow", b'{"n":""}\n')]
+    await deliver(sidecar, *empty, *empty, as_json([0, 0]))
+    assert (await database.count("t"), await sidecar.field("t", "deduplicated_total")) == (7, 1)
+
+
+async def test_ids_of_another_key_drop_no_row(start, database):
+    sidecar = await start("n UInt64, m UInt64")
+    await deliver(sidecar, ("CSV", b"1,2\n"))
+    await sidecar.reload(tables={f"{database.name}.t": {"dedupe": {"key": "m"}}})
+    await deliver(sidecar, ("CSV", b"3,1\n4,1\n"))
+    assert await database.column("t") == [1, 3]
+
+
+async def test_more_native_blocks_than_can_be_read_at_once(start, database, monkeypatch):
+    """As in the backlog after an outage, which is when producers resend."""
+    monkeypatch.setattr(binary, "MAX_BODIES", 2)
+    sidecar = await start()
+    await deliver(sidecar, *(as_native([n, n + 1]) for n in range(1, 6)))
+    assert await database.column("t") == [1, 2, 3, 4, 5, 6]
+
+
 async def test_the_window(start, database, monkeypatch):
     """It is measured between times of receipt, from the row that landed."""
     sidecar, now = await start(), time.time()
@@ -147,11 +177,14 @@ async def test_past_the_limit_the_window_shortens(start, database):
     assert await database.column("t") == [1, 1, 2, 3, 4, 5, 6]
 
 
-async def test_a_key_that_is_no_column(start, database):
-    sidecar = await start(dedupe={"key": "id"})
+@pytest.mark.parametrize(
+    ("more", "words"), [("", "is no column"), (", id UInt64 MATERIALIZED n", "is MATERIALIZED")]
+)
+async def test_a_key_that_no_row_can_have(start, database, more, words):
+    sidecar = await start(f"n UInt64, ok Bool{more}", dedupe={"key": "id"})
     await deliver(sidecar, as_json([1, 1]))
     assert await database.column("t") == [1, 1]
-    assert "'id', is no column" in await sidecar.field("t", "dedupe_warning")
+    assert f"'id', {words}" in await sidecar.field("t", "dedupe_warning")
 
 
 async def test_without_the_grant_to_read_keys(start, tmp_path):
@@ -170,13 +203,31 @@ async def test_without_the_grant_to_read_keys(start, tmp_path):
 async def test_an_identical_request_is_a_retry(start, database):
     """Equal rows that are not the same request all land, and so does the retry of a row that was refused."""
     sidecar = await start(dedupe={"body": True})
-    twice, mixed, binary = as_json([1, 1]), as_json([2, 3], refused={3}), as_binary([4, 5])
-    await deliver(sidecar, twice, as_json([1]), twice, mixed, binary, binary)
+    twice, mixed, packed = as_json([1, 1]), as_json([2, 3], refused={3}), as_binary([4, 5])
+    await deliver(sidecar, twice, as_json([1]), twice, mixed, packed, packed)
     await database.query("ALTER TABLE t DROP CONSTRAINT is_ok")
     await sidecar.restart()
-    await deliver(sidecar, twice, mixed, binary, as_binary([4]))
+    await deliver(sidecar, twice, mixed, packed, as_binary([4]))
     assert await database.column("t") == [1, 1, 1, 2, 3, 4, 4, 5]
     assert await sidecar.field("t", "deduplicated_total") == 9
+
+
+async def test_a_bad_row_in_a_native_block_changes_no_other_blocks_id(start, database):
+    """A retry beside the bad block is still dropped, and an equal block is no retry."""
+    sidecar, good, (_, bad) = await start(dedupe={"body": True}), as_native([1]), as_native([2, 3], {3})
+    await deliver(sidecar, good)
+    await deliver(sidecar, good, ("Native", bad + bad), ("Native", bad))
+    await deliver(sidecar, ("Native", bad))
+    assert await database.column("t") == [1, 2, 2, 2]
+
+
+async def test_another_token_makes_another_request(start, database):
+    """ClickHouse takes both as well."""
+    sidecar = await start(dedupe={"body": True})
+    for token in "aba":
+        await send(sidecar, f"INSERT INTO t SETTINGS insert_deduplication_token='{token}' FORMAT CSV", b"1,1")
+    await drained(sidecar, "t")
+    assert await database.column("t") == [1, 1]
 
 
 async def test_requests_that_come_together_are_told_apart(start, database):
