@@ -208,6 +208,12 @@ class Cursor(_Record, frozen=True):
     dedupe_warning_until: float = 0
 
     @property
+    def version(self) -> int:
+        """2 while a release that knows only version 1 would send other rows, so that it leaves the lane."""
+        intent = self.intent
+        return 2 if intent and (intent.token or intent.first or intent.conversion or intent.merged) else 1
+
+    @property
     def progress(self) -> object:
         """Changes with each commit, insert and stored dead letter, and with a pause or its end."""
         settled = self.delivered_total + self.deduplicated_total

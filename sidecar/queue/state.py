@@ -22,7 +22,8 @@ T = TypeVar("T")
 
 log = structlog.get_logger()
 
-VERSION = 1
+VERSIONS = (1, 2)
+"""Those that can be read. A value is written as the first, unless it has a `version` that says otherwise."""
 _RESERVED_BYTES = 64 << 20
 _PACK_FROM = 1024
 _ESSENTIAL = ("lane.", "member.", "ledger.", "tenant.")
@@ -133,7 +134,7 @@ class State:
         headers = {} if revision is None else {"Nats-Expected-Last-Subject-Sequence": str(revision)}
         if ttl:
             headers["Nats-TTL"] = f"{math.ceil(ttl)}s"
-        data = msgspec.json.encode({"version": VERSION, "value": value})
+        data = msgspec.json.encode({"version": getattr(value, "version", VERSIONS[0]), "value": value})
         if len(data) > _PACK_FROM:
             data = compress(data)
         if len(data) > self._jetstream.connection.max_payload - 512:  # NATS would close the connection for it
@@ -214,7 +215,7 @@ def _revision(message: Message | None) -> int:
 
 def decode(data: bytes, kind: type[T]) -> T:
     envelope = msgspec.json.decode(data if data.startswith(b"{") else decompress(data), type=_Envelope)
-    if envelope.version != VERSION:
+    if envelope.version not in VERSIONS:
         raise UnknownFormat("a record in the KV bucket", envelope.version)
     return msgspec.json.decode(envelope.value, type=kind)
 

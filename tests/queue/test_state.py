@@ -1,4 +1,5 @@
 import asyncio
+import json
 import random
 
 import pytest
@@ -10,7 +11,7 @@ from sidecar.queue.budget import Ledger
 from sidecar.queue.errors import Conflict, Full, Refused, TooLarge, UnknownFormat
 from sidecar.queue.lane import Signal
 from sidecar.queue.members import Member, worker_for
-from sidecar.queue.records import Orders
+from sidecar.queue.records import Cursor, Intent, Orders
 from sidecar.queue.state import BusyRecord, State, decode
 from sidecar.queue.stream import identify
 from sidecar.testing import eventually
@@ -129,8 +130,17 @@ async def test_a_lane_is_known_by_its_streams_name(namespace, tenant, database, 
 
 def test_a_newer_record_is_not_guessed_at():
     """Its version is looked at before its fields."""
-    with pytest.raises(UnknownFormat, match="version 2"):
-        decode(b'{"version":2,"value":[]}', Orders)
+    with pytest.raises(UnknownFormat, match="version 3"):
+        decode(b'{"version":3,"value":[]}', Orders)
+
+
+@pytest.mark.parametrize(("intent", "version"), [({}, 1), ({"first": 1}, 2), ({"merged": ((2, 3),)}, 2)])
+async def test_a_cursor_that_the_first_release_would_misread(namespace, intent, version):
+    """Only such a cursor has a version that makes that release leave the lane alone."""
+    cursor, bucket = Cursor(intent=Intent(9, "digest", 1, **intent)), f"sidecar_{namespace.name}"
+    await namespace.state.put("lane.x.cursor", cursor)
+    stored = await namespace.jetstream.get(f"KV_{bucket}", last_by_subj=f"$KV.{bucket}.lane.x.cursor")
+    assert (json.loads(stored.data)["version"], decode(stored.data, Cursor)) == (version, cursor)
 
 
 @pytest.mark.parametrize("how", ["released", "left", "silent", "silent, and the clock stepped back"])

@@ -85,7 +85,10 @@ async def write(sidecar, database, proxy):
         return bool(tokens)
 
     proxy.lose_replies(1, then_hang)
-    await sidecar.ingest("intent", rows(1, 2))
+    await sidecar.ops("POST", "pause", table="intent")
+    for n in (1, 2):  # two binary bodies that are merged make a cursor of version 2
+        await insert(sidecar, "intent FORMAT RowBinary", struct.pack("<Q6p", n, b"row %d" % n))
+    await sidecar.ops("POST", "resume", table="intent")
     await eventually(lambda: proxy.lost)
     await sidecar.ingest("intent", rows(3))
     await sidecar.ingest("deduped", rows(1, 2))

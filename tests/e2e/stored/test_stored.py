@@ -9,7 +9,7 @@ import pytest
 from sidecar.testing import Database, eventually
 
 
-@pytest.mark.parametrize("version", ["1", "1-ids-1"])
+@pytest.mark.parametrize("version", ["1", "2"])
 async def test_folder_is_delivered_whole(version, start_process, clickhouse_url, tmp_path):
     """Backlog and parked rows land, a committed batch is not repeated, dead letters and a pause stay."""
     with tarfile.open(Path(__file__).with_name(f"format-{version}.tar.xz")) as archive:
