@@ -591,7 +591,12 @@ components:
         last_failed_at: *time
         example:
           type: object
-          properties: {id: {type: string}, table: {type: string}, error: {type: string}, payload: {type: string}}
+          properties:
+            id: {type: string}
+            table: {type: string}
+            error: {type: string}
+            format: {type: string}
+            payload: {type: string}
     DeadLetter:
       type: object
       required: [id, table, reason, code, error, payload]

@@ -134,14 +134,14 @@ def _describe_group(name: str, group: LetterGroup, by: str) -> dict[str, Any]:
         **blame(letter.error)._asdict(),
     }
     who = {"address": sender.address, "user_agent": sender.user_agent, "login": sender.login}
-    payload = letter.payload.decode(errors="replace")
+    example = _describe(letter)
     return {
         "group": name,
         "rows": group.rows,
         **(cause if by == "cause" else who),
         "first_failed_at": datetime.fromtimestamp(group.first_failed_at, UTC),
         "last_failed_at": datetime.fromtimestamp(group.last_failed_at, UTC),
-        "example": {"id": letter.id, "table": letter.table, "error": letter.error, "payload": payload},
+        "example": {field: example[field] for field in ("id", "table", "error", "format", "payload")},
     }
 
 

@@ -193,7 +193,7 @@ async def test_causes(dlq, database):
     ]
     values, constraint, _ = found
     [first, *_] = await dlq.sidecar.dead_letters(group=values["group"])
-    assert values["example"] == {name: first[name] for name in ("id", "table", "error", "payload")}
+    assert values["example"] == {name: first[name] for name in ("id", "table", "error", "format", "payload")}
     assert values["first_failed_at"] == first["failed_at"] <= values["last_failed_at"]
     assert await dlq.payloads(group=values["group"], limit=1) == lines('"x"', -1, 1.5)
     assert (await dlq.ask("GET", "dlq/stats", by="cause", limit=1))["more_groups"] == 3
