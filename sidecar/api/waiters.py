@@ -2,13 +2,11 @@
 
 import asyncio
 import time
-from typing import cast
 
 from aiohttp import web
 from cachetools import LRUCache
 from msgspec.structs import replace
 
-from sidecar.api.connection import ClientConnection
 from sidecar.intake.intake import Accepted, Intake, fingerprint
 from sidecar.intake.rows import Document, Reservation, Rows
 from sidecar.model import LaneKey, RowSender
@@ -25,12 +23,12 @@ class _Waiter:
         self.stored: asyncio.Future[Accepted | None] = asyncio.get_running_loop().create_future()
         """None if its rows were not stored."""
         self.ended: float | None = None
-        self._connection = cast(ClientConnection, request.protocol)
+        self._connection = request.protocol
         self._began = time.monotonic()
 
     @property
     def has_hung_up(self) -> bool:
-        closed = self._connection.closed_at
+        closed: float | None = getattr(self._connection, "closed_at", None)  # only on our own port
         return (
             not self._connection.transport if closed is None else closed > self._began + _HALF_CLOSE_SECONDS
         )

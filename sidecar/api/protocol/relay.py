@@ -5,12 +5,10 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import cast
 from urllib.parse import urlencode
 
 from aiohttp import web
 
-from sidecar.api.connection import ClientConnection
 from sidecar.api.protocol import patience, replies
 from sidecar.api.protocol.calls import Exchange
 from sidecar.api.protocol.handshakes import MAX_REPLY_BYTES, HandshakeCache
@@ -161,7 +159,8 @@ def _while_client_stays(request: web.BaseRequest) -> Iterator[None]:
 
     def look() -> None:
         nonlocal timer
-        if not request.transport or cast(ClientConnection, request.protocol).half_closed:
+        # Only our own port keeps a half-closed connection; under `Entrance.attach`, aiohttp drops it.
+        if not request.transport or getattr(request.protocol, "half_closed", False):
             handler.cancel()
         else:
             timer = loop.call_later(_WATCH_SECONDS, look)
