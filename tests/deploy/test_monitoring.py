@@ -94,7 +94,7 @@ async def test_the_queries_use_what_a_real_sidecar_exports(start_sidecar, databa
     metrics = sidecar.app.context.metrics
     for counter in (metric for metric in declared(metrics) if metric._type == "counter"):
         counter.labels(*counter._labelnames)
-    for gauge in (metrics.lane_loss, metrics.lane_stuck):
+    for gauge in (metrics.lane_loss, metrics.lane_stuck, metrics.lane_full):
         gauge.labels(*gauge._labelnames)
         monkeypatch.setattr(gauge, "clear", lambda: None)
     text = (await sidecar.request("GET", f"{sidecar.ops_url}/metrics")).body.decode()
