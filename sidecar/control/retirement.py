@@ -28,6 +28,8 @@ class Retirer:
         self._namespace = namespace
         self._tenants = tenants
         self._dead_letters = dead_letters
+        self._removing = asyncio.Lock()
+        """Or the operator's order and the next round would keep undoing each other's elections."""
 
     async def run(self) -> None:
         """Of the lanes that are worked here, retires the idle ones and finishes any that is sealed."""
@@ -54,7 +56,7 @@ class Retirer:
                 if await self._remove(lane):
                     return True
                 raise UserError(f"{key.table} came into use as it was being retired, and is kept")
-            except Conflict:
+            except (Conflict, NatsAway):  # on a cluster, the seal itself brings an election
                 self._namespace.signal(lane, Signal.HURRY)
                 await asyncio.sleep(0.02)
         return False
@@ -73,7 +75,9 @@ class Retirer:
         namespace, settings = self._namespace, self._tenants.by_name[lane.key.tenant].settings.queue
         if lane.dead.info and not lane.rows.info:  # the removal needs a stream of rows to seal
             await namespace.ensure(lane.key, settings)
-        if not await retirement.remove(namespace, lane, lambda lane: not _in_use(lane)):
+        async with self._removing:
+            is_gone = await retirement.remove(namespace, lane, lambda lane: not _in_use(lane))
+        if not is_gone:
             await namespace.ensure(lane.key, settings)
             return False
         log.info("retired a table's buffer", tenant=lane.key.tenant, table=str(lane.key.table))
