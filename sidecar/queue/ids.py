@@ -108,5 +108,6 @@ class IdLog:
         return cut
 
     def _keep(self, seq: int, block: _Block) -> None:
-        self._times.update(block.ids())
+        # A replayed row can have come long before the last one with its id.
+        self._times.update((row_id, max(at, self._times.get(row_id, at))) for row_id, at in block.ids())
         self._kept.append(_Kept(seq, max(at for at, _ in block.runs), block))

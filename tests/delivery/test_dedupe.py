@@ -155,13 +155,13 @@ async def test_more_native_blocks_than_can_be_read_at_once(start, database, monk
 
 
 async def test_the_window(start, database, monkeypatch):
-    """It is measured between times of receipt, from the row that landed."""
+    """It is measured between times of receipt, from the newest row that landed."""
     sidecar, now = await start(), time.time()
-    for minutes in (-130, -80, -65, -30, 0):
+    for minutes in (-130, -80, -65, -30, 0, -200, 1):
         clock = types.SimpleNamespace(time=lambda at=now + 60 * minutes: at, monotonic=time.monotonic)
         monkeypatch.setattr(group_commit, "time", clock)
         await deliver(sidecar, ("CSV", b"1,1\n"))
-    assert (await database.count("t"), await sidecar.field("t", "condition")) == (3, "ok")
+    assert (await database.count("t"), await sidecar.field("t", "condition")) == (4, "ok")
 
 
 async def test_past_the_limit_the_window_shortens(start, database):
@@ -251,7 +251,8 @@ async def test_against_a_model(start, database):
         assert await database.column("t") == sorted(good)
 
 
-async def test_ids_go_with_a_retired_table(start):
+async def test_ids_go_with_a_retired_table(start, database):
+    """So a table that was emptied can be loaded again."""
     sidecar = await start()
     await deliver(sidecar, as_json([1]))
     namespace = sidecar.app.context.namespace
@@ -259,6 +260,9 @@ async def test_ids_go_with_a_retired_table(start):
     assert (await namespace.jetstream.info(name)).state.messages == 1
     await order(sidecar, "retire", table="t")
     assert await namespace.jetstream.info(name) is None
+    await database.query("TRUNCATE TABLE t")
+    await sidecar.ingest("t", [{"n": 1}], wait=True)
+    assert await database.column("t") == [1]
 
 
 @pytest.mark.parametrize(
