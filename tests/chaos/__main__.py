@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 
 from tests.chaos.faults import CLUSTER_FAULTS, EMBEDDED_FAULTS
-from tests.chaos.run import Options, run
+from tests.chaos.run import RunOptions, run
 from tests.chaos.sabotage import DEFECTS
 
 
@@ -34,7 +34,9 @@ def main(faults, seed, minutes, cluster, only, sabotage, without_intent):
     directory = Path(tempfile.mkdtemp(prefix="sidecar-chaos-"))
     say = functools.partial(click.echo, err=True)
     say(f"The logs, a journal and the data are in {directory}, and stay there if the run fails.")
-    count = asyncio.run(run(directory, Options(faults, seed, cluster, kinds, sabotage, minutes=minutes), say))
+    count = asyncio.run(
+        run(directory, RunOptions(faults, seed, cluster, kinds, sabotage, minutes=minutes), say)
+    )
     click.echo(count)
     if count.found:
         sys.exit(1)

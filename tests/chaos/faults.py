@@ -12,7 +12,7 @@ import psutil
 
 from sidecar.testing import eventually
 from tests.chaos.balancer import ODD_REPLIES
-from tests.chaos.layouts import Layout
+from tests.chaos.layouts import TableLayout
 from tests.chaos.migrations import alter, exchange
 from tests.chaos.nodes import NODES, cut_short, flip_bit
 from tests.chaos.world import CHANGING, FLEETING, GROWING, ROOMY, TABLES, VIEW_TARGET, WITH_WORKER
@@ -21,7 +21,7 @@ SIDECARS = ()
 """As a fault's targets: the sidecars that the run has."""
 
 
-class Fault(NamedTuple):
+class InjectedFault(NamedTuple):
     happen: Callable
     """Takes the world, the target, the seconds, and a `Random` of its own."""
     targets: tuple[str, ...]
@@ -254,20 +254,22 @@ async def _partition(relays, seconds, rng):
 
 
 def _breaking(how, *tables):
-    return Fault(partial(break_table, how), tables or tuple(table for table in TABLES if table != FLEETING))
+    return InjectedFault(
+        partial(break_table, how), tables or tuple(table for table in TABLES if table != FLEETING)
+    )
 
 
 _EITHER = {
-    "kill sidecar": Fault(kill_sidecar, SIDECARS),
-    "stop sidecar": Fault(stop_sidecar, SIDECARS),
-    "freeze sidecar": Fault(freeze_sidecar, SIDECARS),
-    "kill worker": Fault(kill_worker, (WITH_WORKER,)),
-    "kill ClickHouse": Fault(kill_clickhouse, ("clickhouse",)),
-    "freeze ClickHouse": Fault(freeze_clickhouse, ("clickhouse",)),
-    "lose reply": Fault(lose_reply, ("replies",), 3),
-    "lose reply, kill sidecar": Fault(lose_reply_and_kill, ("replies",)),
+    "kill sidecar": InjectedFault(kill_sidecar, SIDECARS),
+    "stop sidecar": InjectedFault(stop_sidecar, SIDECARS),
+    "freeze sidecar": InjectedFault(freeze_sidecar, SIDECARS),
+    "kill worker": InjectedFault(kill_worker, (WITH_WORKER,)),
+    "kill ClickHouse": InjectedFault(kill_clickhouse, ("clickhouse",)),
+    "freeze ClickHouse": InjectedFault(freeze_clickhouse, ("clickhouse",)),
+    "lose reply": InjectedFault(lose_reply, ("replies",), 3),
+    "lose reply, kill sidecar": InjectedFault(lose_reply_and_kill, ("replies",)),
     **{
-        f"balancer answers {name}": Fault(partial(answer_oddly, reply), ("balancer",))
+        f"balancer answers {name}": InjectedFault(partial(answer_oddly, reply), ("balancer",))
         for name, reply in ODD_REPLIES.items()
     },
     "table read-only": _breaking("read_only"),
@@ -275,31 +277,38 @@ _EITHER = {
     "table missing": _breaking("missing", "plain", "partitioned", "quiet"),
     "view throws": _breaking("view"),
     "view's target read-only": _breaking("read_only", VIEW_TARGET),
-    "shrink and grow a budget": Fault(shrink_budget, tuple(ROOMY), 2),
-    "replay": Fault(replay, ("replays",), 2),
-    "retire a lane": Fault(retire, (FLEETING,)),
-    "pause": Fault(pause, ("orders",)),
+    "shrink and grow a budget": InjectedFault(shrink_budget, tuple(ROOMY), 2),
+    "replay": InjectedFault(replay, ("replays",), 2),
+    "retire a lane": InjectedFault(retire, (FLEETING,)),
+    "pause": InjectedFault(pause, ("orders",)),
     **{
-        f"{change.__name__} a column": Fault(partial(alter, change), (CHANGING,))
-        for change in (Layout.add, Layout.drop, Layout.rename, Layout.reorder, Layout.widen, Layout.rescale)
+        f"{change.__name__} a column": InjectedFault(partial(alter, change), (CHANGING,))
+        for change in (
+            TableLayout.add,
+            TableLayout.drop,
+            TableLayout.rename,
+            TableLayout.reorder,
+            TableLayout.widen,
+            TableLayout.rescale,
+        )
     },
-    "exchange tables": Fault(exchange, (CHANGING,)),
-    "add a column, and nothing else": Fault(partial(alter, Layout.add), (GROWING,)),
+    "exchange tables": InjectedFault(exchange, (CHANGING,)),
+    "add a column, and nothing else": InjectedFault(partial(alter, TableLayout.add), (GROWING,)),
 }
 EMBEDDED_FAULTS = _EITHER | {
-    "kill NATS": Fault(kill_nats, ("nats",), 2),
-    "freeze NATS": Fault(freeze_nats, ("nats",)),
+    "kill NATS": InjectedFault(kill_nats, ("nats",), 2),
+    "freeze NATS": InjectedFault(freeze_nats, ("nats",)),
 }
 CLUSTER_FAULTS = _EITHER | {
-    "kill sidecar": Fault(kill_sidecar, SIDECARS, 2),
-    "freeze sidecar": Fault(freeze_sidecar, SIDECARS, 3),
-    "partition sidecar": Fault(partition_sidecar, SIDECARS, 4),
-    "kill node": Fault(partial(kill_nodes, 1), ("nats",)),
-    "kill all nodes": Fault(partial(kill_nodes, 3), ("nats",)),
-    "freeze node": Fault(freeze_node, ("nats",)),
-    "partition node": Fault(partition_node, ("nats",), 2),
-    "change leaders": Fault(change_leaders, ("nats",)),
-    "empty disk": Fault(partial(harm_disk, None), ("nats",)),
-    "cut block files": Fault(partial(harm_disk, cut_short), ("nats",)),
-    "flip bits": Fault(partial(harm_disk, flip_bit), ("nats",)),
+    "kill sidecar": InjectedFault(kill_sidecar, SIDECARS, 2),
+    "freeze sidecar": InjectedFault(freeze_sidecar, SIDECARS, 3),
+    "partition sidecar": InjectedFault(partition_sidecar, SIDECARS, 4),
+    "kill node": InjectedFault(partial(kill_nodes, 1), ("nats",)),
+    "kill all nodes": InjectedFault(partial(kill_nodes, 3), ("nats",)),
+    "freeze node": InjectedFault(freeze_node, ("nats",)),
+    "partition node": InjectedFault(partition_node, ("nats",), 2),
+    "change leaders": InjectedFault(change_leaders, ("nats",)),
+    "empty disk": InjectedFault(partial(harm_disk, None), ("nats",)),
+    "cut block files": InjectedFault(partial(harm_disk, cut_short), ("nats",)),
+    "flip bits": InjectedFault(partial(harm_disk, flip_bit), ("nats",)),
 }

@@ -17,7 +17,7 @@ def label(n):
 
 
 @dataclass(frozen=True)
-class Field:
+class ChaosColumn:
     """A column. Its `role` decides its values, and stays through every change of its name and type."""
 
     role: str
@@ -41,19 +41,19 @@ class Field:
 
 
 _FIRST = (
-    Field("n", "n", "UInt64"),
-    Field("s", "s", "String"),
-    Field("a", "a", "UInt16"),
-    Field("b", "b", "UInt16"),
-    Field("d", "d", "Decimal(9, 2)"),
+    ChaosColumn("n", "n", "UInt64"),
+    ChaosColumn("s", "s", "String"),
+    ChaosColumn("a", "a", "UInt16"),
+    ChaosColumn("b", "b", "UInt16"),
+    ChaosColumn("d", "d", "Decimal(9, 2)"),
 )
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     """Each change returns its ALTER clause and the layout after it. `serial` makes new names unique."""
 
-    fields: tuple[Field, ...] = _FIRST
+    fields: tuple[ChaosColumn, ...] = _FIRST
     dropped: frozenset[str] = field(default_factory=frozenset)
 
     def __str__(self):
@@ -64,14 +64,14 @@ class Layout:
         return frozenset(each.role for each in self.fields)
 
     def add(self, rng, serial):
-        new, place = Field(f"x{serial}", f"x{serial}", "UInt16"), rng.randint(0, len(self.fields))
+        new, place = ChaosColumn(f"x{serial}", f"x{serial}", "UInt16"), rng.randint(0, len(self.fields))
         return self._put(f"ADD COLUMN {new.name} {new.type}", new, list(self.fields), place)
 
     def drop(self, rng, serial):
         if not (added := [each for each in self.fields if each.role.startswith("x")]):
             return self.add(rng, serial)
         old = rng.choice(added)
-        return f"DROP COLUMN {old.name}", Layout(tuple(self._without(old)), self.dropped | {old.role})
+        return f"DROP COLUMN {old.name}", TableLayout(tuple(self._without(old)), self.dropped | {old.role})
 
     def rename(self, rng, serial):
         old = self._choose(rng, [*_INTEGERS, *_SCALES])

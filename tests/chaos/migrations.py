@@ -11,7 +11,7 @@ from tests.chaos.world import CHANGING, DATABASE, TWIN
 
 
 async def alter(change, world, table, seconds, rng):
-    """`change` is a method of `Layout`."""
+    """`change` is a method of `TableLayout`."""
     clause, layout = change(world.layouts[table], rng, next(world.numbers))
     await _migrate(world, table, f"ALTER TABLE {DATABASE}.{table} {clause}", {table: layout}, seconds, rng)
 

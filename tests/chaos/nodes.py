@@ -13,7 +13,7 @@ import psutil
 
 from sidecar.testing import eventually
 from sidecar.testing.ports import Port
-from tests.chaos.relay import Relay
+from tests.chaos.relay import TcpRelay
 from tests.e2e.cluster import Cluster
 
 NODES = ("n1", "n2", "n3")
@@ -33,8 +33,8 @@ class RelayedCluster(Cluster):
         """Of nodes that could not run on their damaged files."""
         self._monitors = {name: Port() for name in NODES}
         self._nowhere = Port()
-        self._links = {(a, b): Relay(self._ports[b][1]) for a, b in itertools.permutations(NODES, 2)}
-        self._links |= {(a, b): Relay(self._ports[b][0]) for a in clients for b in NODES}
+        self._links = {(a, b): TcpRelay(self._ports[b][1]) for a, b in itertools.permutations(NODES, 2)}
+        self._links |= {(a, b): TcpRelay(self._ports[b][0]) for a in clients for b in NODES}
 
     async def start(self):
         for relay in self._links.values():

@@ -6,7 +6,7 @@ import contextlib
 from sidecar.testing.ports import Port
 
 
-class Relay:
+class TcpRelay:
     """Listens on loopback, and passes bytes to and from `target`, a `Port`."""
 
     def __init__(self, target):

@@ -14,7 +14,7 @@ import aiohttp
 
 from tests.chaos.count import Count, payload
 from tests.chaos.faults import CLUSTER_FAULTS, EMBEDDED_FAULTS
-from tests.chaos.watch import Watch
+from tests.chaos.watch import StatusWatch
 from tests.chaos.world import (
     CHANGING,
     DATABASE,
@@ -48,7 +48,7 @@ _WRITERS = [
 
 
 @dataclass(frozen=True)
-class Options:
+class RunOptions:
     faults: int
     seed: int = 1
     cluster: bool = False
@@ -72,7 +72,7 @@ async def run(directory, options, say=lambda line: None):
         open_world(directory, launcher, cluster=options.cluster) as world,
         asyncio.TaskGroup() as tasks,
     ):
-        writers, watch = Writers(world, count), Watch(world, count)
+        writers, watch = Writers(world, count), StatusWatch(world, count)
         for table in writers.sent:  # a table that has never been seen is a typo while it is missing
             await writers.send(table, random.Random(rng.random()), retries=True)
         await _drain(world, count)

@@ -6,8 +6,8 @@ import pytest
 
 from tests.chaos.count import Count
 from tests.chaos.faults import EMBEDDED_FAULTS
-from tests.chaos.layouts import Layout, label
-from tests.chaos.run import Options, run
+from tests.chaos.layouts import TableLayout, label
+from tests.chaos.run import RunOptions, run
 from tests.chaos.watch import STUCK_SECONDS, StatusJudge
 from tests.chaos.writers import Sent
 
@@ -15,7 +15,7 @@ from tests.chaos.writers import Sent
 @pytest.mark.timeout(600)
 async def test_every_fault_on_embedded_nats(tmp_path):
     """Through every kind of fault, each row that got a 200 ends as it was sent, once."""
-    count = await run(tmp_path, Options(sum(fault.weight for fault in EMBEDDED_FAULTS.values()), pace=0.4))
+    count = await run(tmp_path, RunOptions(sum(fault.weight for fault in EMBEDDED_FAULTS.values()), pace=0.4))
     assert not count.found, str(count)
     assert count.faults.keys() == EMBEDDED_FAULTS.keys()
     assert count.rows["delivered"] > count.rows["dead-lettered"] > 0
@@ -31,7 +31,7 @@ async def test_a_cluster(tmp_path):
         "rename a column",
         "balancer answers empty 200",
     ]
-    count = await run(tmp_path, Options(len(kinds), cluster=True, kinds=kinds, pace=0.4))
+    count = await run(tmp_path, RunOptions(len(kinds), cluster=True, kinds=kinds, pace=0.4))
     assert not count.found, str(count)
     assert count.peak_memory.keys() >= {"n1", "n2", "n3", "s1", "s2", "s3"}
     assert count.rows["delivered"] > 0
@@ -40,7 +40,7 @@ async def test_a_cluster(tmp_path):
 async def test_a_sabotaged_sidecar_fails_the_run(tmp_path):
     """Without the intent, lost replies repeat rows. The run sees that, a leak, and a false report of loss."""
     sabotage = ["without-intent", "leak", "cry-loss"]
-    count = await run(tmp_path, Options(6, kinds=["lose reply"], sabotage=sabotage, pace=0.4))
+    count = await run(tmp_path, RunOptions(6, kinds=["lose reply"], sabotage=sabotage, pace=0.4))
     assert count.found.keys() == {"repeated", "too much memory", "false loss"}
 
 
@@ -76,7 +76,7 @@ def test_count_names_each_problem(delivered, letters, changes, found):
 
 def test_an_altered_value_is_seen():
     """A blank, a swap, another scale, a value that was never sent, and one that has no column."""
-    layout = Layout()
+    layout = TableLayout()
     row = {each.name: each.value(7) for each in layout.fields}
     assert layout.is_right(row, layout.roles)
     for wrong in ({"a": 0}, {"a": row["b"], "b": row["a"]}, {"d": row["d"] / 100}):

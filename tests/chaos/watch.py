@@ -42,7 +42,7 @@ class StatusJudge:
                 self._count.note("stuck while ok", f"{table} on {self._name}, after {totals[0]} rows")
 
 
-class Watch:
+class StatusWatch:
     def __init__(self, world, count):
         self._world, self._count = world, count
         self._judges = {name: StatusJudge(name, count) for name in world.sidecars}

@@ -15,7 +15,7 @@ from sidecar.embedded.nats import _safe_binary
 from sidecar.testing import Database, eventually, running
 from sidecar.testing.ports import Port
 from tests.chaos.balancer import Balancer
-from tests.chaos.layouts import Layout
+from tests.chaos.layouts import TableLayout
 from tests.chaos.nodes import RelayedCluster
 from tests.e2e.process import SidecarProcess
 
@@ -67,7 +67,7 @@ class World:
         self.sidecars, self.balancers = {}, {}
         """Both by the sidecar's name."""
         self.cluster = None
-        self.layouts = dict.fromkeys((CHANGING, TWIN, GROWING), Layout())
+        self.layouts = dict.fromkeys((CHANGING, TWIN, GROWING), TableLayout())
         self.numbers = itertools.count()
         """For rows, and for whatever else needs a number that is used once."""
         self.busy = collections.defaultdict(asyncio.Lock)
