@@ -13,14 +13,20 @@ def looks(proxy):
     return sum(not exchange.query for exchange in proxy.requests)
 
 
+async def remembered_types(sidecar, database):
+    known = await sidecar.app.context.catalog.look(LaneKey("default", Table(database.name, "t")))
+    assert known.failure, "ClickHouse must not have been the source"
+    return [column.type for column in known.definition.columns]
+
+
 async def test_columns_are_kept_across_restarts(start_sidecar, database, proxy):
-    """With ClickHouse down, a new process still refuses what the table would misread."""
+    """With ClickHouse down, a new process still knows the table's columns."""
     await database.create("t", "n UInt8")
     sidecar = await start_sidecar(clickhouse={"url": proxy.url})
     await sidecar.ingest("t", [{"n": 1}], wait=True)
     await proxy.stop()
     await sidecar.restart()
-    assert (await sidecar.post("t", [{"n": 300}])).status == 400
+    assert await remembered_types(sidecar, database) == ["UInt8"]
 
 
 async def test_looks_are_at_a_bounded_rate(start_sidecar, database, proxy):
@@ -59,7 +65,7 @@ async def test_what_could_not_be_saved_is_saved_later(start_sidecar, database, p
     await context.catalog.look(key)
     await proxy.stop()
     await sidecar.restart()
-    assert (await sidecar.post("t", [{"n": 300}])).status == 400
+    assert await remembered_types(sidecar, database) == ["UInt8"]
 
 
 async def test_typos_do_not_pile_up(start_sidecar, database, monkeypatch):
