@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import threading
+from importlib.metadata import version
 
 import pytest
 
@@ -152,7 +153,7 @@ async def test_a_failing_setup_leaves_the_rest_running(start_sidecar, database):
 async def test_installed_plugins_are_listed(start_sidecar):
     """On or off, with their version and hooks."""
     plugins = await listed(await start_sidecar(plugins={"enabled": ["parking"]}))
-    assert plugins["parking"].items() >= {"version": "0.1.0", "enabled": True}.items()
+    assert plugins["parking"].items() >= {"version": version("ingest-sidecar"), "enabled": True}.items()
     assert plugins["reload-guard"].items() >= {"enabled": False, "hooks": ["before_resize", "setup"]}.items()
 
 
