@@ -32,6 +32,8 @@ class Count:
     """By name: rows as (table, number), or else descriptions."""
     peak_memory: dict = field(default_factory=dict)
     """In bytes, by process."""
+    retirements: int = 0
+    """The orders to retire a lane that were not refused."""
     replaced_disks: int = 0
     """Of NATS nodes that could not run on their damaged files."""
     longest_wait: tuple = (0, "")
@@ -95,6 +97,7 @@ class Count:
             *(f"{n / 1e6:9,.0f}  {name}" for name, n in sorted(self.peak_memory.items())),
             "longest wait of a lane: {:.0f} s, {}".format(*self.longest_wait),
             f"damaged nodes that needed a new disk: {self.replaced_disks}",
+            f"lanes retired: {self.retirements}",
             "problems",
         ]
         for name, cases in self.problems.items():

@@ -205,6 +205,7 @@ async def retire(world, table, seconds, rng):
             world.note(f"retiring {table}: {reply.status} {reply.body[:200]}")
             assert reply.status in (200, 202, 400, 404, 503), reply.body
             if reply.status < 300:
+                world.retirements += 1
                 return
         await asyncio.sleep(0.5)
 

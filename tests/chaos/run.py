@@ -12,6 +12,7 @@ from pathlib import Path
 
 import aiohttp
 
+from sidecar.testing import eventually
 from tests.chaos.count import Count, payload
 from tests.chaos.faults import CLUSTER_FAULTS, EMBEDDED_FAULTS
 from tests.chaos.watch import StatusWatch
@@ -36,6 +37,8 @@ _SETTLE_SECONDS = 180
 _SECONDS_A_FAULT = 15
 _FAULTS_WAITING = 10
 """For one target that is busy. More are passed over, so that a slow kind of fault does not set the pace."""
+_RESPITE_AFTER_SECONDS = 60
+"""While a fault has lasted longer, no other is drawn. A slow machine would else fall ever further behind."""
 _BUSY = ["plain", "partitioned", "viewed"]
 _WRITERS = [
     *((_BUSY, 0.4, retries) for retries in (True, False)),
@@ -90,6 +93,7 @@ async def run(directory, options, say=lambda line: None):
         watching.cancel()
         await asyncio.gather(*map(watch.look, world.sidecars))
         watch.read_logs()
+        count.retirements = world.retirements
         count.replaced_disks = world.cluster.replaced_disks if options.cluster else 0
         await _count(world, writers.sent, letters, count)
         for problem, cases in count.found.items():
@@ -108,6 +112,11 @@ def _draw(rng, options):
 async def _strike(world, options, rng, count, say):
     started, waiting = time.monotonic(), collections.Counter()
 
+    began = {}
+
+    def has_kept_up():
+        return all(time.monotonic() - at < _RESPITE_AFTER_SECONDS for at in began.values())
+
     def is_over():
         return time.monotonic() - started > 60 * options.minutes or "never healed" in count.found
 
@@ -120,18 +129,21 @@ async def _strike(world, options, rng, count, say):
             found = "".join(f"  ! {problem}" for problem in count.found)
             say(f"{time.monotonic() - started:6.1f}s {count.faults.total():4}  {name} ({target}){found}")
             world.note(f"FAULT {name} ({target}) for {seconds:.1f} s")
+            began[target] = time.monotonic()
             try:
                 await fault.happen(world, target, seconds, own_rng)
             except AssertionError as error:  # The count that follows may show why.
                 count.note("never healed", f"{name} ({target}): {error}")
             else:
                 world.note(f"HEALED {name} ({target})")
+            del began[target]
 
     async with asyncio.TaskGroup() as tasks:
         for name, fault in _draw(rng, options):
             target = rng.choice(fault.targets or list(world.sidecars))
             seconds = _LONG_SECONDS if rng.random() < 0.15 else rng.uniform(0.2, 2.5)
             own_rng = random.Random(rng.random())
+            await eventually(has_kept_up, timeout=math.inf)
             if is_over() or count.faults.total() + waiting.total() == options.faults:
                 break
             if waiting[target] < _FAULTS_WAITING:

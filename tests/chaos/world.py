@@ -76,6 +76,7 @@ class World:
         """Held while ClickHouse is down, and by our own DDL, which must not be left in doubt."""
         self.layout_holds = collections.defaultdict(asyncio.Lock)
         """By table: held by a request until it is answered, so that no client sends rows of an old layout."""
+        self.retirements = 0
         self._turn = itertools.count()
 
     def note(self, line):
