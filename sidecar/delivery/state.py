@@ -65,6 +65,7 @@ class Situation:
     keeps_dead_letters: bool
     time: float
     monotonic: float
+    dedupes: bool = False
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,9 @@ def next_action(state: WorkerState, cursor: Cursor, now: Situation) -> Action:
     spaced = trouble.not_before - now.time if trouble and not state.forced else 0
     if (left := max(state.retry_at - now.monotonic, spaced)) <= 0:
         return Retry()
-    may_park = trouble is not None and trouble.kind in TABLE_FAULTS and now.keeps_dead_letters
+    # The ids of rows that may have landed are not stored yet, so no later row may overtake them.
+    keeps_order = now.dedupes and cursor.intent and cursor.intent.doubt is not None
+    may_park = trouble and trouble.kind in TABLE_FAULTS and now.keeps_dead_letters and not keeps_order
     verdict = next(filter(None, state.verdicts.values()), None) if may_park else None
     parking = cursor.parking
     if verdict:

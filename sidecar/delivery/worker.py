@@ -148,7 +148,10 @@ class Worker:
         due_in = self._due_by_signals()
         if due_in == 0 or not self._can_go_by_signals():
             due_in = await self._due_in()
-        return Situation(due_in, context.table.dead_letters.enabled, time.time(), time.monotonic())
+        table = context.table
+        return Situation(
+            due_in, table.dead_letters.enabled, time.time(), time.monotonic(), bool(table.dedupe)
+        )
 
     def _can_go_by_signals(self) -> bool:
         """Whether all that NATS last showed is delivered, so that only rows that came since can be due.

@@ -15,7 +15,18 @@ from sidecar.queue import ids
 from sidecar.settings import SettingsError, TableSettings, convert
 from sidecar.testing import eventually
 from tests.api.protocol.support import fate, send
-from tests.delivery.support import CHECKED, drained, lines, numbers_in, order, replay, store, tokens_sent
+from tests.delivery.support import (
+    CHECKED,
+    ParkAtOnce,
+    drained,
+    lines,
+    numbers_in,
+    order,
+    replay,
+    store,
+    stuck,
+    tokens_sent,
+)
 from tests.servers import Login, own_engine, users
 
 
@@ -97,6 +108,19 @@ async def test_a_retried_batch_is_the_same_batch(start, database, proxy):
     await deliver(sidecar, as_json([3, 4]))
     assert await database.column("t") == [1, 2, 3, 4]
     assert len(tokens_sent(proxy)) == 5 and len(set(tokens_sent(proxy)[1:4])) == 1
+
+
+async def test_no_row_overtakes_a_batch_that_may_have_landed(start, database):
+    """A failing view leaves its rows in the source. Were they parked, later twins would land before them."""
+    sidecar = await start(with_plugins={"park": ParkAtOnce})
+    await database.break_table("t", "view")
+    await sidecar.ingest("t", [{"n": 1}])
+    await stuck(sidecar, "t", attempts=3)
+    await sidecar.ingest("t", [{"n": 1}, {"n": 2}])
+    assert (await sidecar.field("t", "state"), await sidecar.dead_letters()) == ("backoff", [])
+    await database.heal("t")
+    await drained(sidecar, "t")
+    assert await database.column("t") == [1, 2]
 
 
 UUID = str(uuid.UUID(int=0xABC))
