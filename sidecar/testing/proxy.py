@@ -59,6 +59,7 @@ class Proxy:
         self._port = Port()
         self._to_lose = 0
         self._lose_when: Callable[[ProxiedRequest], bool] = writes_rows
+        self._hang_when: Callable[[ProxiedRequest], bool] | None = None
         self._flowing = asyncio.Event()
         self._flowing.set()
         self._listener: asyncio.Server | None = None
@@ -103,8 +104,9 @@ class Proxy:
         """Lets ClickHouse finish the next `n` requests that `when` accepts, then hangs up unanswered."""
         self._to_lose, self._lose_when = n, when
 
-    def hang(self) -> None:
-        """Holds new requests, neither forwarded nor answered, until `release`."""
+    def hang(self, when: Callable[[ProxiedRequest], bool] | None = None) -> None:
+        """Holds new requests, or those that `when` accepts, unforwarded and unanswered until `release`."""
+        self._hang_when = when
         self._flowing.clear()
 
     def release(self) -> None:
@@ -139,7 +141,8 @@ class Proxy:
             self.pings += 1
         else:
             self.requests.append(exchange)
-        await self._flowing.wait()
+        if not self._hang_when or self._hang_when(exchange):
+            await self._flowing.wait()
         async with self._session.request(
             request.method,
             URL(self._upstream + request.raw_path, encoded=True),

@@ -157,7 +157,7 @@ def test_pods_are_replaced_only_for_settings_that_a_reload_cannot_adopt():
     before = render("gateway", GATEWAY, NATS).template
     reloaded = settings(batch={"max_wait": "5s"}, nats={"user": "other"}, server={"max_body": "1MiB"})
     assert render("gateway", GATEWAY, NATS, reloaded).template == before
-    other = {"listen": "0.0.0.0:8000", "ops_listen": "[::]:9124", "role": "ingest"}
+    other = {"listen": "0.0.0.0:8000", "ops_listen": "[::]:9124", "role": "ingest", "workers": 2}
     for section, keys in _AT_START.items():
         for key in set(keys) - {"data_dir", "name"}:
             changed = settings(**{section: {key: other.get(key, "other")}})

@@ -12,6 +12,7 @@ from sidecar.model import LaneKey, Table
 from sidecar.queue.members import choose
 from sidecar.queue.stream import lane_id
 from sidecar.testing import eventually
+from sidecar.testing.proxy import writes_rows
 from tests.e2e.cluster import Cluster
 
 
@@ -110,10 +111,10 @@ async def test_frozen_and_killed_sidecars_are_taken_over(cluster, sidecars, data
     async def strand(n):
         """Returns the sidecar that is in the middle of inserting row `n`, and the others."""
         await worker_of(sidecars[name], "t", among=[name])
-        proxy.hang()
+        proxy.hang(writes_rows)
         seen = len(proxy.requests)
         await sidecars[name].ingest("t", [{"n": n}])
-        await eventually(lambda: any(e.query.startswith("INSERT") for e in proxy.requests[seen:]))
+        await eventually(lambda: any(map(writes_rows, proxy.requests[seen:])))
         return sidecars[name], {other: sidecars[other] for other in sidecars if other != name}
 
     frozen, others = await strand(1)

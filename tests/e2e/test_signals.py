@@ -8,6 +8,7 @@ import aiohttp
 import pytest
 
 from sidecar.testing import eventually
+from sidecar.testing.proxy import writes_rows
 from tests.e2e.process import is_gone
 
 NEVER = {"max_wait": "1h"}
@@ -49,7 +50,7 @@ async def test_sigterm_with_clickhouse_hung(start_process, database, proxy):
         clickhouse={"url": proxy.url, "timeout": "1h"}, server={"wait_timeout": "1h"}
     )
     await sidecar.ingest("t", rows([1]), wait=True)
-    proxy.hang()
+    proxy.hang(writes_rows)
     waiting = asyncio.create_task(sidecar.post("t", rows([2]), wait=True))
     await eventually(lambda: any(e.status is None and e.query.startswith("INSERT") for e in proxy.requests))
     await sidecar.ingest("t", rows([3]))
