@@ -97,7 +97,10 @@ _decoder = msgspec.msgpack.Decoder(Header)
 
 
 def encode(chunks: Sequence[Chunk], limit: int) -> list[bytes]:
-    """One write as messages of at most `limit` bytes. It is cut anywhere, so any format and row size fits."""
+    """One write as messages of at most `limit` bytes. It is cut anywhere, so any format and row size fits.
+
+    Only the first is short: see `JetStream.publish`.
+    """
     fields: list[bytes] = []
     for chunk in chunks:
         header = _encoder.encode(chunk.header)
@@ -105,8 +108,9 @@ def encode(chunks: Sequence[Chunk], limit: int) -> list[bytes]:
             header = compress(header)
         fields += (_HEAD.pack(packed, len(header), len(chunk.frame)), header, chunk.frame)
     whole = memoryview(b"".join(fields))
-    starts = range(0, len(whole), limit - _PART.size)
-    return [_PART.pack(VERSION, i, len(starts)) + whole[at : at + starts.step] for i, at in enumerate(starts)]
+    step = limit - _PART.size
+    ends = range(len(whole), 0, -step)[::-1]
+    return [_PART.pack(VERSION, i, len(ends)) + whole[max(0, end - step) : end] for i, end in enumerate(ends)]
 
 
 class Assembler:

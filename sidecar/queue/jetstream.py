@@ -269,7 +269,11 @@ class JetStream:
     async def publish(
         self, messages: Sequence[tuple[str, bytes]], *, first: dict[str, str], last: dict[str, str]
     ) -> Ack:
-        """Stores all or none, with these headers on the first and the last. The ack is the last's."""
+        """Stores all or none, with these headers on the first and the last. The ack is the last's.
+
+        The last must be the largest. If the stream's limit falls while nats-server 2.12.8 commits a batch, it
+        skips each message that no longer fits, and reports only on the last.
+        """
         if len(messages) == 1:
             return _decode((await self.connection.request(*messages[0], first | last or None))[0].data, Ack)
         batch = secrets.token_hex(8)
@@ -286,7 +290,7 @@ class JetStream:
         return _decode(reply.data, Ack)
 
     async def publish_each(self, messages: Sequence[tuple[str, bytes, str]]) -> Ack:
-        """An atomic batch of small messages, each with an id. Only the last is answered."""
+        """An atomic batch of small messages, each with an id. As in `publish`, the largest goes last."""
         batch = secrets.token_hex(8)
         for number, (subject, data, message_id) in enumerate(messages, 1):
             headers = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(number), "Nats-Msg-Id": message_id}

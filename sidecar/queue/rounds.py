@@ -63,6 +63,8 @@ class Rounds:
         try:
             while writes := self._waiting[:_MOST_IN_BATCH]:
                 del self._waiting[:_MOST_IN_BATCH]
+                if len(writes) >= _LEAST_IN_BATCH:  # an atomic batch must end with its largest message
+                    writes.sort(key=lambda each: len(each.write.messages[0]) + len(each.write_id))
                 for waiting, result in zip(writes, await self._round(writes), strict=True):
                     if waiting.ack.done():  # its request was cancelled
                         continue

@@ -21,10 +21,10 @@ def assemble(numbered):
 @seeded
 @given(writes, limits)
 def test_round_trip(chunks, limit):
-    """A write reads back as it was, wherever it was cut, and no message is over the limit."""
+    """A write reads back as it was, wherever it was cut, and no message is over the limit or the last."""
     messages = encode(chunks, limit)
     found = assemble(enumerate(messages, 7))
-    assert max(map(len, messages)) <= limit
+    assert max(map(len, messages)) == len(messages[-1]) <= limit
     assert [stored.chunk for stored in found] == chunks
     assert [stored[:3] for stored in found] == [(7, 6 + len(messages), n) for n in range(len(chunks))]
 

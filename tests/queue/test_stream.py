@@ -262,6 +262,17 @@ async def test_reads_writes_and_resizes_at_once(namespace, lane, writer):
     assert sorted(found) == sorted(sent)
 
 
+async def test_a_shared_write_ends_with_its_largest_message(namespace, lane, writer):
+    """So a limit that keeps any of them out keeps out the one that NATS answers for."""
+    await writer.append([chunk(b"first")], SETTINGS)
+    sent = [noise(1000 - 20 * n, n) for n in range(20)]
+    receipts = await asyncio.gather(*(writer.append([chunk(data)], SETTINGS) for data in sent))
+    held = lane.rows.read(0, (await lane.rows.refresh()).state.last_seq)
+    found = {stored.last: stored.chunk.data() async for stored in held}
+    assert [found[receipt.last] for receipt in receipts] == sent
+    assert found[max(found)] == sent[1]  # the first went alone
+
+
 async def test_a_newer_stream_is_left_alone(namespace):
     """A stream that a later release made is neither read nor resized."""
     rows = (await namespace.ensure(key(), SETTINGS)).rows
