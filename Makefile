@@ -10,7 +10,7 @@ run: $(VENV)/.run  ## A sidecar with its own NATS and ClickHouse, to try things
 	$(BIN)/sidecar dev
 
 test: $(VENV)/.develop  ## The whole suite; ARGS=tests/queue runs a part
-	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.develop
 	$(BIN)/ruff check .
