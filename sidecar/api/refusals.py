@@ -45,7 +45,8 @@ class Refusal(Exception):
 
 def refusal_for(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
-        return error
+        # Kept in a handler's variable, it would form a cycle with its frames, which hold the body.
+        return error.with_traceback(None)
     if isinstance(error, Full):
         return Refusal(503, f"the buffer is full: {error}. Nothing was stored; try again")
     if isinstance(error, NoAnswer):

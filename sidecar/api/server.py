@@ -135,5 +135,5 @@ class Listener:
             auto_decompress=False,  # `RequestBody` does it, under a limit
             keepalive_timeout=_IDLE_SECONDS,
             max_line_size=_MAX_URL_BYTES,
-            read_bufsize=1 << 16,  # more would let each connection hold two reads outside the allowance
+            read_bufsize=1 << 16,  # what a connection buffers is outside the memory allowance
         )
