@@ -12,7 +12,7 @@ ingest-sidecar: {{ include "sidecar.name" . | quote }}
 {{- define "sidecar.podAnnotations" -}}
 {{- $settings := .Values.sidecar.settings -}}
 {{- $nats := omit ($settings.nats | default dict) "user" "password" "token" -}}
-checksum/sidecar: {{ list $nats (pick $settings.server "listen" "ops_listen" "role") | toJson | sha256sum | quote }}
+checksum/sidecar: {{ list $nats (pick $settings.server "listen" "ops_listen" "role" "workers") | toJson | sha256sum | quote }}
 {{- end }}
 
 {{/* The last 15 seconds are for the plugins and embedded NATS to stop. */}}
