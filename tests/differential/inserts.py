@@ -179,6 +179,9 @@ def draw_inserts(rng, schema, count, first=FIRST_NUMBER):
         insert, roll = rng.choice(shapes), rng.random()
         if roll < 0.15:
             rng.choice(rows).update(rng.choice(_faults(rng, schema, number + 9)))
+        # Under this setting, the NULL that stands for a value that is left out is read like any other.
+        if "input_format_null_as_default" in insert.settings and any(f.infers_types for f in schema.fields):
+            del rows[1:]
         insert = replace(insert, rows=tuple(rows))
         if not isinstance(insert, IngestRequest):
             insert = replace(insert, style=rng.choice([0, 1, 2] * 3 + [3]), wrapping=rng.randrange(10**6))
