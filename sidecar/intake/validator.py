@@ -15,6 +15,7 @@ from sidecar.intake.tables import TableLookup
 from sidecar.model import LaneKey, Shape, UserError
 from sidecar.schema import Checked, Options, Reject, insert_settings
 from sidecar.schema.bodies import may_be_clean
+from sidecar.schema.cells import Cells
 from sidecar.schema.pieces import check_pieces, read_in_pieces
 from sidecar.tasks import THREAD_BYTES
 from sidecar.tenants import Tenants
@@ -117,7 +118,7 @@ class Validator:
 
 def read_document(
     document: Document, table: Known, max_body: int, *, is_current: bool
-) -> tuple[Iterator[Framed], Options]:
+) -> tuple[Iterator[Framed | Cells], Options]:
     """Columns that are not current can help to find the header of CSV, but cannot refuse it."""
     max_bytes = min(64 * len(document.data) + (8 << 20), 4 * max_body)
     read = functools.partial(

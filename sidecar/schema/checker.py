@@ -3,6 +3,8 @@
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,7 +13,7 @@ from sidecar.formats import get_format
 from sidecar.formats.base import Framed
 from sidecar.formats.brackets import MAX_DEPTH, is_too_deep
 from sidecar.model import Column, Pairs, Shape, UserError
-from sidecar.schema.cells import parse_cell
+from sidecar.schema.cells import Cells, are_all, parse_cell, quoted, records
 from sidecar.schema.names import Names
 from sidecar.schema.nested import NestedColumns, UnevenArrays, part_names
 from sidecar.schema.options import Options
@@ -99,10 +101,9 @@ class Checker:
         self._unwritable = {
             c.name: _UNWRITABLE[c.default_kind] for c in columns if c.default_kind in _UNWRITABLE
         }
-        rules = {
+        self._rules = rules = {
             c.name: rule_for(c.type, options, timezone) for c in columns if c.name not in self._unwritable
         }
-        self._converters = {name: (quote(name) + ":", rule.convert) for name, rule in rules.items()}
         self._truncating = {
             c.name: rule_for(c.type, replace(options, truncate_times=True), timezone).convert
             for c in columns
@@ -160,6 +161,41 @@ class Checker:
         data = framed.data if good == records else b"".join(good)
         return Checked(data, len(good), rejects, frozenset(truncated))
 
+    def check_cells(self, cells: Cells) -> Checked:
+        """As `check`. If every cell is good, that is found a column at a time, which is much quicker."""
+        names = [found[0] for key in cells.columns if len(found := self._names.matches(key)) == 1]
+        if len(set(names) & self._rules.keys()) == len(cells.columns) and not self._nested.groups:
+            truncated: set[str] = set()
+            with suppress(Mismatch, ValueError, RecursionError):
+                pairs = zip(names, cells.columns.values(), strict=True)
+                data = records({name: self._convert_all(name, column, truncated) for name, column in pairs})
+                return Checked(data, cells.rows, [], frozenset(truncated))
+        return self.check(Framed(cells.data, cells.rows))
+
+    def _convert_all(self, name: str, column: Sequence[str | None], truncated: set[str]) -> Sequence[str]:
+        """The JSON of each cell. Raises if one is invalid, or needs the care that `_rewrite` takes."""
+        rule = self._rules[name]
+        if None not in column:
+            cells = cast(Sequence[str], column)
+            if rule.annotation is str:
+                return quoted(cells)
+            if rule.plain and are_all(rule.plain, cells):
+                return cells
+        if rule.proof and rule.proof("\0".join(["", *(values := quoted(column))]).encode(), len(column)):
+            return values
+        converted = {cell: self._convert(name, cell, truncated) for cell in set(column) - {""}}
+        return [converted.get(cell, "") for cell in column]
+
+    def _convert(self, name: str, value: Value, truncated: set[str]) -> str:
+        try:
+            return self._rules[name].convert(value)
+        except TooFine:
+            if name not in self._truncating:
+                raise
+            text = self._truncating[name](value)
+            truncated.add(name)
+            return text
+
     def _rewrite(self, index: int, record: bytes, truncated: set[str]) -> bytes | Reject:
         if is_too_deep(record):
             return _unreadable(index, record, f"at most {MAX_DEPTH} levels", "send the deep part as a string")
@@ -169,11 +205,11 @@ class Checker:
             if not isinstance(row, tuple):
                 raise Mismatch(row, "a JSON object")
             done: dict[str, str] = {}
-            cut: list[str] = []
+            cut: set[str] = set()
             pending = list(reversed(row))
             while pending:
                 key, value = pending.pop()
-                if key not in self._converters:
+                if key not in self._rules:
                     if parent := not self._names.matches(key) and self._nested.parent(key, value):
                         pending += reversed(self._spread(parent, value))
                         continue
@@ -182,14 +218,8 @@ class Checker:
                     key = name
                 if key in done:
                     raise Mismatch(value, "one value", "the key is repeated: the row names this column twice")
-                label, convert = self._converters[key]
                 try:
-                    done[key] = label + convert(value)
-                except TooFine:
-                    if key not in self._truncating:
-                        raise
-                    done[key] = label + self._truncating[key](value)
-                    cut.append(key)
+                    done[key] = f"{quote(key)}:{self._convert(key, value, cut)}"
                 except Mismatch:
                     if value is None and key in self._null_if_absent:
                         done[key] = ""

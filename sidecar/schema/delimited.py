@@ -3,13 +3,16 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from statistics import median_high
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from sidecar.formats.base import FramingError
+from sidecar.schema.cells import Cells
 from sidecar.schema.names import Names
 from sidecar.schema.options import Options
 from sidecar.schema.values import quote, shorten
@@ -24,7 +27,7 @@ _TELLING_NUMBER = re.compile(
 )
 
 
-class Row(NamedTuple):
+class Row(Struct, gc=False):
     line: int
     """Where it begins, from 1."""
     cells: list[str]
@@ -63,7 +66,11 @@ class Sheet:
         delimiters = options.delimiter or ",\t;|"
         if sample and (declared := re.fullmatch(r'(?i)"?sep=([,;\t|])"?[,;\t|\s]*', sample[0])):
             delimiters, sample[0] = declared[1], "\n"
-        layouts = [layout for delimiter in delimiters if (layout := self._layout(sample, delimiter))]
+        # All delimiters that the sample lacks read it alike, so the first stands for them.
+        text = "".join(sample)
+        spare = next((mark for mark in delimiters if mark not in text), "")
+        tried = (mark for mark in delimiters if mark in (spare, "\t") or mark in text)
+        layouts = [layout for delimiter in tried if (layout := self._layout(sample, delimiter))]
         if not layouts:
             # A misplaced quote may be the cause. Reading the file again raises that error.
             next(self._rows(chain(sample, lines), delimiters[0], spaced=False), None)
@@ -113,27 +120,29 @@ class Sheet:
                     raise _ragged(row, header)
                 yield row
 
-    def records(self) -> Iterator[str]:
-        """Each row as a line of JSON. An empty cell is left out, so that its column's default applies."""
-        labels = [quote(key) + ":" for key in self.keys]
+    def blocks(self, most_rows: int, size: int) -> Iterator[Cells]:
+        """The rows, about `size` characters at a time, counting the header's names once for each row."""
+        names, held, length = sum(map(len, self.keys)), [], 0
         for row in self.rows():
-            pairs = [
-                label + (self._backslashed(cell, row) if "\\" in cell else quote(cell))
-                for label, cell in zip(labels, row.cells, strict=False)
-                if cell
-            ]
-            yield f"{{{','.join(pairs)}}}\n"
+            held.append(self._unescaped(row) if "\\" in row.source else row.cells)
+            length += names + len(row.source)
+            if length >= size or len(held) == most_rows:
+                yield Cells(self.keys, held)
+                held, length = [], 0
+        if held:
+            yield Cells(self.keys, held)
 
-    def _backslashed(self, cell: str, row: Row) -> str:
+    def _unescaped(self, row: Row) -> Sequence[str | None]:
+        return [self._backslashed(cell, row) if "\\" in cell else cell for cell in row.cells]
+
+    def _backslashed(self, cell: str, row: Row) -> str | None:
         if cell == _NULL and self._backslash != "text":
-            return "null"
+            return None
         if self.delimiter == "\t" and self._backslash == "escape":
             if "\\'" in cell and re.match(r"[\[({][^\\]*'", cell):
-                return quote(
-                    cell
-                )  # An array as ClickHouse writes it. Unescaped, its strings would end early.
+                return cell  # An array as ClickHouse writes it. Unescaped, its strings would end early.
             try:
-                return quote(unescape(cell.encode()).decode())
+                return unescape(cell.encode()).decode()
             except ValueError:
                 raise FramingError(
                     f"line {row.line} has an escape that is not text in {shorten(cell)}: double its backslash"
@@ -143,7 +152,7 @@ class Sheet:
                 f"line {row.line} has a backslash in {shorten(cell)}: add backslash=escape if a database "
                 "wrote the file, or backslash=text if it stands for itself"
             )
-        return quote(cell)
+        return cell
 
     def _layout(self, sample: list[str], delimiter: str, spaced: bool = False) -> _Candidate | None:
         rows: list[Row] = []

@@ -91,8 +91,8 @@ def integer(name: str, low: int, high: int, options: Options) -> Rule:
 
     pattern = f'{digits}|"(?:{digits})"'
     if high >= 2**63:  # where msgspec's bounds end
-        return Rule(convert, None, pattern, columns.naturals(len(str(high)) - 1))
-    return Rule(convert, Annotated[int, Meta(ge=low, le=high)], pattern)
+        return Rule(convert, None, pattern, columns.naturals(len(str(high)) - 1), digits)
+    return Rule(convert, Annotated[int, Meta(ge=low, le=high)], pattern, plain=digits)
 
 
 def _up_to(limit: int) -> str:
@@ -135,7 +135,8 @@ def floating(name: str, options: Options) -> Rule:
     survives = operator.eq if name == "BFloat16" else _survives
     digits = min(len(str(exact)) - 1, 7)
     fraction = r"(?:\.[0-9]+)?" if _point_is_sure(options) else ""
-    is_good = re.compile(f"-?(?:0|[1-9][0-9]{{0,{digits - 1}}}){fraction}").fullmatch
+    plain = f"-?(?:0|[1-9][0-9]{{0,{digits - 1}}}){fraction}"
+    is_good = re.compile(plain).fullmatch
 
     def convert(value: Value) -> str:
         if isinstance(value, str) and is_good(value):
@@ -158,7 +159,7 @@ def floating(name: str, options: Options) -> Rule:
         return value if isinstance(value, Number) else repr(near)
 
     annotation = Annotated[int, Meta(ge=-exact, le=exact)] | Annotated[float, Meta(ge=-largest, le=largest)]
-    return Rule(convert, annotation, rf"-?[0-9]{{1,{digits}}}|-?[0-9]{{1,30}}\.[0-9]+")
+    return Rule(convert, annotation, rf"-?[0-9]{{1,{digits}}}|-?[0-9]{{1,30}}\.[0-9]+", plain=plain)
 
 
 def _survives(number: Decimal, stored: float) -> bool:

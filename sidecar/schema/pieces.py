@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import functools
 import io
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +16,7 @@ from sidecar.formats.brackets import RowScanner
 from sidecar.formats.json_rows import JSONEachRow
 from sidecar.model import Column
 from sidecar.schema.bodies import Swollen, identify, undecodable
+from sidecar.schema.cells import Cells
 from sidecar.schema.checker import Checked, Checker
 from sidecar.schema.delimited import Row, Sheet
 from sidecar.schema.names import Names
@@ -93,7 +95,7 @@ def read_in_pieces(
     options: Options,
     columns: Sequence[Column] | None,
     max_bytes: float = math.inf,
-) -> tuple[Iterator[Framed], Options]:
+) -> tuple[Iterator[Framed | Cells], Options]:
     """A body of /v1/ingest as pieces of JSONEachRow records, and the options to check them under.
 
     Without `columns`, the records are the same, or the body is refused. A fault is raised either here or
@@ -112,7 +114,7 @@ def read_in_pieces(
     names = None if columns is None else Names(column.name for column in columns)
     sheet = Sheet(lines, options, names)
     sheet.confirm(names)
-    pieces = _gather(map(str.encode, sheet.records()), _BLOCK)
+    pieces = sheet.blocks(_ROWS_AT_ONCE, 4 * _BLOCK)
     return _limited(pieces, max_bytes), replace(settled, text=True, delimiter=sheet.delimiter)
 
 
@@ -128,7 +130,7 @@ def read_rows(
     return joined(pieces), options
 
 
-def joined(pieces: Iterable[Framed]) -> Framed:
+def joined(pieces: Iterable[Framed | Cells]) -> Framed:
     data, rows = io.BytesIO(), 0
     for piece in pieces:
         data.write(piece.data)
@@ -136,14 +138,16 @@ def joined(pieces: Iterable[Framed]) -> Framed:
     return Framed(data.getvalue(), rows)
 
 
-def check_pieces(checker: Checker, pieces: Iterable[Framed], *, as_sent: bool = False) -> Iterator[Checked]:
+def check_pieces(
+    checker: Checker, pieces: Iterable[Framed | Cells], *, as_sent: bool = False
+) -> Iterator[Checked]:
     """Checks at most 1,024 rows at each step. A reject's index counts from the first piece's first row.
 
     With `as_sent`, the good rows are not rewritten, so they must be checked again before they are inserted.
     """
     before = 0
     for piece in chain.from_iterable(map(_divided, pieces)):
-        checked = checker.check(piece)
+        checked = checker.check_cells(piece) if isinstance(piece, Cells) else checker.check(piece)
         if as_sent:
             bad = {reject.index for reject in checked.rejects}
             good = (record for index, record in enumerate(_JSON.split(piece.data)) if index not in bad)
@@ -169,7 +173,7 @@ def _stored_pieces(file: IO[bytes]) -> Iterator[Framed]:
         yield _JSON.frame(held)
 
 
-def _divided(piece: Framed) -> Iterator[Framed]:
+def _divided(piece: Framed | Cells) -> Iterator[Framed | Cells]:
     if piece.rows <= _ROWS_AT_ONCE:
         yield piece
         return
@@ -195,16 +199,16 @@ def _gather(
         yield Framed(b"".join(held), len(held), head)
 
 
-def _limited(pieces: Iterable[Framed], max_bytes: float) -> Iterator[Framed]:
+def _limited(pieces: Iterable[Cells], max_bytes: float) -> Iterator[Cells]:
     size = rows = 0
     for piece in pieces:
-        if size + len(piece.data) > max_bytes:
-            row = rows + piece.data.count(b"\n", 0, int(max_bytes) - size) + 1
+        if size + piece.size > max_bytes:
+            row = rows + min(piece.rows, piece.data.count(b"\n", 0, int(max_bytes) - size) + 1)
             raise Swollen(
                 f"with the header's names on every row, the body is over {max_bytes} bytes at row {row}: "
                 "send it in smaller pieces, as `sidecar send` does"
             )
-        size, rows = size + len(piece.data), rows + piece.rows
+        size, rows = size + piece.size, rows + piece.rows
         yield piece
 
 
@@ -217,8 +221,7 @@ def _decoded(body: bytes, encoding: str, longest: int) -> Iterator[str]:
     file = io.BytesIO(body)
     text = io.TextIOWrapper(file, encoding, newline="")
     try:
-        while line := text.readline(longest):
-            yield line
+        yield from iter(functools.partial(text.readline, longest), "")
     except UnicodeDecodeError as error:
         at = file.tell() - len(error.object)
         error.object, error.start, error.end = body, at + error.start, at + error.end

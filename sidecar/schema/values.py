@@ -54,6 +54,8 @@ class Rule(NamedTuple):
     """A regular expression over the value's JSON, which is known to be well formed."""
     proof: Proof | None = None
     """Checks a whole column at once: faster than `pattern` for many values, or in place of a pattern."""
+    plain: str | None = None
+    """A regular expression for text, such as a cell of CSV, that `convert` gives back as it is."""
 
 
 load: Callable[[str], Value] = json.JSONDecoder(

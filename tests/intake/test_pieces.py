@@ -5,9 +5,10 @@ import random
 
 import pytest
 
-from sidecar.formats import FramingError, get_format
+from sidecar.formats import Framed, FramingError, get_format
 from sidecar.model import Column
 from sidecar.schema import Checker, Options, Swollen, pieces
+from sidecar.schema.cells import Cells
 
 COLUMNS = [Column("n", "UInt8"), Column("s", "String")]
 ROWS = [b'{"n":1}', b'{"N":"2"}', b'{"n":300}', b'{"s":"}\n{"}', b'{"n":\n NaN\n}', b'{"s":"\xff"}', b"{}"]
@@ -40,3 +41,31 @@ def test_utf_16_needs_no_byte_order_mark(saved_as):
     """When the charset names it."""
     framed, _ = pieces.read_rows("s\né\n".encode(saved_as), "", Options(charset="utf-16"), COLUMNS)
     assert framed.data.decode() == '{"s":"é"}\n'
+
+
+CELLS = {
+    "n": ["1", "", "007", "300", " 2", "1\n2", "1,2", "\\N", " "],
+    "S": ["a", "", '"', "%s", "a\nb", "\\N", "é\0"],
+    "f": ["1.5", "1.234", "01.5", "1e3", "nan", "", "-0"],
+    "t": ["2026-01-02 03:04:05", "2026-01-02 03:04:05.5", "2026-01-02 03:61:05", "", "x"],
+    "pair": ["['2026-01-02','2026-01-02 03:04:05.5']", "['2026-01-02 03:04:05','2026-01-02 03:04:05']"],
+    "computed": ["", "1"],
+    "N": ["", "1"],
+    "other": ["", "1"],
+}
+
+
+def test_cells_checked_by_column_end_as_they_do_row_by_row():
+    """The same values, rejects and warnings, whichever cells share a block."""
+    rng, options = random.Random(1), Options(text=True, delimiter=",")
+    more = [Column("f", "Float64"), Column("t", "DateTime"), Column("pair", "Tuple(Date, DateTime)")]
+    checker = Checker([*COLUMNS, *more, Column("computed", "UInt8", "MATERIALIZED", "1")], options)
+    accepted = 0
+    for _ in range(3000):
+        keys = rng.sample(sorted(CELLS), rng.randint(1, 3))
+        rows = [[rng.choice(CELLS[key]) for key in keys] for _ in range(rng.randint(1, 3))]
+        cells = Cells(keys, [[None if cell == "\\N" else cell for cell in row] for row in rows])
+        by_column, by_row = checker.check_cells(cells), checker.check(Framed(cells.data, cells.rows))
+        assert by_column == by_row, (keys, rows)
+        accepted += not by_column.rejects
+    assert 300 < accepted < 2700

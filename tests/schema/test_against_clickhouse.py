@@ -11,13 +11,14 @@ import urllib.parse
 import urllib.request
 import uuid
 from functools import partial
+from unittest import mock
 
 import pytest
 
 from sidecar.clickhouse.describe import JSON_SUBCOLUMNS
 from sidecar.formats import Framed
 from sidecar.model import Column
-from sidecar.schema import Checker, Options, insert_settings, read_rows
+from sidecar.schema import Checked, Checker, Options, insert_settings, pieces, read_rows
 from sidecar.schema.rules import rule_for
 from sidecar.schema.values import dump
 from tests.schema.generators import ENUM, TYPES, equivalent, holds, or_null, parse, some_type
@@ -52,10 +53,31 @@ def create(ask, columns, **settings):
 
 def store(ask, columns, body, content_type="", **options):
     """Checks the body and inserts its good rows. Gives what the table then held, and the check's result."""
-    framed, options = read_rows(body, content_type, Options(**options), columns)
-    checked = Checker(columns, options).check(framed)
-    settings = {**dict(insert_settings(options)), JSON_SUBCOLUMNS: 0}  # as delivery adds it
-    ask("INSERT INTO $db.t FORMAT JSONEachRow", checked.data, **settings)
+    framed, read_as = read_rows(body, content_type, Options(**options), columns)
+    checker = Checker(columns, read_as)
+    checked = checker.check(framed)
+    if read_as.text:
+        by_column = _checked_by_column(checker, body, content_type, Options(**options), columns)
+        assert (by_column.rejects, by_column.truncated) == (checked.rejects, checked.truncated)
+        assert _stored(ask, by_column.data) == _stored(ask, checked.data)
+    return _stored(ask, checked.data), checked
+
+
+def _checked_by_column(checker, *request):
+    """In blocks so small that many hold no invalid cell, which would have them checked row by row."""
+    with mock.patch.object(pieces, "_ROWS_AT_ONCE", 2):
+        steps = list(pieces.check_pieces(checker, pieces.read_in_pieces(*request)[0]))
+    return Checked(
+        b"".join(step.data for step in steps),
+        sum(step.rows for step in steps),
+        [reject for step in steps for reject in step.rejects],
+        frozenset().union(*(step.truncated for step in steps)),
+    )
+
+
+def _stored(ask, data):
+    settings = {**dict(insert_settings(Options())), JSON_SUBCOLUMNS: 0}  # as delivery adds it
+    ask("INSERT INTO $db.t FORMAT JSONEachRow", data, **settings)
     lines = ask(
         "SELECT * FROM $db.t FORMAT JSONCompactEachRow",
         date_time_output_format="iso",
@@ -63,7 +85,7 @@ def store(ask, columns, body, content_type="", **options):
         output_format_json_quote_64bit_integers=0,
     ).splitlines()
     ask("TRUNCATE TABLE $db.t")
-    return [parse(line) for line in lines], checked
+    return [parse(line) for line in lines]
 
 
 def as_cells(texts, delimiter):
