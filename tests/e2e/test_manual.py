@@ -15,9 +15,7 @@ from tests.tools import ROOT, need
 async def test_the_steps_work(new_process, page):
     """Each command succeeds, and prints what the comment after it says. A read may have to wait."""
     need("curl")
-    sidecar = new_process(
-        arguments=["dev", "--clickhouse-port", "0"], base={}, clickhouse={"database": "default"}
-    )
+    sidecar = new_process(arguments=["dev"], base={}, clickhouse={"database": "default"})
     await sidecar.start()
     await eventually(lambda: "Ctrl-C" in sidecar.output)
     clickhouse = re.search(r"curl '(\S+)' -d 'SELECT", sidecar.output)[1]
@@ -25,11 +23,12 @@ async def test_the_steps_work(new_process, page):
     shell += f'sidecar() {{ {sys.executable} -m sidecar "$@"; }}'
 
     async def run(command):
-        command = command.replace("localhost:8124", sidecar.url).replace("localhost:8123", clickhouse)
+        command = command.replace("localhost:8124", sidecar.url)
+        assert "localhost" not in command, "only the sidecar has a fixed port"
         process = await asyncio.create_subprocess_shell(
             f"{shell}; {command} 2>&1",
             stdout=asyncio.subprocess.PIPE,
-            env=os.environ | {"SIDECAR_OPS": sidecar.ops_url},
+            env=os.environ | {"SIDECAR_OPS": sidecar.ops_url, "CLICKHOUSE": clickhouse},
         )
         output = " ".join((await process.communicate())[0].decode().split())
         assert process.returncode == 0, (command, output)
