@@ -16,10 +16,10 @@ from msgspec import Struct, field
 from sidecar.model import UserError
 
 _RECORD_BYTES = 512
-"""The place is one sector, overwritten in place, so it is never half written. Stored pieces follow it."""
+"""The progress is one sector, overwritten in place, so it is never half written. Stored pieces follow."""
 
 
-class Place(Struct, frozen=True):
+class SendProgress(Struct, frozen=True):
     piece_size: int
     run: str = field(default_factory=lambda: secrets.token_hex(12))
     """Begins each piece's Idempotency-Key: a resume keeps it, and a second send gets another."""
@@ -59,8 +59,8 @@ class StoredPiece(Struct, frozen=True, array_like=True):
 
 
 class Bookmark:
-    def __init__(self, place: Place, descriptor: int | None = None) -> None:
-        self.place = place
+    def __init__(self, progress: SendProgress, descriptor: int | None = None) -> None:
+        self.progress = progress
         self.waiting: deque[StoredPiece] = deque()
         """The pieces that are stored, and not yet known to be delivered."""
         self._descriptor = descriptor
@@ -71,8 +71,8 @@ class Bookmark:
 
     def use_key(self, key: str, *, rotated: bool) -> None:
         """Resuming as another tenant would leave it without the rows that went to the first."""
-        digest = hashlib.sha256(f"{self.place.run} {key}".encode()).hexdigest()[:16]
-        if self.place.key not in ("", digest) and not rotated:
+        digest = hashlib.sha256(f"{self.progress.run} {key}".encode()).hexdigest()[:16]
+        if self.progress.key not in ("", digest) and not rotated:
             raise UserError(
                 "an interrupted send of this file used another key. Give --new-key if this one is the same "
                 "tenant's, or --restart to send the whole file"
@@ -93,19 +93,20 @@ class Bookmark:
             with contextlib.suppress(msgspec.DecodeError):
                 piece = msgspec.json.decode(line, type=StoredPiece)
                 pieces[piece.number] = piece
-        self.waiting.extend(pieces[n] for n in sorted(pieces) if self.place.settled < n <= self.place.pieces)
+        first, last = self.progress.settled + 1, self.progress.pieces
+        self.waiting.extend(pieces[n] for n in sorted(pieces) if first <= n <= last)
 
     def move(self, **changes: Any) -> None:
-        self.place = msgspec.structs.replace(self.place, **changes)
+        self.progress = msgspec.structs.replace(self.progress, **changes)
         if self._descriptor is not None:
-            os.pwrite(self._descriptor, msgspec.json.encode(self.place).ljust(_RECORD_BYTES), 0)
+            os.pwrite(self._descriptor, msgspec.json.encode(self.progress).ljust(_RECORD_BYTES), 0)
             os.fsync(self._descriptor)
 
 
 @contextlib.contextmanager
 def bookmark_for(file: Path, target: Sequence[str], piece_size: int, *, restart: bool) -> Iterator[Bookmark]:
     """It outlives the block only if that fails with something sent. That of a pipe is never kept."""
-    fresh = Place(int(piece_size))
+    fresh = SendProgress(int(piece_size))
     if str(file) == "-" or not file.is_file():
         yield Bookmark(fresh)
         return
@@ -125,7 +126,8 @@ def bookmark_for(file: Path, target: Sequence[str], piece_size: int, *, restart:
             if restart:
                 kept.truncate(0)
             record = kept.read(_RECORD_BYTES)
-            bookmark = Bookmark(msgspec.json.decode(record, type=Place) if record else fresh, kept.fileno())
+            progress = msgspec.json.decode(record, type=SendProgress) if record else fresh
+            bookmark = Bookmark(progress, kept.fileno())
             bookmark.recall(kept.read())
         except BlockingIOError:
             raise UserError(f"another `sidecar send` is sending {file} to that table just now") from None
@@ -134,7 +136,7 @@ def bookmark_for(file: Path, target: Sequence[str], piece_size: int, *, restart:
         try:
             yield bookmark
         except BaseException:
-            if not (bookmark.place.pieces or bookmark.place.in_doubt):
+            if not (bookmark.progress.pieces or bookmark.progress.in_doubt):
                 path.unlink(missing_ok=True)
             raise
         path.unlink(missing_ok=True)

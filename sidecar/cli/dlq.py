@@ -22,7 +22,7 @@ Json = dict[str, Any]
 _NONE = "No dead letter matches."
 _PAGE = 5000
 _FAILED_AGAIN = 3
-"""The exit status of a strict replay."""
+"""The exit status of `replay --strict` when a row is not delivered."""
 _POLL_SECONDS = 0.2
 
 
@@ -76,7 +76,9 @@ def stats(ops: OpsClient, filters: Json, by: str | None, limit: int | None, as_j
     if as_json:
         print_json(reply)
     elif reply.get("groups"):
-        _show_groups(reply["groups"])
+        from sidecar.cli import views
+
+        views.show(*map(views.letter_group, reply["groups"]))
         if reply["more_groups"]:
             say(f"There are {reply['more_groups']:,} smaller groups: raise --limit.", err=True)
     else:
@@ -100,7 +102,7 @@ def list_(ops: OpsClient, filters: Json, limit: int, as_json: bool) -> None:
         if as_json:
             print_json(letter, indent=None)
         else:
-            views.show(views.letters([letter]))
+            views.show(views.letter_summary(letter))
     if next(letters, None):
         say("There are more: raise --limit, or give 0 for all.", err=True)
     elif not shown:
@@ -117,15 +119,12 @@ def show(ops: OpsClient, letter_id: str, tenant: str, as_json: bool) -> None:
     if not (letter := next(_letters(ops, {"tenant": tenant, "id": letter_id}, 1), None)):
         raise UserError(f"tenant {tenant} has no dead letter {letter_id}: `sidecar dlq list` gives the ids")
     if as_json:
-        return print_json(letter)
-    from sidecar.cli import views
+        print_json(letter)
+    else:
+        from sidecar.cli import views
 
-    letter["settings"] = ", ".join(map("=".join, letter["settings"].items()))
-    letter["sender"] = _sender(letter.get("sender", {}))
-    raw = ("payload", "header") if letter["format"].startswith("RowBinary") else "payload"
-    facts = ((name, value) for name, value in letter.items() if value and not name.startswith(raw))
-    views.show(views.table(("", ""), ((views.cell(name, "dim"), value) for name, value in facts)))
-    return click.echo("\n" + plain(payload_text(letter), keep="\n\t").removesuffix("\n"))
+        views.show(views.letter_facts(letter))
+        click.echo("\n" + plain(payload_text(letter), keep="\n\t").removesuffix("\n"))
 
 
 @dlq.command()
@@ -149,7 +148,10 @@ def export(ops: OpsClient, filters: Json, output: Path | None, split: Path | Non
     if not (first := next(letters, None)):
         raise UserError("no dead letter matches, so nothing was written")
     letters = itertools.chain([first], letters)
-    export.to_folder(letters, split) if split else export.to_file(letters, output)
+    if split:
+        export.to_folder(letters, split)
+    else:
+        export.to_file(letters, output)
 
 
 @dlq.command()
@@ -212,6 +214,7 @@ def _letters(ops: OpsClient, filters: Json, page: int) -> Iterator[Json]:
 
 
 def _require_whole(reply: Json) -> None:
+    """A reply has a warning if the store did not answer, so that it covers only the letters in NATS."""
     if "warning" in reply:
         raise UserError(reply["warning"])
 
@@ -223,27 +226,6 @@ def _show_counts(tables: dict[str, int]) -> None:
     if len(lines) > 1:
         lines.append(("Total", f"{sum(tables.values()):,}"))
     views.show(views.table(("Table", ">Rows"), lines) if lines else _NONE)
-
-
-def _show_groups(groups: list[Json]) -> None:
-    from sidecar.cli import views
-
-    for group in groups:
-        if "reason" in group:
-            code = f"code {group['code']}" if group["code"] else ""
-            what = ", ".join(filter(None, (group["reason"], code, group["problem"], group["column"])))
-            what = f"{group['table']}: {what}"
-        else:
-            what = _sender({name: group[name] for name in ("address", "user_agent", "login")}) or "unknown"
-        first, last = (group[f"{end}_failed_at"][:19].replace("T", " ") for end in ("first", "last"))
-        title = views.cell(f"{group['group']}  {rows(group['rows'])}  {what}", "bold")
-        example = {"error": group["example"]["error"], "row": payload_text(group["example"])}
-        shown = {name: " ".join(text.split())[:200] for name, text in example.items()}
-        views.show(views.notes(title, {"failed": f"{first} to {last} UTC", **shown}))
-
-
-def _sender(sender: Json) -> str:
-    return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in sender.items() if value)
 
 
 def _report(results: list[Json], order: Json) -> bool:
@@ -269,7 +251,8 @@ def _follow(ops: OpsClient, tenant: str, tables: dict[str, int], name: str | Non
         task = bar.add_task("Replaying", total=total)
         while True:
             try:
-                mine = [lane for lane in ops.lanes() if lane["tenant"] == tenant and lane["table"] in tables]
+                lanes = ops.call("GET", "status", "tables")["tables"]
+                mine = [lane for lane in lanes if lane["tenant"] == tenant and lane["table"] in tables]
                 ended = (result for lane in mine for result in lane.get("finished_replays", ()))
                 results = [result for result in ended if result["id"] == name]
                 jobs = [lane["replay"] for lane in mine if lane["replay"]]

@@ -1,6 +1,5 @@
 """Writes dead letters as files that can be sent again: their exact bytes, under one header."""
 
-import base64
 import itertools
 import re
 import shlex
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sidecar.cli import read_as
-from sidecar.cli.text import plain, report, rows, say
+from sidecar.cli.text import exact_bytes, plain, report, rows, say
 from sidecar.formats import get_format
 from sidecar.model import Reason, UserError
 
@@ -34,27 +33,31 @@ class _FileKind(NamedTuple):
     def __str__(self) -> str:
         return " ".join(filter(None, (self.table, self.columns, "as", self.format)))
 
+    def difference(self, other: "_FileKind") -> str:
+        """The first field that differs; for the settings, their names."""
+        field = next(name for name in self._fields if getattr(self, name) != getattr(other, name))
+        names = {name for name, _ in set(self.settings) ^ set(other.settings)}
+        return ", ".join(sorted(names)) if field == "settings" else field
+
 
 def to_file(letters: Iterable[Letter], path: Path | None) -> None:
     """Writes nothing unless all the letters could be read and fit in one file."""
-    first, tally, note = None, Counter[bool](), ""
+    first, count, in_doubt, note = None, 0, 0, ""
     with tempfile.TemporaryFile() as spool:
         for letter in letters:
-            sort = _file_kind(letter)
+            kind = _file_kind(letter)
             if not first:
-                first = sort
-                spool.write(sort.header)
-            if sort != first:
-                what = next(name for name in _FileKind._fields if getattr(sort, name) != getattr(first, name))
-                if what == "settings":
-                    what = ", ".join(sorted({name for name, _ in set(sort.settings) ^ set(first.settings)}))
+                first = kind
+                spool.write(kind.header)
+            if kind != first:
                 raise UserError(
-                    f"these letters cannot share a file, as they differ in {what}: {first}, and {sort}. "
-                    "Narrow the filters, or give --split FOLDER"
+                    f"these letters cannot share a file, as they differ in {kind.difference(first)}: "
+                    f"{first}, and {kind}. Narrow the filters, or give --split FOLDER"
                 )
-            spool.write(_bytes(letter, "payload"))
+            spool.write(exact_bytes(letter, "payload"))
             note = note or _note(letter)
-            tally[letter["in_doubt"]] += letter["rows"]
+            count += letter["rows"]
+            in_doubt += letter["rows"] * letter["in_doubt"]
         spool.seek(0)
         if path:
             with path.open("wb") as file:
@@ -66,12 +69,12 @@ def to_file(letters: Iterable[Letter], path: Path | None) -> None:
         else:
             shutil.copyfileobj(spool, sys.stdout.buffer)
         sys.stdout.flush()
-    say(f"Exported {rows(tally.total())} of {first}.", err=True)
+    say(f"Exported {rows(count)} of {first}.", err=True)
     if path and path.is_file():
         _write_note(path, note)
     elif note:
         say(f"To send them again, give `sidecar send` the option --read-as {shlex.quote(note)}", err=True)
-    _warn_of_doubt(tally[True])
+    _warn_of_doubt(in_doubt)
 
 
 def to_folder(letters: Iterable[Letter], folder: Path) -> None:
@@ -81,19 +84,19 @@ def to_folder(letters: Iterable[Letter], folder: Path) -> None:
     paths: dict[_FileKind, Path] = {}
     notes: dict[_FileKind, str] = {}
     counts, in_doubt = Counter[_FileKind](), 0
-    for sort, run in itertools.groupby(letters, _file_kind):
-        name = re.sub(r"[^\w.-]", "_", f"{len(paths) + 1}-{sort.table[:100]}.{sort.format}", flags=re.ASCII)
-        with paths.setdefault(sort, folder / name).open("ab") as file:
+    for kind, run in itertools.groupby(letters, _file_kind):
+        name = re.sub(r"[^\w.-]", "_", f"{len(paths) + 1}-{kind.table[:100]}.{kind.format}", flags=re.ASCII)
+        with paths.setdefault(kind, folder / name).open("ab") as file:
             if not file.tell():
-                file.write(sort.header)
+                file.write(kind.header)
             for letter in run:
-                file.write(_bytes(letter, "payload"))
-                notes[sort] = notes.get(sort) or _note(letter)
-                counts[sort] += letter["rows"]
+                file.write(exact_bytes(letter, "payload"))
+                notes[kind] = notes.get(kind) or _note(letter)
+                counts[kind] += letter["rows"]
                 in_doubt += letter["rows"] * letter["in_doubt"]
-    for sort, path in paths.items():
-        say(f"{path}: {rows(counts[sort])} of {sort}")
-        _write_note(path, notes[sort])
+    for kind, path in paths.items():
+        say(f"{path}: {rows(counts[kind])} of {kind}")
+        _write_note(path, notes[kind])
     _warn_of_doubt(in_doubt)
 
 
@@ -101,9 +104,8 @@ def _file_kind(letter: Letter) -> _FileKind:
     alone = "" if get_format(letter["format"], letter["settings"]).merges else letter["id"]
     # No setting changes how a row of JSON is written down, and the two entrances always differ in some.
     settings = () if letter["format"] == "JSONEachRow" else tuple(sorted(letter["settings"].items()))
-    return _FileKind(
-        letter["table"], letter["format"], letter["columns"], _bytes(letter, "header"), settings, alone
-    )
+    header = exact_bytes(letter, "header")
+    return _FileKind(letter["table"], letter["format"], letter["columns"], header, settings, alone)
 
 
 def _note(letter: Letter) -> str:
@@ -113,7 +115,8 @@ def _note(letter: Letter) -> str:
         is_plain = "payload_base64" not in letter and "session_timezone" not in settings
         by_itself = is_plain or letter["reason"] == Reason.INVALID  # those must be checked again
     elif format in ("CSVWithNames", "TSVWithNames"):
-        by_itself = settings.keys() <= {"format_csv_delimiter"} and b"\\" not in _bytes(letter, "payload")
+        has_escapes = b"\\" in exact_bytes(letter, "payload")
+        by_itself = settings.keys() <= {"format_csv_delimiter"} and not has_escapes
     else:
         by_itself = format in ("Parquet", "Arrow", "ArrowStream") and not (settings or letter["columns"])
     return "" if by_itself else read_as.spelt(format, letter["columns"], settings)
@@ -125,11 +128,6 @@ def _write_note(path: Path, note: str) -> None:
     if note:
         beside.write_text(f"{note}\n")
         say(f"Keep {beside} beside it: it tells `sidecar send` the format.", err=True)
-
-
-def _bytes(letter: Letter, name: str) -> bytes:
-    exact = letter.get(f"{name}_base64")
-    return base64.b64decode(exact) if exact else str(letter[name]).encode()
 
 
 def _warn_of_doubt(count: int) -> None:

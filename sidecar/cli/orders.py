@@ -1,6 +1,7 @@
-"""`sidecar pause`, `resume`, `skip`, `acknowledge`, `flush` and `drain`."""
+"""`sidecar pause`, `resume`, `skip`, `acknowledge`, `retire`, `flush` and `drain`."""
 
 import time
+from collections.abc import Callable
 
 import click
 
@@ -12,10 +13,12 @@ from sidecar.units import Duration
 _DRAIN_STEP_SECONDS = 5
 
 
-@click.command()
-@click.argument("table")
-@tenant_option
-@with_ops
+def _table_command(function: Callable[..., None]) -> click.Command:
+    """A command that takes TABLE, `--tenant` and the options that reach a sidecar."""
+    return click.command(click.argument("table")(tenant_option(with_ops(function))))
+
+
+@_table_command
 def pause(ops: OpsClient, table: str, tenant: str) -> None:
     """Stop a table's delivery, while intake goes on.
 
@@ -25,41 +28,28 @@ def pause(ops: OpsClient, table: str, tenant: str) -> None:
     say(f"{name} is paused, and no insert is under way. Its rows are kept until `sidecar resume`.")
 
 
-@click.command()
-@click.argument("table")
-@tenant_option
-@with_ops
+@_table_command
 def resume(ops: OpsClient, table: str, tenant: str) -> None:
     """End a pause, or make a failing table try again now."""
     say(f"Delivery to {_order(ops, 'resume', table, tenant, 'delivery has not started again')} goes on.")
 
 
-@click.command()
-@click.argument("table")
-@tenant_option
-@with_ops
+@_table_command
 def skip(ops: OpsClient, table: str, tenant: str) -> None:
     """Send a table's stuck batch to the dead letters."""
-    name = _order(
-        ops, "skip", table, tenant, "the batch is still there, perhaps as the dead letters are full"
-    )
+    doubt = "the batch is still there, perhaps as the dead letters are full"
+    name = _order(ops, "skip", table, tenant, doubt)
     say(f"{name} is past its stuck batch: see `sidecar dlq list --reason skipped`.")
 
 
-@click.command()
-@click.argument("table")
-@tenant_option
-@with_ops
+@_table_command
 def acknowledge(ops: OpsClient, table: str, tenant: str) -> None:
     """Take note that a table has lost rows, which ends the alert."""
     name = _order(ops, "acknowledge", table, tenant, "the loss may still show")
     say(f"The loss of {name} is acknowledged. Its count is kept, and a new loss will show again.")
 
 
-@click.command()
-@click.argument("table")
-@tenant_option
-@with_ops
+@_table_command
 def retire(ops: OpsClient, table: str, tenant: str) -> None:
     """Remove a table's empty buffer now.
 
@@ -69,6 +59,7 @@ def retire(ops: OpsClient, table: str, tenant: str) -> None:
 
 
 def _order(ops: OpsClient, route: str, table: str, tenant: str, doubt: str) -> str:
+    """Returns the table's name. `doubt` says what may be the case if the order is not confirmed."""
     reply = ops.call("POST", route, "confirmed", table=table, tenant=tenant)
     if not reply["confirmed"]:
         raise UserError(

@@ -59,14 +59,14 @@ class ReceiptFollower:
             )
         except Away:
             return False
-        place = self._bookmark.place
+        progress = self._bookmark.progress
         if status == 200 and "accepted" in reply:
             for error in reply["errors"]:
                 self._show_error(piece.row_in_file(error["row"]), error["error"])
-            landed, refused = place.landed + reply["accepted"], place.refused + reply["dead_lettered"]
+            landed, refused = progress.landed + reply["accepted"], progress.refused + reply["dead_lettered"]
             self._bookmark.move(settled=piece.number, landed=landed, refused=refused)
         elif status == 410:
-            self._bookmark.move(settled=piece.number, unknown=place.unknown + piece.rows)
+            self._bookmark.move(settled=piece.number, unknown=progress.unknown + piece.rows)
         elif reply.get("parked"):
             self._bookmark.move(settled=piece.number)
         else:

@@ -98,9 +98,6 @@ class OpsClient(Endpoint):
             raise (Away if status == 503 else UserError)(body["error"])
         raise UserError(f"{self.url} answered {status}, and not as an ops port does. {hint}")
 
-    def lanes(self, **query: Any) -> list[dict[str, Any]]:
-        return list(self.call("GET", "status", "tables", **query)["tables"])
-
 
 def read_secret(file: Path | None, *variables: str) -> str:
     """From the file, or else from the first of these variables that is set. `ps` would show a flag."""

@@ -107,6 +107,6 @@ def send(
     with bookmark_for(file, (endpoint.url, tenant, table), piece_size, restart=restart) as bookmark:
         bookmark.use_key(key, rotated=new_key)
         FileSender(endpoint, table, tenant, options, bookmark, patience, set_aside).run(file, wait)
-    place = bookmark.place
-    if place.invalid or place.set_aside or place.refused or place.unknown:
+    progress = bookmark.progress
+    if progress.invalid or progress.set_aside or progress.refused or progress.unknown:
         sys.exit(INVALID_ROWS)

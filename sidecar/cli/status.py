@@ -20,22 +20,19 @@ _WATCH_SECONDS = 1
 def status(ops: OpsClient, watch: bool, as_json: bool) -> None:
     """Show whether ClickHouse answers, and each table's state, backlog and dead letters."""
     first = ops.call("GET", "status", "tables")
+    states = _watch(ops, first) if watch else [first]
     if as_json:
-        for state in _watch(ops, first) if watch else [first]:
+        for state in states:
             print_json(state, indent=None if watch else 2)
         return
     from sidecar.cli import views
 
-    def view(state: dict[str, Any]) -> Any:
-        return views.cell(state["error"], "red") if "error" in state else views.status(state)
-
     if watch and sys.stdout.isatty():
-        with views.live() as screen:
-            for state in _watch(ops, first):
-                title = views.cell(f"{ops.url} at {time.strftime('%X')}", "dim")
-                screen.update(views.stack(title, "", view(state)), refresh=True)
-    for state in _watch(ops, first) if watch else [first]:
-        views.show(view(state))
+        with views.live() as live:
+            for state in states:
+                live.update(views.watched_status(f"{ops.url} at {time.strftime('%X')}", state), refresh=True)
+    for state in states:
+        views.show(views.status(state))
         sys.stdout.flush()
 
 

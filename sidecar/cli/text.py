@@ -2,12 +2,12 @@
 
 import base64
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
 
-_COLOURS = {"ok": "green", "info": "cyan", "warning": "yellow", "error": "red"}
+COLOURS = {"ok": "green", "info": "cyan", "warning": "yellow", "error": "red"}
 
 
 def plain(value: object, keep: str = "") -> str:
@@ -20,7 +20,7 @@ def say(message: str, *, err: bool = False) -> None:
 
 
 def report(severity: str, message: str, *, err: bool = False) -> None:
-    click.echo(f"{click.style(plain(severity), fg=_COLOURS.get(severity))}: {plain(message)}", err=err)
+    click.echo(f"{click.style(plain(severity), fg=COLOURS.get(severity))}: {plain(message)}", err=err)
 
 
 def print_json(value: Any, *, indent: int | None = 2) -> None:
@@ -31,15 +31,19 @@ def rows(count: int) -> str:
     return "1 row" if count == 1 else f"{count:,} rows"
 
 
+def exact_bytes(letter: Mapping[str, Any], field: str) -> bytes:
+    """A dead letter's `payload` or `header`, which comes in base64 too if it is not UTF-8."""
+    encoded = letter.get(f"{field}_base64")
+    return base64.b64decode(encoded) if encoded else str(letter[field]).encode()
+
+
 def payload_text(letter: Mapping[str, Any]) -> str:
     """A dead letter's rows for a person to read. A byte that is not UTF-8 is spelt as an escape."""
     from sidecar.formats import get_format
 
-    exact = letter.get("payload_base64")
-    data = base64.b64decode(exact) if exact else letter["payload"].encode()
     if get_format(letter["format"]).is_binary:
         return f"({letter['format']}, which is binary: `sidecar dlq export --id {letter['id']}` writes it)"
-    return data.decode(errors="backslashreplace")
+    return exact_bytes(letter, "payload").decode(errors="backslashreplace")
 
 
 def lane_name(lane: Mapping[str, Any]) -> str:
@@ -47,10 +51,10 @@ def lane_name(lane: Mapping[str, Any]) -> str:
 
 
 def age(seconds: float) -> str:
-    units: Iterable[tuple[str, int]] = (("d", 86400), ("h", 3600), ("m", 60))
-    return next(
-        (f"{seconds / size:.0f}{unit}" for unit, size in units if seconds >= 2 * size), f"{seconds:.0f}s"
-    )
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f}{unit}"
+    return f"{seconds:.0f}s"
 
 
 class Parsed(click.ParamType[Any]):

@@ -74,31 +74,31 @@ class FileSender:
             self._send_file(path)
             self._follower.wait(wait)
         except (UserError, KeyboardInterrupt):
-            if done := self._bookmark.place.rows:
+            if done := self._bookmark.progress.rows:
                 then = "; the same command goes on from there" if self._bookmark.is_kept else ""
                 say(f"Stopped after row {done:,}{then}.", err=True)
             raise
-        place = self._bookmark.place
-        waiting = max(0, place.stored - place.landed - place.refused - place.unknown)
-        if place.landed or not (waiting or place.unknown):
-            say(f"Sent {rows(place.landed)} to {self._query['table']}.")
+        progress = self._bookmark.progress
+        waiting = max(0, progress.stored - progress.landed - progress.refused - progress.unknown)
+        if progress.landed or not (waiting or progress.unknown):
+            say(f"Sent {rows(progress.landed)} to {self._query['table']}.")
         if waiting:
             say(
                 f"Stored by the sidecar, but not yet seen in {self._query['table']}: {rows(waiting)}. "
                 "Do not send them again. See `sidecar status`."
             )
-        if place.refused:
-            refused = rows(place.refused)
+        if progress.refused:
+            refused = rows(progress.refused)
             say(f"Refused by ClickHouse, and kept as dead letters: {refused}. See `sidecar dlq list`.")
-        if place.unknown:
-            say(f"Delivered, but some may be dead letters: {rows(place.unknown)}. See `sidecar dlq list`.")
-        if place.invalid:
-            say(f"Invalid, and kept as dead letters: {rows(place.invalid)}. See `sidecar dlq list`.")
-        if place.set_aside:
-            say(f"Set aside, and not stored: {rows(place.set_aside)}.")
+        if progress.unknown:
+            say(f"Delivered, but some may be dead letters: {rows(progress.unknown)}. See `sidecar dlq list`.")
+        if progress.invalid:
+            say(f"Invalid, and kept as dead letters: {rows(progress.invalid)}. See `sidecar dlq list`.")
+        if progress.set_aside:
+            say(f"Set aside, and not stored: {rows(progress.set_aside)}.")
 
     def _send_file(self, path: Path) -> None:
-        resumed, digest, number = self._bookmark.place, "", 0
+        resumed, digest, number = self._bookmark.progress, "", 0
         if resumed.pieces:
             say(f"Resuming after row {resumed.rows:,}.", err=True)
         with (
@@ -115,7 +115,7 @@ class FileSender:
                     self._send_piece(piece, digest)
                     self._follower.keep_up()
                 done = file.tell() if file.seekable() else None
-                bar.update(task, description=rows(self._bookmark.place.rows), completed=done)
+                bar.update(task, description=rows(self._bookmark.progress.rows), completed=done)
         if number < resumed.pieces + bool(resumed.in_doubt):
             raise _changed(path)
         if not number:
@@ -125,7 +125,7 @@ class FileSender:
         opener = _OPENERS.get(path.suffix.lower(), contextlib.nullcontext)
         try:
             with opener(file) as content:
-                size = self._bookmark.place.piece_size
+                size = self._bookmark.progress.piece_size
                 if read_as := self._query.get("read_as") or recognised(content.peek(16)):
                     self._query["read_as"] = read_as
                     yield from cut_as(read_as, content.read(), size)
@@ -135,10 +135,10 @@ class FileSender:
             raise UserError(f"cannot read {path}: {error}") from None
 
     def _send_piece(self, piece: Piece, digest: str) -> None:
-        before = self._bookmark.place
+        before = self._bookmark.progress
         first, last = before.rows + 1, before.rows + piece.rows
         span = f"row {first:,}" if first == last else f"rows {first:,} to {last:,}"
-        status, reply = self._post(piece, digest, span)
+        status, reply = response = self._post(piece, digest, span)
         for error in reply.get("errors", ()):
             self._show_error(before.rows + error["row"], error["error"])
         if (warning := reply.get("warning")) and warning != self._warned:
@@ -157,7 +157,7 @@ class FileSender:
             aside = piece.rows
             report("warning", f"not stored: {span}, now in {self._put_aside(piece, first, last)}", err=True)
         else:
-            raise UserError(self._explain(JsonReply(status, reply), span, piece))
+            raise UserError(self._explain(response, span, piece))
         self._bookmark.move(
             pieces=before.pieces + 1,
             digest=digest,
@@ -182,11 +182,11 @@ class FileSender:
             "Content-Type": piece.content_type.encode(),
             "Content-Encoding": b"zstd",
             "X-Sidecar-Receipt": b"true",
-            "Idempotency-Key": f"{bookmark.place.run}-{bookmark.place.pieces}".encode(),
+            "Idempotency-Key": f"{bookmark.progress.run}-{bookmark.progress.pieces}".encode(),
         }
-        deadline, pause, said = time.monotonic() + self._patience, 0.05, ""
+        deadline, pause, said = time.monotonic() + self._patience, 0.05, False
         while True:
-            doubt = bookmark.place.in_doubt_since if bookmark.place.in_doubt else 0
+            doubt = bookmark.progress.in_doubt_since if bookmark.progress.in_doubt else 0
             bookmark.move(in_doubt=digest, in_doubt_since=doubt or time.time())
             try:
                 reply = self._endpoint.request("POST", "/v1/ingest", self._query, body, headers)
@@ -207,7 +207,8 @@ class FileSender:
             if time.monotonic() >= deadline:
                 raise UserError(f"gave up waiting: {problem}")
             if not said:
-                report("warning", f"{(said := problem)}. Waiting, for up to {self._patience}", err=True)
+                said = True
+                report("warning", f"{problem}. Waiting, for up to {self._patience}", err=True)
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
@@ -215,7 +216,7 @@ class FileSender:
         assert self._set_aside
         suffix = "csv" if "csv" in piece.content_type else "ndjson"
         self._set_aside.mkdir(parents=True, exist_ok=True)
-        path = self._set_aside / f"rows-{first}-{last}-{self._bookmark.place.run[:6]}.{suffix}"
+        path = self._set_aside / f"rows-{first}-{last}-{self._bookmark.progress.run[:6]}.{suffix}"
         path.write_bytes(piece.body)
         return path
 

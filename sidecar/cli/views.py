@@ -1,7 +1,8 @@
 """Tables and progress bars. The only module that imports rich, which the commands load when they need it."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -13,13 +14,12 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from sidecar.cli.text import age, lane_name, payload_text, plain
+from sidecar.cli.text import COLOURS, age, lane_name, payload_text, plain, rows
 from sidecar.units import Size
 
 Json = Mapping[str, Any]
 
-_STYLES = {"error": "red", "warning": "yellow", "ok": "green"}
-_LEVELS = list(_STYLES)
+_LEVELS = ("error", "warning", "ok")
 _ERROR_CHARACTERS = 400
 
 
@@ -29,10 +29,10 @@ def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
 
 
-def show(view: RenderableType) -> None:
-    screen = console()
-    with screen.capture() as captured:
-        screen.print(view)
+def show(*views: RenderableType) -> None:
+    output = console()
+    with output.capture() as captured:
+        output.print(Group(*views))
     sys.stdout.writelines(line.rstrip(" ") + "\n" for line in captured.get().splitlines())
 
 
@@ -53,10 +53,6 @@ def bar(*, in_bytes: bool) -> progress.Progress:
     )
 
 
-def stack(*parts: RenderableType) -> RenderableType:
-    return Group(*parts)
-
-
 def cell(value: object, style: str = "") -> Text:
     return Text(plain(value), style)
 
@@ -75,56 +71,63 @@ def table(headings: Sequence[str], lines: Iterable[Iterable[object]]) -> Table:
 
 
 def notes(title: Text, lines: Mapping[str, object]) -> RenderableType:
-    labelled = ((cell(label, "dim"), text) for label, text in lines.items() if text)
-    return Group(title, Padding(table(("", ""), labelled), (0, 0, 0, 2), expand=False))
+    return Group(title, Padding(_labelled(lines), (0, 0, 0, 2), expand=False))
+
+
+def _labelled(lines: Mapping[str, object]) -> Table:
+    return table(("", ""), ((cell(label, "dim"), text) for label, text in lines.items() if text))
+
+
+def watched_status(title: str, state: Json) -> RenderableType:
+    return Group(cell(title, "dim"), "", status(state))
 
 
 def status(state: Json) -> RenderableType:
     """The verdict, the servers, a line a table with the troubled ones first, and each distinct trouble."""
+    if "error" in state:
+        return cell(state["error"], "red")
     if "health" not in state:  # from a sidecar of an older release
         from sidecar.control.report import report
         from sidecar.plugin import LaneStatus
 
         state = report(msgspec.convert(state["tables"], list[LaneStatus]), [])
-    found = sorted(
-        state["tables"] + state["unbuffered_tables"], key=lambda lane: _LEVELS.index(lane["level"])
-    )
-    parts: list[RenderableType] = [cell(state["health"]["summary"], _STYLES[state["health"]["level"]]), ""]
-    parts += [
+    lanes = state["tables"] + state["unbuffered_tables"]
+    lanes.sort(key=lambda lane: _LEVELS.index(lane["level"]))
+    headings = ("Table", "State", ">Backlog", ">Size", ">Oldest", ">Parked", ">Dead letters", ">Delivered")
+    return Group(
+        cell(state["health"]["summary"], COLOURS[state["health"]["level"]]),
+        "",
         table(("ClickHouse", "State", "For", "Tenants"), (_server(s, state) for s in state["servers"])),
         "",
-    ]
-    headings = ("Table", "State", ">Backlog", ">Size", ">Oldest", ">Parked", ">Dead letters", ">Delivered")
-    parts.append(table(headings, map(_lane, found)) if found else cell("No table has taken rows yet."))
-    troubles: dict[tuple[tuple[str, str], ...], list[str]] = {}
+        table(headings, map(_lane, lanes)) if lanes else cell("No table has taken rows yet."),
+        *_troubles(state, lanes),
+    )
+
+
+def _troubles(state: Json, lanes: Sequence[Json]) -> Iterator[RenderableType]:
+    """Each set of notes once, under the names of the servers or tables that have it."""
+    troubles: defaultdict[tuple[tuple[str, str], ...], list[str]] = defaultdict(list)
     for server in state["servers"]:
         if server["error"]:
-            lines = (("error", server["error"]), ("remedy", server["remedy"]))
-            troubles.setdefault(lines, []).append(server["url"])
-    for lane in found:
+            troubles[("error", server["error"]), ("remedy", server["remedy"])].append(server["url"])
+    for lane in lanes:
         if lane["notes"]:
-            troubles.setdefault(tuple((n["label"], n["text"]) for n in lane["notes"]), []).append(
-                lane_name(lane)
-            )
+            troubles[tuple((note["label"], note["text"]) for note in lane["notes"])].append(lane_name(lane))
     for insert in state.get("unprotected", ()):
-        lines = (
-            ("not buffered", f"Inserts pass through ({insert['reason']})."),
-            ("remedy", insert["remedy"]),
-        )
-        troubles.setdefault(lines, []).append(lane_name(insert))
+        why = f"Inserts pass through ({insert['reason']})."
+        troubles[("not buffered", why), ("remedy", insert["remedy"])].append(lane_name(insert))
     for texts, names in troubles.items():
         title = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
         # The other notes hold commands, which must stay as they are.
         shown = {label: _shorten(text) if label in ("error", "refused") else text for label, text in texts}
-        parts += ["", notes(cell(title, "bold"), shown)]
-    return Group(*parts)
+        yield Group("", notes(cell(title, "bold"), shown))
 
 
 def _server(server: Json, state: Json) -> Iterable[object]:
     lasted = datetime.fromisoformat(state["time"]) - datetime.fromisoformat(server["since"])
     return (
         server["url"] + (f" from {server['seen_by']}" if server["seen_by"] else ""),
-        cell(server["state"], "red" if server["error"] else _STYLES.get(server["state"], "")),
+        cell(server["state"], "red" if server["error"] else COLOURS.get(server["state"], "")),
         age(lasted.total_seconds()),
         ", ".join(server["tenants"]),
     )
@@ -138,7 +141,7 @@ def _lane(lane: Json) -> Iterable[object]:
         dead = f"{dead} (old)" if lane["dead_letters_counted_at"] else "unknown"
     return (
         lane_name(lane),
-        cell(lane["condition"], _STYLES[lane["level"]]),
+        cell(lane["condition"], COLOURS[lane["level"]]),
         "?" if lane["stuck"] == "unavailable" else f"{lane['backlog_rows']:,}",
         cell(Size(lane["backlog_bytes"]) if waiting else "-", "red" if lane["queue_fill"] >= 0.8 else ""),
         age(lane["oldest_seconds"]) if waiting else "-",
@@ -153,25 +156,43 @@ def _shorten(text: str, most: int = _ERROR_CHARACTERS) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
 
 
-def letters(found: Sequence[Json]) -> RenderableType:
-    """Each id stays whole on its line, so that it can be copied."""
-    parts = []
-    for letter in found:
-        title = Text("  ").join(
-            [
-                cell(letter["id"], "bold"),
-                cell(letter["table"]),
-                cell(letter["reason"], "yellow"),
-                cell(letter["failed_at"][:19].replace("T", " "), "dim"),
-            ]
-        )
-        label = "row" if letter["rows"] == 1 else f"{letter['rows']:,} rows"
-        parts.append(
-            notes(
-                title, {"error": _shorten(letter["error"], 200), label: _shorten(payload_text(letter), 200)}
-            )
-        )
-    return Group(*parts)
+def letter_summary(letter: Json) -> RenderableType:
+    """The id stays whole on its line, so that it can be copied."""
+    name, reason = cell(letter["id"], "bold"), cell(letter["reason"], "yellow")
+    title = Text("  ").join([name, cell(letter["table"]), reason, cell(_time(letter["failed_at"]), "dim")])
+    label = "row" if letter["rows"] == 1 else rows(letter["rows"])
+    return notes(title, {"error": _shorten(letter["error"], 200), label: _shorten(payload_text(letter), 200)})
+
+
+def letter_facts(letter: Json) -> RenderableType:
+    """Every field that has a value, apart from the payload and a binary header."""
+    settings = ", ".join(map("=".join, letter["settings"].items()))
+    facts = {**letter, "settings": settings, "sender": _sender(letter.get("sender", {}))}
+    raw = ("payload", "header") if letter["format"].startswith("RowBinary") else "payload"
+    return _labelled({name: value for name, value in facts.items() if not name.startswith(raw)})
+
+
+def letter_group(group: Json) -> RenderableType:
+    if "reason" in group:
+        code = f"code {group['code']}" if group["code"] else ""
+        cause = ", ".join(filter(None, (group["reason"], code, group["problem"], group["column"])))
+        what = f"{group['table']}: {cause}"
+    else:
+        what = _sender({name: group[name] for name in ("address", "user_agent", "login")}) or "unknown"
+    failed = f"{_time(group['first_failed_at'])} to {_time(group['last_failed_at'])} UTC"
+    example = {"error": group["example"]["error"], "row": payload_text(group["example"])}
+    shown = {name: " ".join(text.split())[:200] for name, text in example.items()}
+    return notes(
+        cell(f"{group['group']}  {rows(group['rows'])}  {what}", "bold"), {"failed": failed, **shown}
+    )
+
+
+def _sender(sender: Json) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in sender.items() if value)
+
+
+def _time(iso: str) -> str:
+    return iso[:19].replace("T", " ")
 
 
 def findings(found: Sequence[Json]) -> RenderableType:
@@ -179,4 +200,4 @@ def findings(found: Sequence[Json]) -> RenderableType:
         text = Text.assemble(cell(finding["subject"], "bold"), ": ", cell(_shorten(finding["message"], 1000)))
         return text + Text("\n") + cell(f"→ {finding['remedy']}", "cyan") if finding["remedy"] else text
 
-    return table(("", ""), ((cell(f["severity"], _STYLES[f["severity"]]), words(f)) for f in found))
+    return table(("", ""), ((cell(f["severity"], COLOURS[f["severity"]]), words(f)) for f in found))

@@ -6,7 +6,7 @@ import re
 import lz4.frame
 import pytest
 
-from sidecar.cli.bookmark import Bookmark, Place
+from sidecar.cli.bookmark import Bookmark, SendProgress
 from sidecar.cli.remote import JsonReply
 from sidecar.cli.upload import FileSender
 from sidecar.formats.compression import compress, decompress
@@ -203,7 +203,7 @@ def test_compressed_files_are_read_whole_or_refused(tmp_path, suffix, pack):
 
     def send(content):
         path.write_bytes(content)
-        FileSender(taker, "t", "", {}, Bookmark(Place(1000)), 0, None).run(path)
+        FileSender(taker, "t", "", {}, Bookmark(SendProgress(1000)), 0, None).run(path)
 
     send(pack(rows) * 2)
     assert taker.taken == rows * 2
