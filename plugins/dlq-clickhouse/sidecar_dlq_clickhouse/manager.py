@@ -18,6 +18,7 @@ from sidecar.plugin import (
 )
 
 from . import rows, schema, topology
+from .queries import try_query
 from .schema import Existing
 from .settings import Settings
 
@@ -57,15 +58,9 @@ class TableManager:
     async def apply_ttl(self, tenant: str, clickhouse: ClickHouse) -> None:
         table = self.table(clickhouse)
         existing = await _look_up(clickhouse, table)
-        if existing and (alter := schema.alter_ttl(table, existing, self._settings.ttl)):
-            try:
-                await clickhouse.query(alter, {"alter_sync": 0})
-            except ClickHouseError as error:
-                if error.failure.code != codes.ACCESS_DENIED:
-                    raise
-                self._warn_once(
-                    tenant, f"{table} keeps its old TTL, since this login may not change it", alter
-                )
+        alter = existing and schema.alter_ttl(table, existing, self._settings.ttl)
+        if alter and await try_query(clickhouse, alter, {"alter_sync": 0}) is None:
+            self._warn_once(tenant, f"{table} keeps its old TTL, since this login may not change it", alter)
 
     async def _create(self, tenant: str, clickhouse: ClickHouse, user: str) -> Existing:
         table = self.table(clickhouse)
@@ -129,25 +124,17 @@ class TableManager:
     async def _add_labels(self, tenant: str, clickhouse: ClickHouse, existing: Existing, alter: str) -> None:
         """Migrates a table of ours. Without the grant it stays in use, so an upgrade stops nothing."""
         table = self.table(clickhouse)
-        if existing.format and "MODIFY" not in alter.removeprefix(f"ALTER TABLE {quote_table(table)}"):
-            try:
-                await clickhouse.query(alter)
-                self._host.log.info("migrated the dead-letter table", tenant=tenant, sql=alter)
-                return
-            except ClickHouseError as error:
-                if error.failure.code != codes.ACCESS_DENIED:
-                    raise
-        self._warn_once(
-            tenant, f"{table} has no columns for the letters' senders, which are lost: alter it", alter
-        )
+        only_adds = "MODIFY" not in alter.removeprefix(f"ALTER TABLE {quote_table(table)}")
+        if existing.format and only_adds and await try_query(clickhouse, alter) is not None:
+            self._host.log.info("migrated the dead-letter table", tenant=tenant, sql=alter)
+        else:
+            problem = f"{table} has no columns for the letters' senders, which are lost: alter it"
+            self._warn_once(tenant, problem, alter)
 
     async def has_labels(self, clickhouse: ClickHouse) -> bool:
         """Asked each time, since the operator or another sidecar may add them at any moment."""
-        table = self.table(clickhouse)
-        where = f"database = {quote_string(table.database)} AND table = {quote_string(table.name)}"
-        found = await clickhouse.query(
-            f"SELECT name FROM system.columns WHERE {where} AND type LIKE '%String%'"
-        )
+        where = f"{_naming(self.table(clickhouse), 'table')} AND type LIKE '%String%'"
+        found = await clickhouse.query(f"SELECT name FROM system.columns WHERE {where}")
         return {row["name"] for row in found}.issuperset(schema.LABELS)
 
     def _refuse(self, tenant: str, problem: str, sql: str = "") -> NoReturn:
@@ -164,18 +151,17 @@ class TableManager:
 
 
 async def is_detached(clickhouse: ClickHouse, table: Table) -> bool:
-    where = f"database = {quote_string(table.database)} AND table = {quote_string(table.name)}"
-    try:
-        return bool(await clickhouse.query(f"SELECT 1 FROM system.detached_tables WHERE {where}"))
-    except ClickHouseError as error:
-        if error.failure.code not in (codes.ACCESS_DENIED, codes.UNKNOWN_TABLE):
-            raise
-        return False
+    sql = f"SELECT 1 FROM system.detached_tables WHERE {_naming(table, 'table')}"
+    return bool(await try_query(clickhouse, sql, or_code=codes.UNKNOWN_TABLE))
+
+
+def _naming(table: Table, column: str) -> str:
+    """Picks the table's rows of a system table, in which `column` holds tables' names."""
+    return f"database = {quote_string(table.database)} AND {column} = {quote_string(table.name)}"
 
 
 async def _look_up(clickhouse: ClickHouse, table: Table) -> Existing | None:
     """None also for a table on which this login has no grant at all."""
-    where = f"database = {quote_string(table.database)} AND name = {quote_string(table.name)}"
     fields = ", ".join(Existing.__struct_fields__)
-    found = await clickhouse.query(f"SELECT {fields} FROM system.tables WHERE {where}")
+    found = await clickhouse.query(f"SELECT {fields} FROM system.tables WHERE {_naming(table, 'name')}")
     return msgspec.convert(found[0], Existing) if found else None

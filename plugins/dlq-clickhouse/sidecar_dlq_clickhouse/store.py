@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sidecar.plugin import (
@@ -70,7 +70,7 @@ class TableStore:
         where = (
             f"{matching(Selection(tenant=tenant, table=table))} AND {between(min(positions), max(positions))}"
         )
-        try:
+        with self._watching_grants(tenant):
             # ClickHouse refuses a quorum insert while another is under way.
             async with self._insert_locks[tenant] if existing.is_replicated else contextlib.nullcontext():
                 found = await clickhouse.query(f"SELECT position FROM {name} WHERE {where}", _READ)
@@ -83,9 +83,6 @@ class TableStore:
                     settings = _WRITE | {"insert_deduplication_token": body.token}
                     statement = f"INSERT INTO {name} {rows.insert_clauses(labels)}"
                     await clickhouse.insert(statement, body.gzipped, settings, "gzip")
-        except ClickHouseError as error:
-            self._note_error(tenant, error)
-            raise
 
     async def page(self, selection: Selection, limit: int, max_bytes: int) -> Sequence[DeadLetter]:
         source, labels = await self._source(selection)
@@ -124,11 +121,8 @@ class TableStore:
             )
             # Each DELETE is a mutation, which retries should not pile up.
             if await self._read(tenant, f"SELECT 1 FROM {source} LIMIT 1"):
-                try:
+                with self._watching_grants(tenant):
                     await self._host.clickhouse(tenant).query(f"DELETE FROM {source}", _DELETE)
-                except ClickHouseError as error:
-                    self._note_error(tenant, error)
-                    raise
 
     async def apply_ttl(self) -> None:
         """Brings the setting to the tables that have been filled, without waiting for their next letter.
@@ -183,9 +177,15 @@ class TableStore:
             if (filled := await self._filled()).get(tenant) != self._name(tenant):
                 await self._host.remember(filled | {tenant: self._name(tenant)})
 
-    def _note_error(self, tenant: str, error: ClickHouseError) -> None:
-        if error.failure.code == codes.ACCESS_DENIED:
-            self._manager.check_again(tenant)
+    @contextlib.contextmanager
+    def _watching_grants(self, tenant: str) -> Iterator[None]:
+        """After a write is denied, the next hand-over checks the grants again and logs the remedy."""
+        try:
+            yield
+        except ClickHouseError as error:
+            if error.failure.code == codes.ACCESS_DENIED:
+                self._manager.check_again(tenant)
+            raise
 
     def _name(self, tenant: str) -> str:
         return quote_table(self._manager.table(self._host.clickhouse(tenant)))

@@ -3,9 +3,10 @@
 import asyncio
 from typing import Any
 
-from sidecar.plugin import ClickHouse, ClickHouseError, Table, codes, quote_string
+from sidecar.plugin import ClickHouse, Table, codes, quote_string
 
 from . import schema
+from .queries import try_query
 from .schema import TableEngine
 
 _SIGNS_OF_A_CLUSTER = {
@@ -49,11 +50,6 @@ async def _sign_of_a_cluster(clickhouse: ClickHouse) -> str:
     return "several servers answer at its URL" if len({row["host"] for [row] in answers}) > 1 else ""
 
 
-async def _ask(clickhouse: ClickHouse, sql: str) -> list[dict[str, Any]]:
-    """No rows if the server has no such macro, or keeps the answer from this login."""
-    try:
-        return await clickhouse.query(sql)
-    except ClickHouseError as error:
-        if error.failure.code not in (codes.NO_ELEMENTS_IN_CONFIG, codes.ACCESS_DENIED):
-            raise
-        return []
+async def _ask(clickhouse: ClickHouse, sql: str) -> list[dict[str, Any]] | None:
+    """None if the server has no such macro, or keeps the answer from this login."""
+    return await try_query(clickhouse, sql, or_code=codes.NO_ELEMENTS_IN_CONFIG)
