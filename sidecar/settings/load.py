@@ -92,12 +92,12 @@ def _from_environment(environment: Mapping[str, str]) -> Raw:
             keys = name.removeprefix(_PREFIX).lower().split("__")
             if keys[0] == "plugins" and len(keys) > 2:
                 keys[1] = keys[1].replace("_", "-")
-            value: Any = FromEnvironment(text)
-            for key in reversed(keys[1:]):
-                value = {key: value}
-            if isinstance(existing := raw.get(keys[0]), dict):
-                value = _add(existing, value)
-            raw[keys[0]] = value
+            section = raw
+            for key in keys[:-1]:
+                if not isinstance(section.get(key), dict):
+                    section[key] = {}
+                section = section[key]
+            section[keys[-1]] = FromEnvironment(text)
     return raw
 
 
@@ -110,11 +110,6 @@ def _respell(variables: Raw, written: Raw) -> Raw:
         nested = isinstance(value, dict) and isinstance(written.get(name), dict)
         respelt[name] = _respell(value, written[name]) if nested else value
     return respelt
-
-
-def _add(base: Raw, more: Raw) -> Raw:
-    nested = {key for key in more if isinstance(more[key], dict) and isinstance(base.get(key), dict)}
-    return base | more | {key: _add(base[key], more[key]) for key in nested}
 
 
 def _section(value: Any, path: str) -> Raw:
@@ -133,14 +128,10 @@ def _tenant(top: Raw, own: Any, path: str, files: set[Path]) -> TenantSettings:
     tenant = convert(raw, TenantSettings, path, files)
     if tenant.clickhouse.ca_file:
         read_file(Path(tenant.clickhouse.ca_file), f"{path}.clickhouse.ca_file".lstrip("."), files)
-    letters = tenant.dead_letters
+    letters = structs.asdict(tenant.dead_letters)
     inherited = {
         "batch": top.get("batch", {}),
-        "dead_letters": {
-            "enabled": letters.enabled,
-            "when_full": letters.when_full,
-            "keep_refused": letters.keep_refused,
-        },
+        "dead_letters": {key: letters[key] for key in types.TableDeadLetterSettings.__struct_fields__},
         "settings": tenant.clickhouse.settings,
     }
     written: dict[str, tuple[Raw, str]] = {}

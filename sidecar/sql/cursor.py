@@ -64,6 +64,11 @@ class TokenReader:
             raise ValueError("expected a name")
         return name
 
+    def table(self) -> tuple[str, str]:
+        """Reads `name` or `database.name`. The database is empty if none is given."""
+        first = self.name()
+        return (first, self.name()) if self.take(b".") else ("", first)
+
     def start_of_data(self) -> int:
         """After a format's name, data begins past the first line break, or else past the spaces."""
         if self._text.startswith(b";", self._position):

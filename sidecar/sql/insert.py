@@ -109,14 +109,12 @@ def _insert(reader: TokenReader) -> Insert | Unbufferable:
     reader.take(b"TABLE")
     if reader.take(b"FUNCTION"):
         return _skip_to_data(reader, PassReason.FUNCTION)
-    database, table = None, reader.name()
-    if reader.take(b"."):
-        database, table = table, reader.name()
+    database, table = reader.table()
     try:
-        parsed = _into_table(reader, database, table)
+        parsed = _into_table(reader, database or None, table)
     except ValueError:
         parsed = Unbufferable(PassReason.UNPARSABLE)
-    return parsed if isinstance(parsed, Insert) else replace(parsed, database=database, table=table)
+    return parsed if isinstance(parsed, Insert) else replace(parsed, database=database or None, table=table)
 
 
 def _into_table(reader: TokenReader, database: str | None, table: str) -> Insert | Unbufferable:
@@ -138,11 +136,9 @@ def _into_table(reader: TokenReader, database: str | None, table: str) -> Insert
         settings[name] = value
 
     if reader.take(b"FROM"):
-        return (
-            Unbufferable(PassReason.INFILE)
-            if reader.at(b"INFILE")
-            else _skip_to_data(reader, PassReason.SELECT)
-        )
+        if reader.at(b"INFILE"):
+            return Unbufferable(PassReason.INFILE)
+        return _skip_to_data(reader, PassReason.SELECT)
     if reader.at(b"SELECT", b"WITH", b"("):
         return _skip_to_data(reader, PassReason.SELECT)
     format_name, data_offset = _data(reader)

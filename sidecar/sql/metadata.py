@@ -58,21 +58,12 @@ def metadata_query(text: bytes, params: Mapping[str, str]) -> MetadataQuery | No
             while reader.next().text.upper() not in (b"DESC", b"DESCRIBE", b"FROM"):
                 pass
             reader.take(b"TABLE")
-            table = _qualified_name(reader)
+            table = reader.table()
         elif not (_LISTING.fullmatch(words) or _selects_metadata(words)):
             return None
     except (ValueError, OutOfText):
         return None
-    keywords = _KEYWORDS.split()
-    spelt = [
-        repr(value)
-        if token.kind is TokenKind.STRING
-        else word
-        if (word := _word(token, value)) in keywords
-        else value
-        for token, value in tokens
-        if token.text != b";"
-    ]
+    spelt = [_spelling(token, value) for token, value in tokens if token.text != b";"]
     if spelt[0] in ("DESC", "DESCRIBE"):
         spelt[: 1 + (spelt[1] == "TABLE")] = ["DESCRIBE"]
     return MetadataQuery(tuple(spelt), table)
@@ -86,7 +77,7 @@ def created_if_absent(text: bytes, params: Mapping[str, str]) -> tuple[str, str]
             if words.count(" ") > 5:
                 return None
             words += reader.next().text.upper().decode() + " "
-        return (reader.name(), "") if "DATABASE" in words else _qualified_name(reader)
+        return (reader.name(), "") if "DATABASE" in words else reader.table()
     except (ValueError, OutOfText):
         return None
 
@@ -107,6 +98,12 @@ def _selects_metadata(words: str) -> bool:
     )
 
 
+def _spelling(token: Token, value: str) -> str:
+    if token.kind is TokenKind.STRING:
+        return repr(value)
+    return word if (word := _word(token, value)) in _KEYWORDS.split() else value
+
+
 def _word(token: Token, value: str) -> str:
     if token.kind is TokenKind.STRING:
         return "1" if value.lower() == "ping" else "'"
@@ -115,8 +112,3 @@ def _word(token: Token, value: str) -> str:
     ):
         return "_"
     return "?" if token.kind is TokenKind.ERROR else value.upper()
-
-
-def _qualified_name(reader: TokenReader) -> tuple[str, str]:
-    first = reader.name()
-    return (first, reader.name()) if reader.take(b".") else ("", first)
