@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import structlog
-from msgspec.structs import replace
 
 from sidecar.api.context import Context
 from sidecar.api.server import IngestRunner, Listener, ops_runner
@@ -35,7 +34,7 @@ from sidecar.plugin_host.services import Services
 from sidecar.queue.errors import NatsAway
 from sidecar.queue.members import Member
 from sidecar.queue.namespace import Namespace
-from sidecar.settings import Settings, Source
+from sidecar.settings import NatsSettings, Settings, Source
 from sidecar.tasks import Tasks, cancel
 from sidecar.tenants import Tenants
 from sidecar.units import Secret
@@ -96,7 +95,8 @@ class Sidecar:
         for close in (context.tenants.close, context.catalog.stop, context.status.stop, self._plugins.stop):
             self._exit.push_async_callback(close)
 
-        server, ingest = settings.server, Listener(IngestRunner(context), context)
+        server = settings.server
+        self._ingest = ingest = Listener(IngestRunner(context), context)
         ops = Listener(ops_runner(context), context)
         for close in (self.workers.stop, self._tasks.stop, ops.close, context.intake.stop, ingest.close):
             self._exit.push_async_callback(close)
@@ -106,7 +106,6 @@ class Sidecar:
             await ingest.open(server.listen, "server.listen")
         self.url, self.ops_url = ingest.url, ops.url
         self._exit.push_async_callback(self._drain, ingest)
-        self._ingest = ingest
 
         await self._connect(plan)
         self._connecting = asyncio.create_task(self._stay_connected(plan))
@@ -129,14 +128,8 @@ class Sidecar:
         self.nats = server = EmbeddedNats(directory / "nats", binary=nats.binary)
         await server.start()
         self._exit.push_async_callback(server.stop)
-        login = {
-            "user": server.user,
-            "password": Secret(server.password),
-            "token": Secret(),
-            "creds_file": "",
-        }
-        own = replace(nats, url=server.url, namespace="embedded", ca_file="", cert_file="", **login)
-        # The folder's lock makes us the only member, so the leases of our last life are ours at once.
+        own = NatsSettings(server.url, "embedded", user=server.user, password=Secret(server.password))
+        # The folder's lock makes us the only member, so a fixed id takes over the last run's leases at once.
         return Boot(settings, own, Member("embedded", name), directory)
 
     def _wire(self, settings: Settings, namespace: Namespace, *, delivers: bool) -> Context:
@@ -177,7 +170,7 @@ class Sidecar:
             status=status,
             orders=orders,
             retirer=Retirer(namespace, tenants, dead_letters),
-            reloader=Reloader(self._source, namespace, tenants, plugins, services, adopted),
+            reloader=Reloader(self._source, plugins, services, adopted),
             plugins=plugins,
             metrics=metrics,
             sums=sums,

@@ -80,11 +80,10 @@ class Dlq:
             raise Refusal(400, f"reason must be one of {', '.join(Reason)}")
         if "group" in query and not re.fullmatch(r"[cs]-[0-9a-f]{12}", query["group"]):
             raise Refusal(400, "group must be an id from `sidecar dlq stats --by cause` or `--by sender`")
+        database = tenant.settings.clickhouse.database
         return Selection(
             tenant=tenant.name,
-            table=str(Table.parse(query["table"], tenant.settings.clickhouse.database))
-            if "table" in query
-            else None,
+            table=str(Table.parse(query["table"], database)) if "table" in query else None,
             reason=query.get("reason"),
             code=int(number(request, "code", 0, 1e6)) if "code" in query else None,
             since=_moment(request, "since"),
@@ -101,9 +100,8 @@ def _counted(name: str, counts: Counts, **more: object) -> web.Response:
 
 def _renames(request: web.Request) -> Pairs:
     """An empty new name drops the column."""
-    pairs = [
-        (old, new) for old, _, new in (text.partition("=") for text in request.query.getall("rename", ()))
-    ]
+    parts = (text.partition("=") for text in request.query.getall("rename", ()))
+    pairs = [(old, new) for old, _, new in parts]
     if not all(map(all, pairs)):
         raise Refusal(400, "rename takes OLD=NEW; to leave a column out, use drop")
     pairs += [(name, "") for name in request.query.getall("drop", ())]
@@ -173,6 +171,6 @@ def _describe(letter: DeadLetter) -> dict[str, Any]:
 def _bytes(name: str, data: bytes) -> dict[str, str]:
     """As text; and exactly, in base64, where the text had to differ."""
     text = data.decode(errors="replace")
-    return {name: text} | (
-        {} if text.encode() == data else {f"{name}_base64": base64.b64encode(data).decode()}
-    )
+    if text.encode() == data:
+        return {name: text}
+    return {name: text, f"{name}_base64": base64.b64encode(data).decode()}

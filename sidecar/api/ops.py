@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -82,6 +83,14 @@ class OpsRoutes:
         self._context = context
 
     def routes(self) -> list[web.RouteDef]:
+        lanes = self._context.orders
+        orders = {
+            "pause": lanes.pause,
+            "resume": lanes.resume,
+            "skip": lanes.skip,
+            "acknowledge": lanes.acknowledge,
+            "retire": self._context.retirer.retire,
+        }
         return [
             *page.routes(),
             web.get("/livez", self.livez),
@@ -92,13 +101,9 @@ class OpsRoutes:
             web.get("/v1/ops/plugins", self.plugins),
             web.get("/v1/ops/check", self.check),
             web.post("/v1/ops/reload", self.reload),
-            web.post("/v1/ops/pause", self.pause),
-            web.post("/v1/ops/resume", self.resume),
-            web.post("/v1/ops/skip", self.skip),
-            web.post("/v1/ops/acknowledge", self.acknowledge),
             web.post("/v1/ops/flush", self.flush),
-            web.post("/v1/ops/retire", self.retire),
             web.post("/v1/ops/drain", self.drain),
+            *(web.post(f"/v1/ops/{name}", partial(self._order, give)) for name, give in orders.items()),
         ]
 
     async def livez(self, request: web.Request) -> web.Response:
@@ -121,11 +126,9 @@ class OpsRoutes:
 
     async def status(self, request: web.Request) -> web.Response:
         parameters(request, "recount")
-        recount = flag(request, "recount", default=True)
-        self._context.intake.refused.elsewhere = (await self._context.workers.ask("refusals")).values()
-        return json_reply(
-            self._context.unprotected.added_to(await self._context.status.report(recount=recount))
-        )
+        context, recount = self._context, flag(request, "recount", default=True)
+        context.intake.refused.elsewhere = (await context.workers.ask("refusals")).values()
+        return json_reply(await context.status.report(context.unprotected, recount=recount))
 
     async def history(self, request: web.Request) -> web.Response:
         parameters(request)
@@ -150,18 +153,6 @@ class OpsRoutes:
             200 if report.ok else 422,
         )
 
-    async def pause(self, request: web.Request) -> web.Response:
-        return await self._order(request, self._context.orders.pause)
-
-    async def resume(self, request: web.Request) -> web.Response:
-        return await self._order(request, self._context.orders.resume)
-
-    async def skip(self, request: web.Request) -> web.Response:
-        return await self._order(request, self._context.orders.skip)
-
-    async def acknowledge(self, request: web.Request) -> web.Response:
-        return await self._order(request, self._context.orders.acknowledge)
-
     async def flush(self, request: web.Request) -> web.Response:
         parameters(request, "tenant", "table", "timeout")
         key, seconds = self._lane_key(request), number(request, "timeout", 30, _LONGEST_DRAIN_SECONDS)
@@ -176,9 +167,6 @@ class OpsRoutes:
             return json_reply(result | {"held": held.what, "remedy": held.remedy}, 202)
         return json_reply(result)
 
-    async def retire(self, request: web.Request) -> web.Response:
-        return await self._order(request, self._context.retirer.retire)
-
     async def drain(self, request: web.Request) -> web.Response:
         parameters(request, "timeout")
         waiting = await self._context.orders.drain(number(request, "timeout", 30, _LONGEST_DRAIN_SECONDS))
@@ -190,7 +178,7 @@ class OpsRoutes:
         ]
         return json_reply({"drained": not waiting, "tables": lanes}, 202 if waiting else 200)
 
-    async def _order(self, request: web.Request, give: Callable[[LaneKey], Awaitable[bool]]) -> web.Response:
+    async def _order(self, give: Callable[[LaneKey], Awaitable[bool]], request: web.Request) -> web.Response:
         """202 means that the order is stored, but that no worker has confirmed it yet."""
         parameters(request, "tenant", "table")
         confirmed = await give(key := self._lane_key(request))

@@ -1,1 +1,1 @@
-"""What an operator can see and ask of a running sidecar: status, pause, drain and reload."""
+"""What an operator can see and ask of a running sidecar: status, checks, orders to a lane, and reload."""

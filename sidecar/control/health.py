@@ -56,10 +56,6 @@ def _stall(lane: Lane, holder: Member | None, fault: Fault | None) -> tuple[str,
     return "its worker has met no error", f"keep the log of {holder.name}, and restart it"
 
 
-def latest_loss(lane: Lane) -> str | None:
-    return "; ".join(losses.last for losses in lane.open_losses) or None
-
-
 def unidentified(stream: str) -> LaneStatus:
     return LaneStatus(
         tenant="",

@@ -51,11 +51,10 @@ class LaneControl:
 
     async def pause(self, key: LaneKey) -> bool:
         """Says whether the worker has confirmed, which it does once no insert is under way."""
-        await self._namespace.survey()
-        if not any(lane.key == key for lane in self._namespace.existing(key.tenant)):
+        if not await self._find(key):
             await self._require_table(key)
         lane = await self._namespace.ensure(key, self._tenants.by_name[key.tenant].settings.queue)
-        # Until the worker has taken up a resume, its cursor would confirm this pause with the last one.
+        # Right after a resume the cursor still says `paused`, which must not count as confirming this pause.
         resuming = not (await lane.orders.load()).paused and (await lane.cursor.load()).paused
         certain = not resuming or await self._confirmed(lane, lambda cursor: not cursor.paused)
         await lane.orders.update(lambda orders: replace(orders, paused=True))
@@ -94,8 +93,7 @@ class LaneControl:
 
     async def flush(self, key: LaneKey, seconds: float) -> Flushed:
         """Waits for the rows acknowledged so far, by any sidecar. Then looks at the table's columns anew."""
-        await self._namespace.survey()
-        if lane := next((lane for lane in self._namespace.existing(key.tenant) if lane.key == key), None):
+        if lane := await self._find(key):
             flushed = await self.wait_for_rows(lane, seconds, through_failures=True)
         else:
             await self._require_table(key)
@@ -130,7 +128,7 @@ class LaneControl:
                     await lane.until(lambda now, seen=cursor.place: now.place != seen)  # type: ignore[misc]
 
     async def refresh(self, key: LaneKey) -> None:
-        """From its return, this sidecar reads rows by the table's columns of now, if ClickHouse answers."""
+        """Reads the table's columns anew, if ClickHouse answers, so that new rows are checked by them."""
         await self._catalog.look(key, patience=_DESCRIBE_SECONDS)
 
     async def drain(self, seconds: float) -> dict[Lane, Holding]:
@@ -145,7 +143,7 @@ class LaneControl:
                 return waiting
             for lane in waiting:
                 self._namespace.signal(lane, Signal.HURRY)
-            # A survey is dear among many lanes, and those that are worked here show their progress without.
+            # A survey of many lanes is slow, and the lanes that are worked here show progress without one.
             again = min(deadline, time.monotonic() + 0.2 + len(waiting) / 500)
             for lane in waiting:
                 while time.monotonic() < again and holding(lane):  # noqa: ASYNC110
@@ -166,9 +164,13 @@ class LaneControl:
                     f"there is no table {key.table}: `sidecar status` lists the tables"
                 ) from None
 
-    async def _existing(self, key: LaneKey) -> Lane:
+    async def _find(self, key: LaneKey) -> Lane | None:
         await self._namespace.survey()
-        if not (lane := self._namespace.lanes.get(key)) or not lane.rows.info:
+        lane = self._namespace.lanes.get(key)
+        return lane if lane and lane.exists else None
+
+    async def _existing(self, key: LaneKey) -> Lane:
+        if not (lane := await self._find(key)) or not lane.rows.info:
             raise NoSuchLane(
                 f"tenant {key.tenant} has sent nothing to {key.table}: `sidecar status` lists the tables"
             )

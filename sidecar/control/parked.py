@@ -30,14 +30,9 @@ class ParkedInNats:
         self._scans: dict[Lane, _Scan] = {}
 
     def count(self, lane: Lane) -> Parked:
-        scan = self._scans.get(lane)
-        if (
-            scan
-            and scan.epoch == lane.dead.epoch
-            and (rows := DeadLetterStream(lane).count_among(scan.parked))
-        ):
-            return Parked(rows, scan.since)
-        return Parked()
+        if not (scan := self._scans.get(lane)) or scan.epoch != lane.dead.epoch:
+            return Parked()
+        return Parked(DeadLetterStream(lane).count_among(scan.parked), scan.since)
 
     async def refresh(self, lanes: Iterable[Lane]) -> None:
         """Reads for a second at most. The next call goes on from there."""

@@ -17,11 +17,9 @@ from sidecar.plugin import Allow, Defer, Refuse
 from sidecar.plugin_host.plugins import PluginPlan, Plugins
 from sidecar.plugin_host.services import Services
 from sidecar.queue.errors import NatsAway
-from sidecar.queue.namespace import Namespace
 from sidecar.queue.stream import Pool
 from sidecar.settings import Settings, Source
 from sidecar.settings.load import check_tenants
-from sidecar.tenants import Tenants
 from sidecar.units import Size
 
 log = structlog.get_logger()
@@ -38,19 +36,17 @@ class Reloader:
     def __init__(
         self,
         source: Source,
-        namespace: Namespace,
-        tenants: Tenants,
         plugins: Plugins,
         services: Services,
         adopted: Callable[[Settings], Awaitable[None]],
     ) -> None:
         self._source = source
-        self._namespace = namespace
-        self._tenants = tenants
+        self._namespace = services.namespace
+        self._tenants = services.tenants
         self._plugins = plugins
         self._services = services
         self._adopted = adopted
-        self._resizer = Resizer(namespace, services.metrics)
+        self._resizer = Resizer(services.namespace, services.metrics)
         self._lock = asyncio.Lock()
         self._plugin_files: frozenset[Path] = frozenset()
         self._read = self._contents()
@@ -149,11 +145,8 @@ class Reloader:
             findings.append(_finding("info", f"{did}: {', '.join(names)}"))
         for name in old.tenants.keys() - new.tenants.keys():
             if any(lane.has_backlog for lane in self._namespace.existing(name)):
-                findings.append(
-                    _finding(
-                        "warning", f"tenant {name} has rows waiting: they are kept until it is added again"
-                    )
-                )
+                message = f"tenant {name} has rows waiting: they are kept until it is added again"
+                findings.append(_finding("warning", message))
         changed = self._plugins.changes(plan)
         if dry_run:
             findings += (finding for decision in decisions for finding in _describe_resize(decision, None))
@@ -173,21 +166,18 @@ class Reloader:
                 await self._resizer.apply(decision, self._plugins)
         self._tenants.swap(new)
         self._plugin_files = plan.files
-        self._read = self._contents() | {
-            path: data for path, data in self._read.items() if path in new.files | plan.files
-        }
-        findings = [
-            _finding("error", f"{fault}: it is off")
-            for fault in await self._plugins.switch(plan, self._services)
-        ]
+        # A file that was watched before keeps what was read of it, so that an edit since then still counts.
+        seen = {path: data for path, data in self._read.items() if path in new.files | plan.files}
+        self._read = self._contents() | seen
+        faults = await self._plugins.switch(plan, self._services)
+        findings = [_finding("error", f"{fault}: it is off") for fault in faults]
         await self._adopted(new)
         for decision in decisions:
             try:
                 findings += await self._resize(decision)
             except (NatsAway, UserError) as error:
-                findings.append(
-                    _finding("error", f"may not be applied: {decision.subject}. Reload again ({error})")
-                )
+                message = f"may not be applied: {decision.subject}. Reload again ({error})"
+                findings.append(_finding("error", message))
         return findings
 
     async def _resize(self, decision: Decision) -> list[Finding]:
@@ -218,10 +208,9 @@ def _describe_resize(decision: Decision, deleted: int | None) -> list[Finding]:
     if event.old in (0, event.new):
         return []
     if not isinstance(verdict, Allow):
-        did, would = (
-            ("deferred", "would defer") if isinstance(verdict, Defer) else ("ignored", "would ignore")
-        )
-        return [_finding("warning", f"{would if dry_run else did}: {decision.subject} ({verdict.reason})")]
+        verb, past = ("defer", "deferred") if isinstance(verdict, Defer) else ("ignore", "ignored")
+        did = f"would {verb}" if dry_run else past
+        return [_finding("warning", f"{did}: {decision.subject} ({verdict.reason})")]
     message = f"{'would adopt' if dry_run else 'adopted'}: {decision.subject}"
     if rows := event.would_delete if dry_run else deleted:
         deletes = "would delete" if dry_run else "deleted"

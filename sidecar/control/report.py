@@ -4,15 +4,17 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from sidecar.control.remedies import command
+from sidecar.control.unprotected import UnprotectedInserts
 from sidecar.plugin import LaneStatus
 from sidecar.queue.members import ServerStatus
 
 Level = Literal["ok", "warning", "error"]
 
 _NEWS_SECONDS = 600
+"""How long a replay's result is shown."""
 _LEVELS: dict[str, Level] = {
     "ok": "ok",
     "paused": "warning",
@@ -31,13 +33,11 @@ _SUMMARIES = {
 }
 
 
-class _Finding(NamedTuple):
-    level: Level
-    text: str
-
-
 def report(
-    lanes: Sequence[LaneStatus], servers: Sequence[ServerStatus], unbuffered: Sequence[LaneStatus] = ()
+    lanes: Sequence[LaneStatus],
+    servers: Sequence[ServerStatus],
+    unbuffered: Sequence[LaneStatus] = (),
+    unprotected: UnprotectedInserts | None = None,
 ) -> dict[str, Any]:
     """The reply of `/v1/ops/status`. `unbuffered` are tables that have no lane, but something to tell."""
     own = [server for server in servers if not server.seen_by]
@@ -50,18 +50,21 @@ def report(
         level = _LEVELS.get(condition, "error")
         tables.append(vars(lane) | {"condition": condition, "level": level, "notes": notes})
 
-    findings = list(_server_findings(servers, cut_off))
+    # Each problem's words, with its level. Servers that fail in the same way share one.
+    problems = dict(_server_problems(servers, cut_off))
     for condition, count in Counter(table["condition"] for table in tables).items():
         if condition != "ok":
             text = f"{_counted(count, 'table')} {_SUMMARIES.get(condition, condition)}"
-            findings.append(_Finding(_LEVELS.get(condition, "error"), text))
+            problems[text] = _LEVELS.get(condition, "error")
     if any(lane.dead_letters_stale for lane in lanes):
-        findings.append(_Finding("warning", "dead letters cannot be counted"))
-    findings.sort(key=lambda finding: finding.level != "error")
+        problems["dead letters cannot be counted"] = "warning"
+    if unprotected and unprotected.avoidable:
+        problems["some inserts are not buffered"] = "warning"
+    errors_first = sorted(problems, key=lambda text: problems[text] != "error")
     idle = bool(servers) and all(server.state == "idle" for server in servers)
     health = {
-        "level": findings[0].level if findings else "ok",
-        "summary": "; ".join(finding.text for finding in findings) or ("idle" if idle else "healthy"),
+        "level": problems[errors_first[0]] if problems else "ok",
+        "summary": "; ".join(errors_first) or ("idle" if idle else "healthy"),
     }
     return {
         "time": datetime.now(UTC),
@@ -69,23 +72,22 @@ def report(
         "servers": servers,
         "tables": tables[: len(lanes)],
         "unbuffered_tables": tables[len(lanes) :],
+        "unprotected": unprotected.describe() if unprotected else [],
     }
 
 
-def _server_findings(servers: Sequence[ServerStatus], cut_off: set[str]) -> list[_Finding]:
-    findings = []
+def _server_problems(servers: Sequence[ServerStatus], cut_off: set[str]) -> Iterator[tuple[str, Level]]:
     for server in servers:
         what = "refuses the login" if server.state == "login_refused" else "is down"
         if server.state == "unknown":
-            findings.append(_Finding("warning", "ClickHouse has not answered yet"))
+            yield "ClickHouse has not answered yet", "warning"
         elif server.seen_by:
-            findings.append(_Finding("warning", f"ClickHouse {what} for another sidecar"))
+            yield f"ClickHouse {what} for another sidecar", "warning"
         elif cut_off.intersection(server.tenants):
             whose = "" if len({s.tenants for s in servers}) == 1 else f" for {', '.join(server.tenants)}"
-            findings.append(_Finding("error", f"ClickHouse {what}{whose}"))
+            yield f"ClickHouse {what}{whose}", "error"
         elif server.error:
-            findings.append(_Finding("warning", f"a replica {what}"))
-    return list(dict.fromkeys(findings))
+            yield f"a replica {what}", "warning"
 
 
 def _condition(lane: LaneStatus, cut_off: bool) -> str:
@@ -127,9 +129,8 @@ def _notes(lane: LaneStatus) -> Iterator[tuple[str, str]]:
     if replay := lane.replay:
         error = f"; {replay.error}" if replay.error else ""
         yield "replay", f"{replay.done:,} of {_counted(replay.total, 'row')}{error}"
-    elif (
-        ended := next(iter(lane.finished_replays), None)
-    ) and time.time() - ended.finished_at < _NEWS_SECONDS:
+    elif lane.finished_replays and time.time() - lane.finished_replays[0].finished_at < _NEWS_SECONDS:
+        ended = lane.finished_replays[0]
         error = f"; {ended.error}" if ended.error else ""
         yield "replay", f"{ended.delivered:,} delivered, {ended.failed_again:,} failed again{error}"
 

@@ -89,8 +89,9 @@ class Resizer:
             return 0
         await budget.ledger.update(lambda ledger: replace(ledger, budget=event.new, wanted=0))
         self._had[event.tenant, pool] = event.new
-        observers = [plugin.name for plugin in plugins.observers]
-        deleted = sum([await dropping.carry_out(drop, self._metrics, observers) for drop in decision.drops])
+        deleted = 0
+        for drop in decision.drops:
+            deleted += await dropping.carry_out(drop, self._metrics, plugins.observers)
         for lane in self._namespace.existing(event.tenant):
             stream = lane.stream(pool)
             if event.new < event.old and stream.info and stream.info.max_bytes > floor(event.new):
@@ -115,7 +116,8 @@ class Resizer:
                     self._had[name, pool] = new
                 elif ledger.budget and self._had.get((name, pool)) == new:
                     continue  # another sidecar has changed it since, and our settings have not
-                if ledger.wanted == new if only_deferred else ledger.budget != new or ledger.wanted:
+                is_pending = ledger.wanted == new if only_deferred else ledger.budget != new or ledger.wanted
+                if is_pending:
                     yield name, pool, ledger.budget, int(new)
 
     async def _drops(self, settings: Settings, tenant: str, budget: int) -> tuple[dropping.Drop, ...]:

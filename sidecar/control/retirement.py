@@ -29,7 +29,7 @@ class Retirer:
         self._tenants = tenants
         self._dead_letters = dead_letters
         self._removing = asyncio.Lock()
-        """Or the operator's order and the next round would keep undoing each other's elections."""
+        """One removal at a time: on a cluster each starts an election, which would make another fail."""
 
     async def run(self) -> None:
         """Of the lanes that are worked here, retires the idle ones and finishes any that is sealed."""

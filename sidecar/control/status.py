@@ -8,12 +8,13 @@ from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from sidecar.control import history
-from sidecar.control.health import latest_loss, problem, unidentified
+from sidecar.control.health import problem, unidentified
 from sidecar.control.parked import ParkedInNats
 from sidecar.control.remedies import command
 from sidecar.control.report import report
 from sidecar.control.servers import ServerWatch
-from sidecar.control.store_counts import Parked, StoreCounts
+from sidecar.control.store_counts import StoreCounts
+from sidecar.control.unprotected import UnprotectedInserts
 from sidecar.deadletters.replay import progress
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.deadletters.stream import DeadLetterStream
@@ -28,6 +29,9 @@ from sidecar.queue.namespace import Namespace
 from sidecar.queue.stream import Pool
 from sidecar.tasks import Tasks
 from sidecar.tenants import Tenants
+
+_Granted = dict[tuple[str, Pool], int]
+"""The bytes that each tenant's lanes have reserved of a budget, summed once for all of them."""
 
 
 class Status:
@@ -54,7 +58,7 @@ class Status:
         self._servers.start()
         self._tasks.spawn(self._keep_history(), "keep the backlog's history")
 
-    async def report(self, *, recount: bool) -> dict[str, Any]:
+    async def report(self, unprotected: UnprotectedInserts, *, recount: bool) -> dict[str, Any]:
         """The lanes and the servers, with what they mean in words."""
         lanes, servers = await asyncio.gather(self.lanes(recount=recount), self._servers.servers())
         # A table whose every request is refused has no lane, and must show all the same.
@@ -68,7 +72,7 @@ class Status:
             )
             for key in sorted(laneless)
         ]
-        return report(lanes, servers, refusing)
+        return report(lanes, servers, refusing, unprotected)
 
     async def lanes(self, *, recount: bool = False) -> Sequence[LaneStatus]:
         """As they are now. Raises `NatsAway`. Only with `recount` can it wake an idle ClickHouse."""
@@ -78,12 +82,12 @@ class Status:
         await asyncio.gather(
             self._stored.refresh(self._tenants.by_name, recount=recount), self._parked.refresh(lanes)
         )
-        totals = {
-            (t, pool): sum(self._ledger(t, pool).grants.values())
-            for t in {x.key.tenant for x in lanes}
+        granted = {
+            (tenant, pool): sum(self._ledger(tenant, pool).grants.values())
+            for tenant in {lane.key.tenant for lane in lanes}
             for pool in Pool
         }
-        described = [self._describe(lane, totals) for lane in lanes]
+        described = [self._describe(lane, granted) for lane in lanes]
         return [*described, *map(unidentified, self._namespace.unidentified)]
 
     async def letters_changed(self, tenant: str) -> None:
@@ -165,16 +169,17 @@ class Status:
     def _ledger(self, tenant: str, pool: Pool) -> budgets.Ledger:
         return self._namespace.budget(tenant, pool).ledger.value
 
-    def _fill(self, lane: Lane, pool: Pool, granted: int) -> float:
+    def _fill(self, lane: Lane, pool: Pool, granted: _Granted) -> float:
         ledger = self._ledger(lane.key.tenant, pool)
         delivering = pool is Pool.QUEUE and lane.delivering
-        most = budgets.allowed(ledger, lane.id, delivering=delivering, granted=granted)
+        most = budgets.allowed(ledger, lane.id, delivering=delivering, granted=granted[lane.key.tenant, pool])
         return round(min(1, lane.stream(pool).held / most), 3)
 
-    def _describe(self, lane: Lane, totals: dict[tuple[str, Pool], int]) -> LaneStatus:
+    def _describe(self, lane: Lane, granted: _Granted) -> LaneStatus:
         cursor, tenant, info = lane.cursor.value, self._tenants.by_name.get(lane.key.tenant), lane.rows.info
-        trouble, holder = cursor.trouble, self._namespace.members.alive.get(lane.lease.value.holder)
-        members, loss = self._namespace.members.alive, latest_loss(lane)
+        trouble, members = cursor.trouble, self._namespace.members.alive
+        holder = members.get(lane.lease.value.holder)
+        loss = "; ".join(losses.last for losses in lane.open_losses) or None
         batch = self._tenants.table(lane.key).batch if tenant else None
         error, advice, stuck = problem(lane, members, batch)
         state: Literal["ok", "backoff", "parked", "paused", "lost"] = "backoff" if error else "ok"
@@ -189,9 +194,7 @@ class Status:
         replay, finished_replays = progress(lane)
         backlog = info if lane.has_backlog else None
         table, stored = str(lane.key.table), self._stored.last(lane.key.tenant)
-        parked = [
-            part for part in (stored.parked.get(table, Parked()), self._parked.count(lane)) if part.rows
-        ]
+        parked = [part for part in (stored.parked.get(table), self._parked.count(lane)) if part and part.rows]
         returning = cursor.healed != lane.letters.value.returned or any(
             job.selection.reason == Reason.PARKED for job in lane.letters.value.replays
         )
@@ -215,8 +218,8 @@ class Status:
             kind=trouble.kind if trouble else None,
             code=trouble.code if trouble else None,
             failing_seconds=round(max(0, time.time() - trouble.since), 3) if trouble else 0,
-            queue_fill=self._fill(lane, Pool.QUEUE, totals[lane.key.tenant, Pool.QUEUE]),
-            dead_letter_fill=self._fill(lane, Pool.DEAD_LETTERS, totals[lane.key.tenant, Pool.DEAD_LETTERS]),
+            queue_fill=self._fill(lane, Pool.QUEUE, granted),
+            dead_letter_fill=self._fill(lane, Pool.DEAD_LETTERS, granted),
             delivered_total=cursor.delivered_total,
             dead_lettered_total=cursor.dead_lettered_total,
             retries_total=cursor.retries_total,

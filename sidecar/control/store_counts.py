@@ -55,10 +55,10 @@ class _TenantCount:
 
 
 class StoreCounts:
-    """Time alone never makes it ask the store, apart from a few retries of a count that failed.
+    """Asks the store when dead letters have moved, and retries a failed count a few times.
 
-    It asks when dead letters have moved. It also renews an old count when an operator asks, or when rows
-    have been delivered, which means that ClickHouse is awake anyway.
+    An old count is renewed only when an operator asks, or when rows have been delivered, which means that
+    ClickHouse is awake anyway.
     """
 
     def __init__(self, namespace: Namespace, dead_letters: DeadLetterService) -> None:
@@ -91,7 +91,7 @@ class StoreCounts:
         await self._tasks.stop()
 
     def _refresh(self, tenant: str, recount: bool) -> asyncio.Task[None] | None:
-        if not self._dead_letters.has_store or not self._lanes_with_letters(tenant):
+        if not self._dead_letters.plugins.store or not self._lanes_with_letters(tenant):
             self._counts.pop(tenant, None)
             return None
         count, lanes = self._counts[tenant], self._namespace.existing(tenant)

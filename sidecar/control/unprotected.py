@@ -45,9 +45,13 @@ class UnprotectedInserts:
             self._labelled.add(key)
         return str(key.table) if key in self._labelled else ""
 
-    def added_to(self, status: dict[str, Any]) -> dict[str, Any]:
-        """The reply of /v1/ops/status with a line for each, and a warning if a writer could be mended."""
-        lines = [
+    @property
+    def avoidable(self) -> bool:
+        """Whether a change to a writer or a setting would have had any of them buffered."""
+        return any(reason not in _CANNOT_BE_BUFFERED for _, reason in self._recent)
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [
             {
                 "tenant": key.tenant,
                 "table": str(key.table),
@@ -57,13 +61,3 @@ class UnprotectedInserts:
             }
             for (key, reason), at in sorted(self._recent.items())
         ]
-        health = status["health"]
-        if any(reason not in _CANNOT_BE_BUFFERED for _, reason in self._recent):
-            text = "some inserts are not buffered"
-            is_ok = health["level"] == "ok"
-            health = (
-                {"level": "warning", "summary": text}
-                if is_ok
-                else health | {"summary": f"{health['summary']}; {text}"}
-            )
-        return status | {"health": health, "unprotected": lines}

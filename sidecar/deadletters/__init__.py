@@ -1,1 +1,1 @@
-"""Dead letters once they are stored: hand them to plugins, list, replay, purge, and return parked rows."""
+"""Dead letters: write them, hand them to plugins, list, replay and purge them, and return parked rows."""

@@ -5,7 +5,7 @@ import hashlib
 from msgspec.structs import replace
 
 from sidecar import ranges
-from sidecar.deadletters.positions import Position, letters_in, rows_of
+from sidecar.deadletters.positions import Position, end_of, letters_in, rows_of
 from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.model import DeadLetter, Selection
 from sidecar.plugin import DeadLetters
@@ -92,7 +92,7 @@ class Handover:
         """Asks the store what it has: a hand-over that was given up may have left more than this one sent."""
         assert self._store
         tenant, table = self._stream.lane.labels
-        after, before = (str(Position.end(epoch, seq)) for seq in (cursor.seq, cursor.through))
+        after, before = (end_of(epoch, seq) for seq in (cursor.seq, cursor.through))
         within = Selection(tenant=tenant, table=table, after=after, before=before)
         while page := await self._store.page(within, _MAX_LETTERS, _MAX_BYTES):
             held = {Position.parse(letter.position).ordinal: letter.position for letter in page}

@@ -23,13 +23,18 @@ class Position(NamedTuple):
         epoch, seq, ordinal = text.split("-")
         return cls(epoch, int(seq, 16), int(ordinal, 16))
 
-    @classmethod
-    def end(cls, epoch: str, seq: int = _END) -> Self:
-        """After every letter of this sequence, or of this epoch."""
-        return cls(epoch, seq, _END)
-
     def __str__(self) -> str:
         return f"{self.epoch}-{self.seq:012x}-{self.ordinal:012x}"
+
+
+def start_of(epoch: str) -> str:
+    """Sorts before the position of every letter of this epoch."""
+    return str(Position(epoch))
+
+
+def end_of(epoch: str, seq: int = _END) -> str:
+    """Sorts after the position of every letter of this epoch, or of those up to `seq`."""
+    return str(Position(epoch, seq, _END))
 
 
 def rows_of(stored: Stored) -> Ranges:

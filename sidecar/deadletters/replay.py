@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import structlog
 from msgspec.structs import replace
 
-from sidecar.deadletters.positions import Position
+from sidecar.deadletters.positions import Position, end_of, start_of
 from sidecar.deadletters.service import PAGE_BYTES, PAGE_LETTERS, DeadLetterService
 from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.formats import get_format
@@ -69,8 +69,7 @@ class Replayer:
         await self._stream.change(note)
 
     async def _move(self, job: Replay, state: Letters) -> None:
-        lane, page, staged_through = self._lane, job.page, 0
-        warning = ""
+        lane, page, staged_through, warning = self._lane, job.page, 0, ""
         if not (page and page.staged):
             letters, warning = await self._fetch(job)
             if not letters:
@@ -79,13 +78,9 @@ class Replayer:
                 await self._advance(job, None)
                 return
             number = page.number if page else max(state.pages, lane.cursor.value.replayed[0]) + 1
-            page = Page(
-                number, tuple(letter.position for letter in letters), tuple(letter.rows for letter in letters)
-            )
+            page = Page(number, tuple(x.position for x in letters), tuple(x.rows for x in letters))
             job = await self._advance(job, replace(job, page=page))
-            chunks = await offload(
-                sum(len(letter.payload) for letter in letters), replay_chunks, letters, number, job
-            )
+            chunks = await offload(sum(len(x.payload) for x in letters), replay_chunks, letters, number, job)
             settings = self._service.tenants.by_name[lane.key.tenant].settings.queue
             staged_through = (await self._writer.append(chunks, settings)).last
             self._service.namespace.signal(lane, Signal.HURRY)
@@ -151,6 +146,7 @@ class Replayer:
         return new or old
 
     async def _order_return(self, state: Letters) -> Letters:
+        """Adds a replay of the parked rows, if the table has healed since they last returned."""
         healed = self._lane.cursor.value.healed
         if healed == state.returned:
             return state
@@ -193,7 +189,7 @@ def progress(lane: Lane) -> tuple[ReplayStatus | None, tuple[ReplayResult, ...]]
 
 
 def _ended(state: Letters, error: str = "") -> Letters:
-    """Without the first replay, which is remembered if somebody ordered it."""
+    """Removes the first replay, and keeps its result unless it was a return of parked rows."""
     now = time.time()
     ended = [EndedReplay(job.id, job.done, job.last_page, now, error) for job in state.replays[:1] if job.id]
     return replace(state, replays=state.replays[1:], ended=(*ended, *state.ended)[:REPLAYS_REMEMBERED])
@@ -202,7 +198,7 @@ def _ended(state: Letters, error: str = "") -> Letters:
 def parked_by(lane: Lane, state: Letters) -> Selection:
     """What this lane parked. A store may also hold what other namespaces parked: they return that."""
     tenant, table = lane.labels
-    after, before = str(Position(state.epoch)), str(Position.end(state.epoch))
+    after, before = start_of(state.epoch), end_of(state.epoch)
     return Selection(tenant=tenant, table=table, reason=Reason.PARKED.value, after=after, before=before)
 
 
@@ -216,9 +212,8 @@ def _needs_room(cursor: Cursor) -> bool:
 
 
 def _just_before(position: Position) -> str:
-    return str(
-        position._replace(ordinal=position.ordinal - 1) if position.ordinal else Position(position.epoch)
-    )
+    epoch, seq, ordinal = position
+    return str(Position(epoch, seq, ordinal - 1)) if ordinal else start_of(epoch)
 
 
 def replay_chunks(letters: Sequence[DeadLetter], number: int, job: Replay) -> list[Chunk]:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from sidecar import ranges
 from sidecar.deadletters.groups import By, Grouping
-from sidecar.deadletters.positions import Position
+from sidecar.deadletters.positions import Position, end_of, start_of
 from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.metrics import Metrics
 from sidecar.model import DeadLetter, LaneKey, LetterGroup, Pairs, Selection, Table, UserError
@@ -141,16 +141,13 @@ class DeadLetterService:
     async def resolve(self, lane: Lane, positions: Sequence[str], rows: Sequence[int]) -> None:
         """Removes these letters from wherever they are. It is safe to repeat."""
         stream = DeadLetterStream(lane)
-        elsewhere = (
-            await stream.mark_gone(positions, rows)
-            if lane.dead.info or await lane.dead.refresh()
-            else positions
-        )
+        has_stream = lane.dead.info or await lane.dead.refresh()
+        elsewhere = await stream.mark_gone(positions, rows) if has_stream else positions
         if elsewhere:
             if not (store := self.plugins.store):
                 raise PluginFailed("these dead letters are in a store whose plugin is now off: enable it")
             await store.resolve(*lane.labels, elsewhere)
-        if len(elsewhere) < len(positions) and await stream.tidy(self.observers):
+        if len(elsewhere) < len(positions) and await stream.tidy(self.plugins.observers):
             self.namespace.signal(lane, Signal.ROOM)
 
     async def purge(self, selection: Selection) -> Counts:
@@ -164,10 +161,8 @@ class DeadLetterService:
                     rows = [letter.rows for letter in found.letters]
                     await self.resolve(lane, [letter.position for letter in found.letters], rows)
                     purged[table] += sum(rows)
-                    within, warning = (
-                        replace(within, after=found.letters[-1].position),
-                        warning or found.warning,
-                    )
+                    within = replace(within, after=found.letters[-1].position)
+                    warning = warning or found.warning
                 warning = warning or found.warning
             except PluginFailed as error:
                 warning = _incomplete(error)
@@ -194,22 +189,11 @@ class DeadLetterService:
             self.namespace.signal(lane, Signal.LETTERS)
         return counts
 
-    @property
-    def has_store(self) -> bool:
-        return self.plugins.store is not None
-
-    @property
-    def observers(self) -> list[str]:
-        return [plugin.name for plugin in self.plugins.observers]
-
     async def _streams(self, selection: Selection) -> list[tuple[str, DeadLetterStream]]:
         await self.namespace.survey()
-        held = (
-            (str(lane.key.table), lane)
-            for lane in self.namespace.existing(selection.tenant)
-            if lane.dead.held
-        )
-        return [(table, DeadLetterStream(lane)) for table, lane in held if selection.table in (None, table)]
+        held = (lane for lane in self.namespace.existing(selection.tenant) if lane.dead.held)
+        streams = ((str(lane.key.table), DeadLetterStream(lane)) for lane in held)
+        return [(table, stream) for table, stream in streams if selection.table in (None, table)]
 
     async def _count_stored(self, selection: Selection, states: dict[str, Letters]) -> Counter[str]:
         if not (store := self.plugins.store):
@@ -240,8 +224,8 @@ def _not_in_nats(selection: Selection, state: Letters | None) -> list[Selection]
     if not state:
         return [selection]
     return [
-        replace(selection, before=min(selection.before, str(Position.end(state.epoch, state.store.seq)))),
-        replace(selection, after=max(selection.after, str(Position.end(state.epoch)))),
+        replace(selection, before=min(selection.before, end_of(state.epoch, state.store.seq))),
+        replace(selection, after=max(selection.after, end_of(state.epoch))),
     ]
 
 
@@ -250,9 +234,9 @@ async def _group_stored(store: GuardedStore, selection: Selection, grouping: Gro
         for group in groups:
             grouping.add(group.example, group.rows, group.first_failed_at, group.last_failed_at)
         return
-    while (page := await store.page(selection, PAGE_LETTERS, PAGE_BYTES)) and page[
-        -1
-    ].position > selection.after:
+    while page := await store.page(selection, PAGE_LETTERS, PAGE_BYTES):
+        if page[-1].position <= selection.after:
+            break  # a store that ignores `after` must not keep us here
         for letter in page:
             grouping.add(letter, letter.rows, letter.failed_at, letter.failed_at)
         selection = replace(selection, after=page[-1].position)
@@ -268,14 +252,13 @@ def _until_now(selection: Selection) -> Selection:
 
 
 def _only_own(selection: Selection, state: Letters) -> bool:
-    return selection.after >= str(Position(state.epoch)) and selection.before <= str(
-        Position.end(state.epoch)
-    )
+    """Whether it can only match letters that have passed through this lane's present stream."""
+    return selection.after >= start_of(state.epoch) and selection.before <= end_of(state.epoch)
 
 
 def _settled(letters: Sequence[DeadLetter], state: Letters) -> list[DeadLetter]:
     """Without those that a hand-over in doubt left in the store, and that have since gone from NATS."""
-    edge, end = str(Position.end(state.epoch, state.store.seq)), str(Position.end(state.epoch))
+    edge, end = end_of(state.epoch, state.store.seq), end_of(state.epoch)
     gone = ranges.within(state.gone, state.store.ordinal, 16**12)
 
     def has_gone(position: str) -> bool:

@@ -12,7 +12,7 @@ import structlog
 from msgspec.structs import replace
 
 from sidecar import ranges
-from sidecar.deadletters.positions import Position, letters_in, may_match, rows_of
+from sidecar.deadletters.positions import Position, end_of, letters_in, may_match, rows_of, start_of
 from sidecar.model import DeadLetter, Selection, UserError
 from sidecar.queue.audit import DELETED, HOLES
 from sidecar.queue.chunk import Stored
@@ -57,8 +57,8 @@ class DeadLetterStream:
         """Whether the stream, as last seen, is empty or gone although it should hold letters."""
         return not (self._dead.held or self._dead.unavailable) and bool(self._owed(self.lane.letters.value))
 
-    async def audit(self) -> bool:
-        """Counts the letters that NATS has lost, if it holds fewer than it should. Always returns False."""
+    async def audit(self) -> None:
+        """Counts the letters that NATS has lost, if it holds fewer than it should."""
         await self.lane.cursor.load()
         state = await self.change(lambda letters: letters)
         if info := await self._dead.census():
@@ -68,10 +68,9 @@ class DeadLetterStream:
                 async with self.chunks(state.store.seq) as chunks:
                     async for _ in chunks:
                         pass
-        return False
 
     def count(self, state: Letters | None = None) -> int:
-        """The rows whose home is still here, by what was last seen."""
+        """The rows that have neither gone nor moved on to the store, by what was last seen."""
         state = state or self._current(self.lane.letters.value)
         return ranges.count(self._owed(state)) if self._dead.held else 0
 
@@ -140,19 +139,16 @@ class DeadLetterStream:
 
     async def scan(self, selection: Selection, state: Letters) -> AsyncGenerator[DeadLetter, None]:
         after = state.store.seq
-        if selection.after >= str(Position.end(state.epoch)) or selection.before <= str(
-            Position(state.epoch)
-        ):
+        if selection.after >= end_of(state.epoch) or selection.before <= start_of(state.epoch):
             return
         if selection.after.startswith(f"{state.epoch}-"):
             after = max(after, Position.parse(selection.after).seq - 1)
         async with self.chunks(after) as chunks:
             async for stored in chunks:
                 if may_match(stored, selection):
-                    for letter in filter(
-                        selection.matches, letters_in(self.lane.key, state.epoch, stored, state.gone)
-                    ):
-                        yield letter
+                    for letter in letters_in(self.lane.key, state.epoch, stored, state.gone):
+                        if selection.matches(letter):
+                            yield letter
 
     async def page(
         self, selection: Selection, state: Letters, limit: int, max_bytes: int
@@ -167,7 +163,7 @@ class DeadLetterStream:
         return found
 
     async def mark_gone(self, positions: Sequence[str], rows: Sequence[int]) -> list[str]:
-        """Returns the positions that are not here to mark, because their home is the store."""
+        """Returns the positions that it cannot mark, because those letters have moved on to the store."""
         parsed = list(map(Position.parse, positions))
 
         def is_here(position: Position, state: Letters) -> bool:

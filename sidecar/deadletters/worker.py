@@ -98,7 +98,7 @@ class DeadLetterWorker:
             excess = lane.dead.held + size - budgets.allowed(budget.ledger.value, lane.id, delivering=False)
             if (drop := await dropping.choose(self._stream, excess)).freed < excess:
                 raise
-        await dropping.carry_out(drop, self.service.metrics, self.service.observers)
+        await dropping.carry_out(drop, self.service.metrics, self.service.plugins.observers)
         await grow()
 
     async def find_parked(self, letter_id: str = "") -> DeadLetter | None:
@@ -115,19 +115,14 @@ class DeadLetterWorker:
 
     async def _hand_over(self, name: str) -> bool:
         plugin = self.service.plugins.running.get(name)
-        if (
-            not plugin
-            or "on_dead_letter" not in plugin.hooks
-            or not await Handover(self._stream, plugin).step()
-        ):
+        if not (plugin and "on_dead_letter" in plugin.hooks and await Handover(self._stream, plugin).step()):
             return False
         await self._tidy()
         return True
 
-    async def _tidy(self) -> bool:
-        if await self._stream.tidy(self.service.observers):
+    async def _tidy(self) -> None:
+        if await self._stream.tidy(self.service.plugins.observers):
             self.lane.tell(Signal.ROOM)
-        return False
 
     async def _wait_for_store(self) -> None:
         """A store that is only a moment behind is about to make the room."""
@@ -137,7 +132,7 @@ class DeadLetterWorker:
 
     async def _stop_waiting_for_observers(self) -> None:
         """Letters that have gone, or that the store has, wait for other plugins only while there is room."""
-        names, missed = self.service.observers, dict[str, int]()
+        names, missed = self.service.plugins.observers, dict[str, int]()
         await self._stream.state()
         async with self._stream.chunks(0) as chunks:
             oldest = await anext(chunks, None)
@@ -148,9 +143,8 @@ class DeadLetterWorker:
             for name in names:
                 cursor = state.observers.get(name, Handoff())
                 if oldest and cursor.seq < state.store.seq:
-                    unseen = ranges.span(
-                        max(cursor.ordinal, oldest.chunk.header.ordinal), state.store.ordinal
-                    )
+                    first = max(cursor.ordinal, oldest.chunk.header.ordinal)
+                    unseen = ranges.span(first, state.store.ordinal)
                     missed[name] = ranges.count(ranges.minus(unseen, state.gone))
                     moved[name] = Handoff(state.store.seq, state.store.ordinal)
                 elif ranges.within(state.untidy, cursor.seq + 1, cursor.through + 1):
@@ -172,10 +166,10 @@ class DeadLetterWorker:
     def _start(
         self,
         name: str,
-        step: Callable[[], Awaitable[bool]],
+        step: Callable[[], Awaitable[bool | None]],
         report: Callable[[str], Awaitable[None]] | None = None,
     ) -> None:
-        """Runs `step` until it finds nothing to do, backing off while it fails."""
+        """Runs `step` again for as long as it returns True, and backs off while it fails."""
 
         async def job() -> None:
             attempts = 0

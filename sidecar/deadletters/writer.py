@@ -61,7 +61,7 @@ class DeadLetterWriter:
         most = _PORTION_ROWS
         while verdicts:
             first = _fitting(verdicts)
-            rows = ranges.head(ranges.union(*(verdict.rows for verdict in first)), most)
+            rows = ranges.head(_rows_in(first), most)
             count = ranges.count(rows)
             if count > 1 and pieces.size(rows) > min(_PORTION_BYTES, budget // 16):
                 most = count // 2
@@ -104,7 +104,7 @@ class DeadLetterWriter:
         await self._done(pieces, diversion)
 
     async def _is_stored(self, diversion: Diversion, last: int) -> bool:
-        """The lane has moved: by this diversion, which may have left since, or by a torn write of it."""
+        """Whether what was appended is this diversion, even if it has left since, and not a torn write."""
         async with contextlib.aclosing(self._dead.read(diversion.after, last)) as chunks:
             if await anext(chunks, None):
                 return True
@@ -125,8 +125,7 @@ class DeadLetterWriter:
         write = await self._encode(pieces, diversion)
         # Room comes first: once recorded, a diversion must be completed even if the table heals.
         await self._worker.make_room(write.size, parking=diversion.parks)
-        rows = ranges.union(*(verdict.rows for verdict in verdicts))
-        rest = advance(self._cursor.intent.search or Search(pieces.all), rows)
+        rest = advance(self._cursor.intent.search or Search(pieces.all), _rows_in(verdicts))
         diversion = replace(diversion, epoch=diversion.epoch or self._dead.epoch)
         await self._cursor.save(transitions.diversion_recorded, diversion, rest)
         await self.finish(pieces, write)
@@ -143,9 +142,8 @@ class DeadLetterWriter:
 
     async def _encode(self, pieces: Pieces, diversion: Diversion) -> Write:
         size = sum(pieces.size(verdict.rows) for verdict in diversion.verdicts)
-        rows = ranges.union(*(verdict.rows for verdict in diversion.verdicts))
         chunk = await offload(size, _chunk, pieces, diversion)
-        return self._dead.encode(await pieces.statement.as_letters(chunk, rows))
+        return self._dead.encode(await pieces.statement.as_letters(chunk, _rows_in(diversion.verdicts)))
 
     async def _done(self, pieces: Pieces, diversion: Diversion) -> None:
         metrics, (tenant, table) = self._service.metrics, self._lane.labels
@@ -164,7 +162,7 @@ class DeadLetterWriter:
             for seq, awaited in pieces.awaited(verdict.rows).items()
         ]
         first_id = _entries(pieces, diversion)[0].id if diversion.whole else ""
-        replayed = pieces.rows_by_job(ranges.union(*(verdict.rows for verdict in diversion.verdicts)))
+        replayed = pieces.rows_by_job(_rows_in(diversion.verdicts))
         await self._cursor.save(transitions.diversion_stored, rows, outcomes, first_id, replayed)
         self._lane.tell(Signal.LETTERS)
         if diversion.parks:
@@ -176,6 +174,10 @@ class DeadLetterWriter:
             # Not the message: it echoes the row, which is for those who may read dead letters.
             facts = {"rows": rows, "reason": cause.reason, "code": cause.code}
             log.warning("rows became dead letters", tenant=tenant, table=table, **facts)
+
+
+def _rows_in(verdicts: Iterable[Verdict]) -> Ranges:
+    return ranges.union(*(verdict.rows for verdict in verdicts))
 
 
 def _fitting(verdicts: Sequence[Verdict]) -> Sequence[Verdict]:

@@ -42,11 +42,15 @@ def _claim(lock: int, path: Path) -> None:
     os.write(lock, b"%-19d\n" % os.getpid())
 
 
-def _check_format(path: Path) -> None:
+def stored_format(path: Path) -> str:
+    """The format that the folder is marked with; empty if it has no mark yet."""
     marker = path / "format"
-    found = marker.read_text(errors="replace").strip() if marker.exists() else ""
-    if not found:
-        marker.write_text(f"{FORMAT_VERSION}\n")
+    return marker.read_text(errors="replace").strip() if marker.exists() else ""
+
+
+def _check_format(path: Path) -> None:
+    if not (found := stored_format(path)):
+        (path / "format").write_text(f"{FORMAT_VERSION}\n")
     elif found != str(FORMAT_VERSION):
         raise UserError(
             f"the data folder {path} has format {found[:20]!r}, and this sidecar reads format "

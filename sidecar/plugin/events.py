@@ -133,8 +133,8 @@ class LaneStatus:
     refused_total: int = 0
     """Requests for it that this sidecar has refused since it started."""
     last_refusal: str | None = None
+    """The status and the error of the last of those, for ten minutes."""
     deduplicated_total: int = 0
     """Rows that the table's `dedupe` dropped as repeats. It survives restarts."""
     dedupe_warning: str | None = None
     """Why repeats may have landed all the same, within the last window."""
-    """The status and the error of the last of those, for ten minutes."""

@@ -20,7 +20,7 @@ from sidecar.tenants import Tenants
 T = TypeVar("T")
 
 _COST = 16
-"""About how many times dearer a byte is here than in framing, which `THREAD_BYTES` is tuned for."""
+"""A byte takes about this many times as long here as in framing, for which `THREAD_BYTES` is tuned."""
 
 
 class RowHooks:

@@ -78,7 +78,7 @@ def wanted(settings: Settings, installed: Mapping[str, Installed]) -> list[str]:
         if table := for_tables.get(name):
             raise UserError(f'plugin {name} is disabled, but tables."{table}".plugins names it: remove one')
     for name in set(configured).difference(names, choice.disabled):
-        if _shapes_rows(installed[name]):
+        if _has_row_hook(installed[name]):
             raise UserError(
                 f"plugin {name} has settings, but would see no rows: "
                 f'add plugins = ["{name}"] under [tables."db.name"], or list it in plugins.disabled'
@@ -86,7 +86,7 @@ def wanted(settings: Settings, installed: Mapping[str, Installed]) -> list[str]:
     return [name for name in names if name not in choice.disabled]
 
 
-def _shapes_rows(installed: Installed) -> bool:
+def _has_row_hook(installed: Installed) -> bool:
     with contextlib.suppress(UserError):  # a plugin that is off may be broken
         return "before_store" in load(installed)[1]
     return False
@@ -109,11 +109,10 @@ def prepare(installed: Installed, settings: Settings, files: set[Path]) -> Prepa
     for table, values in settings.plugin_tables.items():
         if _dashed(table) == _dashed(name):
             raw |= values
+    own = None
     if kind := getattr(plugin, "Settings", None):
         try:
-            return Prepared(
-                name, plugin, implementations, convert(raw, kind, f"plugins.{name}", files), tables
-            )
+            own = convert(raw, kind, f"plugins.{name}", files)
         except UserError:
             raise
         except Exception as error:
@@ -121,9 +120,9 @@ def prepare(installed: Installed, settings: Settings, files: set[Path]) -> Prepa
                 f"plugin {name} cannot read its settings: {error!r}. "
                 "Its Settings must be a msgspec Struct or a dataclass, whose checks raise ValueError"
             ) from error
-    if raw:
+    elif raw:
         raise UserError(f"unknown setting plugins.{name}.{next(iter(raw))}: that plugin takes no settings")
-    return Prepared(name, plugin, implementations, None, tables)
+    return Prepared(name, plugin, implementations, own, tables)
 
 
 def load(installed: Installed) -> tuple[Any, dict[str, pluggy.HookImpl]]:

@@ -8,10 +8,13 @@ from msgspec.structs import replace
 from prometheus_client import Counter, Gauge
 from structlog.typing import FilteringBoundLogger
 
+from sidecar.clickhouse.client import Client
 from sidecar.model import LaneKey
 from sidecar.plugin import ClickHouse, ClickHouseError, Column, LaneStatus, Selection, Store, Table, UserError
 from sidecar.plugin_host.running import Running
 from sidecar.plugin_host.services import Services
+from sidecar.settings import ClickHouseSettings
+from sidecar.tenants import Tenant
 
 
 class PluginHost:
@@ -35,7 +38,8 @@ class PluginHost:
         return await self._services.status()
 
     def clickhouse(self, tenant: str) -> ClickHouse:
-        return self._services.clickhouse(tenant)
+        own = self._tenant(tenant)
+        return PluginClickHouse(own.client, own.settings.clickhouse)
 
     async def columns(self, tenant: str, table: str) -> Sequence[Column]:
         known = await self._services.catalog.look(self._lane(tenant, table))
@@ -45,7 +49,7 @@ class PluginHost:
 
     async def replay(self, selection: Selection, renames: Mapping[str, str] = {}) -> Mapping[str, int]:
         self._refuse_in_trial()
-        tenant = self._services.tenant(selection.tenant)
+        tenant = self._tenant(selection.tenant)
         if selection.table:
             selection = replace(selection, table=str(self._lane(tenant.name, selection.table).table))
         counts = await self._services.replay(selection, tenant.settings.queue, tuple(renames.items()))
@@ -71,14 +75,19 @@ class PluginHost:
         self._plugin.closers.append(close)
 
     async def recall(self) -> Any:
-        return await self._services.recall(self._plugin.name)
+        return (await self._services.namespace.state.get(f"{self._plugin.key}.state", object))[0]
 
     async def remember(self, value: Any) -> None:
         if not self._services.trial:
-            await self._services.remember(self._plugin.name, value)
+            await self._services.namespace.state.put(f"{self._plugin.key}.state", value)
 
     def add_store(self, store: Store) -> None:
         self._plugin.store = store
+
+    def _tenant(self, name: str) -> Tenant:
+        if not (tenant := self._services.tenants.by_name.get(name)):
+            raise UserError(f"there is no tenant {name}")
+        return tenant
 
     def _lane(self, tenant: str, table: str) -> LaneKey:
         return LaneKey(tenant, Table.parse(table, self.clickhouse(tenant).database))
@@ -88,3 +97,20 @@ class PluginHost:
             raise UserError(
                 "setup also runs for a reload that may not happen: give orders from a task or a hook"
             )
+
+
+class PluginClickHouse:
+    """A tenant's client without its settings, which hold the password."""
+
+    def __init__(self, client: Client, settings: ClickHouseSettings) -> None:
+        self.database = settings.database
+        self.replicas = len(settings.urls)
+        self._client = client
+
+    async def query(self, sql: str, settings: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
+        return await self._client.query(sql, settings)
+
+    async def insert(
+        self, statement: str, body: bytes, settings: Mapping[str, Any], encoding: str = ""
+    ) -> None:
+        await self._client.insert(statement, body, settings, encoding)

@@ -81,10 +81,8 @@ class Plugins:
         self._installed = discovery.discover(self._given)
         files: set[Path] = set()
         names = discovery.wanted(settings, self._installed)
-        return PluginPlan(
-            {name: discovery.prepare(self._installed[name], settings, files) for name in names},
-            frozenset(files),
-        )
+        plugins = {name: discovery.prepare(self._installed[name], settings, files) for name in names}
+        return PluginPlan(plugins, frozenset(files))
 
     def changes(self, plan: PluginPlan) -> list[str]:
         """The plugins that switching would start, stop or set up again."""
@@ -99,24 +97,21 @@ class Plugins:
     async def switch(self, plan: PluginPlan, services: Services) -> list[Exception]:
         """Starts and stops plugins to match `plan`. Returns the errors of `setup`, whose plugins stay off."""
         self.changing, self.switched = set(self.changes(plan)), asyncio.Event()
+        faults: list[Exception] = []
+        self._broken = {}
         try:
-            return await self._switch(plan, services)
+            # Plugins that are turned off stop first, so that one store can replace another.
+            for name in sorted(self.changes(plan), key=lambda name: name in plan.plugins):
+                # It stays in `running` meanwhile, so that NATS keeps the dead letters that it has yet to get.
+                if old := self.running.get(name):
+                    await old.stop()
+                if name not in plan.plugins:
+                    del self.running[name]
+                elif fault := await self._start(plan.plugins[name], services):
+                    faults.append(fault)
         finally:
             self.changing = set()
             self.switched.set()
-
-    async def _switch(self, plan: PluginPlan, services: Services) -> list[Exception]:
-        faults: list[Exception] = []
-        self._broken = {}
-        # Plugins that are turned off stop first, so that one store can replace another.
-        for name in sorted(self.changes(plan), key=lambda name: name in plan.plugins):
-            # It stays in `running` meanwhile, so that NATS keeps the dead letters that it has yet to get.
-            if old := self.running.get(name):
-                await old.stop()
-            if name not in plan.plugins:
-                del self.running[name]
-            elif fault := await self._start(plan.plugins[name], services):
-                faults.append(fault)
         return faults
 
     @contextlib.asynccontextmanager
@@ -130,10 +125,8 @@ class Plugins:
         trial, plan = Plugins(self._given), self.plan(settings)
         changed = self.changes(plan)
         for name, prepared in plan.plugins.items():
-            if name in self.running and (
-                name not in changed or self.running[name].instance is prepared.instance
-            ):
-                trial.running[name] = self.running[name]
+            if (old := self.running.get(name)) and (name not in changed or old.instance is prepared.instance):
+                trial.running[name] = old
         kept = set(trial.running)
         sandbox = replace(services, metrics=Metrics(), trial=True)
         try:
@@ -188,9 +181,9 @@ class Plugins:
         return next((GuardedStore(p, p.store) for p in self.running.values() if p.store), None)
 
     @property
-    def observers(self) -> list[Running]:
-        """The plugins that are handed dead letters, apart from the store."""
-        return [plugin for plugin in self._with("on_dead_letter") if not plugin.store]
+    def observers(self) -> list[str]:
+        """The names of the plugins that are handed dead letters, apart from the store."""
+        return [plugin.name for plugin in self._with("on_dead_letter") if not plugin.store]
 
     def insert_error(self, event: InsertError) -> None:
         for plugin in self._with("on_insert_error"):
@@ -218,10 +211,10 @@ class Plugins:
                 verdict = await self._ask(plugin, "before_resize", event, _STRICTNESS)
             except PluginFailed as error:
                 return Defer(str(error))
-            kind = next((kind for kind in _STRICTNESS if isinstance(verdict, kind)), None)
-            return (
-                kind(f"{plugin.name}: {verdict.reason}" if verdict.reason else plugin.name) if kind else None
-            )
+            for kind in _STRICTNESS:
+                if isinstance(verdict, kind):
+                    return kind(f"{plugin.name}: {verdict.reason}" if verdict.reason else plugin.name)
+            return None
 
         verdicts = filter(None, await asyncio.gather(*map(ask, self._with("before_resize"))))
         return max(verdicts, key=lambda verdict: _STRICTNESS.index(type(verdict)), default=None)

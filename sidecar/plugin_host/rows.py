@@ -116,13 +116,11 @@ class RowCodec:
                 f"they cannot be shown this {shape.format}: send {FORMATS}, with named columns and the "
                 "format's usual settings"
             )
-        self._cells = (
-            _CsvCells(settings)
-            if isinstance(form, CSV)
-            else _TsvCells(settings)
-            if isinstance(form, TSV)
-            else None
-        )
+        self._cells: _CsvCells | _TsvCells | None = None
+        if isinstance(form, CSV):
+            self._cells = _CsvCells(settings)
+        elif isinstance(form, TSV):
+            self._cells = _TsvCells(settings)
         self._listed = _listed_names(shape)
         self._columns = columns
         self._known = {column.name for column in columns}
@@ -146,11 +144,7 @@ class RowCodec:
                     names = spellings[keys] = self._column_names(keys)
                 rows.append(row if names == keys else dict(zip(names, row.values(), strict=True)))
         except (ValueError, ArithmeticError, RecursionError) as error:
-            cause = {UnicodeDecodeError: "it is not UTF-8", RecursionError: "it is nested too deeply"}
-            problem = cause.get(type(error)) or (
-                error if isinstance(error, ValueError) else "a number is huge"
-            )
-            raise RowsRefused(f"row {len(rows) + 1} cannot be read ({problem}): correct it") from None
+            raise RowsRefused(f"row {len(rows) + 1} cannot be read ({_problem(error)}): correct it") from None
         self._keys_read = {name for names in spellings.values() for name in names}
         if self._listed and setting(self._settings, _SKIP_UNKNOWN, "1") == "1":
             # ClickHouse would skip these. Left in, they would keep a plugin from filling the column.
@@ -173,10 +167,8 @@ class RowCodec:
             name, data = self._format.name[:3] + "WithNames", text.encode(errors="surrogateescape")
         else:
             # Half of a surrogate pair goes back as the escape that it came as, and the check names it.
-            name, data = (
-                "JSONEachRow",
-                "".join([to_json(row) + "\n" for row in rows]).encode(errors="backslashreplace"),
-            )
+            text = "".join([to_json(row) + "\n" for row in rows])
+            name, data = "JSONEachRow", text.encode(errors="backslashreplace")
         name, kept, framed = frame_request(name, settings, data)
         removed = self._keys_read.difference(keys)
         listed = dict.fromkeys([*(name for name in self._listed if name not in removed), *added])
@@ -218,6 +210,14 @@ class RowCodec:
         if len(set(names)) < len(names):
             raise ValueError("it names a column twice")
         return names
+
+
+def _problem(error: Exception) -> str:
+    if isinstance(error, UnicodeDecodeError):
+        return "it is not UTF-8"
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
+    return str(error) if isinstance(error, ValueError) else "a number is huge"
 
 
 def _listed_names(shape: Shape) -> tuple[str, ...]:

@@ -13,6 +13,10 @@ from sidecar.plugin import BeforeStore, Host, InsertError, Store
 from sidecar.plugin_host.calls import ROW_HOOK, HookCaller, PluginFailed
 from sidecar.plugin_host.discovery import Prepared
 from sidecar.plugin_host.services import Services
+from sidecar.queue.errors import NatsAway
+from sidecar.queue.members import choose
+from sidecar.queue.records import Lease
+from sidecar.queue.state import Record
 from sidecar.tasks import Tasks, cancel
 
 M = TypeVar("M", Counter, Gauge)
@@ -23,6 +27,8 @@ _WAITING_EVENTS = 1000
 class Running:
     def __init__(self, prepared: Prepared, services: Services) -> None:
         self.name = prepared.name
+        self.key = f"plugin.{self.name.encode().hex()}"
+        """Begins the keys of its records in NATS."""
         self.instance = prepared.instance
         self.hooks = prepared.hooks
         self.settings = prepared.settings
@@ -61,7 +67,7 @@ class Running:
         if self._has_singletons:
             with contextlib.suppress(PluginFailed):
                 await self.caller.call("stop", self._singletons.stop)
-            await self._services.resign(self.name)
+            await self._release_lease()
 
     async def call(self, hook: str, argument: object, caller: HookCaller | None = None) -> Any:
         implementation = self.hooks[hook]
@@ -126,12 +132,28 @@ class Running:
     async def _lead(self, work: Callable[[], Awaitable[None]]) -> None:
         """Runs `work` whenever this sidecar holds the plugin's lease."""
         while True:
-            while not await self._services.leads(self.name, leading=False):  # noqa: ASYNC110
+            while not await self._leads(if_away=False):  # noqa: ASYNC110
                 await asyncio.sleep(0.5)
             task = self._singletons.spawn(self._supervise(work), f"{self.name} singleton")
-            while not task.done() and await self._services.leads(self.name, leading=True):
+            while not task.done() and await self._leads(if_away=True):
                 await asyncio.wait([task], timeout=1)
             if task.done():
                 return
             await cancel(task)
-            await self._services.resign(self.name)
+            await self._release_lease()
+
+    async def _leads(self, *, if_away: bool) -> bool:
+        """Whether this sidecar should run the plugin's singletons now; `if_away` without NATS."""
+        members = self._services.namespace.members
+        chosen = choose((m for m in members.alive.values() if self.name in m.plugins), self.name)
+        try:
+            return bool(chosen and chosen.id == members.me.id and await members.acquire(self._lease()))
+        except NatsAway:
+            return if_away
+
+    async def _release_lease(self) -> None:
+        with contextlib.suppress(NatsAway):
+            await self._services.namespace.members.release(self._lease())
+
+    def _lease(self) -> Record[Lease]:
+        return Record(self._services.namespace.state, f"{self.key}.lease", Lease())

@@ -10,6 +10,7 @@ import pytest
 import pytest_asyncio
 
 from sidecar.embedded import EmbeddedClickHouse, EmbeddedNats
+from sidecar.testing.processes import running
 from sidecar.testing.proxy import Proxy
 
 Background = Callable[[Coroutine[Any, Any, Any]], Any]
@@ -53,7 +54,5 @@ def nats_server(background: Background, tmp_path_factory: pytest.TempPathFactory
 @pytest_asyncio.fixture
 async def proxy(clickhouse_url: str) -> AsyncIterator[Proxy]:
     """For a lost reply or an outage of ClickHouse: `start_sidecar(clickhouse={"url": proxy.url})`."""
-    between = Proxy(clickhouse_url)
-    await between.start()
-    yield between
-    await between.stop()
+    async with running(Proxy(clickhouse_url)) as between:
+        yield between

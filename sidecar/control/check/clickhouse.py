@@ -1,7 +1,7 @@
 """Whether a tenant's ClickHouse answers, and its login may do what delivery does."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from msgspec.structs import replace
 
@@ -12,7 +12,7 @@ from sidecar.control.check.deduplication import check_pipeline
 from sidecar.control.check.findings import Finding
 from sidecar.control.remedies import remedy
 from sidecar.model import ClickHouseError, Column, Failure, Kind, Shape, Table, UserError
-from sidecar.settings import DEFAULT_TENANT, Settings
+from sidecar.settings import DEFAULT_TENANT, ClickHouseSettings, Settings
 from sidecar.sql import quote_name, quote_string, quote_table
 
 MAX_FOUND = 200
@@ -29,37 +29,42 @@ _PROBED = (
 async def check_tenant(settings: Settings, tenant: str, named: Sequence[Table]) -> list[Finding]:
     own, findings = settings.tenants[tenant].clickhouse, []
     try:
-        findings = [await _replica(settings, tenant, url) for url in own.urls]
+        findings = [await _replica(own, url) for url in own.urls]
         if up := tuple(url for url, found in zip(own.urls, findings, strict=True) if found.severity == "ok"):
-            async with contextlib.aclosing(_Tables(settings, tenant, Client(replace(own, url=up)))) as tables:
-                findings += await tables.check(named)
+            async with _connect(replace(own, url=up)) as client:
+                findings += await _TableCheck(settings, tenant, client).run(named)
     except (UserError, ClickHouseError) as error:
         findings.append(Finding("error", "ClickHouse", str(error)))
     prefix = "" if tenant == DEFAULT_TENANT else f"{tenant}: "
     return [replace(finding, subject=prefix + finding.subject) for finding in findings]
 
 
-async def _replica(settings: Settings, tenant: str, url: str) -> Finding:
-    own = settings.tenants[tenant].clickhouse
-    client = Client(replace(own, url=url))
+@contextlib.asynccontextmanager
+async def _connect(settings: ClickHouseSettings) -> AsyncIterator[Client]:
+    client = Client(settings)
     try:
+        yield client
+    finally:
+        await client.close()
+
+
+async def _replica(own: ClickHouseSettings, url: str) -> Finding:
+    async with _connect(replace(own, url=url)) as client:
         if failure := await client.ping():
             advice = remedy(failure, Table("", "")) if failure.code else _CORRECT_THE_URL
             return Finding("error", "ClickHouse", failure.message, advice)
         (facts,) = await client.query("SELECT version() AS version")
         return Finding("ok", "ClickHouse", f"logged in to {facts['version']} at {url} as {own.user}")
-    finally:
-        await client.close()
 
 
-class _Tables:
+class _TableCheck:
     def __init__(self, settings: Settings, tenant: str, client: Client) -> None:
         self._settings = settings
         self._tenant = tenant
         self._client = client
         self._user = quote_name(client.settings.user)
 
-    async def check(self, named: Sequence[Table]) -> list[Finding]:
+    async def run(self, named: Sequence[Table]) -> list[Finding]:
         """A table that is only found in the database may never be sent rows, so its faults are warnings."""
         database, findings = self._client.settings.database, [await self._dry_run()]
         meant = named or self._configured()
@@ -84,11 +89,8 @@ class _Tables:
             findings.append(Finding("warning", database, "holds no table that this login can see", advice))
         return findings
 
-    async def aclose(self) -> None:
-        await self._client.close()
-
     def _configured(self) -> list[Table]:
-        """Without patterns, and tables that are another tenant's, whose settings this one inherits."""
+        """The tables that its settings name. Patterns, and other tenants' tables, are left out."""
         settings = self._settings
         return [
             table

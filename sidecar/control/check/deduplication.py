@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.describe import Caveat, describe, describe_columns
@@ -24,7 +24,7 @@ async def check_pipeline(client: Client, table: Table) -> list[Finding]:
     caveats = list(definition.caveats())
 
     async def visit(node: Node, called: str) -> None:
-        caveats.extend(await _caveats(client, node, called, definition.default_window))
+        caveats.extend([caveat async for caveat in _caveats(client, node, called, definition.default_window)])
         for child in node.children:
             if child.engine == VIEW:
                 await visit(child, f"the view {child.table}")
@@ -37,42 +37,33 @@ async def check_pipeline(client: Client, table: Table) -> list[Finding]:
     return [Finding("warning", str(table), *caveat) for caveat in caveats]
 
 
-async def _caveats(client: Client, node: Node, called: str, default_window: int) -> list[Caveat]:
-    found, table = [], node.table
+async def _caveats(client: Client, node: Node, called: str, default_window: int) -> AsyncIterator[Caveat]:
+    table = node.table
     if not node.engine:
         message = (
             f"{called} cannot be seen from here, so whether a retry repeats or a token loses rows is unknown"
         )
-        found.append(
-            Caveat(
-                message,
-                f"GRANT SHOW ON {quote_table(table)} to this user, or if it is on other servers, REMOTE",
-            )
-        )
+        remedy = f"GRANT SHOW ON {quote_table(table)} to this user, or if it is on other servers, REMOTE"
+        yield Caveat(message, remedy)
     elif node.engine == NULL and not node.children:
         message = f"{called} stores nothing, and has no view that this login can see"
-        found.append(
-            Caveat(message, "if it has views, GRANT SHOW TABLES on them and their targets to this user")
-        )
+        yield Caveat(message, "if it has views, GRANT SHOW TABLES on them and their targets to this user")
     elif node.engine == DISTRIBUTED:
         cluster, _, _, *key = split_call(node.engine_full)[1]
         cause = unsteady(key[0], await _columns(client, table)) if key else ""
         if cause and await _count_shards(client, unquote(cluster)) != 1:
             message = f"{called} is sharded by {cause}, so a retry can repeat or lose rows on other shards"
-            found.append(
-                Caveat(message, "shard by a hash of columns that the writer sends, such as cityHash64(id)")
-            )
+            yield Caveat(message, "shard by a hash of columns that the writer sends, such as cityHash64(id)")
     elif node.stores_rows:
         remedy = deduplication_remedy(table, node.engine)
         if not node.deduplicates(default_window):
-            found.append(Caveat(f"{called} does not deduplicate, so a retry can repeat rows", remedy))
+            yield Caveat(f"{called} does not deduplicate, so a retry can repeat rows", remedy)
         elif node.partition_key and node.window and node.window < _PARTITIONS_A_BATCH:
             message = f"{called} remembers {node.window} blocks, too few for a batch of many partitions"
-            found.append(Caveat(message, remedy))
+            yield Caveat(message, remedy)
         if node.partition_key and (cause := unsteady(node.partition_key, await _columns(client, table))):
             message = f"{called} is partitioned by {cause}, so a retry can repeat rows in another partition"
-            found.append(Caveat(message, "partition by a column that the writer always sends"))
-    return found
+            yield Caveat(message, "partition by a column that the writer always sends")
 
 
 async def _columns(client: Client, table: Table) -> Sequence[Column]:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from sidecar.control.check.findings import Finding
 from sidecar.embedded import EmbeddedNats
-from sidecar.embedded.data_dir import FORMAT_VERSION
+from sidecar.embedded.data_dir import FORMAT_VERSION, stored_format
 from sidecar.model import UserError
 from sidecar.queue.connection import Connection
 from sidecar.queue.errors import NatsAway, NoResponder, Refused
@@ -78,13 +78,9 @@ def _disk(folder: Path, budgets: int) -> Finding:
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         remedy = "point server.data_dir at a folder that this user can write to"
         return Finding("error", "disk", f"{nearest} is not a writable folder", remedy)
-    with contextlib.suppress(FileNotFoundError):
-        if (found := (folder / "format").read_text(errors="replace").strip()) not in (
-            "",
-            str(FORMAT_VERSION),
-        ):
-            remedy = "run the newer sidecar that wrote it, or choose another server.data_dir"
-            return Finding("error", "disk", f"{folder} has format {found[:20]!r}", remedy)
+    if (found := stored_format(folder)) not in ("", str(FORMAT_VERSION)):
+        remedy = "run the newer sidecar that wrote it, or choose another server.data_dir"
+        return Finding("error", "disk", f"{folder} has format {found[:20]!r}", remedy)
     room = shutil.disk_usage(nearest).free
     for file in (folder / "nats").rglob("*.blk"):
         with contextlib.suppress(FileNotFoundError):  # a running sidecar has delivered it
