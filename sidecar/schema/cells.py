@@ -19,7 +19,7 @@ _TOKEN = re.compile(
 
 
 class Cells:
-    """Rows of CSV or TSV, held by column. None is a null, and an empty cell leaves its column to its default."""
+    """Rows of CSV or TSV, by column. None is a null, and an empty cell leaves its column to its default."""
 
     def __init__(self, keys: Sequence[str], rows: Sequence[Sequence[str | None]]) -> None:
         self.rows = len(rows)

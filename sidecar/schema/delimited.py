@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
+from operator import itemgetter
 from statistics import median_high
 from typing import NamedTuple
 
@@ -77,7 +78,9 @@ class Sheet:
             raise FramingError(f"no header line stands in the first {_SAMPLE_LINES} lines: add one")
         best = max(layouts, key=lambda layout: _merit(layout, names))
         self.delimiter, self._spaced, self.titles, self.header, _ = best
-        self._lines = chain(sample, lines)
+        self._lines = chain(sample[self.header.line + self.header.span - 1 :], lines)
+        self._marks_seen: dict[str | None, str] = {}
+        """The check sees one value at a time, so a file with two decimal marks is refused here."""
         self.keys = [
             cell.strip() or f"column {number}"
             for number, cell in enumerate(self.header.cells[: self.header.reach], 1)
@@ -109,28 +112,63 @@ class Sheet:
             )
 
     def rows(self) -> Iterator[Row]:
-        """The rows below the header that are not empty. Can be read once."""
-        header = self.header
-        rows = self._rows(self._lines, self.delimiter, self._spaced)
-        if self.delimiter in "\t|" and not self._decimal:
-            rows = _with_one_decimal_mark(rows)
-        for row in rows:
-            if row.line > header.line:
-                if not row.reach <= header.reach <= len(row.cells):
-                    raise _ragged(row, header)
-                yield row
+        """The rows below the header that are not empty. The file can be read once, by this or by `blocks`."""
+        return self._checked_rows(self._lines, self.header.line + self.header.span)
 
     def blocks(self, most_rows: int, size: int) -> Iterator[Cells]:
-        """The rows, about `size` characters at a time, counting the header's names once for each row."""
-        names, held, length = sum(map(len, self.keys)), [], 0
-        for row in self.rows():
-            held.append(self._unescaped(row) if "\\" in row.source else row.cells)
-            length += names + len(row.source)
-            if length >= size or len(held) == most_rows:
-                yield Cells(self.keys, held)
-                held, length = [], 0
-        if held:
-            yield Cells(self.keys, held)
+        """The rows, about `size` characters at a time, counting the header's names once for each line."""
+        line = self.header.line + self.header.span
+        while lines := self._take(most_rows, size):
+            end = line + len(lines)
+            if not (rows := self._plain_rows(lines)):
+                # The last row may go on past these lines.
+                for row in self._checked_rows(chain(lines, self._lines), line):
+                    rows.append(self._unescaped(row) if "\\" in row.source else row.cells)
+                    if row.line + row.span >= end:
+                        end = row.line + row.span
+                        break
+            if rows:
+                yield Cells(self.keys, rows)
+            line = end
+
+    def _take(self, most: int, size: int) -> list[str]:
+        lines, names = [], sum(map(len, self.keys))
+        for line in islice(self._lines, most):
+            lines.append(line)
+            if (size := size - names - len(line)) <= 0:
+                break
+        return lines
+
+    def _plain_rows(self, lines: list[str]) -> list[Sequence[str | None]]:
+        """The rows of lines that only have to be split. Empty if any needs what `_checked_rows` does."""
+        if self._spaced or '"' in (text := "".join(lines)) or "\\" in text:
+            return []
+        rows = [line.rstrip("\r\n").split(self.delimiter) for line in lines]
+        is_plain = (
+            set(map(len, rows)) == {self.header.reach}
+            and all(map(str.strip, map(itemgetter(0), rows)))  # so no row is blank
+            and self._decimal_marks(chain.from_iterable(rows)).keys() <= self._marks_seen.keys()
+        )
+        return [*rows] if is_plain else []
+
+    def _checked_rows(self, lines: Iterable[str], line: int) -> Iterator[Row]:
+        header, seen = self.header, self._marks_seen
+        for row in self._rows(lines, self.delimiter, self._spaced, line):
+            for mark, number in self._decimal_marks(row.cells).items():
+                seen.setdefault(mark, f"line {row.line} has {shorten(number)}")
+            if len(seen) == 2:
+                raise FramingError(f"{' but '.join(seen.values())}: add decimal=comma or decimal=point")
+            if not row.reach <= header.reach <= len(row.cells):
+                raise _ragged(row, header)
+            yield row
+
+    def _decimal_marks(self, cells: Iterable[str]) -> dict[str | None, str]:
+        """A number for each mark that the cells show. Beside 0,5, the number 2.500 may mean 2500."""
+        found: dict[str | None, str] = {}
+        if self.delimiter in "\t|" and not self._decimal:
+            for number in _TELLING_NUMBER.finditer("\t" + "\t".join(cells)):
+                found.setdefault(number.lastgroup, number[0].strip())
+        return found
 
     def _unescaped(self, row: Row) -> Sequence[str | None]:
         return [self._backslashed(cell, row) if "\\" in cell else cell for cell in row.cells]
@@ -176,7 +214,7 @@ class Sheet:
             return _Candidate(delimiter, spaced, rows[:place], row, regular)
         return None
 
-    def _rows(self, lines: Iterable[str], delimiter: str, spaced: bool) -> Iterator[Row]:
+    def _rows(self, lines: Iterable[str], delimiter: str, spaced: bool, line: int = 1) -> Iterator[Row]:
         taken: list[str] = []
 
         def take() -> Iterator[str]:
@@ -185,7 +223,6 @@ class Sheet:
                 yield line
 
         quotechar = None if delimiter == "\t" and self._backslash == "escape" else '"'
-        line = 1
         try:
             for cells in csv.reader(
                 take(), delimiter=delimiter, quotechar=quotechar, skipinitialspace=spaced, strict=True
@@ -203,18 +240,6 @@ class Sheet:
                 f"line {line} has a quote out of place ({error}): close the cell's quote and double any "
                 f"quote inside it{remedy}"
             ) from None
-
-
-def _with_one_decimal_mark(rows: Iterable[Row]) -> Iterator[Row]:
-    """Refuses a file with both 0,5 and 2.500, which may mean 2500. The check sees one value at a time."""
-    seen: dict[str | None, str] = {}
-    for row in rows:
-        for number in _TELLING_NUMBER.finditer("\t" + "\t".join(row.cells)):
-            if number.lastgroup not in seen:
-                seen[number.lastgroup] = f"line {row.line} has {shorten(number[0].strip())}"
-        if len(seen) == 2:
-            raise FramingError(f"{' but '.join(seen.values())}: add decimal=comma or decimal=point")
-        yield row
 
 
 def _merit(layout: _Candidate, names: Names | None) -> tuple[int, bool, int, int]:

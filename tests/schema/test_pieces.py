@@ -8,6 +8,7 @@ import pytest
 from sidecar.formats import FramingError
 from sidecar.model import Column
 from sidecar.schema import Options, cut, pieces, read_rows
+from sidecar.schema.delimited import Sheet
 
 COLUMNS = [Column(name, "String") for name in ("id", "a", "b")]
 
@@ -72,3 +73,34 @@ def test_a_fault_is_named_by_its_line_in_the_file(data, said):
 def test_a_file_without_rows_has_no_pieces(data):
     """Nothing is sent for it."""
     assert list(cut(io.BytesIO(data), 1000, Options())) == []
+
+
+def test_blocks_of_any_size_give_the_rows_and_faults_that_single_rows_give():
+    dice, faults = random.Random(18), 0
+    usual, odd = ("a", "17", "b c"), ("", " ", '"x\ny"', '"q"""', 'a"b', '"', "0,5", "2.500", "a\0", "\x1c")
+
+    def outcome(rows):
+        try:
+            return list(rows)
+        except FramingError as error:
+            return str(error)
+
+    def line(delimiter):
+        cells = (dice.choice(odd if dice.random() < 0.08 else usual) for _ in range(3))
+        row = dice.choices([delimiter.join(cells), "", delimiter * 2, "a"], [60, 2, 2, 0.3])[0]
+        return row + dice.choice(("\n", "\r\n", "\r"))
+
+    for _ in range(1500):
+        delimiter = dice.choice(",;\t|")
+        text = delimiter.join("xyz") + "\n" + "".join(line(delimiter) for _ in range(dice.randrange(1, 20)))
+        try:
+            by_row, by_block = (
+                Sheet(io.StringIO(text, newline=""), Options(delimiter=delimiter), None) for _ in range(2)
+            )
+        except FramingError:
+            continue
+        expected = outcome(tuple(row.cells[: len(by_row.keys)]) for row in by_row.rows())
+        blocks = by_block.blocks(dice.randrange(1, 8), dice.randrange(1, 200))
+        assert outcome(row for b in blocks for row in zip(*b.columns.values(), strict=True)) == expected, text
+        faults += isinstance(expected, str)
+    assert 100 < faults < 1000
