@@ -33,11 +33,15 @@ class RowPlugins(Mapping[LaneKey, tuple[str, ...]]):
         self._settings = settings
         self._written = settings.row_plugins()
 
+    def __contains__(self, key: object) -> bool:
+        if not (self._written and isinstance(key, LaneKey) and key.tenant in self._settings.tenants):
+            return False
+        return bool(self._settings.table(key.tenant, key.table).plugins)
+
     def __getitem__(self, key: LaneKey) -> tuple[str, ...]:
-        known = self._written and key.tenant in self._settings.tenants
-        if known and (names := self._settings.table(key.tenant, key.table).plugins):
-            return names
-        raise KeyError(key)
+        if key not in self:
+            raise KeyError(key)
+        return self._settings.table(key.tenant, key.table).plugins
 
     def __iter__(self) -> Iterator[LaneKey]:
         return iter(self._written)

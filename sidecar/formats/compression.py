@@ -34,6 +34,8 @@ _QUICK: dict[int, int] = {
     zstd.CompressionParameter.compression_level: 1,
     zstd.CompressionParameter.hash_log: 12,
 }
+_SHARED = zstd.ZstdCompressor(options=_QUICK)
+"""Making one costs more than compressing a few rows. Large inputs would hold its lock too long."""
 
 
 class UnknownEncoding(UserError):
@@ -61,7 +63,8 @@ class Decoder:
 
 def compress(data: bytes) -> bytes:
     """One zstd frame."""
-    return zstd.compress(data, options=_QUICK)
+    compressor = _SHARED if len(data) < _STEP else zstd.ZstdCompressor(options=_QUICK)
+    return compressor.compress(data, zstd.ZstdCompressor.FLUSH_FRAME)
 
 
 def decompress(frames: bytes) -> bytes:

@@ -2,7 +2,9 @@
 
 import asyncio
 import functools
+import itertools
 import time
+from operator import itemgetter
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -174,7 +176,9 @@ class GroupCommit:
             del self._waiting[shape]
 
     async def _commit(self, shape: Shape, group: _PendingChunk) -> Receipt | Exception:
-        rows = Rows(shape, b"".join(group.bodies), group.rows, group.size, senders=group.senders)
+        runs = itertools.groupby(group.senders, key=itemgetter(1))
+        senders = [(sum(map(itemgetter(0), run)), sender) for sender, run in runs]
+        rows = Rows(shape, b"".join(group.bodies), group.rows, group.size, senders=senders)
         result: Receipt | Exception
         try:
             result = await self.write(rows, min(map(len, group.bodies)), group.awaited)

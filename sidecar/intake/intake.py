@@ -1,6 +1,7 @@
 """Stores requests' rows in their lanes, whichever entrance they came by."""
 
 import asyncio
+import functools
 import hashlib
 from collections.abc import Sequence
 
@@ -29,6 +30,7 @@ from sidecar.tasks import Tasks, offload
 from sidecar.tenants import Tenants
 
 _UNKNOWN = RowSender()
+_spelled = functools.lru_cache(64)(repr)
 
 
 class Accepted(Struct, gc=False):
@@ -143,7 +145,7 @@ class Intake:
             )
             self._commits[key] = commit
         try:
-            with commit.lane.writing():
+            with commit.lane.writers:
                 is_apart = write_id or rows.invalid or rows.compressed or rows.shape.token
                 if rows.merges and not (is_apart or self._tenants.dedupes_requests(key)):
                     return await commit.join(rows, awaited)
@@ -219,7 +221,7 @@ def fingerprint(idempotency_key: str, rows: Rows | Document) -> str:
 
     Fingerprints are stored, so a request must keep its own from one release to the next.
     """
-    name = idempotency_key if isinstance(rows, Document) else f"{idempotency_key}\0{rows.shape!r}"
+    name = idempotency_key if isinstance(rows, Document) else f"{idempotency_key}\0{_spelled(rows.shape)}"
     digest = hashlib.sha256(name.encode(errors="surrogateescape") + b"\0")
     digest.update(rows.data)
     return digest.hexdigest()[:32]

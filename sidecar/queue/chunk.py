@@ -66,7 +66,7 @@ class Header(Struct, omit_defaults=True, kw_only=True):
     job: str = ""
     """For replayed rows: the id of their replay."""
     senders: list[tuple[int, RowSender]] = []
-    """The requests whose rows these are, in order, each with its number of bytes."""
+    """Who sent the rows, in order, each with the number of bytes of its run."""
 
 
 class Chunk(NamedTuple):

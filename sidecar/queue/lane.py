@@ -45,6 +45,21 @@ class Signal(StrEnum):
     DAMAGE = "damage"
 
 
+class _Count:
+    """True while anyone is inside its `with`. Every request enters one, and a generator would cost more."""
+
+    _inside = 0
+
+    def __enter__(self) -> None:
+        self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._inside -= 1
+
+    def __bool__(self) -> bool:
+        return self._inside > 0
+
+
 class Lane:
     """Other packages read its fields, and change them only through its methods."""
 
@@ -66,8 +81,8 @@ class Lane:
         """What this process has added since the last batch was read."""
         self.unreadable = ""
         """Why this release cannot work the lane, if it cannot."""
-        self.writers = 0
-        """Requests that are storing rows in it just now."""
+        self.writers = _Count()
+        """Entered by each request while it stores rows here, so that the lane is not discarded."""
         self.announced = False
         """Another sidecar has spoken of it, so it exists even if we have not seen its streams."""
         self._faults: dict[Part, tuple[Fault, float]] = {}
@@ -173,14 +188,6 @@ class Lane:
             yield
         finally:
             self.listeners = []
-
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        self.writers += 1
-        try:
-            yield
-        finally:
-            self.writers -= 1
 
     def has_fresh(self, batch: BatchSettings) -> bool:
         """Whether this process alone has added a full batch since the last was read."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import secrets
 import time
@@ -49,6 +50,7 @@ class Writer:
         self._rounds = Rounds(lane.rows, tasks or Tasks())
         self._finding_room = asyncio.Semaphore(_FINDING_ROOM_AT_ONCE)
         self._recalling = asyncio.Lock()
+        self._ids = map(f"{secrets.token_urlsafe(12)}{{:x}}".format, itertools.count())
         self._namespace = namespace
         self._lane = lane
         self._used_keys: dict[str, float] = {}
@@ -75,7 +77,7 @@ class Writer:
         stream = self._lane.rows
         size = sum(len(chunk.frame) + _ENTRY_BYTES * len(chunk.header.entries) for chunk in chunks)
         write = await offload(size, stream.encode, *chunks)
-        write_id = key or secrets.token_urlsafe(12)
+        write_id = key or next(self._ids)
         failed_at, lost_races, in_doubt, crowded, tried = 0.0, 0, False, False, ""
         while True:
             try:
