@@ -47,7 +47,8 @@ def payload_text(letter: Mapping[str, Any]) -> str:
 
 
 def lane_name(lane: Mapping[str, Any]) -> str:
-    return str(lane["table"]) if lane["tenant"] == "default" else f"{lane['tenant']}: {lane['table']}"
+    """The tenant is empty for a stream that does not say whose it is."""
+    return str(lane["table"]) if lane["tenant"] in ("default", "") else f"{lane['tenant']}: {lane['table']}"
 
 
 def age(seconds: float) -> str:

@@ -92,7 +92,7 @@ def status(state: Json) -> RenderableType:
 
         state = report(msgspec.convert(state["tables"], list[LaneStatus]), [])
     lanes = state["tables"] + state["unbuffered_tables"]
-    lanes.sort(key=lambda lane: _LEVELS.index(lane["level"]))
+    lanes.sort(key=lambda lane: (_LEVELS.index(lane["level"]), not lane["loss"]))
     headings = ("Table", "State", ">Backlog", ">Size", ">Oldest", ">Parked", ">Dead letters", ">Delivered")
     return Group(
         cell(state["health"]["summary"], COLOURS[state["health"]["level"]]),

@@ -52,8 +52,10 @@ def report(
 
     # Each problem's words, with its level. Servers that fail in the same way share one.
     problems = dict(_server_problems(servers, cut_off))
-    for condition, count in Counter(table["condition"] for table in tables).items():
-        if condition != "ok":
+    conditions = Counter(table["condition"] for table in tables)
+    conditions["lost"] = sum(bool(lane.loss) for lane in lanes)  # also those that are failing or full
+    for condition, count in conditions.items():
+        if count and condition != "ok":
             text = f"{_counted(count, 'table')} {_SUMMARIES.get(condition, condition)}"
             problems[text] = _LEVELS.get(condition, "error")
     if any(lane.dead_letters_stale for lane in lanes):
@@ -111,7 +113,9 @@ def _notes(lane: LaneStatus) -> Iterator[tuple[str, str]]:
     if lane.last_error and lane.last_error != lane.loss:
         yield "error", lane.last_error
     if lane.loss:
-        yield "loss", lane.loss
+        # In any other state, the remedy is for that state and does not name this command.
+        acknowledge = command("acknowledge", lane.tenant, lane.table)
+        yield "loss", lane.loss if lane.state == "lost" else f"{lane.loss}. Take note with {acknowledge}"
     if lane.remedy:
         yield "remedy", lane.remedy
     if lane.parked_rows:

@@ -6,9 +6,11 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from sidecar.control import history, servers, store_counts
-from sidecar.testing import eventually
+from sidecar.queue.audit import take_tally
+from sidecar.testing import eventually, writes_rows
 from tests.api.protocol.support import send
 from tests.cli.support import numbered
+from tests.delivery.support import lane_of, order
 from tests.servers import closed_port
 from tests.tools import need
 
@@ -134,6 +136,48 @@ async def test_an_outage_and_a_hang_of_clickhouse_show(page, start_sidecar, data
     await page.get_by_role("button", name="Refresh").click()
     await expect(page.locator("details")).to_have_count(1)
     await expect(page.locator("#dlq-note")).to_be_hidden()
+
+
+async def test_lost_rows_and_a_stuck_table_show(page, start_sidecar, database, proxy, monkeypatch):
+    """Above the healthy tables, with their remedies. An outage, in which all tables fail, hides no loss."""
+    monkeypatch.setattr("sidecar.queue.cursor._SECOND_LOOK_SECONDS", 0)
+    monkeypatch.setattr(servers, "PROBE_SECONDS", 0.1)
+    sidecar = await start_sidecar(clickhouse={"url": proxy.url}, batch={"stalled_after": "200ms"})
+    well, stuck, lossy = [await database.create(name) for name in ("a", "b", "c_with_a_long_name" * 2)]
+    for table in (well, lossy):
+        await sidecar.ingest(table, numbered(1), wait=True)
+    await order(sidecar, "pause", table=lossy)
+    await sidecar.ingest(lossy, numbered(2, 3))
+    await take_tally(lane := lane_of(sidecar, lossy.partition(".")[2]))
+    await lane.rows.delete([lane.cursor.value.seq + 1])
+    await order(sidecar, "resume", table=lossy)
+    proxy.hang(writes_rows)
+    await sidecar.ingest(stuck, numbered(1))
+    await eventually(lambda: sidecar.field(lossy, "loss"))
+    await eventually(lambda: sidecar.field(stuck, "stuck"))
+
+    await page.goto(sidecar.ops_url)
+    await expect(page.locator("#health")).to_have_text("1 table stalled; 1 table with lost rows")
+    await expect(page.locator("#lanes .pill")).to_have_text(["lost", "stalled", "ok"])
+    notes, acknowledge = page.locator("#lanes .notes"), f"`sidecar acknowledge {lossy}`"
+    await expect(notes.first).to_contain_text(re.compile(f"2 in all.*{acknowledge}"))
+    await expect(notes.nth(1)).to_contain_text(re.compile("an insert is under way.*system.processes"))
+    assert await page.get_by_role("link").first.evaluate("name => name.getClientRects().length") == 1
+    await page.get_by_role("link").first.click()
+    await page.locator("#dlq-chart").click()
+    await page.keyboard.press("Escape")
+    await expect(page.locator("#dlq")).to_be_hidden()
+
+    await proxy.stop()
+    for table in (well, lossy):
+        await sidecar.ingest(table, numbered(4))
+    await expect(page.locator("#health")).to_have_text(
+        "ClickHouse is down; 3 tables failing; 1 table with lost rows"
+    )
+    await expect(notes.first).to_contain_text(acknowledge)
+    for words, found in (("failing", [lossy, well, stuck]), ("lost", [lossy])):
+        await page.get_by_label("Search tables").fill(words)
+        await expect(page.locator("#lanes .name")).to_have_text(found)
 
 
 async def test_a_late_reply_is_not_shown_under_another_table(page, start_sidecar, database):

@@ -3,7 +3,7 @@
 export const count = (n) => n.toLocaleString("en");
 export const rows = (n) => (n === 1 ? "1 row" : `${count(n)} rows`);
 export const keyOf = (lane) => `${lane.tenant}/${lane.table}`;
-export const nameOf = (lane) => (lane.tenant === "default" ? lane.table : `${lane.tenant}: ${lane.table}`);
+export const nameOf = (lane) => (["default", ""].includes(lane.tenant) ? lane.table : `${lane.tenant}: ${lane.table}`);
 export const sum = (lanes, field) => lanes.reduce((total, lane) => total + lane[field], 0);
 
 export function size(bytes) {

@@ -32,7 +32,7 @@ function closePanel() {
   (opened.opener?.isConnected ? opened.opener : $("search")).focus({ preventScroll: true });
   opened = null;
   $("dlq").hidden = true;
-  document.activeElement.scrollIntoView({ block: "nearest" });
+  document.activeElement.scrollIntoView({ block: "center" });
   history.replaceState(null, "", location.pathname);
 }
 

@@ -13,17 +13,31 @@ let latest = { tables: [], servers: [] };
 export function drawTables(status) {
   latest = status;
   const wanted = $("search").value.trim().toLowerCase();
-  const rank = (lane) => 2 * LEVELS.indexOf(lane.level) + !lane.dead_letters;
-  const lanes = status.tables
-    .filter((lane) => `${nameOf(lane)} ${lane.condition}`.toLowerCase().includes(wanted))
-    .sort((a, b) => rank(a) - rank(b));
-  const outage = status.servers.some((server) => server.error);
-  arrange($("lanes"), [$("lanes").tHead, ...lanes.map((lane) => drawLane(lane, outage))]);
+  const lanes = status.tables.filter((lane) => wordsOf(lane).includes(wanted)).sort(byUrgency);
+  arrange($("lanes"), [$("lanes").tHead, ...lanes.map(drawLane)]);
   $("lanes").hidden = !lanes.length;
   write($("no-lanes"), lanes.length ? "" : status.tables.length ? "No table matches." : "No table has taken rows yet.");
 }
 
 $("search").oninput = () => drawTables(latest);
+
+// The verdict at the top calls a table in backoff "failing", so that word finds it too.
+const wordsOf = (lane) =>
+  [nameOf(lane), lane.condition, lane.condition === "backoff" ? "failing" : "", lane.last_error, lane.loss]
+    .join(" ").toLowerCase();
+
+// In an outage every table fails, so those that have something more to tell go first.
+const byUrgency = (a, b) =>
+  LEVELS.indexOf(a.level) - LEVELS.indexOf(b.level) ||
+  !a.loss - !b.loss ||
+  !ownNotes(a).length - !ownNotes(b).length ||
+  !a.dead_letters - !b.dead_letters;
+
+// Without a server's error and remedy, which stand once, with the server.
+function ownNotes(lane) {
+  const outage = lane.scope === "server" && lane.state === "backoff" && latest.servers.some((server) => server.error);
+  return lane.notes.filter((note) => !(outage && ["error", "remedy"].includes(note.label)));
+}
 
 function newLane(lane) {
   const open = (event) => {
@@ -49,7 +63,7 @@ function newLane(lane) {
   return parts;
 }
 
-function drawLane(lane, outage) {
+function drawLane(lane) {
   if (!drawn.has(keyOf(lane))) drawn.set(keyOf(lane), newLane(lane));
   const parts = drawn.get(keyOf(lane));
   const waiting = lane.backlog_rows;
@@ -58,11 +72,10 @@ function drawLane(lane, outage) {
   write(parts.oldest, waiting ? age(lane.oldest_seconds) : "–");
   write(parts.delivered, count(lane.delivered_total));
   write(parts.dead, deadLetters([lane]));
-  parts.dead.className = parts.dead.textContent === "0" ? "link none" : "link";
+  const none = parts.dead.textContent === "0";
+  Object.assign(parts.dead, { className: none ? "link none" : "link", tabIndex: none ? -1 : 0 });
   writePill(parts.state, lane.level, lane.condition);
-  // A server's error and remedy stand once, with the server.
-  const repeated = outage && lane.scope === "server" && lane.state === "backoff" ? ["error", "remedy"] : [];
-  writeNotes(parts.notes, lane.notes.filter((note) => !repeated.includes(note.label)), lane.level);
+  writeNotes(parts.notes, ownNotes(lane), lane.level);
   parts.trend.className = `trend ${lane.level}`;
   drawTrend(parts.trend, lane);
   return parts.body;
