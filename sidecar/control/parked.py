@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from sidecar import ranges
 from sidecar.control.store_counts import Parked
@@ -27,7 +28,7 @@ class _Scan:
 
 class ParkedInNats:
     def __init__(self) -> None:
-        self._scans: dict[Lane, _Scan] = {}
+        self._scans: WeakKeyDictionary[Lane, _Scan] = WeakKeyDictionary()
 
     def count(self, lane: Lane) -> Parked:
         if not (scan := self._scans.get(lane)) or scan.epoch != lane.dead.epoch:

@@ -99,7 +99,7 @@ class Reloader:
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             now = self._contents()
-            # Two looks in a row must agree, so that a file is not loaded while it is half written.
+            # Two reads in a row must agree, so that a file is not loaded while it is half written.
             if now == before and (now != self._read or (unreadable and self._is_readable())):
                 report = await self.reload()
                 # The new settings may name a secret's file that is yet to come, and so is not watched.
@@ -133,7 +133,7 @@ class Reloader:
         plan = self._plugins.plan(new)
         await self._namespace.survey()
         await destinations.check(self._namespace, new)
-        async with self._plugins.trial(new, self._services) as plugins:
+        async with self._plugins.preview(new, self._services) as plugins:
             decisions = await self._resizer.decide(new, plugins, dry_run=dry_run)
             would_run = set(plugins.running)
         if refused := [decision for decision in decisions if isinstance(decision.verdict, Refuse)]:
@@ -166,7 +166,7 @@ class Reloader:
                 await self._resizer.apply(decision, self._plugins)
         self._tenants.swap(new)
         self._plugin_files = plan.files
-        # A file that was watched before keeps what was read of it, so that an edit since then still counts.
+        # Files that were already watched are not read again, so an edit during this reload causes another.
         seen = {path: data for path, data in self._read.items() if path in new.files | plan.files}
         self._read = self._contents() | seen
         faults = await self._plugins.switch(plan, self._services)

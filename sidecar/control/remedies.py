@@ -9,9 +9,11 @@ from sidecar.settings import DEFAULT_TENANT
 from sidecar.sql import quote_table
 
 _BY_CODE = {
-    242: "the replica has lost Keeper, or its metadata: see system.replicas",
-    252: "merges are behind: see system.merges, and raise batch.max_wait so that fewer parts arrive",
-    774: "ALTER TABLE {table} MODIFY SETTING table_readonly = 0",
+    codes.TABLE_IS_READ_ONLY: "the replica has lost Keeper, or its metadata: see system.replicas",
+    codes.TOO_MANY_PARTS: (
+        "merges are behind: see system.merges, and raise batch.max_wait so that fewer parts arrive"
+    ),
+    codes.TABLE_IS_PERMANENTLY_READ_ONLY: "ALTER TABLE {table} MODIFY SETTING table_readonly = 0",
     **dict.fromkeys(codes.GRANT, "GRANT INSERT ON {table} to the user that the sidecar logs in as"),
     **dict.fromkeys(codes.MISSING, "create {table} again; its rows are kept until then"),
     **dict.fromkeys(codes.LOGIN, "correct clickhouse.user and clickhouse.password, and reload"),

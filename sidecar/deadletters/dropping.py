@@ -1,5 +1,6 @@
-"""`drop_oldest`: the only way in which a dead letter goes unasked. It never takes parked rows."""
+"""`drop_oldest`: the only code that deletes dead letters with no order. It never takes parked rows."""
 
+import bisect
 import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -39,16 +40,12 @@ class Drop:
 def level(sizes: Mapping[str, int], droppable: Collection[str], budget: int) -> int:
     """The most that each droppable lane may keep, if all are to be within their share of `budget`."""
 
-    def fits(cap: int) -> bool:
+    def is_too_high(cap: int) -> bool:
         after = [min(size, cap) if lane in droppable else size for lane, size in sizes.items()]
         largest = max((min(sizes[lane], cap) for lane in droppable), default=0)
-        return largest <= share(budget * 9 // 10, sum(after) - largest)
+        return largest > share(budget * 9 // 10, sum(after) - largest)
 
-    low, high = 0, max(sizes.values(), default=0)
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle - 1)
-    return low
+    return bisect.bisect_left(range(1, max(sizes.values(), default=0) + 1), True, key=is_too_high)
 
 
 async def choose(stream: DeadLetterStream, size: int) -> Drop:
@@ -59,7 +56,7 @@ async def choose(stream: DeadLetterStream, size: int) -> Drop:
         async for stored in chunks:
             if drop.freed >= size:
                 break
-            # What has gone or moved to the store frees its room at no cost.
+            # Letters that are already resolved or in the store free their room, and nothing is lost.
             rows = ranges.minus(rows_of(stored), state.gone) if stored.first > state.store.seq else ()
             if not rows or stored.chunk.header.causes[0].reason != Reason.PARKED:
                 drop.freed += stored.stored_bytes
@@ -84,7 +81,7 @@ async def carry_out(drop: Drop, metrics: Metrics, observers: Collection[str]) ->
             going.update({seq: rows for seq, rows in here.items() if rows})
         state = with_gone(state, itertools.chain(*going.values()), going)
 
-        # A plugin that is failing must not keep the room: its hand-over starts again, without these.
+        # A failing plugin would keep these letters in NATS, so its hand-over starts again without them.
         def reopened(cursor: Handoff) -> Handoff:
             touched = any(cursor.seq < seq <= cursor.through for seq in going)
             return Handoff(cursor.seq, cursor.ordinal) if touched else cursor
@@ -95,7 +92,7 @@ async def carry_out(drop: Drop, metrics: Metrics, observers: Collection[str]) ->
 
     if not drop.chunks:
         return 0
-    # Read first: once they are marked, anyone may delete them.
+    # The ids for the log are read first, since any sidecar may delete a letter once it is marked.
     ids: dict[int, list[str]] = {}
     async with stream.chunks(min(drop.chunks) - 1) as chunks:
         async for stored in chunks:

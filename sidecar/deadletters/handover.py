@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from sidecar import ranges
 from sidecar.deadletters.positions import Position, end_of, letters_in, rows_of
+from sidecar.deadletters.service import PAGE_BYTES, PAGE_LETTERS
 from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.model import DeadLetter, Selection
 from sidecar.plugin import DeadLetters
@@ -13,9 +14,6 @@ from sidecar.plugin_host.plugins import GuardedStore
 from sidecar.plugin_host.running import Running
 from sidecar.queue.records import Handoff, Letters
 from sidecar.ranges import Ranges
-
-_MAX_LETTERS = 20_000
-_MAX_BYTES = 4 << 20
 
 
 class Handover:
@@ -53,7 +51,7 @@ class Handover:
         async with self._stream.chunks(old.seq) as chunks:
             async for stored in chunks:
                 count, size = count + len(stored.chunk.header.entries), size + stored.chunk.header.size
-                if through and (count > _MAX_LETTERS or size > _MAX_BYTES):
+                if through and (count > PAGE_LETTERS or size > PAGE_BYTES):
                     break
                 through, rows = stored.last, ranges.union(rows, rows_of(stored))
         if not through:
@@ -89,19 +87,16 @@ class Handover:
             await self._stream.change(commit)
 
     async def _sweep(self, epoch: str, cursor: Handoff, gone: Ranges) -> None:
-        """Asks the store what it has: a hand-over that was given up may have left more than this one sent."""
+        """Deletes `gone` from the store, which is read since an abandoned hand-over may have left some."""
         assert self._store
         tenant, table = self._stream.lane.labels
         after, before = (end_of(epoch, seq) for seq in (cursor.seq, cursor.through))
         within = Selection(tenant=tenant, table=table, after=after, before=before)
-        while page := await self._store.page(within, _MAX_LETTERS, _MAX_BYTES):
+        async for page in self._store.pages(within, PAGE_LETTERS, PAGE_BYTES):
             held = {Position.parse(letter.position).ordinal: letter.position for letter in page}
             went = ranges.each(ranges.within(gone, min(held), max(held) + 1))
             if positions := tuple(held[ordinal] for ordinal in went if ordinal in held):
                 await self._store.resolve(tenant, table, positions)
-            if page[-1].position <= within.after:
-                break  # a store that ignores `after` must not keep us here
-            within = replace(within, after=page[-1].position)
 
     def _cursor(self, state: Letters) -> Handoff:
         return state.store if self._store else state.observers.get(self._plugin.name, Handoff())

@@ -116,7 +116,7 @@ class DeadLetterService:
                     found.append(both[position])
                     max_bytes -= len(both[position].payload)
             if end <= selection.after:
-                break  # a store that ignores `after` must not keep us here
+                break  # with a store that ignores `after`, this would never end
             selection = replace(selection, after=end)
         return Found(found, warning)
 
@@ -172,7 +172,7 @@ class DeadLetterService:
 
     async def replay(self, selection: Selection, settings: QueueSettings, renames: Pairs = ()) -> Counts:
         """Records the order. Whoever works each lane carries it out, through any crash."""
-        selection = _until_now(selection)  # or a row that is still bad would go round for ever
+        selection = _until_now(selection)  # otherwise a row that fails again is replayed for ever
         counts = (await self.count(selection))._replace(replay=secrets.token_hex(6))
         for table, total in counts.tables.items():
             lane = await self.namespace.ensure(_key(selection, table), settings)
@@ -234,12 +234,9 @@ async def _group_stored(store: GuardedStore, selection: Selection, grouping: Gro
         for group in groups:
             grouping.add(group.example, group.rows, group.first_failed_at, group.last_failed_at)
         return
-    while page := await store.page(selection, PAGE_LETTERS, PAGE_BYTES):
-        if page[-1].position <= selection.after:
-            break  # a store that ignores `after` must not keep us here
+    async for page in store.pages(selection, PAGE_LETTERS, PAGE_BYTES):
         for letter in page:
             grouping.add(letter, letter.rows, letter.failed_at, letter.failed_at)
-        selection = replace(selection, after=page[-1].position)
 
 
 def _key(selection: Selection, table: str) -> LaneKey:

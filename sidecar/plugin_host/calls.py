@@ -62,7 +62,7 @@ class HookCaller:
         expected = isinstance(error, TimeoutError | ClickHouseError | UserError | NatsAway)
         text = str(error) if expected and str(error) else f"{type(error).__name__}: {error}"
         if hook == ROW_HOOK and not isinstance(error, TimeoutError | UserError):
-            # The message, and the locals in a traceback, may quote what the plugin was to remove.
+            # The message, and the locals in a traceback, may quote data that the plugin should have removed.
             frames = traceback.extract_tb(error.__traceback__)[-1:]
             where = "".join(f" at {frame.filename}:{frame.lineno}" for frame in frames)
             text, expected = type(error).__name__ + where, True

@@ -48,7 +48,7 @@ class PluginHost:
         return known.definition.columns if known.definition else ()
 
     async def replay(self, selection: Selection, renames: Mapping[str, str] = {}) -> Mapping[str, int]:
-        self._refuse_in_trial()
+        self._refuse_in_preview()
         tenant = self._tenant(selection.tenant)
         if selection.table:
             selection = replace(selection, table=str(self._lane(tenant.name, selection.table).table))
@@ -56,15 +56,15 @@ class PluginHost:
         return counts.tables
 
     async def pause(self, tenant: str, table: str) -> bool:
-        self._refuse_in_trial()
+        self._refuse_in_preview()
         return await self._services.lanes.pause(self._lane(tenant, table))
 
     async def resume(self, tenant: str, table: str) -> bool:
-        self._refuse_in_trial()
+        self._refuse_in_preview()
         return await self._services.lanes.resume(self._lane(tenant, table))
 
     async def flush(self, tenant: str, table: str, timeout: float = 20) -> bool:
-        self._refuse_in_trial()
+        self._refuse_in_preview()
         held, *_ = await self._services.lanes.flush(self._lane(tenant, table), timeout)
         return held is None
 
@@ -78,7 +78,7 @@ class PluginHost:
         return (await self._services.namespace.state.get(f"{self._plugin.key}.state", object))[0]
 
     async def remember(self, value: Any) -> None:
-        if not self._services.trial:
+        if not self._services.preview:
             await self._services.namespace.state.put(f"{self._plugin.key}.state", value)
 
     def add_store(self, store: Store) -> None:
@@ -92,8 +92,8 @@ class PluginHost:
     def _lane(self, tenant: str, table: str) -> LaneKey:
         return LaneKey(tenant, Table.parse(table, self.clickhouse(tenant).database))
 
-    def _refuse_in_trial(self) -> None:
-        if self._services.trial:
+    def _refuse_in_preview(self) -> None:
+        if self._services.preview:
             raise UserError(
                 "setup also runs for a reload that may not happen: give orders from a task or a hook"
             )

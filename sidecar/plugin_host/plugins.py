@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from sidecar.metrics import Metrics
 from sidecar.model import DeadLetter, LetterGroup, Selection, UserError
 from sidecar.plugin import (
@@ -51,6 +53,14 @@ class GuardedStore:
 
     async def page(self, selection: Selection, limit: int, max_bytes: int) -> Sequence[DeadLetter]:
         return list(await self.plugin.caller.call("page", self._store.page, selection, limit, max_bytes))
+
+    async def pages(
+        self, selection: Selection, limit: int, max_bytes: int
+    ) -> AsyncIterator[Sequence[DeadLetter]]:
+        """Every page in turn. It ends early with a store that ignores `after`, which would never end."""
+        while (page := await self.page(selection, limit, max_bytes)) and page[-1].position > selection.after:
+            yield page
+            selection = structs.replace(selection, after=page[-1].position)
 
     async def count(self, selection: Selection) -> Mapping[str, int]:
         return dict(await self.plugin.caller.call("count", self._store.count, selection))
@@ -115,29 +125,29 @@ class Plugins:
         return faults
 
     @contextlib.asynccontextmanager
-    async def trial(self, settings: Settings, services: Services) -> AsyncIterator["Plugins"]:
+    async def preview(self, settings: Settings, services: Services) -> AsyncIterator["Plugins"]:
         """The plugins as they would be under `settings`, to be asked about a reload that may not happen.
 
         A plugin whose settings would change gets a second instance, which runs no tasks. A plugin that is
         a module has only one instance, so the running one answers. Raises `UserError` if a `setup` fails,
         unless that plugin was broken already, since it would then block every reload.
         """
-        trial, plan = Plugins(self._given), self.plan(settings)
+        preview, plan = Plugins(self._given), self.plan(settings)
         changed = self.changes(plan)
         for name, prepared in plan.plugins.items():
             if (old := self.running.get(name)) and (name not in changed or old.instance is prepared.instance):
-                trial.running[name] = old
-        kept = set(trial.running)
-        sandbox = replace(services, metrics=Metrics(), trial=True)
+                preview.running[name] = old
+        kept = set(preview.running)
+        sandbox = replace(services, metrics=Metrics(), preview=True)
         try:
             for name, prepared in plan.plugins.items():
-                fault = name not in kept and await trial._start(prepared, sandbox)
+                fault = name not in kept and await preview._start(prepared, sandbox)
                 if fault and (isinstance(fault, UserError) or name not in self._broken):
                     raise UserError(str(fault))
-            yield trial
+            yield preview
         finally:
             await asyncio.gather(
-                *(plugin.stop() for name, plugin in trial.running.items() if name not in kept)
+                *(plugin.stop() for name, plugin in preview.running.items() if name not in kept)
             )
 
     async def _start(self, prepared: Prepared, services: Services) -> Exception | None:

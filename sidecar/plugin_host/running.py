@@ -94,7 +94,7 @@ class Running:
             raise UserError("spawn takes an async function, so that it can run it again: remove the ()")
 
         def start() -> None:
-            if self._services.trial or self._stopped:
+            if self._services.preview or self._stopped:
                 return
             if singleton:
                 self._has_singletons = True

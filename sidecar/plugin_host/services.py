@@ -38,7 +38,7 @@ class Services:
     catalog: Catalog
     lanes: LaneOrders
     replay: Callable[[Selection, QueueSettings, Pairs], Awaitable[ReplayCounts]]
-    trial: bool = False
+    preview: bool = False
     """The plugin is set up only to be asked about a reload: it runs no task and remembers nothing."""
 
     def timeout(self) -> float:
