@@ -70,7 +70,7 @@ class Bookmark:
         return self._descriptor is not None
 
     def use_key(self, key: str, *, rotated: bool) -> None:
-        """Resuming as another tenant would leave it without the rows that went to the first."""
+        """Refuses to resume with another key, which could divide the file between two tenants."""
         digest = hashlib.sha256(f"{self.progress.run} {key}".encode()).hexdigest()[:16]
         if self.progress.key not in ("", digest) and not rotated:
             raise UserError(
@@ -105,7 +105,7 @@ class Bookmark:
 
 @contextlib.contextmanager
 def bookmark_for(file: Path, target: Sequence[str], piece_size: int, *, restart: bool) -> Iterator[Bookmark]:
-    """It outlives the block only if that fails with something sent. That of a pipe is never kept."""
+    """The bookmark's file stays only if the block fails after sending something. A pipe has no file."""
     fresh = SendProgress(int(piece_size))
     if str(file) == "-" or not file.is_file():
         yield Bookmark(fresh)

@@ -84,7 +84,7 @@ class OpsClient(Endpoint):
         """The reply of /v1/ops/`route`, which has the field `expect`. Raises `UserError` for any other."""
         hint = "--ops or SIDECAR_OPS must name a running sidecar's server.ops_listen"
         try:
-            # These answer when they are done, which takes as long as there are letters, tables or rows.
+            # These routes answer only when their work is done, which can take any time.
             timeout = None if route in ("dlq/purge", "check", "flush") else 120
             status, body = self.request(method, f"/v1/ops/{route}", query, timeout=timeout)
         except Away as error:

@@ -55,7 +55,7 @@ def dev(config: Path | None, clickhouse_port: int) -> None:
 
 async def _dev(config: Path | None, port: int) -> None:
     def source(url: str) -> Source:
-        # The name keeps a real server's backlog from being delivered here, and lets the port change.
+        # With a name, the port may change, and a data folder that holds a real server's rows is refused.
         return Source(config, overrides={"clickhouse": {"url": url, "name": "sidecar dev"}})
 
     settings = source("http://127.0.0.1").load()

@@ -148,7 +148,7 @@ class FileSender:
         if status == 200 and "accepted" in reply:
             invalid = reply["dead_lettered"]
             if receipt := reply.get("receipt"):
-                # Past that many, no error is shown any more, so no row needs its number.
+                # These only serve to number the rows in later errors, and those are no longer shown.
                 places = [error["row"] for error in reply["errors"]] if self._shown < _ERRORS_SHOWN else []
                 self._bookmark.add(
                     StoredPiece(before.pieces + 1, receipt, before.rows, reply["accepted"], places)

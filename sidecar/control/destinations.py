@@ -63,6 +63,6 @@ async def _is_in_use(namespace: Namespace, tenant: str) -> bool:
     await members.look()
     me, workers = members.me.id, worker_id(members.me.id, "")
     others = (m for m in members.alive.values() if m.id != me and not m.id.startswith(workers))
-    # One that delivers for nobody is starting, or only takes rows in: for any tenant, as far as we know.
+    # A sidecar that lists no tenants is starting or has the role ingest, so it may serve any tenant.
     served = any(tenant in member.tenants or not member.tenants for member in others)
     return served or any(namespace.held(tenant, pool) for pool in Pool)

@@ -1,4 +1,4 @@
-"""The operator's orders to a lane. They are stored, so they reach and outlive whoever works it."""
+"""The operator's orders to a lane. They are stored in NATS, so they reach any sidecar and survive it."""
 
 import asyncio
 import contextlib
@@ -143,14 +143,14 @@ class LaneControl:
                 return waiting
             for lane in waiting:
                 self._namespace.signal(lane, Signal.HURRY)
-            # A survey of many lanes is slow, and the lanes that are worked here show progress without one.
+            # Asking NATS about many lanes is slow, so in between we watch those that this process delivers.
             again = min(deadline, time.monotonic() + 0.2 + len(waiting) / 500)
             for lane in waiting:
                 while time.monotonic() < again and holding(lane):  # noqa: ASYNC110
                     await asyncio.sleep(0.005)
 
     async def _require_table(self, key: LaneKey) -> None:
-        """A misspelt name must not pass for the table. A server that is away proves nothing."""
+        """Raises `NoSuchLane` for a misspelt name. If ClickHouse does not answer, the name is accepted."""
         if not self._tenants.settings.may_write(key.tenant, key.table):
             raise NoSuchLane(f"tenant {key.tenant} may not write to {key.table}")
         try:
@@ -208,7 +208,7 @@ def _unaccounted(lane: Lane) -> Holding | None:
 
 def _set_aside(lane: Lane) -> Holding | None:
     letters, cursor = lane.letters.value, lane.cursor.value
-    # Parked rows may be safe in a store, but only this lane would bring them back unasked.
+    # Parked rows count even if a store has them, since without this lane they would need a replay.
     if cursor.parking or letters.returned != cursor.healed:
         return Holding("parked rows that have not returned", "mend the table, and wait for them")
     return Holding("a replay that has not finished", "wait longer") if letters.replays else None

@@ -93,7 +93,7 @@ def _server_problems(servers: Sequence[ServerStatus], cut_off: set[str]) -> Iter
 
 
 def _condition(lane: LaneStatus, cut_off: bool) -> str:
-    """The one word that the operator most needs."""
+    """The word that is shown for a table: the most urgent of those that apply."""
     if lane.full:
         return "full"
     if lane.stuck:

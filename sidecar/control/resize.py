@@ -52,7 +52,7 @@ class Resizer:
         self._namespace = namespace
         self._metrics = metrics
         self._had: dict[tuple[str, Pool], int] = {}
-        """The last of our own budgets that was in force."""
+        """By tenant and pool: the last budget from this sidecar's own settings that was in force."""
 
     async def decide(
         self, settings: Settings, plugins: Plugins, *, dry_run: bool = False, only_deferred: bool = False
@@ -74,7 +74,7 @@ class Resizer:
                 would_delete=sum(drop.rows for drop in drops),
                 dry_run=dry_run,
             )
-            # Neither a tenant's first budget nor the end of a deferral is a change to ask about.
+            # Plugins are not asked about a tenant's first budget, nor when a deferred change is withdrawn.
             verdict = None if old in (0, new) else await plugins.before_resize(event)
             decisions.append(Decision(event, judge(event, verdict), drops))
         return decisions

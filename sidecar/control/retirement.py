@@ -32,7 +32,7 @@ class Retirer:
         """One removal at a time: on a cluster each starts an election, which would make another fail."""
 
     async def run(self) -> None:
-        """Of the lanes that are worked here, retires the idle ones and finishes any that is sealed."""
+        """Retires the idle lanes that this sidecar delivers, and completes any interrupted retirement."""
         while True:
             await asyncio.sleep(_ROUND_SECONDS)
             for lane in self._namespace.existing():
@@ -56,7 +56,7 @@ class Retirer:
                 if await self._remove(lane):
                     return True
                 raise UserError(f"{key.table} came into use as it was being retired, and is kept")
-            except (Conflict, NatsAway):  # on a cluster, the seal itself brings an election
+            except (Conflict, NatsAway):  # on a cluster, sealing the stream starts an election
                 self._namespace.signal(lane, Signal.HURRY)
                 await asyncio.sleep(0.02)
         return False

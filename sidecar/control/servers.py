@@ -19,7 +19,7 @@ from sidecar.units import Duration
 
 PROBE_SECONDS = 2.0
 TIMEOUT_SECONDS = 4.0
-"""A freeze shows after a pause, a ping and a query, which is 10 s at most."""
+"""A frozen server is noticed within 10 s: the time between probes, and then a ping and a query time out."""
 RECENT_SECONDS = 60.0
 _MAX_ERROR = 300
 
@@ -29,13 +29,13 @@ class _Work:
     """What the tenants of one login need of ClickHouse just now."""
 
     active: bool = False
-    """Rows wait or have just been delivered, so a probe wakes nothing that would have slept."""
+    """Rows wait or have just been delivered, so ClickHouse is awake whether or not it is probed."""
     late: bool = False
     """Rows should have been delivered by now. A proxy can answer pings for a server that takes no query."""
 
 
 class _Replica(Client):
-    """One URL under one login. A ping raises the suspicion, and `SELECT 1` decides."""
+    """One URL under one login. It gets `/ping`, and `SELECT 1` only when its state is in question."""
 
     def __init__(self, tenant: Tenant, url: str) -> None:
         super().__init__(replace(tenant.client.settings, url=url, timeout=Duration(TIMEOUT_SECONDS)))

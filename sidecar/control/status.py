@@ -144,7 +144,7 @@ class Status:
         await self._stored.stop()
 
     async def _keep_history(self) -> None:
-        """Goes by the supervisor's surveys, so it asks NATS nothing while no rows wait."""
+        """Uses what the supervisor last read of the lanes, so it asks NATS nothing while no rows wait."""
         while True:
             with contextlib.suppress(NatsAway):
                 if self._namespace.connection.up:

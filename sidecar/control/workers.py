@@ -123,7 +123,7 @@ class Workers:
         await self.tell(name, *arguments)
 
     async def _run(self, boot: Boot, current: Callable[[], Boot]) -> bool:
-        """One life of a worker. Says whether it got as far as listening."""
+        """Runs one worker process until it ends. Returns whether it got as far as listening."""
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(

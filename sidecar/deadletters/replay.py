@@ -30,7 +30,9 @@ log = structlog.get_logger()
 
 _SEARCHED_FOR = (Reason.BAD_ROW, Reason.MOSTLY_BAD)
 _SUSPECTS_A_PAGE = 500
-"""Each row that is still bad costs a few queries, during which new rows wait. Pages grow while few are."""
+"""The most rows in a page that ClickHouse has refused before. Each that fails again costs a few queries,
+during which new rows wait. While at most a tenth have failed again, a page may be as large as all before it.
+"""
 
 
 class Replayer:
@@ -47,7 +49,7 @@ class Replayer:
             return False
         job = state.replays[0]
         if not (job.page and job.page.staged):
-            # A page at a time, into a lane that is moving: a replay must not crowd out new rows.
+            # A page goes only into a lane that is delivering, so that a replay cannot crowd out new rows.
             await self._lane.until(lambda cursor: _is_moving(cursor) or _needs_room(cursor))
         try:
             await self._move(job, state)
@@ -93,7 +95,7 @@ class Replayer:
                 cursor.seq >= staged_through or cursor.epoch not in ("", epoch) or _needs_room(cursor)
             )
         )
-        # Without the store's answer, letters before this page may have been passed over.
+        # If the store did not answer, it may hold letters before this page, so the start does not move.
         after = page.positions[-1] if staged_through and not warning else job.selection.after
         done = replace(job, selection=replace(job.selection, after=after), done=job.done + sum(page.rows))
         await self._advance(job, replace(done, page=None, error=""))
@@ -109,7 +111,7 @@ class Replayer:
             most = _SUSPECTS_A_PAGE if 10 * failed > job.done else max(_SUSPECTS_A_PAGE, job.done)
             suspects = [n for n, letter in enumerate(letters) if letter.reason in _SEARCHED_FOR]
             return letters[: suspects[most]] if len(suspects) > most else letters, warning
-        # Recorded, and perhaps staged, before a crash: these letters and no others.
+        # This page was recorded before a crash and may be in the lane, so it must have the same letters.
         wanted = set(job.page.positions)
         found: list[DeadLetter] = []
         first, last = Position.parse(job.page.positions[0]), job.page.positions[-1]
@@ -207,7 +209,7 @@ def _is_moving(cursor: Cursor) -> bool:
 
 
 def _needs_room(cursor: Cursor) -> bool:
-    """A replay is what makes that room, so it must not wait for such a lane."""
+    """Whether it is stuck on full dead letters. A replay frees room there, so it must not wait for it."""
     return bool(cursor.trouble and cursor.trouble.needs_room)
 
 

@@ -62,7 +62,7 @@ class DeadLetterStream:
         await self.lane.cursor.load()
         state = await self.change(lambda letters: letters)
         if info := await self._dead.census():
-            if info.state.last_seq < state.store.seq:  # or new letters would be taken for handed over
+            if info.state.last_seq < state.store.seq:  # new letters would seem to be in the store
                 await self._dead.purge(state.epoch, state.store.seq)
             if info.state.rows < ranges.count(self._owed(await self.state())):
                 async with self.chunks(state.store.seq) as chunks:
@@ -86,7 +86,10 @@ class DeadLetterStream:
         return contextlib.aclosing(self._checked(after, through))
 
     async def _checked(self, after: int, through: int | None) -> AsyncGenerator[Stored, None]:
-        """Holes in the sequences are usual here, so a loss shows as ordinals that are not accounted for."""
+        """Replays and purges leave gaps in the sequences, so a loss is found by the rows' ordinals instead.
+
+        When some are missing, it reads the next chunk again with `searching`, which asks every replica.
+        """
         epoch, searching = self._dead.epoch, False
         ordinal = 0 if after <= self._current(self.lane.letters.value).store.seq else None
         while True:
@@ -216,7 +219,7 @@ class DeadLetterStream:
         return bool(prefix or scattered)
 
     def _current(self, letters: Letters) -> Letters:
-        """What was recorded of an earlier incarnation of the stream means nothing for this one."""
+        """Starts afresh if the stream was deleted and made again, and counts the letters lost with it."""
         if letters.epoch == self._dead.epoch:
             return letters
         lost = _plus(letters, owed, DELETED) if (owed := self._owed(letters)) else letters.lost

@@ -125,7 +125,7 @@ class DeadLetterWorker:
             self.lane.tell(Signal.ROOM)
 
     async def _wait_for_store(self) -> None:
-        """A store that is only a moment behind is about to make the room."""
+        """Waits briefly for a hand-over to the store that is under way, since that frees room in NATS."""
         store = self.service.plugins.store
         if store and store.plugin.name not in self._failing and (job := self._jobs.get(store.plugin.name)):
             await asyncio.wait([job], timeout=_STORE_PATIENCE_SECONDS)

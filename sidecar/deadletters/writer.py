@@ -123,7 +123,7 @@ class DeadLetterWriter:
     ) -> None:
         diversion = await self._aim(Diversion(tuple(verdicts), "", 0, 0, time.time(), whole, doubt))
         write = await self._encode(pieces, diversion)
-        # Room comes first: once recorded, a diversion must be completed even if the table heals.
+        # Room is found before the diversion is recorded, since it must then be completed in any case.
         await self._worker.make_room(write.size, parking=diversion.parks)
         rest = advance(self._cursor.intent.search or Search(pieces.all), _rows_in(verdicts))
         diversion = replace(diversion, epoch=diversion.epoch or self._dead.epoch)
@@ -206,7 +206,7 @@ def _chunk(pieces: Pieces, diversion: Diversion) -> Chunk:
     statement, verdicts, entries = pieces.statement, diversion.verdicts, _entries(pieces, diversion)
     data = b"".join(pieces.data(verdict.rows) for verdict in verdicts)
     rows = sum(pieces.rows(verdict.rows) for verdict in verdicts)
-    # The client's token stands for its whole request. On a part of it, it would have the other parts dropped.
+    # Only a whole request keeps the client's token. If parts shared it, ClickHouse would drop all but one.
     is_request = len(entries) == 1 and verdicts[0].rows == pieces.all
     header = Header(
         shape=statement.shape if is_request else replace(statement.shape, token=""),

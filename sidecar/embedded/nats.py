@@ -138,7 +138,7 @@ class EmbeddedNats:
             await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
 
     async def _find_damage(self, binary: str, blocks: list[Path], scratch: Path) -> list[Path]:
-        """A server checks a block far faster than we can, but cuts a damaged one. So it gets copies."""
+        """nats-server checks blocks far faster than we can, but truncates damaged ones, so it gets copies."""
         if not blocks:
             return []
         try:

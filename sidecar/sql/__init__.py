@@ -1,7 +1,6 @@
 """ClickHouse's SQL, as far as the sidecar reads and writes it: tokens, INSERT statements and quoting."""
 
 from sidecar.sql.calls import split_call, split_label, unquote
-from sidecar.sql.cursor import MAX_STATEMENT_BYTES, OutOfText, TokenReader
 from sidecar.sql.format_names import canonical_format
 from sidecar.sql.insert import (
     Incomplete,
@@ -15,6 +14,7 @@ from sidecar.sql.insert import (
 from sidecar.sql.lexer import Token, TokenKind, tokenize
 from sidecar.sql.metadata import MetadataQuery, created_if_absent, metadata_query
 from sidecar.sql.quoting import quote_name, quote_string, quote_table, unescape
+from sidecar.sql.reader import MAX_STATEMENT_BYTES, OutOfText, TokenReader
 
 Reason = PassReason
 """Its former name, kept for those who import it."""

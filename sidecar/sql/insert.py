@@ -8,10 +8,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sidecar.model import Pairs
-from sidecar.sql.cursor import MAX_STATEMENT_BYTES, OutOfText, TokenReader
 from sidecar.sql.format_names import canonical_format
 from sidecar.sql.lexer import TokenKind
 from sidecar.sql.quoting import quote_name, quote_string
+from sidecar.sql.reader import MAX_STATEMENT_BYTES, OutOfText, TokenReader
 
 # In a URL these are not settings, so a SETTINGS clause must not be able to put them there.
 _NOT_A_SETTING = re.compile(

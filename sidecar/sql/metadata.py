@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from sidecar.sql.cursor import OutOfText, TokenReader
 from sidecar.sql.lexer import Token, TokenKind, tokenize
+from sidecar.sql.reader import OutOfText, TokenReader
 
 _KEYWORDS = """
     SELECT DISTINCT AS FROM WHERE AND OR NOT IN LIKE ORDER BY LIMIT FORMAT SETTINGS DESC DESCRIBE TABLE EXISTS

@@ -51,7 +51,7 @@ def plan(
         except (ValueError, ArithmeticError, RecursionError):
             continue
         if letter.reason == Reason.MOSTLY_BAD:
-            # It was never tried, so it earns no column. It is replayed if it has one that others earned.
+            # It was never tried alone, so no column is added for it. It is replayed if it uses an added one.
             if any(name in ours or name in names for name in map(fold_name, row)):
                 additions.letters.append(letter)
             continue

@@ -1,4 +1,4 @@
-"""Makes the table, and lets letters into it only if they can come out again."""
+"""Creates the table, and checks that the login can read and delete letters before it gets any."""
 
 import asyncio
 from collections import defaultdict
@@ -103,7 +103,7 @@ class TableManager:
             alter = schema.alter_columns(table, columns)
             if schema.alter_columns(table, columns, labels=False):
                 self._refuse(tenant, f"{table} lacks columns that a dead letter needs: alter it", alter)
-            # Each changes nothing. Without the last, parked rows could go in and never finish returning.
+            # These only test the grants. Without DELETE, a return of parked rows could never finish.
             await clickhouse.query(f"SELECT {', '.join(schema.COLUMNS)} FROM {name} LIMIT 0")
             await clickhouse.insert(
                 f"INSERT INTO {name} {rows.insert_clauses(False)}", b"", {"async_insert": 0}

@@ -21,8 +21,8 @@ from . import rows
 from .conditions import between, matching, naming
 from .manager import TableManager, is_detached
 
-# Whatever the login's profile says: an acknowledged write is whole, and on most replicas; a read is whole,
-# and fails on a replica that lacks such a write. Tables that are not replicated ignore the quorum.
+# These override the login's profile. A write is acknowledged only once most replicas have all of it. A read
+# is never cut short, and fails on a replica that lags. Tables that are not replicated ignore the quorum.
 _WRITE = {
     "async_insert": 0,
     "insert_deduplicate": 1,

@@ -65,7 +65,7 @@ class _TableCheck:
         self._user = quote_name(client.settings.user)
 
     async def run(self, named: Sequence[Table]) -> list[Finding]:
-        """A table that is only found in the database may never be sent rows, so its faults are warnings."""
+        """A table that is neither named nor configured may never get rows, so its faults are warnings."""
         database, findings = self._client.settings.database, [await self._dry_run()]
         meant = named or self._configured()
         for table in meant:

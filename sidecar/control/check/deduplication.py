@@ -82,7 +82,7 @@ async def _count_shards(client: Client, cluster: str) -> int:
 
 
 def unsteady(expression: str, columns: Sequence[Column]) -> str:
-    """What makes it differ from one try to the next, directly or through columns' defaults; or nothing."""
+    """Names a function such as `now()` that it uses, directly or in a column's default; empty if none."""
     tokens = list(tokenize(expression.encode()))
     for token, following in zip(tokens, [*tokens[1:], None], strict=False):
         if token.kind not in (TokenKind.WORD, TokenKind.NAME):

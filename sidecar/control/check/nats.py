@@ -96,19 +96,19 @@ async def _jetstream(jetstream: JetStream, settings: Settings, budgets: int) -> 
     nats, findings = settings.nats, []
     try:
         max_streams = (await jetstream.account()).max_streams(nats.replicas)
-        trial = await jetstream.try_stream(nats.replicas, 1 << 16)
+        stream = await jetstream.try_stream(nats.replicas, 1 << 16)
     except Refused as error:
         message = f"cannot make a stream with nats.replicas = {nats.replicas}: {error.description}"
         remedy = (
             "give the account JetStream storage and streams, and set nats.replicas to at most the servers"
         )
         return [Finding("error", "JetStream", message, remedy)]
-    if nats.replicas < 3 and trial.cluster.name:
+    if nats.replicas < 3 and stream.cluster.name:
         message = f"this is a cluster, but with nats.replicas = {nats.replicas} a lane stops with one server"
         findings.append(Finding("warning", "JetStream", message, "set nats.replicas = 3"))
     ours = await jetstream.streams(f"sidecar.{nats.namespace}.>")
-    # A server does not tell its own limit to an account, so the room is asked for.
-    wanted = max(1 << 16, budgets - sum(stream.max_bytes for stream in ours.streams))
+    # A server does not tell an account its limit, so we try to make a stream of the size that is needed.
+    wanted = max(1 << 16, budgets - sum(each.max_bytes for each in ours.streams))
     try:
         await jetstream.try_stream(nats.replicas, wanted)
     except Refused as error:
@@ -124,7 +124,7 @@ async def _jetstream(jetstream: JetStream, settings: Settings, budgets: int) -> 
 
 
 async def _sync(monitor: str, replicas: int) -> Finding:
-    """Only the monitoring port tells, unless one is the system account."""
+    """An ordinary account can learn how a server syncs only from its monitoring port."""
     loss = "a power cut" if replicas == 1 else "a power cut on several servers at once"
     risk = Finding("warning", "NATS", f"{loss} loses rows that were answered with a 200", _SYNC)
     if not monitor:
