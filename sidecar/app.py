@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import secrets
 import socket
 import time
@@ -14,6 +15,7 @@ import structlog
 from sidecar.api.context import Context
 from sidecar.api.server import IngestRunner, Listener, ops_runner
 from sidecar.catalog import Catalog
+from sidecar.control.host import PluginHost
 from sidecar.control.lanes import LaneControl
 from sidecar.control.reload import Reloader
 from sidecar.control.retirement import Retirer
@@ -30,7 +32,7 @@ from sidecar.logs import Throttle
 from sidecar.metrics import Metrics
 from sidecar.model import UserError
 from sidecar.plugin_host.plugins import PluginPlan, Plugins
-from sidecar.plugin_host.services import Services
+from sidecar.plugin_host.running import Services
 from sidecar.queue.errors import NatsAway
 from sidecar.queue.members import Member
 from sidecar.queue.namespace import Namespace
@@ -159,7 +161,8 @@ class Sidecar:
 
         namespace.on_retired += (metrics.forget, sums.forget, catalog.forget, intake.forget)
         orders = LaneControl(namespace, tenants, catalog)
-        services = Services(namespace, tenants, metrics, status.lanes, catalog, orders, dead_letters.replay)
+        make_host = functools.partial(PluginHost, catalog, status, orders, dead_letters)
+        services = Services(namespace, tenants, metrics, make_host)
         return Context(
             tenants=tenants,
             namespace=namespace,

@@ -15,7 +15,7 @@ from sidecar.control.resize import Decision, Resizer
 from sidecar.model import UserError
 from sidecar.plugin import Allow, Defer, Refuse
 from sidecar.plugin_host.plugins import PluginPlan, Plugins
-from sidecar.plugin_host.services import Services
+from sidecar.plugin_host.running import Services
 from sidecar.queue.errors import NatsAway
 from sidecar.queue.stream import Pool
 from sidecar.settings import Settings, Source

@@ -26,9 +26,7 @@ from sidecar.plugin import (
 from sidecar.plugin_host import discovery
 from sidecar.plugin_host.calls import PluginFailed
 from sidecar.plugin_host.discovery import Prepared
-from sidecar.plugin_host.host import PluginHost
-from sidecar.plugin_host.running import Running
-from sidecar.plugin_host.services import Services
+from sidecar.plugin_host.running import Running, Services
 from sidecar.settings import Settings
 from sidecar.tasks import Tasks
 
@@ -153,7 +151,7 @@ class Plugins:
     async def _start(self, prepared: Prepared, services: Services) -> Exception | None:
         plugin = Running(prepared, services)
         try:
-            await plugin.start(PluginHost(plugin, services))
+            await plugin.start()
             self._check_store(plugin)
         except (PluginFailed, UserError) as error:
             await plugin.stop()

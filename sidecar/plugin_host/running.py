@@ -4,24 +4,42 @@ import asyncio
 import contextlib
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from prometheus_client import Counter, Gauge
 
+from sidecar.metrics import Metrics
 from sidecar.model import LaneKey, UserError
 from sidecar.plugin import BeforeStore, Host, InsertError, Store
 from sidecar.plugin_host.calls import ROW_HOOK, HookCaller, PluginFailed
 from sidecar.plugin_host.discovery import Prepared
-from sidecar.plugin_host.services import Services
 from sidecar.queue.errors import NatsAway
 from sidecar.queue.members import choose
+from sidecar.queue.namespace import Namespace
 from sidecar.queue.records import Lease
 from sidecar.queue.state import Record
 from sidecar.tasks import Tasks, cancel
+from sidecar.tenants import Tenants
 
 M = TypeVar("M", Counter, Gauge)
 
 _WAITING_EVENTS = 1000
+
+
+@dataclass(frozen=True)
+class Services:
+    """What a plugin needs of the sidecar in order to run."""
+
+    namespace: Namespace
+    tenants: Tenants
+    metrics: Metrics
+    make_host: Callable[["Running", "Services"], Host]
+    preview: bool = False
+    """The plugin is set up only to be asked about a reload: it runs no task and remembers nothing."""
+
+    def timeout(self) -> float:
+        return self.tenants.settings.plugins.hook_timeout
 
 
 class Running:
@@ -45,9 +63,9 @@ class Running:
         self._collectors: list[Counter | Gauge] = []
         self._stopped = self._has_singletons = False
 
-    async def start(self, host: Host) -> None:
+    async def start(self) -> None:
         if "setup" in self.hooks:
-            await self.call("setup", host)
+            await self.call("setup", self._services.make_host(self, self._services))
         if "on_insert_error" in self.hooks:
             self._tasks.spawn(self._pass_errors(), f"{self.name} on_insert_error")
 

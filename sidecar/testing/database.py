@@ -3,9 +3,9 @@
 from typing import Any, Literal
 
 from sidecar.clickhouse.client import Client
+from sidecar.control.host import PluginClickHouse
 from sidecar.model import Table
 from sidecar.plugin import ClickHouse
-from sidecar.plugin_host.host import PluginClickHouse
 from sidecar.settings import ClickHouseSettings
 from sidecar.sql import quote_name, quote_string, quote_table
 

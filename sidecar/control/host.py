@@ -8,11 +8,14 @@ from msgspec.structs import replace
 from prometheus_client import Counter, Gauge
 from structlog.typing import FilteringBoundLogger
 
+from sidecar.catalog import Catalog
 from sidecar.clickhouse.client import Client
+from sidecar.control.lanes import LaneControl
+from sidecar.control.status import Status
+from sidecar.deadletters.service import DeadLetterService
 from sidecar.model import LaneKey
 from sidecar.plugin import ClickHouse, ClickHouseError, Column, LaneStatus, Selection, Store, Table, UserError
-from sidecar.plugin_host.running import Running
-from sidecar.plugin_host.services import Services
+from sidecar.plugin_host.running import Running, Services
 from sidecar.settings import ClickHouseSettings
 from sidecar.tenants import Tenant
 
@@ -20,13 +23,22 @@ from sidecar.tenants import Tenant
 class PluginHost:
     """A plain `setup` runs in a thread, so the methods that are not async must be safe to call from one."""
 
-    def __init__(self, plugin: Running, services: Services) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        status: Status,
+        lanes: LaneControl,
+        dead_letters: DeadLetterService,
+        plugin: Running,
+        services: Services,
+    ) -> None:
         self.settings = plugin.settings
         self.tables = plugin.tables
         self.namespace = services.namespace.name
         self.log: FilteringBoundLogger = structlog.get_logger().bind(plugin=plugin.name)
         self._plugin = plugin
         self._services = services
+        self._catalog, self._status, self._lanes, self._dead_letters = catalog, status, lanes, dead_letters
 
     def counter(self, name: str, description: str, labels: Sequence[str] = ()) -> Counter:
         return self._plugin.add_metric(Counter, name, description, labels)
@@ -35,14 +47,14 @@ class PluginHost:
         return self._plugin.add_metric(Gauge, name, description, labels)
 
     async def status(self) -> Sequence[LaneStatus]:
-        return await self._services.status()
+        return await self._status.lanes()
 
     def clickhouse(self, tenant: str) -> ClickHouse:
         own = self._tenant(tenant)
         return PluginClickHouse(own.client, own.settings.clickhouse)
 
     async def columns(self, tenant: str, table: str) -> Sequence[Column]:
-        known = await self._services.catalog.look(self._lane(tenant, table))
+        known = await self._catalog.look(self._lane(tenant, table))
         if known.failure:
             raise ClickHouseError(known.failure)
         return known.definition.columns if known.definition else ()
@@ -52,21 +64,20 @@ class PluginHost:
         tenant = self._tenant(selection.tenant)
         if selection.table:
             selection = replace(selection, table=str(self._lane(tenant.name, selection.table).table))
-        counts = await self._services.replay(selection, tenant.settings.queue, tuple(renames.items()))
+        counts = await self._dead_letters.replay(selection, tenant.settings.queue, tuple(renames.items()))
         return counts.tables
 
     async def pause(self, tenant: str, table: str) -> bool:
         self._refuse_in_preview()
-        return await self._services.lanes.pause(self._lane(tenant, table))
+        return await self._lanes.pause(self._lane(tenant, table))
 
     async def resume(self, tenant: str, table: str) -> bool:
         self._refuse_in_preview()
-        return await self._services.lanes.resume(self._lane(tenant, table))
+        return await self._lanes.resume(self._lane(tenant, table))
 
     async def flush(self, tenant: str, table: str, timeout: float = 20) -> bool:
         self._refuse_in_preview()
-        held, *_ = await self._services.lanes.flush(self._lane(tenant, table), timeout)
-        return held is None
+        return not (await self._lanes.flush(self._lane(tenant, table), timeout)).held
 
     def spawn(self, work: Callable[[], Awaitable[None]], *, singleton: bool = False) -> None:
         self._plugin.spawn(work, singleton=singleton)
