@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import structlog
+from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
@@ -34,7 +35,7 @@ MAX_VERSIONS = 16
 
 _SPACING_SECONDS = 0.1
 """The least time between two looks at one table, however many requests ask for one."""
-_MAX_UNKNOWN = 1000
+_MAX_WITHOUT_LANE = 4096
 
 
 class Version(Struct, frozen=True):
@@ -101,13 +102,16 @@ class Catalog:
         self._namespace = namespace
         self._tenants = tenants
         self._known: dict[LaneKey, Known] = {}
+        self._without_lane: LRUCache[LaneKey, Known] = LRUCache(_MAX_WITHOUT_LANE)
+        """Kept apart, so that names that were never tables cannot pile up."""
         self._tasks = Tasks()
 
     def peek(self, key: LaneKey) -> Known:
         """What is known, at once. A look follows within `CONFIRM_SECONDS`, so call it when rows come."""
         if (known := self._known.get(key)) is None:
-            self._forget_unknown()
-            known = self._known[key] = Known()
+            known = self._without_lane.pop(key, None) or Known()
+            lane = self._namespace.lanes.get(key)
+            (self._known if lane and lane.exists else self._without_lane)[key] = known
         if known.due == math.inf:
             self._schedule(key, known, CONFIRM_SECONDS)
         return known
@@ -132,6 +136,7 @@ class Catalog:
 
     def forget(self, key: LaneKey) -> None:
         self._known.pop(key, None)
+        self._without_lane.pop(key, None)
 
     async def stop(self) -> None:
         await self._tasks.stop()
@@ -200,11 +205,6 @@ class Catalog:
                 known.learn(record)
                 known.saved = record
         return revision
-
-    def _forget_unknown(self) -> None:
-        """Names that were never tables must not pile up."""
-        if len(self._known) > _MAX_UNKNOWN + len(self._namespace.lanes):
-            self._known = {key: known for key, known in self._known.items() if key in self._namespace.lanes}
 
 
 def _stored(definition: Definition, versions: tuple[Version, ...]) -> _CatalogRecord:

@@ -70,11 +70,12 @@ async def test_what_could_not_be_saved_is_saved_later(start_sidecar, database, p
 
 async def test_typos_do_not_pile_up(start_sidecar, database, monkeypatch):
     """Names that were never tables are forgotten, and real ones are not."""
-    monkeypatch.setattr(catalog, "_MAX_UNKNOWN", 3)
+    monkeypatch.setattr(catalog, "_MAX_WITHOUT_LANE", 3)
     await database.create("t")
     sidecar = await start_sidecar()
     await sidecar.ingest("t", [{"n": 1}])
     for n in range(12):
         assert (await sidecar.post(f"typo{n}", [{"n": 1}])).status == 404
-    names = [key.table.name for key in sidecar.app.context.catalog._known]
+    known = sidecar.app.context.catalog
+    names = [key.table.name for key in (*known._known, *known._without_lane)]
     assert "t" in names and len(names) <= 5

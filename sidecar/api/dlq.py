@@ -9,7 +9,8 @@ from aiohttp import web
 from msgspec.structs import asdict
 
 from sidecar.api.context import Context
-from sidecar.api.ops import flag, number, parameters, tenant_of
+from sidecar.api.ops import tenant_of
+from sidecar.api.query import flag, number, parameters
 from sidecar.api.refusals import Refusal, json_reply
 from sidecar.causes import blame
 from sidecar.deadletters.service import PAGE_BYTES, Counts

@@ -12,6 +12,7 @@ from sidecar.api import access, read_as, receipts
 from sidecar.api.bodies import RequestBody
 from sidecar.api.connection import Acknowledgement
 from sidecar.api.context import Context
+from sidecar.api.query import flag, parameters
 from sidecar.api.refusals import Refusal, json_refusal, json_reply, refusal_for, row_errors
 from sidecar.api.senders import sender_of
 from sidecar.api.waiters import Waiters
@@ -23,8 +24,7 @@ from sidecar.settings import Settings
 from sidecar.tenants import Tenant
 
 _MAX_TARGETS = 4096
-_FLAGS = {"true": True, "1": True, "false": False, "0": False}
-_PARAMETERS = {"table", "wait", "read_as", *Options.__struct_fields__} - {"text"}
+_PARAMETERS = tuple(sorted({"table", "wait", "read_as", *Options.__struct_fields__} - {"text"}))
 
 
 class _Target(NamedTuple):
@@ -101,15 +101,11 @@ class Ingest:
         if target and target.settings is settings:
             return target
         query = request.query
-        if unknown := query.keys() - _PARAMETERS:
-            raise Refusal(
-                400, f"unknown parameter {min(unknown)[:60]!r}: use {', '.join(sorted(_PARAMETERS))}"
-            )
+        parameters(request, *_PARAMETERS, repeatable=_PARAMETERS)
         names = {*query.getall("table", ()), *filter(None, request.path.split("/", 3)[3:])}
         if len(names) != 1:
             raise Refusal(400, "name one table, as in /v1/ingest?table=events or /v1/ingest/db.events")
-        if (wait := _FLAGS.get(query.get("wait", "false").lower())) is None:
-            raise Refusal(400, "wait must be true or false")
+        wait = flag(request, "wait")
         if "read_as" in query and (unused := query.keys() & set(Options.__struct_fields__)):
             raise Refusal(400, f"with read_as ClickHouse reads the body, so leave out {min(unused)}")
         key = access.lane_key(settings, tenant, Table.parse(names.pop(), tenant.settings.clickhouse.database))

@@ -1,7 +1,6 @@
 """The ops port: probes, metrics, and the routes behind the operator's commands."""
 
 import dataclasses
-import math
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -11,6 +10,7 @@ from prometheus_client.exposition import choose_encoder
 
 from sidecar.api import access, page
 from sidecar.api.context import Context
+from sidecar.api.query import flag, number, parameters
 from sidecar.api.refusals import Refusal, json_refusal, json_reply, refusal_for
 from sidecar.control.check import check
 from sidecar.model import LaneKey, Table
@@ -42,31 +42,6 @@ def guard(context: Context) -> Middleware:
             return json_refusal(refusal_for(error))
 
     return middleware
-
-
-def parameters(request: web.Request, *known: str, repeatable: tuple[str, ...] = ()) -> None:
-    """A misspelt filter must not widen a purge, nor a misspelt `dry_run` make it real."""
-    if unknown := request.query.keys() - set(known):
-        raise Refusal(400, f"unknown parameter {min(unknown)[:60]!r}: use {', '.join(known) or 'none'}")
-    for name in set(known) - {"id", *repeatable}:
-        if len(request.query.getall(name, ())) > 1:
-            raise Refusal(400, f"{name} is given twice: give it once")
-
-
-def flag(request: web.Request, name: str, *, default: bool = False) -> bool:
-    if (text := request.query.get(name, str(default)).lower()) not in ("true", "1", "false", "0"):
-        raise Refusal(400, f"{name} must be true or false")
-    return text in ("true", "1")
-
-
-def number(request: web.Request, name: str, default: float, most: float) -> float:
-    try:
-        value = float(request.query.get(name, default))
-    except ValueError:
-        value = math.nan
-    if not 0 <= value <= most:
-        raise Refusal(400, f"{name} must be a number from 0 to {most:g}")
-    return value
 
 
 def tenant_of(request: web.Request, context: Context) -> Tenant:

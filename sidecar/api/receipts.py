@@ -6,6 +6,7 @@ from aiohttp import web
 
 from sidecar.api import access
 from sidecar.api.context import Context
+from sidecar.api.query import parameters
 from sidecar.api.refusals import Refusal, json_reply
 from sidecar.intake.group_commit import Placement
 from sidecar.intake.intake import are_parked, refused_rows, true_rows
@@ -26,8 +27,7 @@ def receipt_for(placement: Placement, rows: int) -> str:
 async def look_up(context: Context, tenant: Tenant, request: web.BaseRequest) -> web.Response:
     """Answers at once: 200 with the outcome, 202 while the rows wait, or 410 if it is not known."""
     query = request.query
-    if unknown := query.keys() - {"id", "table"}:
-        raise Refusal(400, f"unknown parameter {min(unknown)[:60]!r}: use id, table")
+    parameters(request, "id", "table")
     if not (found := _RECEIPT.fullmatch(query.get("id", ""))):
         raise Refusal(400, "id must be the receipt in a reply of /v1/ingest")
     first, last, offset, rows = map(int, found.groups()[1:])

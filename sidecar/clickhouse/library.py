@@ -1,6 +1,10 @@
-"""All that the sidecar uses of aiochclient beyond its public API. pyproject.toml bounds its version."""
+"""All that the sidecar uses of aiochclient and aiohttp beyond their public APIs.
+
+pyproject.toml bounds their versions.
+"""
 
 import aiochclient
+import aiohttp
 
 
 class ChClient(aiochclient.ChClient):  # type: ignore[misc]
@@ -18,3 +22,11 @@ class ChClient(aiochclient.ChClient):  # type: ignore[misc]
     def _parse_squery(query: str) -> tuple[bool, bool, str]:
         """Every statement may have rows, and they come as JSON."""
         return True, True, ""
+
+
+def unread(content: aiohttp.StreamReader) -> bytes:
+    """What had arrived of a reply when its connection broke. Every public read raises the error instead.
+
+    test_a_cut_reply_stays_cut covers this.
+    """
+    return content._read_nowait(-1)

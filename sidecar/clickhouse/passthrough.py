@@ -8,6 +8,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from sidecar.clickhouse.client import Client
+from sidecar.clickhouse.library import unread
 
 _CONNECT_SECONDS = 5
 _HOP_BY_HOP = frozenset(
@@ -36,8 +37,7 @@ class RelayedReply:
             return await self._content.readany()
         except aiohttp.ClientError:
             # ClickHouse writes a late error just before it hangs up, and aiohttp would discard it unread.
-            # It has no public way to read past the error; test_a_cut_reply_stays_cut covers this call.
-            if rest := self._content._read_nowait(-1):
+            if rest := unread(self._content):
                 return rest
             raise NoReply("ClickHouse's reply was cut off") from None
 

@@ -14,7 +14,7 @@ from sidecar.deadletters.stream import DeadLetterStream, with_gone
 from sidecar.limiter import share
 from sidecar.metrics import Metrics
 from sidecar.model import Reason
-from sidecar.queue.records import Handoff, Letters
+from sidecar.queue.records import HandoverCursor, Letters
 from sidecar.ranges import Ranges
 
 log = structlog.get_logger()
@@ -82,9 +82,9 @@ async def carry_out(drop: Drop, metrics: Metrics, observers: Collection[str]) ->
         state = with_gone(state, itertools.chain(*going.values()), going)
 
         # A failing plugin would keep these letters in NATS, so its hand-over starts again without them.
-        def reopened(cursor: Handoff) -> Handoff:
+        def reopened(cursor: HandoverCursor) -> HandoverCursor:
             touched = any(cursor.seq < seq <= cursor.through for seq in going)
-            return Handoff(cursor.seq, cursor.ordinal) if touched else cursor
+            return HandoverCursor(cursor.seq, cursor.ordinal) if touched else cursor
 
         return replace(
             state, store=reopened(state.store), observers={n: reopened(c) for n, c in state.observers.items()}

@@ -12,7 +12,7 @@ from sidecar.model import DeadLetter, Selection
 from sidecar.plugin import DeadLetters
 from sidecar.plugin_host.plugins import GuardedStore
 from sidecar.plugin_host.running import Running
-from sidecar.queue.records import Handoff, Letters
+from sidecar.queue.records import HandoverCursor, Letters
 from sidecar.ranges import Ranges
 
 
@@ -66,7 +66,7 @@ class Handover:
 
         return await self._stream.change(begin)
 
-    async def _commit(self, epoch: str, cursor: Handoff, ordinal: int) -> None:
+    async def _commit(self, epoch: str, cursor: HandoverCursor, ordinal: int) -> None:
         """Letters that have gone are taken out of the store before its cursor moves past them."""
         swept: Ranges = ()
         owed: Ranges = ()
@@ -78,7 +78,7 @@ class Handover:
                 return now
             if self._store:
                 owed = ranges.minus(ranges.within(now.gone, cursor.ordinal, ordinal), swept)
-            return now if owed else self._with(now, Handoff(cursor.through, ordinal))
+            return now if owed else self._with(now, HandoverCursor(cursor.through, ordinal))
 
         await self._stream.change(commit)
         while owed:
@@ -86,7 +86,7 @@ class Handover:
             swept = ranges.union(swept, owed)
             await self._stream.change(commit)
 
-    async def _sweep(self, epoch: str, cursor: Handoff, gone: Ranges) -> None:
+    async def _sweep(self, epoch: str, cursor: HandoverCursor, gone: Ranges) -> None:
         """Deletes `gone` from the store, which is read since an abandoned hand-over may have left some."""
         assert self._store
         tenant, table = self._stream.lane.labels
@@ -98,10 +98,10 @@ class Handover:
             if positions := tuple(held[ordinal] for ordinal in went if ordinal in held):
                 await self._store.resolve(tenant, table, positions)
 
-    def _cursor(self, state: Letters) -> Handoff:
-        return state.store if self._store else state.observers.get(self._plugin.name, Handoff())
+    def _cursor(self, state: Letters) -> HandoverCursor:
+        return state.store if self._store else state.observers.get(self._plugin.name, HandoverCursor())
 
-    def _with(self, state: Letters, cursor: Handoff) -> Letters:
+    def _with(self, state: Letters, cursor: HandoverCursor) -> Letters:
         if self._store:
             return replace(state, store=cursor)
         return replace(state, observers=state.observers | {self._plugin.name: cursor})

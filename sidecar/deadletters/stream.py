@@ -18,7 +18,7 @@ from sidecar.queue.audit import DELETED, HOLES
 from sidecar.queue.chunk import Stored
 from sidecar.queue.errors import Conflict
 from sidecar.queue.lane import Lane
-from sidecar.queue.records import Handoff, Letters, Losses
+from sidecar.queue.records import HandoverCursor, Letters, Losses
 from sidecar.ranges import Ranges
 
 log = structlog.get_logger()
@@ -186,7 +186,7 @@ class DeadLetterStream:
         state = await self.state()
         if not (info := self._dead.info):
             return False
-        cursors = [state.store, *(state.observers.get(name, Handoff()) for name in observers)]
+        cursors = [state.store, *(state.observers.get(name, HandoverCursor()) for name in observers)]
         passed = min(cursor.seq for cursor in cursors)
         prefix = passed if info.state.messages and info.state.first_seq <= passed else 0
         first = max(info.state.first_seq, passed + 1)
@@ -246,6 +246,6 @@ def with_gone(state: Letters, rows: Iterable[tuple[int, int]], sequences: Iterab
     return replace(state, gone=gone, untidy=ranges.union(state.untidy, ranges.of(sequences)))
 
 
-def _is_being_handed(stored: Stored, cursor: Handoff) -> bool:
+def _is_being_handed(stored: Stored, cursor: HandoverCursor) -> bool:
     """A hand-over that may be repeated must find the same letters again."""
     return cursor.seq < stored.first <= cursor.through and bool(ranges.minus(rows_of(stored), cursor.skip))

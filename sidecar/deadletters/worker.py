@@ -19,7 +19,7 @@ from sidecar.plugin_host.calls import PluginFailed
 from sidecar.queue import budget as budgets
 from sidecar.queue.errors import Conflict, Full, NatsAway, UnknownFormat
 from sidecar.queue.lane import Lane, Signal
-from sidecar.queue.records import Handoff, Letters
+from sidecar.queue.records import HandoverCursor, Letters
 from sidecar.queue.stream import Pool
 from sidecar.tasks import Tasks, wait_for_event
 
@@ -141,14 +141,16 @@ class DeadLetterWorker:
             missed.clear()
             moved = {}
             for name in names:
-                cursor = state.observers.get(name, Handoff())
+                cursor = state.observers.get(name, HandoverCursor())
                 if oldest and cursor.seq < state.store.seq:
                     first = max(cursor.ordinal, oldest.chunk.header.ordinal)
                     unseen = ranges.span(first, state.store.ordinal)
                     missed[name] = ranges.count(ranges.minus(unseen, state.gone))
-                    moved[name] = Handoff(state.store.seq, state.store.ordinal)
+                    moved[name] = HandoverCursor(state.store.seq, state.store.ordinal)
                 elif ranges.within(state.untidy, cursor.seq + 1, cursor.through + 1):
-                    moved[name] = Handoff(cursor.seq, cursor.ordinal)  # it starts again, without those gone
+                    moved[name] = HandoverCursor(
+                        cursor.seq, cursor.ordinal
+                    )  # it starts again, without those gone
             return replace(state, observers=state.observers | moved)
 
         if oldest:

@@ -78,20 +78,20 @@ def decoder(encoding: str) -> Decoder:
         case "" | "identity":
             return Decoder()
         case "gzip" | "x-gzip":
-            return _Members(name, lambda: _Zlib(zlib.MAX_WBITS | 16))
+            return _Concatenated(name, lambda: _Zlib(zlib.MAX_WBITS | 16))
         case "deflate":
-            return _Members(name, lambda: _Zlib(zlib.MAX_WBITS))
+            return _Concatenated(name, lambda: _Zlib(zlib.MAX_WBITS))
         case "zstd":
             options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: MAX_WINDOW_LOG}
-            return _Members(name, lambda: zstd.ZstdDecompressor(options=options))
+            return _Concatenated(name, lambda: zstd.ZstdDecompressor(options=options))
         case "lz4":
-            return _Members(name, lz4.frame.LZ4FrameDecompressor)
+            return _Concatenated(name, lz4.frame.LZ4FrameDecompressor)
         case "clickhouse":
             return _Blocks()
     raise UnknownEncoding(f"unknown Content-Encoding {encoding[:40]!r}: use gzip, deflate, zstd, lz4 or none")
 
 
-class _Member(Protocol):
+class _Decompressor(Protocol):
     """The decompressor of one gzip member or one frame, which keeps the input that it has not used yet."""
 
     @property
@@ -113,13 +113,13 @@ class _Zlib:
         return piece
 
 
-class _Members(Decoder):
+class _Concatenated(Decoder):
     """Any number of members or frames, end to end."""
 
-    def __init__(self, name: str, new_member: Callable[[], _Member]) -> None:
+    def __init__(self, name: str, new_member: Callable[[], _Decompressor]) -> None:
         self._name = name
         self._new_member = new_member
-        self._member: _Member | None = None
+        self._member: _Decompressor | None = None
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         for start in range(0, len(data), _STEP):

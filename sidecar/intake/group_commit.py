@@ -40,7 +40,7 @@ class Placement(Struct, frozen=True, gc=False):
     """How many rows of its chunk come before them."""
 
 
-class _NoRoom(NamedTuple):
+class _LastRefusal(NamedTuple):
     """The last write that did not fit."""
 
     until: float
@@ -85,7 +85,7 @@ class GroupCommit:
         self._ledger = namespace.budget(lane.key.tenant, Pool.QUEUE).ledger
         self._waiting: dict[Shape, _PendingChunk | None] = {}
         """For each shape with a publish in flight: the group that goes next."""
-        self._full: _NoRoom | None = None
+        self._full: _LastRefusal | None = None
 
     def admit(self, size: int) -> None:
         """Raises `Full` if a request of this size or less just found no room, and no room was made since."""
@@ -139,7 +139,7 @@ class GroupCommit:
             receipt = await self._writer.append(chunks, tenant.settings.queue, write_id)
         except Full as error:
             seconds = _FULL_SECONDS if self.lane.delivering else _STUCK_SECONDS
-            self._full = _NoRoom(time.monotonic() + seconds, self._conditions(), smallest, str(error))
+            self._full = _LastRefusal(time.monotonic() + seconds, self._conditions(), smallest, str(error))
             raise
         self._store_seconds.observe(time.monotonic() - started)
         if not receipt.duplicate:

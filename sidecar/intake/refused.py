@@ -17,7 +17,7 @@ _MAX_TABLES = 10_000
 _MAX_CHARACTERS = 500
 
 
-class _Tally(NamedTuple):
+class _Refusals(NamedTuple):
     total: int = 0
     last: str = ""
     at: float = 0
@@ -31,8 +31,8 @@ class RefusedRequests:
         self._tenants = tenants
         self._catalog = catalog
         self._metrics = metrics
-        self._tallies: LRUCache[LaneKey, _Tally] = LRUCache(_MAX_TABLES)
-        self.elsewhere: Collection[Mapping[LaneKey, _Tally]] = ()
+        self._tallies: LRUCache[LaneKey, _Refusals] = LRUCache(_MAX_TABLES)
+        self.elsewhere: Collection[Mapping[LaneKey, _Refusals]] = ()
         """What `tallies` last gave in each of the sidecar's workers."""
 
     def count(self, key: LaneKey, status: int, error: str) -> None:
@@ -43,19 +43,21 @@ class RefusedRequests:
             text = "" if key in self._tenants.row_plugins else error[:_MAX_CHARACTERS]
             text = text.encode(errors="backslashreplace").decode().strip()
             last = f"{status}: {text}" if text else str(status)
-            self._tallies[key] = _Tally(self._tallies.get(key, _Tally()).total + 1, last, time.monotonic())
+            self._tallies[key] = _Refusals(
+                self._tallies.get(key, _Refusals()).total + 1, last, time.monotonic()
+            )
 
     def tables(self) -> list[LaneKey]:
         """Those with a recent refusal."""
         return [key for key in list(self._tallies) if self.recent(key)]
 
-    def tallies(self) -> dict[LaneKey, _Tally]:
+    def tallies(self) -> dict[LaneKey, _Refusals]:
         return dict(self._tallies)
 
     def total(self, key: LaneKey) -> int:
         return sum(tally.total for tally in self._all(key))
 
-    def _all(self, key: LaneKey) -> list[_Tally]:
+    def _all(self, key: LaneKey) -> list[_Refusals]:
         return [tallies[key] for tallies in (self._tallies, *self.elsewhere) if key in tallies]
 
     def recent(self, key: LaneKey) -> str | None:

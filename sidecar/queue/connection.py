@@ -24,7 +24,7 @@ log = structlog.get_logger()
 REQUEST_SECONDS = 5.0
 
 
-class _Exchange:
+class _Request:
     """The replies to one request. With `many`, they end at the first that is not a stored message."""
 
     __slots__ = ("done", "many", "replies")
@@ -48,7 +48,7 @@ class Connection:
         self._client = Client()
         self._inbox = self._client.new_inbox()
         self._numbers = itertools.count()
-        self._exchanges: dict[str, _Exchange] = {}
+        self._requests: dict[str, _Request] = {}
         self._listeners: dict[str, Callable[[bytes], None]] = {}
         self._problem = "not connected yet"
         self._complaints = Throttle()
@@ -132,26 +132,26 @@ class Connection:
         self, subject: str, payload: bytes, headers: dict[str, str] | None = None, *, many: bool = False
     ) -> list[Msg]:
         inbox = f"{self._inbox}.{next(self._numbers)}"
-        exchange = self._exchanges[inbox] = _Exchange(many)
+        request = self._requests[inbox] = _Request(many)
         timer = asyncio.get_running_loop().call_later(
-            REQUEST_SECONDS, exchange.fail, "NATS did not answer in time"
+            REQUEST_SECONDS, request.fail, "NATS did not answer in time"
         )
         try:
             await self.send(subject, payload, headers, inbox)
-            await exchange.done
+            await request.done
         finally:
             timer.cancel()
-            del self._exchanges[inbox]
-        if status(exchange.replies[-1]) == "503":
+            del self._requests[inbox]
+        if status(request.replies[-1]) == "503":
             raise NoResponder("JetStream is not answering: it is starting, electing a leader, or not enabled")
-        return exchange.replies
+        return request.replies
 
     async def _on_reply(self, message: Msg) -> None:
-        exchange = self._exchanges.get(message.subject)
-        if exchange and not exchange.done.done():
-            exchange.replies.append(message)
-            if not (exchange.many and message.headers and "Nats-Sequence" in message.headers):
-                exchange.done.set_result(None)
+        request = self._requests.get(message.subject)
+        if request and not request.done.done():
+            request.replies.append(message)
+            if not (request.many and message.headers and "Nats-Sequence" in message.headers):
+                request.done.set_result(None)
 
     async def _on_signal(self, message: Msg) -> None:
         self._listeners[message.subject](message.data)
@@ -162,8 +162,8 @@ class Connection:
         self._problem = "the connection was lost"
         if found := self._client.discovered_servers:
             self._discovered = [url.geturl() for url in found]
-        for exchange in self._exchanges.values():
-            exchange.fail("the connection to NATS was lost")
+        for request in self._requests.values():
+            request.fail("the connection to NATS was lost")
 
     async def _on_reconnect(self) -> None:
         try:

@@ -145,7 +145,7 @@ class _Error(Struct):
     description: str = ""
 
 
-class _Reply(Struct):
+class _ApiReply(Struct):
     error: _Error | None = None
 
 
@@ -217,24 +217,24 @@ class JetStream:
 
     async def destroy(self, stream: str) -> None:
         with contextlib.suppress(NoStream):
-            await self._api(f"STREAM.DELETE.{stream}", {}, _Reply)
+            await self._api(f"STREAM.DELETE.{stream}", {}, _ApiReply)
 
     async def elect(self, stream: str, server: str) -> None:
         """Asks the stream's leader to hand over to this replica. Only `info` tells whether it did."""
-        await self._api(f"STREAM.LEADER.STEPDOWN.{stream}", {"placement": {"preferred": server}}, _Reply)
+        await self._api(f"STREAM.LEADER.STEPDOWN.{stream}", {"placement": {"preferred": server}}, _ApiReply)
 
     async def purge(self, stream: str, through: int) -> None:
         """Removes messages up to `through`."""
         if through > 0:  # a bound of 0, and of 1 on older servers, means everything
-            await self._api(f"STREAM.PURGE.{stream}", {"seq": through + 1}, _Reply)
+            await self._api(f"STREAM.PURGE.{stream}", {"seq": through + 1}, _ApiReply)
 
     async def purge_subject(self, stream: str, subject: str) -> None:
         """Only for a small stream: NATS reads all of it into memory for this."""
-        await self._api(f"STREAM.PURGE.{stream}", {"filter": subject}, _Reply)
+        await self._api(f"STREAM.PURGE.{stream}", {"filter": subject}, _ApiReply)
 
     async def delete(self, stream: str, seq: int) -> None:
         try:
-            await self._api(f"STREAM.MSG.DELETE.{stream}", {"seq": seq, "no_erase": True}, _Reply)
+            await self._api(f"STREAM.MSG.DELETE.{stream}", {"seq": seq, "no_erase": True}, _ApiReply)
         except Refused as error:
             if error.code not in _NOT_DELETED:
                 raise
@@ -286,7 +286,7 @@ class JetStream:
             # Each is answered before the next is sent, which keeps a large write out of the client's buffer.
             (reply,) = await self.connection.request(subject, data, headers)
             if reply.data:
-                _decode(reply.data, _Reply)
+                _decode(reply.data, _ApiReply)
         return _decode(reply.data, Ack)
 
     async def publish_each(self, messages: Sequence[tuple[str, bytes, str]]) -> Ack:
@@ -334,7 +334,7 @@ def is_full(error: Exception) -> bool:
 
 
 def _decode(data: bytes, kind: type[T]) -> T:
-    if b'"error"' in data and (error := msgspec.json.decode(data, type=_Reply).error):
+    if b'"error"' in data and (error := msgspec.json.decode(data, type=_ApiReply).error):
         if error.err_code in _WRONG_LAST_SEQUENCE:
             raise Conflict(error.description)
         if error.err_code == _NO_STREAM:

@@ -11,11 +11,11 @@ from sidecar.ranges import Ranges
 REPLAYS_REMEMBERED = 10
 
 
-class _Record(Struct, frozen=True, omit_defaults=True):
+class _Fields(Struct, frozen=True, omit_defaults=True):
     pass
 
 
-class Search(_Record, frozen=True):
+class Search(_Fields, frozen=True):
     """Progress through a statement that could not be inserted whole. `delivery.bad_rows` moves it."""
 
     rows: Ranges
@@ -41,12 +41,12 @@ class Search(_Record, frozen=True):
     """Bad rows since the last insert that succeeded."""
 
 
-class Verdict(_Record, frozen=True):
+class Verdict(_Fields, frozen=True):
     rows: Ranges
     cause: Cause
 
 
-class Diversion(_Record, frozen=True):
+class Diversion(_Fields, frozen=True):
     """Dead letters on their way. They will follow sequence `after` of their lane, from `ordinal` on."""
 
     verdicts: tuple[Verdict, ...]
@@ -63,7 +63,7 @@ class Diversion(_Record, frozen=True):
         return self.verdicts[0].cause.reason == Reason.PARKED
 
 
-class Conversion(_Record, frozen=True):
+class Conversion(_Fields, frozen=True):
     """Bodies in a binary format that are being sent as single rows. `delivery.binary` reads them."""
 
     columns: tuple[Column, ...]
@@ -81,7 +81,7 @@ class Conversion(_Record, frozen=True):
     rows: int = 0
 
 
-class Intent(_Record, frozen=True):
+class Intent(_Fields, frozen=True):
     """The batch being sent, and how far it has got. It alone decides what each token covers."""
 
     last: int
@@ -112,7 +112,7 @@ class Intent(_Record, frozen=True):
         return not (self.done or self.landed or is_begun) and self.doubt is None
 
 
-class Trouble(_Record, frozen=True):
+class Trouble(_Fields, frozen=True):
     scope: Literal["table", "server"]
     kind: Kind
     code: int
@@ -125,14 +125,14 @@ class Trouble(_Record, frozen=True):
     """The table works, and the lane waits for room among its dead letters."""
 
 
-class Parking(_Record, frozen=True):
+class Parking(_Fields, frozen=True):
     active: bool = True
     returns: bool = True
     batch_in_doubt: str = field(default="", name="witness")
     """The id of a parked batch in doubt, whose insert would prove that the table has healed."""
 
 
-class Outcome(_Record, frozen=True):
+class Outcome(_Fields, frozen=True):
     """Rows of an awaited chunk that became dead letters."""
 
     seq: int
@@ -143,7 +143,7 @@ class Outcome(_Record, frozen=True):
     """The rows of the chunk, if intake could not count them."""
 
 
-class Losses(_Record, frozen=True):
+class Losses(_Fields, frozen=True):
     """What NATS has ever lost of one of a lane's streams."""
 
     events: int = 0
@@ -157,7 +157,7 @@ class Losses(_Record, frozen=True):
         return Losses(self.events + 1, self.rows + rows, what, at)
 
 
-class Retiring(_Record, frozen=True):
+class Retiring(_Fields, frozen=True):
     """One sidecar's claim to delete the lane's sealed stream."""
 
     at: float
@@ -165,7 +165,7 @@ class Retiring(_Record, frozen=True):
     """The lane's records go too."""
 
 
-class Cursor(_Record, frozen=True):
+class Cursor(_Fields, frozen=True):
     """Changed only by the functions of `transitions`, which the lane's `CursorOwner` applies."""
 
     epoch: str = ""
@@ -225,7 +225,7 @@ class Cursor(_Record, frozen=True):
         return f"{self.epoch}-{self.seq}"
 
 
-class Tally(_Record, frozen=True):
+class Tally(_Fields, frozen=True):
     """What a lane held at one moment, from which a later loss is noticed and counted."""
 
     key: LaneKey | None = None
@@ -244,7 +244,7 @@ class Tally(_Record, frozen=True):
         return (self.epoch, self.losses) == (cursor.epoch, cursor.lost.events) and self.through > cursor.seq
 
 
-class Orders(_Record, frozen=True):
+class Orders(_Fields, frozen=True):
     """What the operator wants of the worker."""
 
     paused: bool = False
@@ -256,7 +256,7 @@ class Orders(_Record, frozen=True):
     """The `Losses.at` of the rows and of the dead letters that the operator has taken note of."""
 
 
-class Handoff(_Record, frozen=True):
+class HandoverCursor(_Fields, frozen=True):
     """A plugin's cursor on the dead-letter lane, and its intent."""
 
     seq: int = 0
@@ -267,7 +267,7 @@ class Handoff(_Record, frozen=True):
     """Rows that were already gone when that hand-over began."""
 
 
-class Page(_Record, frozen=True):
+class Page(_Fields, frozen=True):
     """Dead letters being moved back into their lane."""
 
     number: int
@@ -276,7 +276,7 @@ class Page(_Record, frozen=True):
     staged: bool = False
 
 
-class Replay(_Record, frozen=True):
+class Replay(_Fields, frozen=True):
     selection: Selection
     total: int
     done: int = 0
@@ -288,7 +288,7 @@ class Replay(_Record, frozen=True):
     last_page: int = 0
 
 
-class EndedReplay(_Record, frozen=True):
+class EndedReplay(_Fields, frozen=True):
     """A replay that has put all its rows back. All have been tried once the cursor is past `last_page`."""
 
     id: str
@@ -298,7 +298,7 @@ class EndedReplay(_Record, frozen=True):
     error: str = ""
 
 
-class Letters(_Record, frozen=True):
+class Letters(_Fields, frozen=True):
     """The state of a lane's dead letters. Rows are named by their ordinal in the dead-letter lane."""
 
     epoch: str = ""
@@ -306,9 +306,9 @@ class Letters(_Record, frozen=True):
     """Replayed, purged or dropped, whether or not their messages are deleted yet."""
     untidy: Ranges = ()
     """The sequences at which gone rows may still take up room."""
-    store: Handoff = Handoff()
+    store: HandoverCursor = HandoverCursor()
     """Letters behind this cursor live in the store, no longer here."""
-    observers: dict[str, Handoff] = {}
+    observers: dict[str, HandoverCursor] = {}
     replays: tuple[Replay, ...] = ()
     ended: tuple[EndedReplay, ...] = ()
     """The latest, newest first."""
@@ -318,6 +318,6 @@ class Letters(_Record, frozen=True):
     lost: Losses = Losses()
 
 
-class Lease(_Record, frozen=True):
+class Lease(_Fields, frozen=True):
     holder: str = ""
     """A member's id. The lease lasts as long as that member's heartbeat."""
