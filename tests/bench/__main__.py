@@ -54,19 +54,20 @@ def value(measured):
 def details(results):
     """The cells for p50, p99 and CPU: ours, and the baseline's in brackets."""
     if not isinstance(results[0].ours, Sample):
-        return "", "", ""
+        return "", "", "", ""
 
     def median(side, name):
         found = [getattr(getattr(result, side), name) for result in results]
         return figure(statistics.median(found)) if all(found) else "-"
 
-    return [f"{median('ours', name)} ({median('baseline', name)})" for name in ("p50", "p99", "cpu")]
+    return [f"{median('ours', name)} ({median('baseline', name)})" for name in Sample._fields[1:]]
 
 
 def report(rounds, peaks):
     print(f"\n{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}\n")
-    print("| Work | Measured | Baseline | Ratio (range) | Target | Met | p50, ms | p99, ms | CPU a row, µs |")
-    print("|---" * 9 + "|")
+    print("| Work | Measured | Baseline | Ratio (range) | Target | Met", end=" ")
+    print("| p50, ms | p99, ms | CPU a row, µs | Of which NATS |")
+    print("|---" * 10 + "|")
     met = [peaks["sidecar"] <= MAX_PROCESS_BYTES]
     for results in rounds.values():
         first, ratios = results[0], [value(result.ours) / value(result.baseline) for result in results]

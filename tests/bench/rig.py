@@ -40,6 +40,8 @@ class Sample(NamedTuple):
     """In milliseconds."""
     cpu: float | None
     """Microseconds a row, of the sidecar's processes and its NATS."""
+    nats_cpu: float | None
+    """The part of that which is NATS's."""
 
 
 async def drain(sidecar):
@@ -53,7 +55,9 @@ def processes(sidecar):
 
 
 def cpu_seconds(sidecar):
-    return sum(sum(process.cpu_times()[:2]) for process in processes(sidecar))
+    """Of all its processes, and of its NATS."""
+    used = {process.pid: sum(process.cpu_times()[:2]) for process in processes(sidecar)}
+    return sum(used.values()), used[sidecar.nats_pid]
 
 
 def peak_memory(process):
@@ -138,10 +142,13 @@ class Rig:
         if sidecar:
             started = time.monotonic()
             await flush(sidecar)
-            seconds, cpu = seconds + time.monotonic() - started, cpu_seconds(sidecar) - cpu
+            seconds += time.monotonic() - started
+            cpu = [after - before for before, after in zip(cpu, cpu_seconds(sidecar), strict=True)]
         count = min(count, await (delivered() if sidecar else self._settled(delivered)) - before)
         assert count, "no row was delivered"
-        return Sample(count / seconds, p50, p99, cpu and cpu / count * 1e6)
+        return Sample(
+            count / seconds, p50, p99, *([used / count * 1e6 for used in cpu] if cpu else (None, None))
+        )
 
     async def warmed(self, sidecar, load, delivered, flush=drain):
         """A function that takes one sample of this sidecar."""
