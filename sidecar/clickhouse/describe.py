@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from enum import StrEnum, auto
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ JSON_SUBCOLUMNS = "max_dynamic_subcolumns_in_json_type_parsing"
 """Settings that only newer servers have, and that older ones would refuse."""
 
 _ACROSS_ROWS = re.compile(r" LIMIT \d|SELECT DISTINCT |\) OVER ")
-_JSON = re.compile(r"(?<![\w`])JSON(?![\w`])")
+_JSON = re.compile(r"(?<![\w`])JSON(?![\w`])|'(?:\w+\()*(?i:json)\b")
 _DYNAMIC = re.compile(r"(?<![\w`])Dynamic(?![\w`])")
 
 
@@ -42,7 +42,7 @@ class Isolation(StrEnum):
     BLOCKS = auto()
     """Each row is parsed in a block of its own."""
     INSERTS = auto()
-    """Requests share no insert. For values that a view or an expression parses, after blocks are joined."""
+    """Requests share no insert. For values that a view, a shard or a default parses from joined blocks."""
 
 
 class Caveat(NamedTuple):
@@ -137,6 +137,7 @@ async def describe(client: Client, table: Table, known: Definition | None = None
         row["name"] for row in await client.query(f"SELECT name FROM system.settings WHERE name IN ({asked})")
     }
     rules = [_without_settings(each) for each in (node.walk() if node.engine == NULL else [node])]
+    isolation, json_isolation = _isolations(columns, node, has_setting=JSON_SUBCOLUMNS in newer)
     return Definition(
         columns=columns,
         timezone=facts["zone"],
@@ -147,8 +148,8 @@ async def describe(client: Client, table: Table, known: Definition | None = None
         default_window=window,
         newer_settings=frozenset(newer),
         reached_twice=node.reached_twice(),
-        isolation=_isolation(columns, node, JSON_SUBCOLUMNS in newer, from_json=False),
-        json_isolation=_isolation(columns, node, JSON_SUBCOLUMNS in newer, from_json=True),
+        isolation=isolation,
+        json_isolation=json_isolation,
     )
 
 
@@ -156,24 +157,22 @@ def _without_settings(node: Node) -> str:
     return node.ddl.rpartition(" SETTINGS ")[0] if " SETTINGS " in node.engine_full else node.ddl
 
 
-def _isolation(columns: Iterable[Column], node: Node, has_setting: bool, *, from_json: bool) -> Isolation:
-    """`has_setting` says that the server can be told to infer each value of a JSON column by itself."""
+def _isolations(columns: tuple[Column, ...], node: Node, *, has_setting: bool) -> tuple[Isolation, Isolation]:
+    """For rows in any format, and for rows in JSON.
+
+    `has_setting` says that the server can be told to infer each value of a JSON column by itself.
+    """
 
     def mixes(sql: str) -> bool:
         return bool(_DYNAMIC.search(sql) or (not has_setting and _JSON.search(sql)))
 
-    def is_parsed(column: Column) -> bool:
-        return mixes(column.type) and not (from_json and not _JSON.search(column.type))
-
-    computed = [f"{c.type} {c.default_expression}" for c in columns if c.default_expression]
-    views = [each for each in node.walk() if each.engine == VIEW]
-    # A target with the type may only be given the source's values, which are parsed by then.
-    converts = not any(mixes(column.type) for column in columns)
-    computed += (view.ddl if converts else view.select for view in views)
-    computed += (view.children[0].ddl for view in views if converts)
-    if any(map(mixes, computed)):
-        return Isolation.INSERTS
-    return Isolation.BLOCKS if any(map(is_parsed, columns)) else Isolation.NONE
+    if node.may_compute(mixes):
+        return Isolation.INSERTS, Isolation.INSERTS
+    parsed = " ".join(column.type for column in columns if mixes(column.type))
+    return (
+        Isolation.BLOCKS if parsed else Isolation.NONE,
+        Isolation.BLOCKS if _JSON.search(parsed) else Isolation.NONE,
+    )
 
 
 async def table_names(client: Client, database: str) -> list[str]:

@@ -103,7 +103,7 @@ class Inserter:
             if table.pipeline.has_views:
                 defaults |= ANY_PARTITIONS
             if JSON_SUBCOLUMNS in table.newer_settings:
-                defaults[JSON_SUBCOLUMNS] = "0"  # each value of a JSON column is then inferred by itself
+                pinned[JSON_SUBCOLUMNS] = "0"  # each value of a JSON column is then inferred by itself
             if table.reached_twice and not shape.token:
                 pinned |= _NO_DEDUPLICATION
             if DEDUPLICATE in table.newer_settings:  # it overrides insert_deduplicate

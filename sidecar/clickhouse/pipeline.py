@@ -3,14 +3,14 @@
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from msgspec import Struct
 
 from sidecar.clickhouse.client import Client
 from sidecar.model import ClickHouseError, Kind, Table
-from sidecar.sql import quote_string, quote_table, split_call, tokenize, unquote
+from sidecar.sql import TokenKind, quote_string, quote_table, split_call, split_label, tokenize, unquote
 
 VIEW, DISTRIBUTED, NULL = "MaterializedView", "Distributed", "Null"
 
@@ -18,6 +18,8 @@ _FACTS = (
     "timezone() AS zone, engine, engine_full, partition_key, create_table_query, as_select, uuid, "
     "dependencies_database, dependencies_table"
 )
+_AFTER_DEFAULT = re.compile(r" (?:COMMENT '|CODEC\(|STATISTICS\(|TTL |SETTINGS \()")
+_HAS_DEFAULT = re.compile(r" (?:DEFAULT|MATERIALIZED|EPHEMERAL|ALIAS) ")
 
 
 class Node(Struct, frozen=True):
@@ -75,6 +77,21 @@ class Node(Struct, frozen=True):
         if not self.engine.endswith("MergeTree"):
             return False if self.engine in ("Memory", "Log", "TinyLog", "StripeLog", "Buffer") else None
         return bool(_is_replicated(self.engine) or default_window) if self.window is None else self.window > 0
+
+    def may_compute(self, is_wanted: Callable[[str], bool], given: Mapping[str, str] = {}) -> bool:
+        """Whether a query, a default or a cast from one table to the next may make a value of a wanted type.
+
+        `is_wanted` looks for such a type in SQL. `given` has the types of the columns that arrive here.
+        """
+        if not any(is_wanted(node.ddl) for node in self.walk()):
+            return False
+        own, given = _declared_columns(self.ddl), _with_aliases(given, self.select)
+        computes = is_wanted(self.select) or any(
+            is_wanted(kind) and (_HAS_DEFAULT.search(kind) or given.get(name, kind) != kind)
+            for name, kind in own.items()
+        )
+        passed_on = given | own if self.engine == VIEW else own
+        return computes or any(child.may_compute(is_wanted, passed_on) for child in self.children)
 
     def reached_twice(self) -> Table | None:
         """A table behind a Distributed one at which one insert can arrive more than once.
@@ -139,6 +156,25 @@ def _view_target(view: Table, statement: str, uuid: str) -> Table:
     if words[0].text == b"TO" and words[2].text == b".":
         return Table(words[1].value(), words[3].value())
     return Table(view.database, f".inner_id.{uuid}" if uuid.strip("0-") else f".inner.{view.name}")
+
+
+def _declared_columns(ddl: str) -> dict[str, str]:
+    """Each one's type, followed by its default if it has one."""
+    text = ddl.encode()
+    start = next((token.start for token in tokenize(text) if token.text == b"("), len(text))
+    columns = (split_label(each) for each in split_call(text[start:].decode())[1] if each.startswith("`"))
+    return {name or "": _AFTER_DEFAULT.split(rest)[0] for name, rest in columns}
+
+
+def _with_aliases(types: Mapping[str, str], select: str) -> dict[str, str]:
+    """Adds the names that a query gives with AS. The type is empty unless a column is only renamed."""
+    types, tokens = dict(types), list(tokenize(select.encode()))
+    for place, token in enumerate(tokens[2:-1], 2):
+        if token.text == b"AS":
+            before, source, _, alias = tokens[place - 2 : place + 2]
+            is_bare = before.text in (b",", b"SELECT") and source.kind is not TokenKind.STRING
+            types[alias.value()] = types.get(source.value(), "") if is_bare else ""
+    return types
 
 
 async def default_window(client: Client) -> int:

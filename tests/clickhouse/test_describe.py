@@ -54,3 +54,24 @@ async def test_the_fingerprint(database, look, alter, changes):
     before = await look("t")
     await database.query(f"ALTER TABLE t {alter}")
     assert ((await look("t")).fingerprint != before.fingerprint) is changes
+
+
+@pytest.mark.parametrize(
+    ("target", "select", "isolation"),
+    [
+        ("d Dynamic COMMENT 'kept', unfilled Dynamic", "d", "blocks"),
+        ("`a b` Dynamic", "d AS `a b`", "blocks"),
+        ("s String COMMENT 'Dynamic'", "s", "blocks"),
+        ("s Dynamic", "s", "inserts"),
+        ("d Dynamic", "s AS d", "inserts"),
+        ("d Dynamic", "'d' AS d", "inserts"),
+        ("s String", "toString(CAST(s, 'Dynamic')) AS s", "inserts"),
+    ],
+)
+async def test_requests_share_an_insert_if_a_view_only_passes_values_on(
+    database, look, target, select, isolation
+):
+    await database.create("t", "s String, d Dynamic")
+    await database.create("out(", target)
+    await database.query(f"CREATE MATERIALIZED VIEW v TO `out(` AS SELECT {select} FROM t")
+    assert (await look("t")).isolation == isolation

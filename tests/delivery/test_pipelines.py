@@ -124,6 +124,41 @@ async def test_neighbours_change_no_value(
     assert await database.parts_written("t") == (len(VALUES) if is_slow and "MATERIALIZED" in columns else 1)
 
 
+PARSED_LATER = {
+    "in a view's target": ("x JSON(v Dynamic)", "SELECT n, j AS x FROM t"),
+    "under the name of a column of that type": ("d JSON(v Dynamic)", "SELECT n, j AS d FROM t"),
+    "by a default of a view's target": ("j String, x JSON(v Dynamic) DEFAULT j", "SELECT n, j FROM t"),
+    "in a shard": ("j JSON(v Dynamic)", None),
+    "by a default of a shard": ("j String, x JSON(v Dynamic) MATERIALIZED j", None),
+}
+
+
+@pytest.mark.parametrize(("columns", "select"), PARSED_LATER.values(), ids=PARSED_LATER)
+async def test_text_that_is_parsed_in_a_later_table(start_sidecar, shards, columns, select):
+    """Its neighbours do not change it, whether or not the first table has a column of such a type too."""
+    database, engine = shards.local, "Null" if select else "Distributed(remote, currentDatabase(), out)"
+    await shards.query(f"CREATE TABLE out (n UInt8, {columns}) ORDER BY n")
+    await database.query(
+        f"CREATE TABLE t (n UInt8, j String{', d JSON(v Dynamic)' * bool(select)}) ENGINE = {engine}"
+    )
+    if select:
+        await database.query(f"CREATE MATERIALIZED VIEW v TO out AS {select}")
+    sidecar = await start_sidecar(clickhouse={"url": database.url, "database": database.name})
+    await merged(sidecar, [json.dumps({"n": n, "j": {"v": v}}) for n, v in enumerate(VALUES[:2])])
+    await drained(sidecar, "t")
+    name = columns.partition(" JSON")[0].split()[-1]
+    assert await shards.query(f"SELECT toString({name}.v) AS v FROM out WHERE n = 1") == [{"v": "12"}]
+
+
+async def test_a_client_cannot_have_its_rows_share_json_subcolumns(start_sidecar, database):
+    await database.create("t", "n UInt8, j JSON")
+    sidecar = await start_sidecar()
+    bodies = [json.dumps({"n": n, "j": {"v": v}}) for n, v in enumerate(VALUES[:2])]
+    await merged(sidecar, bodies, f"INSERT INTO t SETTINGS {describe.JSON_SUBCOLUMNS} = 9 FORMAT JSONEachRow")
+    await drained(sidecar, "t")
+    assert await database.query("SELECT toString(j.v) AS v FROM t WHERE n = 1") == [{"v": "12"}]
+
+
 async def test_a_dynamic_column_in_csv(start_sidecar, database):
     """The text NULL does not become an array because its neighbour is one."""
     await database.create("t", "n UInt8, d Dynamic")
