@@ -1,7 +1,7 @@
 """Chooses the rows of a statement's next insert, and the way in which they are sent."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,13 +13,17 @@ from sidecar.clickhouse.inserts import MAX_ROWS_IN_BLOCKS
 from sidecar.delivery import bad_rows, dedupe, late_check, schema_changes
 from sidecar.delivery.context import LaneContext
 from sidecar.delivery.dedupe import Choice
-from sidecar.delivery.pending import PendingRows
+from sidecar.delivery.pending import Frame, PendingRows
 from sidecar.formats.compression import compress, decompress
 from sidecar.model import Failure, Kind, Reason
 from sidecar.queue import transitions
+from sidecar.queue.batch import Pieces
 from sidecar.queue.chunk import Cause
 from sidecar.ranges import Ranges
 from sidecar.tasks import offload
+
+_FRAME_BYTES = 512 << 10
+"""About how much of a statement's rows is in memory at once, as they are compressed or their keys read."""
 
 
 class Attempt(NamedTuple):
@@ -78,15 +82,15 @@ class AttemptBuilder:
         """Only then does a dry run of the stored rows say anything about the insert."""
         return not (self._needs_check or self._plan.old)
 
-    async def frames(self, which: Ranges) -> bytes | None:
-        """The body to send, compressed. None if a check that intake could not make has diverted rows."""
+    async def frames(self, which: Ranges) -> list[Frame] | None:
+        """The rows to send. None if a check that intake could not make has diverted some."""
         pieces = await self._rows.pieces()
         if not self._needs_check:
-            return await offload(pieces.size(which), lambda: compress(pieces.body(which)))
+            return await offload(pieces.size(which), list, _compressed(pieces, which))
         columns = self.change.old if self.change else None
         checked = await late_check.check(self._context, self._shape, pieces.data(which), columns)
         if not checked.rejects:
-            return checked.data
+            return checked.frames
         self._rows.last_failure = failure = Failure(Kind.ROW, 0, checked.rejects[0].error)
         self._rows.require_dead_letters(failure)
         if await self._rows.clear_doubt():
@@ -139,15 +143,16 @@ class AttemptBuilder:
         return ()
 
     async def _way_to_send(
-        self, frames: bytes, token: str, rows: int
+        self, frames: list[Frame], token: str, rows: int
     ) -> Callable[[], Awaitable[Failure | None]]:
         inserter, change, shape = self._context.inserter, self.change, self._shape
+        body = b"".join([shape.header and compress(shape.header), *(frame.data for frame in frames)])
         if change and self.casts:
-            values = await offload(8 * len(frames), lambda: change.old_values(decompress(frames)))
+            values = await offload(8 * len(body), lambda: change.old_values(decompress(body)))
             return lambda: inserter.insert_select(shape, *values, token)
         shape = replace(shape, columns=change.column_list()) if change else shape
         apart = self._isolation is Isolation.BLOCKS and rows <= MAX_ROWS_IN_BLOCKS
-        return lambda: inserter.insert(shape, frames, token, rows_apart=apart)
+        return lambda: inserter.insert(shape, body, token, rows_apart=apart)
 
     @property
     def _needs_check(self) -> bool:
@@ -162,3 +167,10 @@ class AttemptBuilder:
         statement, isolation = self._statement, self._context.described.isolation_for(self._shape.format)
         unparsed = isolation is Isolation.BLOCKS and statement.format.is_binary
         return Isolation.NONE if statement.alone or statement.rows == 1 or unparsed else isolation
+
+
+def _compressed(pieces: Pieces, which: Ranges) -> Iterator[Frame]:
+    step = max(1, ranges.count(which) * _FRAME_BYTES // max(1, pieces.size(which)))
+    while some := ranges.head(which, step):
+        yield Frame(compress(pieces.data(some)), ranges.count(some))
+        which = ranges.minus(which, some)

@@ -51,12 +51,12 @@ class RowStatement(Statement):
         """Made of the bodies' own tokens, since a default such as now() gives other rows at each reading."""
         self.unparsed: Ranges = ()
         """Rows that ClickHouse could not read as the table's types. They are JSON already."""
-        self.sources: dict[tuple[int, int], Chunk] = {}
-        """The bodies' chunks, by their write and their place in it."""
+        self.sources: dict[tuple[int, int, int], tuple[Chunk, int]] = {}
         self._converter = converter
 
-    def as_sent(self, part: Stored) -> Chunk:
-        return self.sources[part.first, part.number]
+    def source(self, part: Stored) -> tuple[Chunk, int]:
+        """The stored chunk that the rows of this part came from, and which of its blocks held them."""
+        return self.sources[part.first, part.number, part.chunk.header.ordinal]
 
     def _whole_token(self) -> str:
         return self.source_token
@@ -243,6 +243,7 @@ def _add(rows: RowStatement, body: _Body, converted: Converted) -> None:
     if count != entry.rows and not old.replay:
         rows.recounted[part.first] = entry.rows, count
     rows.unparsed = ranges.union(rows.unparsed, ranges.of(rows.rows + row for row in converted.unparsed))
-    rows.sources[part.first, part.number] = part.chunk
+    ((_, places),) = body.pieces.places(body.which)
+    rows.sources[part.first, part.number, offset] = part.chunk, places.start
     rows.row_sizes.append(converted.sizes)
     rows.add(part._replace(chunk=Chunk(header, compress(bytes(converted.data)))))

@@ -1,11 +1,13 @@
 """Checks rows of /v1/ingest at delivery: those that intake could not check, or did by old columns."""
 
 import io
+from typing import NamedTuple
 
 from sidecar.delivery.context import LaneContext
+from sidecar.delivery.pending import Frame
 from sidecar.formats.compression import compress
 from sidecar.model import Column, Shape
-from sidecar.schema import Checked, Checker, Options, Reject
+from sidecar.schema import Checker, Options, Reject
 from sidecar.schema.pieces import check_in_pieces
 from sidecar.tasks import offload
 
@@ -15,17 +17,20 @@ _COST = 64
 """Checking a byte takes about this many times as long as compressing it."""
 
 
+class Result(NamedTuple):
+    frames: list[Frame]
+    """The rows as they are to be sent. They count only if there are no rejects."""
+    rejects: list[Reject]
+    truncated: set[str]
+
+
 async def check(
     context: LaneContext, shape: Shape, data: bytes, columns: tuple[Column, ...] | None = None
-) -> Checked:
-    """The result's data is zstd frames, and counts only if there are no rejects.
-
-    The rows are checked against `columns`, or else against the table as `describe` last found it.
-    """
-    assert context.definition
+) -> Result:
+    """Against `columns`, or else against the table as `describe` last found it."""
     options = Options.from_pairs(shape.check or ())
     checker = (
-        Checker(columns, options, context.definition.timezone) if columns else context.known.checker(options)
+        Checker(columns, options, context.described.timezone) if columns else context.known.checker(options)
     )
     assert checker
     checked = await offload(_COST * len(data), _check, checker, data)
@@ -36,13 +41,14 @@ async def check(
     return checked
 
 
-def _check(checker: Checker, data: bytes) -> Checked:
-    frames, rejects, rows, truncated = io.BytesIO(), list[Reject](), 0, frozenset[str]()
+def _check(checker: Checker, data: bytes) -> Result:
+    result, rows = Result([], [], set()), 0
     for piece in check_in_pieces(checker, io.BytesIO(data)):
-        rejects += piece.rejects
-        rows, truncated = rows + piece.rows, truncated | piece.truncated
-        if not rejects:
-            frames.write(compress(piece.data))
-        elif rows + len(rejects) - rejects[0].index >= ROWS_AT_ONCE:
+        result.rejects.extend(piece.rejects)
+        result.truncated.update(piece.truncated)
+        rows += piece.rows
+        if not result.rejects:
+            result.frames.append(Frame(compress(piece.data), piece.rows))
+        elif rows + len(result.rejects) - result.rejects[0].index >= ROWS_AT_ONCE:
             break
-    return Checked(frames.getvalue(), rows, rejects, truncated)
+    return result

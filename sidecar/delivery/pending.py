@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import time
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -20,6 +21,13 @@ from sidecar.sql import quote_name
 from sidecar.tasks import offload
 
 _BAD_SHAPES_REMEMBERED = 32
+
+
+class Frame(NamedTuple):
+    """Whole rows as one zstd frame, without their format's header."""
+
+    data: bytes
+    rows: int
 
 
 class PendingRows:

@@ -190,7 +190,7 @@ class Recovery:
         elif (checked := await late_check.check(context, shape, data)).rejects:
             return
         else:
-            frames = checked.data
+            frames = b"".join(frame.data for frame in checked.frames)
         if failure := await context.inserter.insert(shape, frames, doubt.token):
             context.count_failure(failure, letter.rows)
             if failure.kind in (Kind.SERVER, Kind.TABLE, Kind.VIEW):

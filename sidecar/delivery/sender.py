@@ -190,9 +190,7 @@ class Sender:
             raise Stuck(failure, "the batch cannot be split, since an earlier try may have been written")
         if not await self._rows.clear_doubt():
             return await self._rows.divert_changed(failure)
-        # A block that is taken apart is no longer known as a retry, so good blocks must stay whole.
-        by_body = self._context.table.dedupe and self._context.table.dedupe.body
-        if (by_body and await self._halve()) or await self._send_row_by_row(failure):
+        if await self._send_row_by_row(failure):
             return None
         if failure.kind is Kind.TOO_BIG:
             return await self._split(failure)
@@ -243,7 +241,8 @@ class Sender:
             return False
 
         async def body(which: Ranges) -> bytes:
-            return decompress(await self._attempts.frames(which) or b"") if which else pieces.body(())
+            frames = await self._attempts.frames(which) if which else None
+            return self._statement.shape.header + b"".join(decompress(frame.data) for frame in frames or ())
 
         bad = await self._finder.refused_by_views(
             search.rows, body, others_must_pass=own.kind is not Kind.ROW

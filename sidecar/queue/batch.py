@@ -4,6 +4,7 @@ The same chunks must always give the same statements and tokens, in every releas
 """
 
 import bisect
+import functools
 import hashlib
 import itertools
 import math
@@ -85,10 +86,6 @@ class Statement:
         """`chunk` holds these rows as dead letters. Returns it in the form in which they are to be kept."""
         return chunk
 
-    def as_sent(self, part: Stored) -> Chunk:
-        """The stored chunk that the rows of this part came from."""
-        return part.chunk
-
     def frames(self) -> bytes:
         """The whole body, without a row being decompressed."""
         header = [compress(self.shape.header)] if self.shape.header else []
@@ -156,13 +153,14 @@ class Pieces:
         self.statement = statement
         self.format = statement.format
         self.are_rows = self.format.has_records or bool(statement.row_sizes)
-        self._data: list[bytes] = []
+        self._data = functools.lru_cache(1)(lambda number: statement.parts[number].chunk.data())
+        """A part's bytes. Only the last one used is kept, since pieces are mostly read in order."""
         self._offsets: list[array[int]] = []
         self._starts = [0]
         """The number of each part's first piece."""
         self._counts: list[int] = []
         for number, part in enumerate(statement.parts):
-            header, data = part.chunk.header, part.chunk.data()
+            header, data = part.chunk.header, self._data(number)
             if header.rejected:
                 sizes: Iterator[int] = (entry.size for entry in header.entries)
             elif statement.row_sizes:
@@ -172,13 +170,12 @@ class Pieces:
                 if not self.format.has_records:
                     pieces = self.format.split(data)
                     self._counts += [header.rows] if len(pieces) == 1 else map(self.format.count, pieces)
-            self._data.append(data)
             self._offsets.append(array("I", itertools.accumulate(sizes, initial=0)))
             self._starts.append(self._starts[-1] + len(self._offsets[-1]) - 1)
         self.all = ranges.span(0, self._starts[-1])
 
     def data(self, which: Ranges) -> bytes:
-        cuts = (self._data[p][self._offsets[p][a] : self._offsets[p][b]] for p, a, b in self._by_part(which))
+        cuts = (self._data(p)[self._offsets[p][a] : self._offsets[p][b]] for p, a, b in self._by_part(which))
         return b"".join(cuts)
 
     def body(self, which: Ranges) -> bytes:

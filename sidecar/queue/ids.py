@@ -1,8 +1,10 @@
 """The ids of the rows that a table has taken lately. Their stream is a stored format: see docs/storage.md."""
 
 import itertools
-from collections import deque
-from collections.abc import Iterator, Sequence
+import struct
+from array import array
+from collections import defaultdict, deque
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -17,6 +19,8 @@ MAX_IDS_A_MESSAGE = 20_000
 
 _STORED_BYTES_AN_ID = 32
 """An id, and its time or its share of a message's overhead."""
+_ID, _TIME = struct.Struct(f"{ID_BYTES}s"), struct.Struct("d")
+_IDS_A_BUCKET = 32
 
 
 class _Block(Struct, array_like=True):
@@ -26,15 +30,12 @@ class _Block(Struct, array_like=True):
     runs: list[tuple[float, bytes]]
     """When rows came in, and their ids end to end."""
 
-    def ids(self) -> Iterator[tuple[bytes, float]]:
-        for at, ids in self.runs:
-            yield from ((ids[start : start + ID_BYTES], at) for start in range(0, len(ids), ID_BYTES))
-
 
 class _Kept(NamedTuple):
     seq: int
     newest: float
-    block: _Block
+    buckets: "array[int]"
+    """The bucket of each of its ids."""
 
 
 def stream_name(namespace: str, lane: str) -> str:
@@ -48,8 +49,12 @@ class IdLog:
         self.capacity = capacity
         self._jetstream = jetstream
         self._name, self._subject = stream_name(namespace, lane), f"sidecar-ids.{namespace}.{lane}"
-        self._times: dict[bytes, float] = {}
+        self._buckets: defaultdict[int, bytes] = defaultdict(bytes)
+        """Ids and their times end to end, oldest first. A dict of them would take three times the memory."""
+        self._bucket_count = capacity // _IDS_A_BUCKET + 1
         self._kept: deque[_Kept] = deque()
+        self._count = 0
+        self._last_insert: list[_Block] = []
 
     async def load(self, replicas: int) -> None:
         """Makes the stream if need be, and reads it."""
@@ -80,34 +85,46 @@ class IdLog:
 
     def last_seen(self, row_id: bytes) -> float | None:
         """When the row came in that has this id and has landed."""
-        return self._times.get(row_id)
+        bucket, latest, place = self._buckets.get(hash(row_id) % self._bucket_count, b""), None, 0
+        # Not just the last one, since a replayed row can have come long before an earlier one with its id.
+        while (place := bucket.find(row_id, place)) >= 0:
+            place += ID_BYTES
+            latest = max(latest or 0, *_TIME.unpack_from(bucket, place))
+        return latest
 
     def added_by(self, token: str) -> set[bytes]:
         """The ids that an earlier try of this insert added, before a crash kept the cursor from moving."""
-        own = itertools.takewhile(lambda kept: kept.block.token == token, reversed(self._kept))
-        return {row_id for kept in own for row_id, _ in kept.block.ids()}
+        runs = (ids for block in self._last_insert if block.token == token for _, ids in block.runs)
+        return {row_id for ids in runs for (row_id,) in _ID.iter_unpack(ids)}
 
-    async def add(self, token: str, ids: Sequence[tuple[bytes, float]]) -> None:
-        for start in range(0, len(ids), MAX_IDS_A_MESSAGE):
-            runs = itertools.groupby(ids[start : start + MAX_IDS_A_MESSAGE], key=lambda pair: pair[1])
-            block = _Block(VERSION, token, [(at, b"".join(pair[0] for pair in run)) for at, run in runs])
+    async def add(self, token: str, ids: Mapping[bytes, float]) -> None:
+        own = self.added_by(token)
+        new = itertools.filterfalse(own.__contains__, ids)
+        while some := list(itertools.islice(new, MAX_IDS_A_MESSAGE)):
+            runs = [(at, b"".join(run)) for at, run in itertools.groupby(some, ids.__getitem__)]
+            block = _Block(VERSION, token, runs)
             message = (self._subject, msgspec.msgpack.encode(block))
-            last = (await self._jetstream.publish([message], first={}, last={})).seq
-            self._keep(last, block)
+            self._keep((await self._jetstream.publish([message], first={}, last={})).seq, block)
 
     async def forget(self, before: float, most: int) -> float | None:
         """Drops the ids from before this time. If more must go to leave `most`, returns the newest's time."""
         cut, through = None, 0
-        while self._kept and (self._kept[0].newest < before or len(self._times) > most):
-            through, newest, block = self._kept.popleft()
+        while self._kept and (self._kept[0].newest < before or self._count > most):
+            through, newest, buckets = self._kept.popleft()
             cut = newest if newest >= before else cut
-            for row_id, at in block.ids():
-                if self._times.get(row_id) == at:
-                    del self._times[row_id]
+            self._count -= len(buckets)
+            for number in buckets:
+                self._buckets[number] = self._buckets[number][ID_BYTES + _TIME.size :]
         await self._jetstream.purge(self._name, through)
         return cut
 
     def _keep(self, seq: int, block: _Block) -> None:
-        # A replayed row can have come long before the last one with its id.
-        self._times.update((row_id, max(at, self._times.get(row_id, at))) for row_id, at in block.ids())
-        self._kept.append(_Kept(seq, max(at for at, _ in block.runs), block))
+        numbers = array("I")
+        for at, ids in block.runs:
+            time = _TIME.pack(at)
+            for (row_id,) in _ID.iter_unpack(ids):
+                numbers.append(number := hash(row_id) % self._bucket_count)
+                self._buckets[number] += row_id + time
+        self._kept.append(_Kept(seq, max(at for at, _ in block.runs), numbers))
+        self._count += len(numbers)
+        self._last_insert = [*(other for other in self._last_insert if other.token == block.token), block]

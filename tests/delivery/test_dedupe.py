@@ -9,7 +9,7 @@ import uuid
 
 import pytest
 
-from sidecar.delivery import binary
+from sidecar.delivery import attempts, binary
 from sidecar.intake import group_commit
 from sidecar.queue import ids
 from sidecar.settings import SettingsError, TableSettings, convert
@@ -178,6 +178,14 @@ async def test_more_native_blocks_than_can_be_read_at_once(start, database, monk
     assert await database.column("t") == [1, 2, 3, 4, 5, 6]
 
 
+async def test_keys_that_are_read_in_several_queries(start, database, monkeypatch):
+    """Each query gets the header, and a repeat is found whichever query its twin was in."""
+    monkeypatch.setattr(attempts, "_FRAME_BYTES", 10)
+    sidecar = await start()
+    await deliver(sidecar, ("CSVWithNames", b"ok,n\n" + b"".join(b"1,%d\n" % (n % 7) for n in range(20))))
+    assert await database.column("t") == list(range(7))
+
+
 async def test_the_window(start, database, monkeypatch):
     """It is measured between times of receipt, from the newest row that landed."""
     sidecar, now = await start(), time.time()
@@ -243,6 +251,24 @@ async def test_a_bad_row_in_a_native_block_changes_no_other_blocks_id(start, dat
     await deliver(sidecar, good, ("Native", bad + bad), ("Native", bad))
     await deliver(sidecar, ("Native", bad))
     assert await database.column("t") == [1, 2, 2, 2]
+
+
+@pytest.fixture
+async def refusing_view(database):
+    """It refuses a row that is not `ok`, with a code that the sidecar does not know to blame a row."""
+    await database.query("CREATE TABLE t (n UInt64, ok Bool) ENGINE = Null")
+    await database.create("out")
+    await database.query("CREATE MATERIALIZED VIEW v TO out AS SELECT n FROM t WHERE NOT throwIf(NOT ok)")
+
+
+async def test_an_unknown_code_changes_no_other_blocks_id(start, database, refusing_view):
+    """Neither a retry beside the bad block lands, nor the later retry of a block that was beside it."""
+    sidecar, first, second = await start(None, {"body": True}), as_native([1]), as_native([4, 5])
+    await deliver(sidecar, first)
+    await deliver(sidecar, as_native([3], {3}), first, second)
+    await deliver(sidecar, second)
+    assert await database.column("out") == [1, 4, 5]
+    assert numbers_in(await sidecar.dead_letters(code=395)) == [3]
 
 
 async def test_another_token_makes_another_request(start, database):
