@@ -3,8 +3,10 @@
 CSV and TSV go back into their own format, because only ClickHouse knows what a cell's text means.
 """
 
+import functools
+import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sidecar.formats import Framed, frame_request, get_format
@@ -13,7 +15,7 @@ from sidecar.formats.json_rows import JSONCompactEachRow, JSONEachRow
 from sidecar.formats.registry import setting
 from sidecar.model import Column, Shape
 from sidecar.plugin import RowsRefused
-from sidecar.plugin_host.values import from_json, to_json, to_text
+from sidecar.plugin_host.values import from_json, from_json_quickly, to_json_lines, to_text
 from sidecar.schema.names import Names
 from sidecar.sql import Insert, parse_insert, quote_name, unescape
 
@@ -24,6 +26,8 @@ _SKIP_UNKNOWN = "input_format_skip_unknown_fields"
 _USE_HEADER = "input_format_with_names_use_header"
 _CRLF = "input_format_tsv_crlf_end_of_line"
 _ABSENT = object()
+_QUICK_BYTES = 1 << 20
+"""Up to this size JSON is decoded at once, since it cannot have too many values."""
 MAX_VALUES = 3_000_000
 """Of one request, each row counting as one more. A value takes 100 to 200 bytes as a Python object."""
 
@@ -121,10 +125,10 @@ class RowCodec:
             self._cells = _CsvCells(settings)
         elif isinstance(form, TSV):
             self._cells = _TsvCells(settings)
-        self._listed = _listed_names(shape)
+        self._listed = _listed_names(shape.columns)
         self._columns = columns
         self._known = {column.name for column in columns}
-        self._names = Names([*self._listed, *self._known])
+        self._names = _names_of((*self._listed, *self._known))
         self._keys_read: set[str] = set()
 
     def read(self, framed: Framed) -> list[Row]:
@@ -133,9 +137,7 @@ class RowCodec:
         values = 0
         spellings: dict[tuple[str, ...], tuple[str, ...]] = {}
         try:
-            positional = None if isinstance(self._format, JSONEachRow) else self._positional_keys()
-            for record in self._format.split(framed.data):
-                row = self._row(record, positional)
+            for row in self._rows(framed.data):
                 if (values := values + 1 + len(row)) > MAX_VALUES:
                     raise RowsRefused(
                         f"there are over {MAX_VALUES:,} values: send it in pieces, as `sidecar send` does"
@@ -156,7 +158,7 @@ class RowCodec:
 
     def write(self, rows: Sequence[Row]) -> tuple[Shape, Framed]:
         """Raises TypeError, ValueError or RecursionError for a value that cannot be stored."""
-        keys = list({key: None for row in rows for key in row})
+        keys = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
         added = [key for key in keys if key not in self._keys_read]
         settings = {name: value for name, value in self._settings.items() if name not in (_USE_HEADER, _CRLF)}
         if added and self._known and self._keys_read.intersection(keys) <= self._known:
@@ -166,9 +168,7 @@ class RowCodec:
             text = "".join([cells.delimiter.join(map(cells.write, line)) + "\n" for line in (keys, *lines)])
             name, data = self._format.name[:3] + "WithNames", text.encode(errors="surrogateescape")
         else:
-            # Half of a surrogate pair goes back as the escape that it came as, and the check names it.
-            text = "".join([to_json(row) + "\n" for row in rows])
-            name, data = "JSONEachRow", text.encode(errors="backslashreplace")
+            name, data = "JSONEachRow", to_json_lines(rows)
         name, kept, framed = frame_request(name, settings, data)
         removed = self._keys_read.difference(keys)
         listed = dict.fromkeys([*(name for name in self._listed if name not in removed), *added])
@@ -177,10 +177,16 @@ class RowCodec:
         )
         return Shape(name, columns, framed.header, tuple(sorted(kept.items())), self._shape.token), framed
 
-    def _row(self, record: bytes, positional: Sequence[str] | None) -> Row:
-        if positional is None:
-            row: Row = from_json(record.decode())
-            return row
+    def _rows(self, data: bytes) -> Iterator[Row]:
+        if not isinstance(self._format, JSONEachRow):
+            positional = self._positional_keys()
+            yield from (self._row(record, positional) for record in self._format.split(data))
+        elif len(data) <= _QUICK_BYTES and (rows := from_json_quickly(data)):
+            yield from rows
+        else:
+            yield from (from_json(record.decode()) for record in self._format.split(data))
+
+    def _row(self, record: bytes, positional: Sequence[str]) -> Row:
         values = self._values(record)
         if len(values) == len(positional) + 1 and values[-1] is _ABSENT:  # CSV may end with a delimiter
             values.pop()
@@ -220,10 +226,14 @@ def _problem(error: Exception) -> str:
     return str(error) if isinstance(error, ValueError) else "a number is huge"
 
 
-def _listed_names(shape: Shape) -> tuple[str, ...]:
-    if not shape.columns:
+_names_of = functools.lru_cache(64)(Names)
+
+
+@functools.lru_cache(64)
+def _listed_names(columns: str) -> tuple[str, ...]:
+    if not columns:
         return ()
-    insert = parse_insert(f"INSERT INTO t {shape.columns} FORMAT CSV\n".encode())
+    insert = parse_insert(f"INSERT INTO t {columns} FORMAT CSV\n".encode())
     if not (isinstance(insert, Insert) and insert.names):
         raise RowsRefused("the column list holds a pattern: name each column, or none")
     return insert.names

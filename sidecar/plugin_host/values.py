@@ -1,12 +1,18 @@
 """The Python values that `before_store` sees, from JSON and back, with every digit kept. Pure."""
 
+import contextlib
 import json
 import math
+import re
+from collections.abc import Sequence
 from datetime import date
 from decimal import Decimal
+from itertools import chain
 from json.encoder import encode_basestring
 from typing import Any
 from uuid import UUID
+
+import msgspec
 
 from sidecar.sql import quote_string
 
@@ -40,6 +46,53 @@ from_json = json.JSONDecoder(
     object_pairs_hook=_object, parse_int=_integer, parse_float=_WrittenDecimal, parse_constant=_WrittenDecimal
 ).decode
 """Raises ValueError, ArithmeticError or RecursionError."""
+
+
+def _as_written(value: object) -> msgspec.Raw:
+    if not isinstance(value, _WrittenDecimal):
+        raise TypeError
+    return msgspec.Raw(str(value))
+
+
+_PLAIN = {str, int, bool, type(None), _WrittenDecimal, dict, list}
+"""msgspec writes these as `to_json` does. It would write others in its own way, such as NaN as null."""
+_DECODER = msgspec.json.Decoder(float_hook=_WrittenDecimal)
+_ENCODER = msgspec.json.Encoder(enc_hook=_as_written)
+_ESCAPED_MARK = re.compile(rb"\\u002[2dD]")
+
+
+def from_json_quickly(lines: bytes) -> list[Any] | None:
+    """What `from_json` gives for each line, or None if that is not certain.
+
+    msgspec reads -0 as 0, and keeps the last of two equal keys. Either shows as a mark that has gone missing.
+    """
+    try:
+        again = _ENCODER.encode(values := _DECODER.decode_lines(lines))
+    except (ValueError, ArithmeticError, RecursionError):
+        return None
+    is_whole = again.count(b'"') == lines.count(b'"') and again.count(b"-") == lines.count(b"-")
+    return values if is_whole and not _ESCAPED_MARK.search(lines) else None
+
+
+def to_json_lines(rows: Sequence[Any]) -> bytes:
+    """Raises as `to_json` does."""
+    with contextlib.suppress(TypeError, ValueError):
+        data = _ENCODER.encode_lines(rows)  # first, since it raises for a list that holds itself
+        if _are_plain(rows):
+            return data
+    # Half of a surrogate pair goes back as the escape that it came as, and the check names it.
+    return "".join([to_json(row) + "\n" for row in rows]).encode(errors="backslashreplace")
+
+
+def _are_plain(values: Sequence[Any]) -> bool:
+    while (kinds := set(map(type, values))) <= _PLAIN:
+        if not kinds & {dict, list}:
+            return True
+        objects = [value for value in values if type(value) is dict]
+        if not set(map(type, chain(*objects))) <= {str}:
+            break
+        values = [*chain(*map(dict.values, objects), *(value for value in values if type(value) is list))]
+    return False
 
 
 def to_json(value: Any) -> str:

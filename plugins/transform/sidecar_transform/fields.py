@@ -5,27 +5,27 @@ from typing import Any
 
 from sidecar.plugin import RowsRefused, fold_name
 
+Match = tuple[str, str]
+"""A key that a path names or leads into, and what is left of the path."""
+
 
 class FieldFinder:
-    """For one request, whose rows mostly have the same keys."""
+    """For one request, whose objects mostly have the same keys."""
 
     def __init__(self) -> None:
-        self._matches: dict[tuple[str, ...], list[tuple[str, str]]] = {}
+        self._matches: dict[tuple[str, ...], list[Match]] = {}
 
-    def find(self, row: dict[str, Any], path: str) -> Iterator[tuple[dict[str, Any], str]]:
-        """Each object and key that the folded `path` names: `a.b` is the key `a.b`, and `b` inside `a`."""
-        if (matches := self._matches.get(layout := (path, *row))) is None:
-            matches = self._matches[layout] = list(_match(row, path))
-        for key, rest in matches:
-            if not rest:
-                yield row, key
-                continue
-            for inner in _objects(row[key], key):
-                yield from self.find(inner, rest)
+    def inside(self, outer: dict[str, Any], key: str, path: str) -> Iterator[tuple[dict[str, Any], str]]:
+        """Each object and key that `path` names in `outer[key]`."""
+        for inner in _objects(outer[key], key):
+            if (matches := self._matches.get(layout := (path, *inner))) is None:
+                matches = self._matches[layout] = list(match(inner, path))
+            for name, rest in matches:
+                yield from self.inside(inner, name, rest) if rest else [(inner, name)]
 
 
-def _match(keys: Iterable[str], path: str) -> Iterator[tuple[str, str]]:
-    """The keys that `path` names or leads into, each with what is left of it."""
+def match(keys: Iterable[str], path: str) -> Iterator[Match]:
+    """For a folded `path`: `a.b` is the key `a.b`, and `b` inside `a`."""
     for key in keys:
         name = fold_name(key)
         if name == path or name.startswith(f"{path}."):
