@@ -198,6 +198,17 @@ async def test_text_that_is_no_value(start_sidecar, database):
     assert [list(letter.values()) for letter in letters] == [[1, "one", "a"], [3, "", "a"], [4, "5", "b"]]
 
 
+async def test_a_type_that_cannot_be_cast(start_sidecar, database):
+    """No row of the body can be read, so it is kept whole, and its neighbour lands."""
+    await database.create("t", "n UInt64, v Variant(DateTime, String)")
+    sidecar = await start_sidecar()
+    await insert(sidecar, "Parquet", parquet(n=[0, 1], v=[1.5, None]))
+    await insert(sidecar, "Parquet", parquet(n=[2], v=["a"]))
+    await drained(sidecar, "t")
+    assert await database.column("t") == [2]
+    assert [(letter["code"], letter["rows"]) for letter in await sidecar.dead_letters()] == [(70, 2)]
+
+
 async def test_clickhouse_connect(start_sidecar, database):
     """One bad value in a frame of 50,000 rows costs that row, whichever way the client sends it."""
     await database.create("t", "n UInt64, s String, CONSTRAINT sane CHECK n % 50000 != 31337")
