@@ -1,8 +1,9 @@
 """What ClickHouse says of a table. A login that may only INSERT into it can ask all of this."""
 
+import functools
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import StrEnum, auto
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from sidecar.clickhouse.pipeline import (
     table_facts,
     trace,
 )
+from sidecar.formats.binary import BINARY
 from sidecar.model import ClickHouseError, Column, Failure, Kind, Table
 from sidecar.sql import quote_string, quote_table
 
@@ -69,10 +71,17 @@ class Definition(Struct, frozen=True):
     json_isolation: Isolation = Isolation.NONE
     """For rows that come as JSON, from which a Dynamic column takes each value by itself."""
 
-    def isolation_for(self, format: str) -> Isolation:
-        if format == "Values" and self.isolation is Isolation.BLOCKS:
-            return Isolation.INSERTS  # Its parser carries state from block to block: NULL can become 'NULL'.
-        return self.json_isolation if format.startswith("JSON") and "String" not in format else self.isolation
+    def isolation_for(self, format: str, cast: Iterable[Column] = ()) -> Isolation:
+        """`cast` has the old and the new columns, for rows that are cast to a table that has changed."""
+        is_json = format.startswith("JSON") and "String" not in format
+        isolation = self.json_isolation if is_json else self.isolation
+        if isolation is Isolation.INSERTS:
+            return isolation
+        is_parsed = isolation is Isolation.BLOCKS and format not in BINARY
+        if not (is_parsed or any(_mixes(self.newer_settings, column.type) for column in cast)):
+            return Isolation.NONE
+        # The parser of Values carries state from block to block: NULL can become 'NULL'.
+        return Isolation.INSERTS if format == "Values" else Isolation.BLOCKS
 
     @property
     def retry_repeats_rows(self) -> bool:
@@ -133,11 +142,10 @@ async def describe(client: Client, table: Table, known: Definition | None = None
     undecided = any(each.deduplicates(0) != each.deduplicates(1) for each in node.walk())
     window = await default_window(client) if undecided else 0
     asked = ", ".join(map(quote_string, (DEDUPLICATE, JSON_SUBCOLUMNS)))
-    newer = {
-        row["name"] for row in await client.query(f"SELECT name FROM system.settings WHERE name IN ({asked})")
-    }
+    settings = await client.query(f"SELECT name FROM system.settings WHERE name IN ({asked})")
+    newer = frozenset(row["name"] for row in settings)
     rules = [_without_settings(each) for each in (node.walk() if node.engine == NULL else [node])]
-    isolation, json_isolation = _isolations(columns, node, has_setting=JSON_SUBCOLUMNS in newer)
+    isolation, json_isolation = _isolations(columns, node, newer)
     return Definition(
         columns=columns,
         timezone=facts["zone"],
@@ -146,7 +154,7 @@ async def describe(client: Client, table: Table, known: Definition | None = None
         engine=node.engine,
         pipeline=node,
         default_window=window,
-        newer_settings=frozenset(newer),
+        newer_settings=newer,
         reached_twice=node.reached_twice(),
         isolation=isolation,
         json_isolation=json_isolation,
@@ -157,15 +165,14 @@ def _without_settings(node: Node) -> str:
     return node.ddl.rpartition(" SETTINGS ")[0] if " SETTINGS " in node.engine_full else node.ddl
 
 
-def _isolations(columns: tuple[Column, ...], node: Node, *, has_setting: bool) -> tuple[Isolation, Isolation]:
-    """For rows in any format, and for rows in JSON.
+def _mixes(newer_settings: frozenset[str], sql: str) -> bool:
+    """Whether it names a type whose values the server cannot be told to infer one by one."""
+    return bool(_DYNAMIC.search(sql) or (JSON_SUBCOLUMNS not in newer_settings and _JSON.search(sql)))
 
-    `has_setting` says that the server can be told to infer each value of a JSON column by itself.
-    """
 
-    def mixes(sql: str) -> bool:
-        return bool(_DYNAMIC.search(sql) or (not has_setting and _JSON.search(sql)))
-
+def _isolations(columns: Iterable[Column], node: Node, newer: frozenset[str]) -> tuple[Isolation, Isolation]:
+    """For rows in any format, and for rows in JSON."""
+    mixes = functools.partial(_mixes, newer)
     if node.may_compute(mixes):
         return Isolation.INSERTS, Isolation.INSERTS
     parsed = " ".join(column.type for column in columns if mixes(column.type))

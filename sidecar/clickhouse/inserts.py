@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sidecar.clickhouse.client import Client
-from sidecar.clickhouse.describe import DEDUPLICATE, JSON_SUBCOLUMNS, Definition
+from sidecar.clickhouse.describe import DEDUPLICATE, JSON_SUBCOLUMNS, Definition, Isolation
 from sidecar.model import ClickHouseError, Column, Failure, Shape, Table
 from sidecar.settings.types import PINNED
 from sidecar.sql import TokenKind, quote_name, quote_string, quote_table, split_call, tokenize, unquote
@@ -63,11 +63,14 @@ class Inserter:
         return await self._post(f"FUNCTION null({structure})", shape, body, self._settings_for(shape))
 
     async def insert_select(
-        self, shape: Shape, columns: Sequence[str], select: str, token: str
+        self, shape: Shape, columns: Sequence[str], select: str, token: str, *, rows_apart: bool
     ) -> Failure | None:
-        """`select` holds the rows themselves, by way of `rows_of`."""
+        """`select` holds the rows themselves, and ends with their `rows_of`."""
         names = ", ".join(map(quote_name, columns))
         settings = {"insert_allow_materialized_columns": 1, "max_threads": 1}
+        if rows_apart:  # `format` joins the blocks that it has read, and ARRAY JOIN cuts them before any cast
+            settings |= {"max_block_size": 1, "query_plan_lift_up_array_join": 0}
+            select += " ARRAY JOIN [1] AS ` one`"
         try:
             await self.query(
                 f"INSERT INTO {quote_table(self._table)} ({names}) {select}", shape, token, settings
@@ -119,6 +122,10 @@ class Inserter:
         except ClickHouseError as error:
             return error.failure
         return None
+
+
+def are_rows_apart(isolation: Isolation, rows: int) -> bool:
+    return isolation is Isolation.BLOCKS and rows <= MAX_ROWS_IN_BLOCKS
 
 
 def listed_names(shape: Shape) -> list[str]:

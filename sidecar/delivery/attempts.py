@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from sidecar import ranges
 from sidecar.clickhouse.changes import Change
 from sidecar.clickhouse.describe import Isolation
-from sidecar.clickhouse.inserts import MAX_ROWS_IN_BLOCKS
+from sidecar.clickhouse.inserts import MAX_ROWS_IN_BLOCKS, are_rows_apart
 from sidecar.delivery import bad_rows, dedupe, late_check, schema_changes
 from sidecar.delivery.context import LaneContext
 from sidecar.delivery.dedupe import Choice
@@ -147,11 +147,11 @@ class AttemptBuilder:
     ) -> Callable[[], Awaitable[Failure | None]]:
         inserter, change, shape = self._context.inserter, self.change, self._shape
         body = b"".join([shape.header and compress(shape.header), *(frame.data for frame in frames)])
+        apart = are_rows_apart(self._isolation, rows)
         if change and self.casts:
             values = await offload(8 * len(body), lambda: change.old_values(decompress(body)))
-            return lambda: inserter.insert_select(shape, *values, token)
+            return lambda: inserter.insert_select(shape, *values, token, rows_apart=apart)
         shape = replace(shape, columns=change.column_list()) if change else shape
-        apart = self._isolation is Isolation.BLOCKS and rows <= MAX_ROWS_IN_BLOCKS
         return lambda: inserter.insert(shape, body, token, rows_apart=apart)
 
     @property
@@ -163,10 +163,12 @@ class AttemptBuilder:
 
     @property
     def _isolation(self) -> Isolation:
-        """A request that goes alone is read as it would be directly. Binary values are not parsed at all."""
-        statement, isolation = self._statement, self._context.described.isolation_for(self._shape.format)
-        unparsed = isolation is Isolation.BLOCKS and statement.format.is_binary
-        return Isolation.NONE if statement.alone or statement.rows == 1 or unparsed else isolation
+        """A request that goes alone is read as it would be directly. A batch in doubt is not one request."""
+        statement, change = self._statement, self.change
+        if statement.rows == 1 or self._shape.token or (statement.alone and not statement.doubt):
+            return Isolation.NONE
+        cast = change.old + change.new if change and self.casts else ()
+        return self._context.described.isolation_for(self._shape.format, cast)
 
 
 def _compressed(pieces: Pieces, which: Ranges) -> Iterator[Frame]:

@@ -98,9 +98,8 @@ class BodyReader:
 
     async def merge(self) -> RowStatement | None:
         """For a statement that is not begun: its rows, and those of the later ones of its shape."""
-        statement, definition = self._statement, self._context.definition
-        assert definition
-        if not self._can_merge(statement) or definition.isolation is Isolation.INSERTS:
+        statement = self._statement
+        if not self._can_merge(statement) or self._context.described.isolation is Isolation.INSERTS:
             return None
         if not (columns := self._columns_for(statement)):
             return None

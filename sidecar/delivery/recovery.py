@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from sidecar import backoff
 from sidecar.clickhouse import codes
+from sidecar.clickhouse.inserts import are_rows_apart
 from sidecar.delivery import late_check, schema_changes
 from sidecar.delivery.context import LaneContext, NoRoom, Stuck
 from sidecar.delivery.state import TABLE_FAULTS
@@ -191,7 +192,8 @@ class Recovery:
             return
         else:
             frames = b"".join(frame.data for frame in checked.frames)
-        if failure := await context.inserter.insert(shape, frames, doubt.token):
+        apart = are_rows_apart(context.described.isolation_for(shape.format), letter.rows)
+        if failure := await context.inserter.insert(shape, frames, doubt.token, rows_apart=apart):
             context.count_failure(failure, letter.rows)
             if failure.kind in (Kind.SERVER, Kind.TABLE, Kind.VIEW):
                 raise Stuck(failure)

@@ -15,10 +15,12 @@ from tests.api.protocol.support import fate, send
 from tests.delivery.support import (
     ParkAtOnce,
     drained,
+    key_of,
     lines,
     numbers_in,
     order,
     reasons_of,
+    replay,
     store,
     stuck,
     without,
@@ -157,6 +159,41 @@ async def test_a_client_cannot_have_its_rows_share_json_subcolumns(start_sidecar
     await merged(sidecar, bodies, f"INSERT INTO t SETTINGS {describe.JSON_SUBCOLUMNS} = 9 FORMAT JSONEachRow")
     await drained(sidecar, "t")
     assert await database.query("SELECT toString(j.v) AS v FROM t WHERE n = 1") == [{"v": "12"}]
+
+
+@pytest.mark.parametrize("is_parked", [True, False], ids=["parked", "skipped"])
+async def test_a_batch_in_doubt_is_read_as_it_was_at_first(start_sidecar, database, is_parked):
+    """It is sent again as one body, but its rows still came from several requests."""
+    for table in ("t", "out"):
+        await database.create(table, "n UInt8, j JSON(v Dynamic)")
+    await database.query("CREATE MATERIALIZED VIEW v TO out AS SELECT * FROM t WHERE throwIf(n >= 0)")
+    sidecar = await start_sidecar(with_plugins={"p": ParkAtOnce} if is_parked else {})
+    await merged(sidecar, [json.dumps({"n": n, "j": {"v": v}}) for n, v in enumerate(VALUES[:2])])
+    await stuck(sidecar, "t", kind="view")
+    if not is_parked:
+        await order(sidecar, "skip", table="t")
+    await eventually(sidecar.dead_letters)
+    await database.query("ALTER TABLE v MODIFY QUERY SELECT * FROM t")
+    if not is_parked:
+        await replay(sidecar, "t")
+    await eventually(lambda: database.count("out"), 2)
+    assert await database.query("SELECT toString(j.v) AS v FROM out WHERE n = 1") == [{"v": "12"}]
+
+
+@pytest.mark.parametrize(("old", "new"), [("JSON(v Dynamic)", "String"), ("String", "JSON(v Dynamic)")])
+async def test_rows_that_are_cast_to_a_changed_table(start_sidecar, database, old, new):
+    """They are read in a query, where they must not change each other either."""
+    await database.create("t", f"n UInt8, j {old}")
+    sidecar = await start_sidecar()
+    await order(sidecar, "pause", table="t")
+    for n, v in enumerate(VALUES[:2]):
+        await send(sidecar, "INSERT INTO t FORMAT JSONEachRow", json.dumps({"n": n, "j": {"v": v}}).encode())
+    await sidecar.app.context.catalog.look(key_of(sidecar, "t"), at_once=True)
+    await database.query(f"ALTER TABLE t MODIFY COLUMN j {new}")
+    await order(sidecar, "resume", table="t")
+    await drained(sidecar, "t")
+    assert await database.query("SELECT toString(j) AS j FROM t WHERE n = 1") == [{"j": '{"v":"12"}'}]
+    assert len(set(await database.column("t", "_part"))) == 1
 
 
 async def test_a_dynamic_column_in_csv(start_sidecar, database):
