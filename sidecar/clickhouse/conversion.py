@@ -3,20 +3,19 @@
 import base64
 import re
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from sidecar.clickhouse.inserts import Inserter, default_of, filled_columns, source_of
+from sidecar.clickhouse.inserts import IN_ORDER, Inserter, default_of, filled_columns, source_of
 from sidecar.formats.registry import setting
 from sidecar.model import ClickHouseError, Column, Failure, Shape
 from sidecar.sql import quote_name, quote_string, split_call
 
 _SETTINGS = {
     # The same body must give the same rows in the same order, since an intent refers to them by number.
-    "max_threads": 1,
-    "input_format_parallel_parsing": 0,
+    **IN_ORDER,
     "input_format_parquet_preserve_order": 1,
     "max_memory_usage": 1 << 30,
     "result_overflow_mode": "throw",
@@ -108,11 +107,9 @@ class Converter:
             f"rowNumberInAllBlocks() AS ` number` FROM {source_of(shape, read, body)}) "
             "GROUP BY intDiv(` number`, 1000) AS part ORDER BY part"
         )
-        settings: Mapping[str, object] = {**_SETTINGS, **self._output, "max_result_bytes": most * 4 // 3}
-        lines, converted = (
-            await self._inserter.query(query, replace(shape, token=""), more=settings),
-            Converted(),
-        )
+        settings = {**_SETTINGS, **self._output, "max_result_bytes": most * 4 // 3}
+        lines = await self._inserter.query(query, replace(shape, token=""), more=settings)
+        converted = Converted()
         lines.reverse()
         while lines:
             line = lines.pop()

@@ -16,6 +16,9 @@ MAX_ROWS_IN_BLOCKS = 5000
 ANY_PARTITIONS: dict[str, Any] = {"max_partitions_per_insert_block": "0"}
 """A view's target would refuse too many only after other tables have the rows, which is too late to split."""
 
+IN_ORDER: dict[str, Any] = {"max_threads": 1, "input_format_parallel_parsing": 0}
+"""For a query whose answers are matched with a body's rows by their number."""
+
 _DEFAULTS = {
     # The default blocks for minutes on a read-only replica; our own backoff does the waiting.
     "insert_keeper_max_retries": "3",

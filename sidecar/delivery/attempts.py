@@ -88,15 +88,15 @@ class AttemptBuilder:
         if not self._needs_check:
             return await offload(pieces.size(which), list, _compressed(pieces, which))
         columns = self.change.old if self.change else None
-        checked = await late_check.check(self._context, self._shape, pieces.data(which), columns)
-        if not checked.rejects:
-            return checked.frames
-        self._rows.last_failure = failure = Failure(Kind.ROW, 0, checked.rejects[0].error)
+        frames, rejects = await late_check.check(self._context, self._shape, pieces.data(which), columns)
+        if not rejects:
+            return frames
+        self._rows.last_failure = failure = Failure(Kind.ROW, 0, rejects[0].error)
         self._rows.require_dead_letters(failure)
         if await self._rows.clear_doubt():
             search = bad_rows.limited(await self._rows.search(), late_check.ROWS_AT_ONCE)
             self._cursor.note(transitions.attempt_changed, search)
-            errors = {reject.index: reject.error for reject in checked.rejects}
+            errors = {reject.index: reject.error for reject in rejects}
             checked_rows = enumerate(ranges.each(ranges.head(which, max(errors) + 1)))
             causes = ((row, Cause(Reason.INVALID, 0, errors[i])) for i, row in checked_rows if i in errors)
             await self._writer.write_each(pieces, causes)
@@ -106,11 +106,8 @@ class AttemptBuilder:
 
     async def _divert_misread(self) -> bool:
         """Decides how rows from before a change of the table are read. Says whether some became letters."""
-        pieces, search, newest = (
-            await self._rows.pieces(),
-            await self._rows.search(),
-            self._context.known.versions[-1],
-        )
+        pieces, search = await self._rows.pieces(), await self._rows.search()
+        newest = self._context.known.versions[-1]
         if self._planned_for == newest.since:
             return False
         self._plan = await schema_changes.ReadingPlanner(self._context, pieces).plan(search.rows)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from sidecar import ranges
 from sidecar.clickhouse.describe import Caveat
-from sidecar.clickhouse.inserts import default_of, filled_columns, rows_of
+from sidecar.clickhouse.inserts import IN_ORDER, default_of, filled_columns, rows_of
 from sidecar.delivery.binary import RowStatement
 from sidecar.delivery.context import LaneContext, Stuck
 from sidecar.delivery.pending import Frame
@@ -37,8 +37,7 @@ MAX_ROWS = 40_000
 _ROW_COST = 64
 """For `offload`: the work on an id is about that of compressing this many bytes."""
 _QUERIES_AT_ONCE = 3
-_IN_ORDER = {"max_threads": 1, "input_format_parallel_parsing": 0}
-_NUMBERS_AS_TEXT = {"input_format_json_read_numbers_as_strings": 1}
+_SETTINGS = IN_ORDER | {"input_format_json_read_numbers_as_strings": 1}
 _NEVER_NULLABLE = ("Nullable", "Array", "Map", "Tuple", "Variant", "Dynamic", "JSON")
 
 
@@ -203,9 +202,7 @@ async def _keys(
 
 async def _ask(context: LaneContext, shape: Shape, query: str) -> list[str]:
     try:
-        (found,) = await context.inserter.query(
-            query, replace(shape, token=""), more=_IN_ORDER | _NUMBERS_AS_TEXT
-        )
+        (found,) = await context.inserter.query(query, replace(shape, token=""), more=_SETTINGS)
     except ClickHouseError as error:
         if error.failure.kind is Kind.SERVER:
             raise Stuck(error.failure) from None

@@ -12,7 +12,6 @@ from sidecar.clickhouse.inserts import are_rows_apart
 from sidecar.delivery import late_check, schema_changes
 from sidecar.delivery.context import LaneContext, NoRoom, Stuck
 from sidecar.delivery.state import TABLE_FAULTS
-from sidecar.formats import get_format
 from sidecar.formats.compression import compress
 from sidecar.logs import Throttle
 from sidecar.model import Failure, Kind
@@ -187,11 +186,12 @@ class Recovery:
             return  # which of its rows are sent, and how, is decided when it returns
         shape, data = letter.shape, letter.payload
         if shape.check is None:
-            frames = compress(get_format(shape.format, dict(shape.settings)).join(shape.header, [data]))
-        elif (checked := await late_check.check(context, shape, data)).rejects:
-            return
+            frames = compress(shape.header + data)
         else:
-            frames = b"".join(frame.data for frame in checked.frames)
+            checked, rejects = await late_check.check(context, shape, data)
+            if rejects:
+                return
+            frames = b"".join(frame.data for frame in checked)
         apart = are_rows_apart(context.described.isolation_for(shape.format), letter.rows)
         if failure := await context.inserter.insert(shape, frames, doubt.token, rows_apart=apart):
             context.count_failure(failure, letter.rows)

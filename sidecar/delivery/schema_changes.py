@@ -14,6 +14,7 @@ from sidecar import ranges
 from sidecar.catalog import CURRENT_SECONDS, Version
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.changes import Change, with_renamed
+from sidecar.clickhouse.inserts import IN_ORDER
 from sidecar.delivery.context import LaneContext, Stuck
 from sidecar.model import ClickHouseError, Kind, Reason, Shape
 from sidecar.queue.batch import Pieces
@@ -30,12 +31,7 @@ _CHECKED_LATE_SECONDS = 3 * CURRENT_SECONDS
 """For this long after a change, a sidecar may still have checked rows against the old columns."""
 _NEVER_TRIED = ("", Reason.PARKED, Reason.SKIPPED, Reason.IN_DOUBT)
 """Rows with another reason were refused, so their table may have been changed in order to take them."""
-_LENIENT = {
-    "input_format_skip_unknown_fields": 1,
-    "input_format_defaults_for_omitted_fields": 1,
-    "max_threads": 1,
-    "input_format_parallel_parsing": 0,
-}
+_LENIENT = IN_ORDER | {"input_format_skip_unknown_fields": 1, "input_format_defaults_for_omitted_fields": 1}
 _AS_TEXT = {
     "input_format_with_types_use_header": 0,
     **{f"input_format_json_read_{kind}_as_strings": 1 for kind in ("bools", "numbers", "arrays", "objects")},

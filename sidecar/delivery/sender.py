@@ -157,11 +157,8 @@ class Sender:
 
     def _interpret(self, failure: Failure) -> Failure:
         """What is known of the table and the attempt can say more than ClickHouse's words do."""
-        if (
-            failure.kind is Kind.VIEW
-            and self._context.described.engine == NULL
-            and self._context.described.pipeline.is_all_or_nothing
-        ):
+        table = self._context.described
+        if failure.kind is Kind.VIEW and table.engine == NULL and table.pipeline.is_all_or_nothing:
             return as_own(failure)
         unreadable = (
             failure.kind is Kind.STATEMENT or is_unexplained(failure) or "TEMPORARY" in failure.message
