@@ -50,7 +50,9 @@ class PendingRows:
         if self._unpacked is None:
             size, limiter = self.statement.size, self._context.shared.unpacked
             await self._memory.enter_async_context(limiter.hold(self._context.lane.id, size, least=size))
-            self._unpacked = await offload(size, Pieces, self.statement)
+            # With `dedupe` every batch comes here, and not only one with a bad row.
+            parts_held = 1 if self._context.table.dedupe else None
+            self._unpacked = await offload(size, Pieces, self.statement, parts_held)
         return self._unpacked
 
     async def release(self) -> None:

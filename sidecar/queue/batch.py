@@ -149,12 +149,12 @@ class Batch:
 class Pieces:
     """A statement taken apart. A piece is the least that can be inserted alone: mostly a row."""
 
-    def __init__(self, statement: Statement) -> None:
+    def __init__(self, statement: Statement, parts_held: int | None = None) -> None:
+        """`parts_held` bounds how many parts stay decompressed, which suits reading the pieces in order."""
         self.statement = statement
         self.format = statement.format
         self.are_rows = self.format.has_records or bool(statement.row_sizes)
-        self._data = functools.lru_cache(1)(lambda number: statement.parts[number].chunk.data())
-        """A part's bytes. Only the last one used is kept, since pieces are mostly read in order."""
+        self._data = functools.lru_cache(parts_held)(lambda number: statement.parts[number].chunk.data())
         self._offsets: list[array[int]] = []
         self._starts = [0]
         """The number of each part's first piece."""

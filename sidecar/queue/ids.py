@@ -50,7 +50,7 @@ class IdLog:
         self._jetstream = jetstream
         self._name, self._subject = stream_name(namespace, lane), f"sidecar-ids.{namespace}.{lane}"
         self._buckets: defaultdict[int, bytes] = defaultdict(bytes)
-        """Ids and their times end to end, oldest first. A dict of them would take three times the memory."""
+        """Ids and their times end to end, oldest first. A dict would take over twice the memory."""
         self._bucket_count = capacity // _IDS_A_BUCKET + 1
         self._kept: deque[_Kept] = deque()
         self._count = 0
