@@ -186,6 +186,13 @@ async def test_keys_that_are_read_in_several_queries(start, database, monkeypatc
     assert await database.column("t") == list(range(7))
 
 
+async def test_rows_that_are_checked_at_delivery(start, database):
+    sidecar = await start()
+    await store(sidecar, "t", lines([1, 2, 3, 1, 2], unparsable={3}), check=())
+    await drained(sidecar, "t")
+    assert (await database.column("t"), await sidecar.field("t", "dedupe_warning")) == ([1, 2], None)
+
+
 async def test_the_window(start, database, monkeypatch):
     """It is measured between times of receipt, from the newest row that landed."""
     sidecar, now = await start(), time.time()
