@@ -68,8 +68,15 @@ class Change:
         return not self.by_name and _names(self._given) != _names(filled_columns(self.shape, self.new))
 
     @property
+    def misses_defaults(self) -> bool:
+        """Whether a new column would get 0 for its default, unless the statement lists the old columns."""
+        is_off = setting(dict(self.shape.settings), "input_format_defaults_for_omitted_fields", "1") == "0"
+        filled = filled_columns(self.shape, self.new) if is_off else ()
+        return any(c.default_expression and c.name not in _names(self.old) for c in filled)
+
+    @property
     def is_harmless(self) -> bool:
-        return not self.fits_old or not (self.gone or self.altered or self.is_moved or self.renames)
+        return not self.fits_old or (self.needs_only_a_list and not (self.is_moved or self.misses_defaults))
 
     @property
     def needs_only_a_list(self) -> bool:

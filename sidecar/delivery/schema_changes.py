@@ -126,6 +126,8 @@ class ReadingPlanner:
         if step.gone and (step.by_name or self._shape.columns):  # only an old row names such a column
             naming = await self._naming_gone(unsure, step)
             theirs, unsure = ranges.union(theirs, naming), ranges.minus(unsure, naming)
+        if step.by_name and step.misses_defaults:
+            return theirs, unsure
         if not (step.altered or step.is_moved) or self._shape.check is not None:
             return theirs, ()
         only_old, unclear = await self._compare(unsure, step)
@@ -143,7 +145,7 @@ class ReadingPlanner:
         if change.gone and (naming := await self._naming_gone(rows, change)):
             plan.letters.append(Verdict(naming, cause(change, GONE)))
             rows = ranges.minus(rows, naming)
-        if rows and (change.altered or change.is_moved or change.renames or not change.by_name):
+        if rows and (change.altered or change.renames or change.misses_defaults or not change.by_name):
             plan.old.append((rows, change))
 
     async def _naming_gone(self, rows: Ranges, change: Change) -> Ranges:

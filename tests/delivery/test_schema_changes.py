@@ -70,6 +70,14 @@ CHANGES = {
     "dropped": (NX, "FORMAT CSV", "1,a\n", "DROP COLUMN x", LETTER, LETTER),
     "dropped and added": (NX, "FORMAT CSV", "1,a\n", "DROP COLUMN x, ADD COLUMN y String", LETTER, LETTER),
     "added": (NX, "FORMAT TSV", "1\ta\n", "ADD COLUMN y UInt8 DEFAULT 7 AFTER n", "(1,7,'a')", "(1,7,'a')"),
+    "added, and defaults are off": (
+        "n UInt8",
+        f"SETTINGS input_format_defaults_for_omitted_fields = 0 {JSON}",
+        '{"n":1}',
+        "ADD COLUMN y UInt8 DEFAULT 7",
+        "(1,7)",
+        LETTER,
+    ),
     "added, binary": (NX, "FORMAT RowBinary", b"\1\1a", "ADD COLUMN y UInt64", "(1,'a',0)", "(1,'a',0)"),
     "added, Values": (NX, "VALUES", "(1,'a')", "ADD COLUMN y UInt8 FIRST", "(0,1,'a')", "(0,1,'a')"),
     "reordered": (

@@ -114,6 +114,7 @@ def threats(steps, at):
     that the sidecar cannot know which came first.
     """
     found, near = [], False
+    ignores_defaults = "input_format_defaults_for_omitted_fields" in getattr(steps[at], "settings", ())
     for direction, others in (1, steps[at + 1 :]), (-1, reversed(steps[:at])):
         seen = False
         for step in others:
@@ -123,7 +124,8 @@ def threats(steps, at):
             if direction > 0 and step.method == "proxied":
                 break  # The sidecar delivers its rows first.
             near |= not seen
-            if step.kind != "add" and (not seen or (direction > 0 and step.kind in _REFUSING)):
+            matters = step.kind != "add" or (ignores_defaults and step.new.default)
+            if matters and (not seen or (direction > 0 and step.kind in _REFUSING)):
                 found.append(step)
     return found, near
 
