@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from sidecar.clickhouse.inserts import filled_columns, listed_names, rows_of
+from sidecar.clickhouse.inserts import filled_columns, ignores_defaults, listed_names, rows_of
 from sidecar.formats.binary import BINARY
 from sidecar.formats.registry import setting
 from sidecar.model import Column, Pairs, Shape
@@ -70,8 +70,7 @@ class Change:
     @property
     def misses_defaults(self) -> bool:
         """Whether a new column would get 0 for its default, unless the statement lists the old columns."""
-        is_off = setting(dict(self.shape.settings), "input_format_defaults_for_omitted_fields", "1") == "0"
-        filled = filled_columns(self.shape, self.new) if is_off else ()
+        filled = filled_columns(self.shape, self.new) if ignores_defaults(self.shape) else ()
         return any(c.default_expression and c.name not in _names(self.old) for c in filled)
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.describe import DEDUPLICATE, JSON_SUBCOLUMNS, Definition, Isolation
+from sidecar.formats.registry import setting
 from sidecar.model import ClickHouseError, Column, Failure, Shape, Table
 from sidecar.settings.types import PINNED
 from sidecar.sql import TokenKind, quote_name, quote_string, quote_table, split_call, tokenize, unquote
@@ -135,6 +136,10 @@ def listed_names(shape: Shape) -> list[str]:
     return [unquote(name) if name[0] in '`"' else name for name in split_call(shape.columns)[1]]
 
 
+def ignores_defaults(shape: Shape) -> bool:
+    return setting(dict(shape.settings), "input_format_defaults_for_omitted_fields", "1") == "0"
+
+
 def filled_columns(shape: Shape, columns: Sequence[Column]) -> list[Column]:
     """Those that an insert of this shape fills, in its order. A listed one that is not there is left out."""
     if not shape.columns:
@@ -157,6 +162,8 @@ def rows_of(shape: Shape, columns: Sequence[Column], body: bytes) -> str:
 
 def source_of(shape: Shape, given: Sequence[Column], body: bytes) -> str:
     """A table function for the rows of `body`, which fills these columns."""
+    if ignores_defaults(shape):  # `format` would compute them all the same
+        given = [Column(column.name, column.type) for column in given]
     data = base64.b64encode(body).decode()
     return f"format({quote_string(shape.format)}, {_structure(given)}, base64Decode('{data}'))"
 
