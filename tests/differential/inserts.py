@@ -94,7 +94,7 @@ class InsertRequest(Step):
         ClickHouse is to look for a header in it, or its rows are not found one by one.
         """
         opens_quote = self.format.startswith("TSV") and any(
-            v.text == "['" for r in self.rows for v in r.values()
+            v.text in ("['", "{") for r in self.rows for v in r.values()
         )
         names_a_column = any(value.text == "n" for value in self.rows[0].values())
         has_header = self.format in ("CSV", "TSV") and (self.style == 3 or names_a_column)
