@@ -91,14 +91,15 @@ class InsertRequest(Step):
 
     def _went_alone(self, run):
         """Whether it is one dead letter, as a body may be that goes alone: it could run into the next,
-        ClickHouse is to look for a header in it, or its rows are not found one by one.
+        ClickHouse is to look for a header in it, or its rows are not found one by one, as near a change.
         """
         opens_quote = self.format.startswith("TSV") and any(
             v.text in ("['", "{") for r in self.rows for v in r.values()
         )
         names_a_column = any(value.text == "n" for value in self.rows[0].values())
         has_header = self.format in ("CSV", "TSV") and (self.style == 3 or names_a_column)
-        return (opens_quote or has_header or self.format == "JSON") and all(
+        stays_whole = self.format == "JSON" or (self.format in CONVERTED_FORMATS and run.near_change)
+        return (opens_quote or has_header or stays_whole) and all(
             run.letters_of(number_of(row)) for row in self.rows
         )
 
