@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import psutil
 
-from sidecar.embedded import EmbeddedClickHouse
+from sidecar.embedded import EmbeddedClickHouse, EmbeddedNats
 from sidecar.testing import Database, SidecarClient, eventually
 from sidecar.testing.ports import Port
 from tests.bench import loads, rows
@@ -110,6 +110,23 @@ class Rig:
                 self.peaks[kind] = max(self.peaks[kind], peak_memory(process))
         shutil.rmtree(directory)
 
+    @contextlib.asynccontextmanager
+    async def floor(self, load, *, stores):
+        """A function that takes one sample of `floor.py`."""
+
+        async def sample():
+            count, seconds, p50, p99 = await self.wrk(url, load, self._options.seconds)
+            return Sample(count / seconds, p50, p99, None, None)
+
+        async with contextlib.AsyncExitStack() as stack:
+            nats, port = EmbeddedNats(self._directory / f"nats-{next(self._numbers)}"), Port()
+            await nats.start()
+            stack.push_async_callback(nats.stop)
+            login = [nats.url.replace("//", f"//{nats.user}:{nats.password}@")] if stores else []
+            url = await self._serve(stack, port.number, "floor", port.number, *login)
+            await sample()  # the streams are made
+            yield sample
+
     @functools.cached_property
     def _earlier_source(self):
         folder = self._directory / "earlier"
@@ -178,9 +195,12 @@ class Rig:
         return seen
 
     async def _sink(self, kind, port):
-        command = [sys.executable, "-m", "tests.bench.sink", kind, port, self.engine.url]
-        process = Process(command, self._directory / f"{kind}.log", os.environ | {"PYTHONPATH": str(ROOT)})
-        self._exit.push_async_callback(process.kill)
+        return await self._serve(self._exit, port, "sink", kind, port, self.engine.url)
+
+    async def _serve(self, stack, port, module, *arguments):
+        command = [sys.executable, "-m", f"tests.bench.{module}", *arguments]
+        process = Process(command, self._directory / f"{port}.log", os.environ | {"PYTHONPATH": str(ROOT)})
+        stack.push_async_callback(process.kill)
 
         async def answers():
             with contextlib.suppress(OSError):

@@ -71,6 +71,21 @@ TRAFFIC = {
 }
 
 
+async def floor(rig, options):
+    """A target above these ratios cannot be met by making the sidecar's own code quicker."""
+    for title, load, stores in (
+        ("Only answering 1 row a request", SINGLE, False),
+        ("Only storing 1 row a request over 100 tables", SINGLE._replace(tables=100), True),
+        ("Only storing 1,000 JSON rows", BULK, True),
+    ):
+        async with (
+            rig.floor(load, stores=stores) as least,
+            rig.sidecar(rig.sink_url, earlier=True) as earlier,
+        ):
+            async for pair in _in_turns(options, least, await rig.warmed(earlier, load, rig.sunk)):
+                yield Result(title, *pair, None)
+
+
 async def peer(rig, options):
     """Another buffer, which the user runs and points at the sink."""
     for load, title in ((SINGLE, "1 row a request"), (BULK, "1,000 JSON rows")) if options.peer else ():
@@ -306,5 +321,5 @@ async def memory(rig, options):
 
 WORKS = TRAFFIC | {
     work.__name__: work
-    for work in (peer, transform, dedupe, engine, backlog, broken, tables, memory, recovery)
+    for work in (floor, peer, transform, dedupe, engine, backlog, broken, tables, memory, recovery)
 }
