@@ -131,7 +131,9 @@ class AttemptBuilder:
                 Cause(Reason.IN_DOUBT, 0, "its table changed while its rows were coming")
             )
             return ()
-        limits = {Isolation.BLOCKS: MAX_ROWS_IN_BLOCKS, Isolation.INSERTS: 1}
+        # Where a piece is a block of many rows, even a few may be too many to keep apart.
+        apart = MAX_ROWS_IN_BLOCKS if (await self._rows.pieces()).are_rows else 1
+        limits = {Isolation.BLOCKS: apart, Isolation.INSERTS: 1}
         usual = dedupe.MAX_ROWS if self._context.table.dedupe else ranges.count(alike)
         most = min(ranges.count(alike), limits.get(self._isolation, usual))
         if self._rows.in_doubt or most == ranges.count(which):

@@ -196,6 +196,22 @@ async def test_rows_that_are_cast_to_a_changed_table(start_sidecar, database, ol
     assert len(set(await database.column("t", "_part"))) == 1
 
 
+async def test_blocks_with_too_many_rows_to_cast_apart(start_sidecar, database):
+    """The limit counts rows, of which one Native block holds many."""
+    await database.create("t", "n UInt8, j String")
+    sidecar = await start_sidecar()
+    await order(sidecar, "pause", table="t")
+    for n, v in enumerate(VALUES[:2]):
+        select = f"SELECT {n} AS n, '{json.dumps({'v': v})}' AS j FROM numbers(3000) FORMAT Native"
+        block = await send(sidecar, body=select.encode(), url=database.url)
+        assert fate(await send(sidecar, "INSERT INTO t FORMAT Native", block.body)) == "buffered"
+    await sidecar.app.context.catalog.look(key_of(sidecar, "t"), at_once=True)
+    await database.query("ALTER TABLE t MODIFY COLUMN j JSON(v Dynamic)")
+    await order(sidecar, "resume", table="t")
+    await drained(sidecar, "t")
+    assert await database.query("SELECT DISTINCT toString(j.v) AS v FROM t WHERE n = 1") == [{"v": "12"}]
+
+
 async def test_a_dynamic_column_in_csv(start_sidecar, database):
     """The text NULL does not become an array because its neighbour is one."""
     await database.create("t", "n UInt8, d Dynamic")
