@@ -81,10 +81,11 @@ def report(rounds, peaks):
         spread = figure(ratio) + (f" ({figure(min(ratios))}-{figure(max(ratios))})" if ratios[1:] else "")
         cells = (first.work, f"{figure(ours)} {first.unit}", figure(baseline), spread, target, verdict)
         print(f"| {' | '.join((*cells, *details(results)))} |")
-    print(
-        f"\nUnder load, the largest sidecar process had {peaks['sidecar'] / 1e6:.0f} MB, against a target of "
-        f"{MAX_PROCESS_BYTES / 1e6:.0f}. Embedded NATS had up to {peaks['NATS'] / 1e6:.0f} MB."
-    )
+    if peaks:
+        print(
+            f"\nUnder load, the largest sidecar process had {peaks['sidecar'] / 1e6:.0f} MB, against a "
+            f"target of {MAX_PROCESS_BYTES / 1e6:.0f}. Embedded NATS had up to {peaks['NATS'] / 1e6:.0f} MB."
+        )
     return all(met)
 
 
