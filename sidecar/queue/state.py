@@ -174,10 +174,14 @@ class State:
 
         A `scan` does not report it: other sidecars keep the value that they saw until they read the key.
         """
-        if revision is None:
-            revision = _revision(await self._get(key))
-        if revision:
-            await self._jetstream.delete(self._stream, revision)
+        if not (found := await self._get(key)) or revision not in (None, found.seq):
+            return
+        # NATS notes on disk that a message was deleted, but not that one was replaced. So after a crash the
+        # revision before the deleted one comes back. Writing the record twice makes that its last value.
+        revision, expected = found.seq, {"Nats-Expected-Last-Subject-Sequence": str(found.seq)}
+        with contextlib.suppress(Conflict, Refused):  # a full bucket needs the room all the more
+            revision = self._saw(key, await self._store(key, found.data, expected))
+        await self._jetstream.delete(self._stream, revision)
 
     async def scan(self, pattern: str, after: int = 0) -> list[Message]:
         """The keys written since revision `after`, oldest first. None that the leader has is left out."""

@@ -15,7 +15,7 @@ from sidecar.queue.records import Cursor, Intent, Orders
 from sidecar.queue.state import BusyRecord, State, decode
 from sidecar.queue.stream import identify
 from sidecar.testing import eventually
-from tests.queue.support import SETTINGS, KiB, MiB, joined, key, limit_bucket, noise
+from tests.queue.support import SETTINGS, KiB, MiB, OwnNats, joined, key, limit_bucket, noise
 
 
 @pytest.fixture
@@ -82,6 +82,17 @@ async def test_a_record_can_be_deleted(namespace):
     await record.delete()
     assert (record.value, await namespace.state.scan("lane.>")) == (Orders(), [])
     await record.write(Orders(nudges=3), 0)
+
+
+async def test_a_crash_brings_back_no_older_value_of_a_deleted_record(tmp_path):
+    """A retired lane's older cursor would report a loss, and its older orders a pause."""
+    async with OwnNats(tmp_path) as server, joined(server, "n") as namespace:
+        record = namespace.lane(key()).orders
+        await record.write(Orders(nudges=1), await record.write(Orders(paused=True), 0))
+        await record.delete()
+        await namespace.state.put("later", 1)
+    async with OwnNats(tmp_path) as server, joined(server, "n") as namespace:
+        assert await namespace.lane(key()).orders.load() in (Orders(), Orders(nudges=1))
 
 
 async def test_nothing_crowds_out_the_cursors(namespace):
