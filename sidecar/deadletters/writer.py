@@ -47,11 +47,14 @@ class DeadLetterWriter:
         self._budget = self._service.namespace.budget(self._lane.key.tenant, Pool.DEAD_LETTERS)
         self._complaints = Throttle(10)
 
-    async def write_each(self, pieces: Pieces, rows: Iterable[tuple[int, Cause]]) -> None:
+    async def write_each(
+        self, pieces: Pieces, rows: Iterable[tuple[int, Cause]], advance: Advance = transitions.without
+    ) -> None:
         by_cause: dict[Cause, list[int]] = {}
         for row, cause in rows:
             by_cause.setdefault(cause, []).append(row)
-        await self.write(pieces, [Verdict(ranges.of(some), cause) for cause, some in by_cause.items()])
+        verdicts = [Verdict(ranges.of(some), cause) for cause, some in by_cause.items()]
+        await self.write(pieces, verdicts, advance)
 
     async def write(
         self, pieces: Pieces, verdicts: Sequence[Verdict], advance: Advance = transitions.without

@@ -191,6 +191,11 @@ def limited(search: Search, most: int) -> Search:
     return replace(search, ceiling=min(most, search.ceiling or most), briefly=True, suspects=0)
 
 
+def shortened(search: Search, rows: Ranges) -> Search:
+    """These rows leave an attempt that keeps its token. Any that took their places would be dropped by it."""
+    return replace(transitions.without(search, rows), ceiling=search.ceiling - ranges.count(rows))
+
+
 def _unlimited(search: Search) -> Search:
     return replace(search, ceiling=0, briefly=False) if search.briefly else search
 

@@ -147,9 +147,6 @@ class PendingRows:
         """The attempt in doubt, if there is one, as one letter that keeps its token."""
         if (fingerprint := self._cursor.intent.doubt) is not None:
             pieces, which = await self.pieces(), bad_rows.attempt(await self.search())
-            if not which:  # views have refused them all
-                self._cursor.note(transitions.doubt_cleared)
-                return
             await self._writer.write_whole(
                 pieces, Verdict(which, cause), Doubt(self.token(pieces, which), fingerprint)
             )

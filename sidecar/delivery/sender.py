@@ -89,8 +89,17 @@ class Sender:
             await self._send_converted(merged)
         elif settings and settings.key and (await self._send_row_by_row(_UNPARSED) or await self._halve()):
             pass  # only single rows can be left out
+        elif self._is_lone_body_for_several_views and await self._send_row_by_row(_UNPARSED):
+            pass  # once one view has taken a body, it cannot be taken apart for another
         elif attempt := await self._attempts.next():
             await self._insert(attempt)
+
+    @property
+    def _is_lone_body_for_several_views(self) -> bool:
+        """Many Native blocks are sent as they are, since a query for each would slow a busy table."""
+        pipeline = self._context.described.pipeline
+        fans_out = pipeline.null_source is not None and not pipeline.is_all_or_nothing
+        return fans_out and len(self._statement.parts) == 1 and self._bodies.is_readable
 
     async def _send_converted(self, rows: RowStatement, set_aside: Cause | None = None) -> None:
         await Sender(self._context, self._batch, rows)._send_rows(set_aside)
@@ -234,19 +243,24 @@ class Sender:
         may_be_a_row = own.kind in (Kind.ROW, Kind.TABLE)  # the latter for a code that we do not know
         if not self._context.described.pipeline.null_source or self._attempts.change or not may_be_a_row:
             return False
-        if not self._context.table.dead_letters.enabled or bad_rows.attempt(search) != search.rows:
+        if not self._context.table.dead_letters.enabled:
             return False
 
         async def body(which: Ranges) -> bytes:
             frames = await self._attempts.frames(which) if which else None
             return self._statement.shape.header + b"".join(decompress(frame.data) for frame in frames or ())
 
-        bad = await self._finder.refused_by_views(
-            search.rows, body, others_must_pass=own.kind is not Kind.ROW
-        )
-        if bad:
-            self._cursor.note(transitions.token_kept, self._rows.token(pieces, search.rows), search.rows)
+        tried = bad_rows.attempt(search)
+        count = ranges.count(tried)
+        # A row that is refused alone cannot wait for others, since its attempt is in doubt and must stay.
+        is_proved = own.kind is Kind.ROW or count == 1 or self._cursor.intent.landed
+        bad = await self._finder.refused_by_views(tried, body, others_must_pass=not is_proved)
+        if len(bad) == count:
+            self._cursor.note(transitions.doubt_cleared)
             await self._writer.write_each(pieces, bad)
+        elif bad:
+            self._cursor.note(transitions.token_kept, self._rows.token(pieces, tried), search.rows, count)
+            await self._writer.write_each(pieces, bad, bad_rows.shortened)
         return bool(bad)
 
     async def _is_unparsable(self, failure: Failure) -> bool:

@@ -130,9 +130,10 @@ def attempt_delivered(cursor: Cursor, rows: int, rest: Search) -> Cursor:
     return rows_delivered(replace(cursor, intent=replace(intent, landed=intent.landed or rows > 0)), rows)
 
 
-def token_kept(cursor: Cursor, token: str, rows: Ranges) -> Cursor:
-    """The attempt in doubt, which is all of `rows`, keeps its token even if some become dead letters."""
-    return replace(cursor, intent=replace(open_intent(cursor), token=token, search=Search(rows)))
+def token_kept(cursor: Cursor, token: str, rows: Ranges, tried: int) -> Cursor:
+    """The attempt in doubt, the first `tried` of `rows`, keeps its token even if some become dead letters."""
+    search = Search(rows, ceiling=tried, briefly=True)
+    return replace(cursor, intent=replace(open_intent(cursor), token=token, search=search))
 
 
 def rows_delivered(cursor: Cursor, rows: int) -> Cursor:

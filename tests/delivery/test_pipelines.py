@@ -299,9 +299,33 @@ async def test_one_of_several_views_refuses_a_row(start_sidecar, database, null_
     assert numbers_in(await sidecar.dead_letters(reason="bad_row")) == [0, 17]
 
 
-@pytest.mark.parametrize("cluster", ["remote", "both"])
-async def test_a_view_of_a_null_table_on_a_shard_refuses_a_row(start_sidecar, shards, cluster):
-    """The shard that had taken its rows does not get them twice."""
+@pytest.mark.parametrize("expression", REFUSING)
+@pytest.mark.parametrize("format", ["RowBinary", "Parquet", "Native"])
+async def test_one_of_several_views_refuses_a_row_of_a_lone_body(
+    start_sidecar, database, null_into_views, expression, format
+):
+    await null_into_views("1", expression, "2")
+    sidecar, select = await start_sidecar(), "SELECT number AS n, toUInt8(n != 3) AS ok FROM numbers(6)"
+    body = (await send(sidecar, body=f"{select} FORMAT {format}".encode(), url=database.url)).body
+    await store(sidecar, "t", body, format)
+    await drained(sidecar, "t")
+    good = without(range(6), {3})
+    assert await database.column("out1") == good
+    assert all([await database.column(table) in (good, list(range(6))) for table in ("out0", "out2")])
+    assert numbers_in(await sidecar.dead_letters(reason="bad_row")) == [3]
+
+
+async def test_one_of_several_views_refuses_a_row_that_is_alone(start_sidecar, database, null_into_views):
+    """The code is one that we do not know, and no other row is there to compare with."""
+    await null_into_views("1", "throwIf(NOT ok)")
+    sidecar = await start_sidecar()
+    for body in (lines([1], refused={1}), lines([2])):
+        await store(sidecar, "t", body)
+        await drained(sidecar, "t")
+    assert (await database.column("out1"), numbers_in(await sidecar.dead_letters())) == ([2], [1])
+
+
+async def null_on_shards(shards, cluster):
     await shards.query("CREATE TABLE source (n UInt64, ok Bool DEFAULT 1) ENGINE = Null")
     await shards.query(
         "CREATE TABLE out (n UInt64) ORDER BY n SETTINGS non_replicated_deduplication_window = 9"
@@ -310,7 +334,27 @@ async def test_a_view_of_a_null_table_on_a_shard_refuses_a_row(start_sidecar, sh
     await shards.query(
         f"CREATE TABLE t AS source ENGINE = Distributed({cluster}, currentDatabase(), source, n)"
     )
-    sidecar = await start_sidecar(clickhouse={"url": shards.local.url, "database": shards.local.name})
+    return {"url": shards.local.url, "database": shards.local.name}
+
+
+@pytest.mark.parametrize("refused", [{0}, {1}, {0, 2, 5}, {4, 5, 6, 7}], ids=str)
+async def test_a_view_refuses_rows_of_a_statement_that_is_sent_in_parts(
+    start_sidecar, shards, monkeypatch, refused
+):
+    """A row that moved up into the refused attempt would be dropped by the shard that has its token."""
+    monkeypatch.setattr("sidecar.delivery.dedupe.MAX_ROWS", 4)
+    tables = {f"{shards.local.name}.t": {"dedupe": {"key": "n"}}}
+    sidecar = await start_sidecar(clickhouse=await null_on_shards(shards, "both"), tables=tables)
+    await store(sidecar, "t", lines(range(12), refused=refused))
+    await drained(sidecar, "t")
+    assert sorted(row["n"] for row in await shards.query("SELECT n FROM out")) == without(range(12), refused)
+    assert numbers_in(await sidecar.dead_letters(reason="bad_row")) == sorted(refused)
+
+
+@pytest.mark.parametrize("cluster", ["remote", "both"])
+async def test_a_view_of_a_null_table_on_a_shard_refuses_a_row(start_sidecar, shards, cluster):
+    """The shard that had taken its rows does not get them twice."""
+    sidecar = await start_sidecar(clickhouse=await null_on_shards(shards, cluster))
     await store(sidecar, "t", lines(range(40), refused={17}))
     await drained(sidecar, "t")
     assert sorted(row["n"] for row in await shards.query("SELECT n FROM out")) == without(range(40), {17})
