@@ -138,7 +138,9 @@ def draw_alter(rng, schema, untouched, number):
     old, method = rng.choice(free or [None]), rng.choice(["alter"] * 4 + ["proxied", "exchange", "recreate"])
     if rng.random() < 0.05 and 2 not in schema.forbidden:
         return Alter("constrain", "k")
-    if old and kind == "retype" and old.writable and (options := retypings(old.type)):
+    # docs/migrations.md lists the default that the old type has to round.
+    may_round = old and old.default and "Float" in old.type.sql
+    if old and kind == "retype" and old.writable and not may_round and (options := retypings(old.type)):
         return Alter(kind, old.name, replace(old, type=rng.choice(options)), method=method)
     if old and kind == "default" and old.type in (INTEGER, STRING):
         new = replace(old, default=f"{'DEFAULT' if old.writable else 'MATERIALIZED'} n + 1")
