@@ -129,7 +129,27 @@ async def harm_disk(harm, world, target, seconds, rng):
 async def kill_clickhouse(world, target, seconds, rng):
     async with world.engine_up:
         await world.engine.kill()
+        for token in forget_tokens_without_parts(world.engine_directory):
+            world.note(f"ClickHouse was killed between a token and its part: {token}")
         await world.engine.start()
+
+
+def forget_tokens_without_parts(directory):
+    """Keeps a kill within the promises' bounds: such a token would have the retry of its insert dropped."""
+    forgotten = []
+    for folder in directory.glob("data/store/*/*/deduplication_logs"):
+        logs = [log for log in folder.iterdir() if log.stat().st_size]
+        if not logs or not any(folder.parent.glob("tmp_insert_*")):
+            continue
+        log = max(logs, key=lambda log: log.stat().st_mtime_ns)
+        *earlier, last = log.read_text().splitlines(keepends=True)
+        operation, part, _ = last.split()
+        partition, number, *_ = part.split("_")
+        held = (path.name.split("_") for path in folder.parent.glob(f"{partition}_*"))
+        if operation == "1" and not any(int(name[1]) <= int(number) <= int(name[2]) for name in held):
+            log.write_text("".join(earlier))
+            forgotten.append(last.strip())
+    return forgotten
 
 
 async def freeze_clickhouse(world, target, seconds, rng):

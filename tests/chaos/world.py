@@ -62,8 +62,9 @@ _SETTINGS = {
 
 
 class World:
-    def __init__(self, engine, database, journal):
-        self.engine, self.database, self._journal = engine, database, journal
+    def __init__(self, engine, engine_directory, database, journal):
+        self.engine, self.engine_directory = engine, engine_directory
+        self.database, self._journal = database, journal
         self.sidecars, self.balancers = {}, {}
         """Both by the sidecar's name."""
         self.cluster = None
@@ -116,7 +117,8 @@ async def open_world(directory, launcher, *, cluster=False):
         await engine.start()
         database = Database(engine.url, DATABASE)
         stack.push_async_callback(database.close)
-        world = World(engine, database, stack.enter_context((directory / "journal.log").open("w", 1)))
+        journal = stack.enter_context((directory / "journal.log").open("w", 1))
+        world = World(engine, directory / "clickhouse", database, journal)
         await _create_tables(world)
         names = ["s1", "s2", "s3"] if cluster else ["s1"]
         if cluster:
