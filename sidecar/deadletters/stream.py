@@ -205,6 +205,10 @@ class DeadLetterStream:
                         prefix, first = stored.last, stored.last + 1
                     else:
                         scattered += range(stored.first, stored.last + 1)
+        if 0 < prefix < info.state.last_seq and not await self._dead.has_after(prefix):
+            # NATS miscounts a stream that a purge empties short of its end, and a later purge then takes
+            # newer messages too. If letters are missing, another replica may have them, so nothing is purged.
+            prefix = 0 if self._owed(state) else info.state.last_seq
         await self._dead.purge(state.epoch, prefix)
         await self._dead.delete(scattered)
 

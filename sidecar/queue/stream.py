@@ -333,6 +333,9 @@ class Stream:
         found = await self._jetstream.get(self.name, seq=seq)
         return zlib.crc32(found.data) if found else None
 
+    async def has_after(self, seq: int) -> bool:
+        return await self._next(self._subject, seq + 1, 1 << 63, None) is not None
+
     async def purge(self, epoch: str, through: int) -> None:
         """Removes the messages through this sequence, unless the stream has been made anew since `epoch`.
 

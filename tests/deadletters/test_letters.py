@@ -8,6 +8,7 @@ from sidecar.testing import eventually
 from tests.delivery.support import (
     CHECKED,
     drained,
+    lane_of,
     lines,
     numbers_in,
     order,
@@ -102,6 +103,22 @@ async def test_a_purge_takes_only_what_was_meant(sidecar):
     assert numbers_in(await sidecar.dead_letters()) == [0, 2, 3, 4, 5, 6, 7]
     assert (await order(sidecar, "dlq/purge", all=True))["purged"] == 7
     assert await sidecar.dead_letters() == []
+
+
+async def test_purges_out_of_order_cost_no_later_letter(start_sidecar, database):
+    """The newest letters go first, so the last purge empties the stream short of its end."""
+    await database.create("t", CHECKED)
+    sidecar = await start_sidecar()
+    for numbers, purges in ((range(4), ([1, 2, 3], [0])), (range(4, 6), ())):
+        for n in numbers:
+            await store(sidecar, "t", lines([n], refused={n}))
+            await drained(sidecar, "t")
+        ids = {numbers_in([letter])[0]: letter["id"] for letter in await sidecar.dead_letters()}
+        for some in purges:
+            await order(sidecar, "dlq/purge", id=[ids[n] for n in some])
+    stream = lane_of(sidecar, "t").dead
+    await stream.purge(stream.epoch, (await stream.refresh()).state.last_seq - 1)  # as after a hand-over
+    assert (await stream.refresh()).state.messages == 1
 
 
 async def test_a_replay_ordered_twice(sidecar, database):
