@@ -58,7 +58,9 @@ class Count:
         dead, excused, stored = [], set(), set(delivered)
         for letter in letters:
             numbers = self._rows_of(table, letter)
-            if changes and letter["reason"] in ("schema_changed", "in_doubt"):
+            # RowBinary has no separators, so by chance a body can be read with and without a new column.
+            is_unclear = letter["format"] == "RowBinary" and "came about then" in letter["error"]
+            if is_unclear or (changes and letter["reason"] in ("schema_changed", "in_doubt")):
                 excused.update(numbers)
             dead += [n for n in numbers if not (changes and letter["in_doubt"] and n in stored)]
         self.rows.update(
