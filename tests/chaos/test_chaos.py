@@ -44,8 +44,9 @@ async def test_a_sabotaged_sidecar_fails_the_run(tmp_path):
     assert count.found.keys() == {"repeated", "too much memory", "false loss"}
 
 
-def letter(n, reason="bad_row", text=None):
-    return {"payload": text or label(n), "reason": reason, "in_doubt": reason == "in_doubt"}
+def letter(n, reason="bad_row", text=None, format="TSV", error=""):
+    cause = {"reason": reason, "error": error, "in_doubt": reason == "in_doubt"}
+    return {"payload": text or label(n), "format": format, **cause}
 
 
 @pytest.mark.parametrize(
@@ -62,6 +63,8 @@ def letter(n, reason="bad_row", text=None):
         ([1], [letter(2, text=label(2)[:-1])], False, {"altered": 2}),
         ([], [letter(1, "schema_changed"), letter(2)], False, {"misplaced": 1}),
         ([], [letter(1, "schema_changed"), letter(2)], True, {}),
+        ([], [letter(1, format="RowBinary", error="came about then"), letter(2)], False, {}),
+        ([], [letter(1, error="came about then"), letter(2)], False, {"misplaced": 1}),
         ([], [letter(1), letter(2)], True, {"misplaced": 1}),
         ([1], [letter(1, "schema_changed"), letter(2)], True, {"repeated": 1}),
         ([1], [letter(1, "in_doubt"), letter(2)], True, {}),

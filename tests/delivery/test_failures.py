@@ -124,7 +124,7 @@ async def test_a_bad_setting_of_our_own(start_sidecar, database, setting):
 
 async def test_a_server_outage(start_sidecar, database, proxy, monkeypatch):
     """It makes no letters even if a plugin says to park, and one probe a window serves all lanes."""
-    tables, pings, ping = [f"t{n}" for n in range(6)], [], Client.ping
+    tables, pings = [f"t{n}" for n in range(6)], []
     for table in tables:
         await database.create(table)
     sidecar = await start_sidecar(
@@ -134,9 +134,10 @@ async def test_a_server_outage(start_sidecar, database, proxy, monkeypatch):
     for table in tables:
         await store(sidecar, table, lines([1, 2]))
         await stuck(sidecar, table, scope="server")
-    monkeypatch.setattr(Client, "ping", lambda client: pings.append(1) or ping(client))
     context = sidecar.app.context
-    breaker = context.supervisor._shared.server(context.tenants.by_name["default"].client).breaker
+    client = context.tenants.by_name["default"].client  # status probes with clients of its own
+    monkeypatch.setattr(client, "ping", lambda: pings.append(1) or Client.ping(client))
+    breaker = context.supervisor._shared.server(client).breaker
 
     async def end_window():
         breaker.retry_at = 0
