@@ -110,7 +110,7 @@ class State:
         copy = max(copies)
         for revision in (_revision(found), copy.seq):  # The leader may know the revision that it cannot read.
             with contextlib.suppress(Conflict):
-                await self._store(key, copy.data, {"Nats-Expected-Last-Subject-Sequence": str(revision)})
+                await self._store(key, copy.data, revision)
                 log.warning("NATS's leader had lost a record, which another replica has supplied", key=key)
                 break
         if _revision(found := await self._get(key)) >= copy.seq:
@@ -131,16 +131,13 @@ class State:
 
         Raises `Refused` if the bucket has no room for a key of this kind.
         """
-        headers = {} if revision is None else {"Nats-Expected-Last-Subject-Sequence": str(revision)}
-        if ttl:
-            headers["Nats-TTL"] = f"{math.ceil(ttl)}s"
         data = msgspec.json.encode({"version": getattr(value, "version", VERSIONS[0]), "value": value})
         if len(data) > _PACK_FROM:
             data = compress(data)
         if len(data) > self._jetstream.connection.max_payload - 512:  # NATS would close the connection for it
             raise TooLarge(f"the record {key} has {len(data)} bytes, which is over NATS's max_payload")
         try:
-            return self._saw(key, await self._store(key, data, headers))
+            return self._saw(key, await self._store(key, data, revision, ttl))
         except Refused as error:
             if not is_full(error):
                 raise
@@ -149,9 +146,12 @@ class State:
                 raise
         for cache in _CACHES:
             await self._jetstream.purge_subject(self._stream, f"{self._prefix}{cache}>")
-        return await self._store(key, data, headers)
+        return await self._store(key, data, revision, ttl)
 
-    async def _store(self, key: str, data: bytes, headers: dict[str, str]) -> int:
+    async def _store(self, key: str, data: bytes, revision: int | None, ttl: float = 0) -> int:
+        headers = {} if revision is None else {"Nats-Expected-Last-Subject-Sequence": str(revision)}
+        if ttl:
+            headers["Nats-TTL"] = f"{math.ceil(ttl)}s"
         message = [(self._prefix + key, data)]
         if key.startswith(_ESSENTIAL) or key.endswith(".lease"):
             try:
@@ -178,9 +178,9 @@ class State:
             return
         # NATS notes on disk that a message was deleted, but not that one was replaced. So after a crash the
         # revision before the deleted one comes back. Writing the record twice makes that its last value.
-        revision, expected = found.seq, {"Nats-Expected-Last-Subject-Sequence": str(found.seq)}
+        revision = found.seq
         with contextlib.suppress(Conflict, Refused):  # a full bucket needs the room all the more
-            revision = self._saw(key, await self._store(key, found.data, expected))
+            revision = self._saw(key, await self._store(key, found.data, revision))
         await self._jetstream.delete(self._stream, revision)
 
     async def scan(self, pattern: str, after: int = 0) -> list[Message]:
