@@ -83,14 +83,15 @@ class Sender:
     async def _advance(self, search: Search | None) -> None:
         rows, settings = self._rows, self._context.table.dedupe
         may_merge = not (search or rows.in_doubt or (settings and settings.body))
+        by_key = settings and settings.key
         if search and not rows.in_doubt and bad_rows.is_hopeless(search):
             await self._finder.give_up(await rows.pieces(), search.rows, search.bad, rows.last_failure)
         elif may_merge and (merged := await self._bodies.merge()):
             await self._send_converted(merged)
-        elif settings and settings.key and (await self._send_row_by_row(_UNPARSED) or await self._halve()):
-            pass  # only single rows can be left out
-        elif self._is_lone_body_for_several_views and await self._send_row_by_row(_UNPARSED):
-            pass  # once one view has taken a body, it cannot be taken apart for another
+        elif (by_key or self._is_lone_body_for_several_views) and await self._send_row_by_row(_UNPARSED):
+            pass  # only single rows can be left out, and a body that one view has taken cannot be split later
+        elif by_key and await self._halve():
+            pass  # fewer blocks may be small enough to take apart
         elif attempt := await self._attempts.next():
             await self._insert(attempt)
 
