@@ -109,13 +109,17 @@ async def test_purges_out_of_order_cost_no_later_letter(start_sidecar, database)
     """The newest letters go first, so the last purge empties the stream short of its end."""
     await database.create("t", CHECKED)
     sidecar = await start_sidecar()
-    for numbers, purges in ((range(4), ([1, 2, 3], [0])), (range(4, 6), ())):
+
+    async def make_letters(numbers):
         for n in numbers:
             await store(sidecar, "t", lines([n], refused={n}))
             await drained(sidecar, "t")
-        ids = {numbers_in([letter])[0]: letter["id"] for letter in await sidecar.dead_letters()}
-        for some in purges:
-            await order(sidecar, "dlq/purge", id=[ids[n] for n in some])
+
+    await make_letters(range(4))
+    oldest, *newer = [letter["id"] for letter in await sidecar.dead_letters()]
+    await order(sidecar, "dlq/purge", id=newer)
+    await order(sidecar, "dlq/purge", id=oldest)
+    await make_letters(range(4, 6))
     stream = lane_of(sidecar, "t").dead
     await stream.purge(stream.epoch, (await stream.refresh()).state.last_seq - 1)  # as after a hand-over
     assert (await stream.refresh()).state.messages == 1

@@ -25,6 +25,7 @@ from tests.delivery.support import (
     stuck,
     without,
 )
+from tests.delivery.test_binary import written
 from tests.servers import Login, own_engine, running, users
 
 WINDOW = "SETTINGS non_replicated_deduplication_window = 1000"
@@ -306,8 +307,7 @@ async def test_one_of_several_views_refuses_a_row_of_a_lone_body(
 ):
     await null_into_views("1", expression, "2")
     sidecar, select = await start_sidecar(), "SELECT number AS n, toUInt8(n != 3) AS ok FROM numbers(6)"
-    body = (await send(sidecar, body=f"{select} FORMAT {format}".encode(), url=database.url)).body
-    await store(sidecar, "t", body, format)
+    await store(sidecar, "t", await written(sidecar, database, select, format), format)
     await drained(sidecar, "t")
     good = without(range(6), {3})
     assert await database.column("out1") == good
