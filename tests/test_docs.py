@@ -20,7 +20,7 @@ SECTIONS = {
     'tables."db.name"': types.TableSettings,
     "tenants.NAME": types.TenantSettings,
 }
-PAGES = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md"), *ROOT.glob("plugins/*/README.md")]
+PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md"), *ROOT.glob("plugins/*/README.md")]
 
 
 @pytest.mark.parametrize("section", SECTIONS)
