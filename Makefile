@@ -9,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 run: $(VENV)/.run  ## A sidecar with its own NATS and ClickHouse, to try things
 	$(BIN)/sidecar dev
 
-test: $(VENV)/.develop  ## The whole suite; ARGS=tests/queue runs a part
+test: $(VENV)/.develop  ## The whole suite; ARGS=tests/lanes runs a part
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.develop

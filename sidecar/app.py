@@ -16,30 +16,30 @@ from sidecar.api.context import Context
 from sidecar.api.server import IngestRunner, Listener, ops_runner
 from sidecar.catalog import Catalog
 from sidecar.control.host import PluginHost
-from sidecar.control.lanes import LaneControl
-from sidecar.control.reload import Reloader
+from sidecar.control.orders import LaneControl
 from sidecar.control.retirement import Retirer
-from sidecar.control.status import Status
-from sidecar.control.sums import MetricSums, summable
-from sidecar.control.workers import Boot, Workers
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.delivery.context import Shared
 from sidecar.delivery.supervisor import LaneSupervisor
 from sidecar.embedded import EmbeddedNats, lock_data_dir
 from sidecar.intake.intake import Intake
+from sidecar.jetstream.errors import NatsAway
+from sidecar.lanes.members import Member
+from sidecar.lanes.namespace import Namespace
 from sidecar.limiter import MemoryLimiter
 from sidecar.logs import Throttle
 from sidecar.metrics import Metrics
 from sidecar.model import UserError
 from sidecar.plugin_host.plugins import PluginPlan, Plugins
 from sidecar.plugin_host.running import Services
-from sidecar.queue.errors import NatsAway
-from sidecar.queue.members import Member
-from sidecar.queue.namespace import Namespace
+from sidecar.reload.reloader import Reloader
 from sidecar.settings import NatsSettings, Settings, Source
+from sidecar.status.service import Status
 from sidecar.tasks import Tasks, cancel
 from sidecar.tenants import Tenants
 from sidecar.units import Secret
+from sidecar.workers.metrics import MetricSums, summable
+from sidecar.workers.processes import Boot, Workers
 
 log = structlog.get_logger()
 

@@ -15,10 +15,10 @@ from msgspec.structs import asdict, replace
 
 from sidecar.clickhouse.describe import Definition, describe
 from sidecar.clickhouse.pipeline import UNSEEN
+from sidecar.jetstream.errors import Conflict, NatsAway, TooLarge, UnknownFormat
+from sidecar.lanes.namespace import Namespace
+from sidecar.lanes.stream import lane_id
 from sidecar.model import ClickHouseError, Column, Failure, Kind, LaneKey, own_fault
-from sidecar.queue.errors import Conflict, NatsAway, TooLarge, UnknownFormat
-from sidecar.queue.namespace import Namespace
-from sidecar.queue.stream import lane_id
 from sidecar.schema import Checker, Options
 from sidecar.tasks import Tasks, wait_for_event
 from sidecar.tenants import Tenants

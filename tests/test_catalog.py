@@ -2,8 +2,8 @@ import asyncio
 import time
 
 from sidecar import catalog
+from sidecar.jetstream.errors import NatsAway
 from sidecar.model import LaneKey, Table
-from sidecar.queue.errors import NatsAway
 from sidecar.testing import eventually
 from tests.intake.support import patient  # noqa: F401
 

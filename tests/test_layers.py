@@ -31,8 +31,8 @@ def test_imports_point_down():
 
 
 def test_each_client_library_has_one_user():
-    """Only the queue touches NATS, and only `clickhouse` touches its client."""
+    """Only `jetstream` touches NATS, and only `clickhouse` touches its client."""
     users = {"nats": set(), "aiochclient": set()}
     for part, module in imports():
         users.get(module.split(".")[0], set()).add(part)
-    assert users == {"nats": {"queue"}, "aiochclient": {"clickhouse"}}
+    assert users == {"nats": {"jetstream"}, "aiochclient": {"clickhouse"}}

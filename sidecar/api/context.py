@@ -5,22 +5,22 @@ import contextlib
 from dataclasses import dataclass, field
 
 from sidecar.catalog import Catalog
-from sidecar.control.lanes import LaneControl
-from sidecar.control.reload import Reloader
+from sidecar.control.orders import LaneControl
 from sidecar.control.retirement import Retirer
-from sidecar.control.status import Status
-from sidecar.control.sums import MetricSums
-from sidecar.control.unprotected import UnprotectedInserts
-from sidecar.control.workers import Workers
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.delivery.supervisor import LaneSupervisor
 from sidecar.intake.intake import Intake
+from sidecar.jetstream.errors import NatsAway
+from sidecar.lanes.namespace import Namespace
 from sidecar.limiter import MemoryLimiter
 from sidecar.metrics import Metrics
 from sidecar.plugin_host.plugins import Plugins
-from sidecar.queue.errors import NatsAway
-from sidecar.queue.namespace import Namespace
+from sidecar.reload.reloader import Reloader
+from sidecar.status.service import Status
+from sidecar.status.unprotected import UnprotectedInserts
 from sidecar.tenants import Tenants
+from sidecar.workers.metrics import MetricSums
+from sidecar.workers.processes import Workers
 
 _OPENING_SECONDS = 2
 

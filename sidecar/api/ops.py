@@ -12,9 +12,9 @@ from sidecar.api import access, page
 from sidecar.api.context import Context
 from sidecar.api.query import flag, number, parameters
 from sidecar.api.refusals import Refusal, json_refusal, json_reply, refusal_for
-from sidecar.control.check import check
+from sidecar.check import check
+from sidecar.jetstream.errors import Conflict, NatsAway
 from sidecar.model import LaneKey, Table
-from sidecar.queue.errors import Conflict, NatsAway
 from sidecar.settings import DEFAULT_TENANT
 from sidecar.tenants import Tenant
 

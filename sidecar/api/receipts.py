@@ -11,8 +11,8 @@ from sidecar.api.refusals import Refusal, json_reply
 from sidecar.intake.group_commit import Placement
 from sidecar.intake.intake import are_parked, refused_rows, true_rows
 from sidecar.intake.rows import MAX_ERRORS
+from sidecar.lanes.writer import Receipt
 from sidecar.model import Table
-from sidecar.queue.writer import Receipt
 from sidecar.tenants import Tenant
 
 _RECEIPT = re.compile(r"(.+)" + r"\.([0-9]{1,19})" * 4)

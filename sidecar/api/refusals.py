@@ -7,13 +7,13 @@ import msgspec
 import structlog
 from aiohttp import web
 
-from sidecar.control.lanes import NoSuchLane
+from sidecar.control.orders import NoSuchLane
 from sidecar.formats.compression import UnknownEncoding
 from sidecar.intake.tables import MissingGrant, UnknownTable
 from sidecar.intake.validator import InvalidRows
+from sidecar.jetstream.errors import Conflict, Full, NatsAway, NoAnswer, TooLarge, TooManyTables
 from sidecar.model import UserError
 from sidecar.plugin_host.calls import PluginFailed
-from sidecar.queue.errors import Conflict, Full, NatsAway, NoAnswer, TooLarge, TooManyTables
 from sidecar.schema import Reject, Swollen, UnsupportedType
 
 log = structlog.get_logger()

@@ -61,7 +61,7 @@ def _check_here(config: Path | None, tenant: str, tables: tuple[str, ...], monit
     import msgspec
 
     from sidecar import logs
-    from sidecar.control.check import check_source
+    from sidecar.check import check_source
     from sidecar.settings import Source
     from sidecar.settings.types import LogSettings
 

@@ -87,8 +87,8 @@ def status(state: Json) -> RenderableType:
     if "error" in state:
         return cell(state["error"], "red")
     if "health" not in state:  # from a sidecar of an older release
-        from sidecar.control.report import report
         from sidecar.plugin import LaneStatus
+        from sidecar.status.report import report
 
         state = report(msgspec.convert(state["tables"], list[LaneStatus]), [])
     lanes = state["tables"] + state["unbuffered_tables"]

@@ -13,9 +13,9 @@ import uvloop
 from sidecar import logs
 from sidecar.api.server import IngestRunner, Listener
 from sidecar.app import Sidecar
-from sidecar.control.channel import Channel
-from sidecar.control.workers import Boot, map_usage
 from sidecar.settings import Source
+from sidecar.workers.channel import Channel
+from sidecar.workers.processes import Boot, map_usage
 
 
 class IntakeWorker(Sidecar):

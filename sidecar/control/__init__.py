@@ -1,1 +1,1 @@
-"""What an operator can see and ask of a running sidecar: status, checks, orders to a lane, and reload."""
+"""What an operator or a plugin can ask of a lane: pause, resume, skip, flush and retire."""

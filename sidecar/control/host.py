@@ -10,13 +10,13 @@ from structlog.typing import FilteringBoundLogger
 
 from sidecar.catalog import Catalog
 from sidecar.clickhouse.client import Client
-from sidecar.control.lanes import LaneControl
-from sidecar.control.status import Status
+from sidecar.control.orders import LaneControl
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.model import LaneKey
 from sidecar.plugin import ClickHouse, ClickHouseError, Column, LaneStatus, Selection, Store, Table, UserError
 from sidecar.plugin_host.running import Running, Services
 from sidecar.settings import ClickHouseSettings
+from sidecar.status.service import Status
 from sidecar.tenants import Tenant
 
 

@@ -6,15 +6,15 @@ import time
 
 import structlog
 
-from sidecar.control.lanes import NoSuchLane, holding
+from sidecar.control.orders import NoSuchLane, holding
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.deadletters.stream import DeadLetterStream
+from sidecar.jetstream.errors import Conflict, NatsAway, UnknownFormat
+from sidecar.lanes import retirement
+from sidecar.lanes.lane import Lane, Signal
+from sidecar.lanes.namespace import Namespace
+from sidecar.lanes.stream import Pool
 from sidecar.model import LaneKey, Selection, UserError
-from sidecar.queue import retirement
-from sidecar.queue.errors import Conflict, NatsAway, UnknownFormat
-from sidecar.queue.lane import Lane, Signal
-from sidecar.queue.namespace import Namespace
-from sidecar.queue.stream import Pool
 from sidecar.tenants import Tenants
 
 log = structlog.get_logger()

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from sidecar import ranges
 from sidecar.deadletters.positions import letters_in, rows_of
 from sidecar.deadletters.stream import DeadLetterStream, with_gone
+from sidecar.lanes.records import HandoverCursor, Letters
 from sidecar.limiter import share
 from sidecar.metrics import Metrics
 from sidecar.model import Reason
-from sidecar.queue.records import HandoverCursor, Letters
 from sidecar.ranges import Ranges
 
 log = structlog.get_logger()

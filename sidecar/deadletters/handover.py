@@ -8,11 +8,11 @@ from sidecar import ranges
 from sidecar.deadletters.positions import Position, end_of, letters_in, rows_of
 from sidecar.deadletters.service import PAGE_BYTES, PAGE_LETTERS
 from sidecar.deadletters.stream import DeadLetterStream
+from sidecar.lanes.records import HandoverCursor, Letters
 from sidecar.model import DeadLetter, Selection
 from sidecar.plugin import DeadLetters
 from sidecar.plugin_host.plugins import GuardedStore
 from sidecar.plugin_host.running import Running
-from sidecar.queue.records import HandoverCursor, Letters
 from sidecar.ranges import Ranges
 
 

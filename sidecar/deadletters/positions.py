@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 from sidecar import ranges
+from sidecar.lanes.chunk import Stored
 from sidecar.model import DeadLetter, LaneKey, Selection
-from sidecar.queue.chunk import Stored
 from sidecar.ranges import Ranges
 
 _END = 16**12 - 1

@@ -15,15 +15,15 @@ from sidecar.deadletters.service import PAGE_BYTES, PAGE_LETTERS, DeadLetterServ
 from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.formats import get_format
 from sidecar.formats.compression import compress
+from sidecar.jetstream.errors import Conflict, TooLarge
+from sidecar.lanes.chunk import Cause, Chunk, Entry, Header
+from sidecar.lanes.lane import Lane, Signal
+from sidecar.lanes.records import REPLAYS_REMEMBERED, Cursor, EndedReplay, Letters, Page, Replay
+from sidecar.lanes.stream import Pool
+from sidecar.lanes.writer import Writer
 from sidecar.model import DeadLetter, Reason, ReplayResult, Selection
 from sidecar.plugin import ReplayStatus
 from sidecar.plugin_host.calls import PluginFailed
-from sidecar.queue.chunk import Cause, Chunk, Entry, Header
-from sidecar.queue.errors import Conflict, TooLarge
-from sidecar.queue.lane import Lane, Signal
-from sidecar.queue.records import REPLAYS_REMEMBERED, Cursor, EndedReplay, Letters, Page, Replay
-from sidecar.queue.stream import Pool
-from sidecar.queue.writer import Writer
 from sidecar.tasks import offload
 
 log = structlog.get_logger()

@@ -13,13 +13,13 @@ from sidecar import ranges
 from sidecar.deadletters.groups import By, Grouping
 from sidecar.deadletters.positions import Position, end_of, start_of
 from sidecar.deadletters.stream import DeadLetterStream
+from sidecar.lanes.lane import Lane, Signal
+from sidecar.lanes.namespace import Namespace
+from sidecar.lanes.records import Letters, Replay
 from sidecar.metrics import Metrics
 from sidecar.model import DeadLetter, LaneKey, LetterGroup, Pairs, Selection, Table, UserError
 from sidecar.plugin_host.calls import PluginFailed
 from sidecar.plugin_host.plugins import GuardedStore, Plugins
-from sidecar.queue.lane import Lane, Signal
-from sidecar.queue.namespace import Namespace
-from sidecar.queue.records import Letters, Replay
 from sidecar.settings.types import QueueSettings
 from sidecar.tenants import Tenants
 

@@ -13,12 +13,12 @@ from msgspec.structs import replace
 
 from sidecar import ranges
 from sidecar.deadletters.positions import Position, end_of, letters_in, may_match, rows_of, start_of
+from sidecar.jetstream.errors import Conflict
+from sidecar.lanes.audit import DELETED, HOLES
+from sidecar.lanes.chunk import Stored
+from sidecar.lanes.lane import Lane
+from sidecar.lanes.records import HandoverCursor, Letters, Losses
 from sidecar.model import DeadLetter, Selection, UserError
-from sidecar.queue.audit import DELETED, HOLES
-from sidecar.queue.chunk import Stored
-from sidecar.queue.errors import Conflict
-from sidecar.queue.lane import Lane
-from sidecar.queue.records import HandoverCursor, Letters, Losses
 from sidecar.ranges import Ranges
 
 log = structlog.get_logger()

@@ -14,13 +14,13 @@ from sidecar.deadletters.handover import Handover
 from sidecar.deadletters.replay import Replayer, parked_by
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.deadletters.stream import DeadLetterStream
+from sidecar.jetstream.errors import Conflict, Full, NatsAway, UnknownFormat
+from sidecar.lanes import budget as budgets
+from sidecar.lanes.lane import Lane, Signal
+from sidecar.lanes.records import HandoverCursor, Letters
+from sidecar.lanes.stream import Pool
 from sidecar.model import DeadLetter, UserError, own_fault
 from sidecar.plugin_host.calls import PluginFailed
-from sidecar.queue import budget as budgets
-from sidecar.queue.errors import Conflict, Full, NatsAway, UnknownFormat
-from sidecar.queue.lane import Lane, Signal
-from sidecar.queue.records import HandoverCursor, Letters
-from sidecar.queue.stream import Pool
 from sidecar.tasks import Tasks, wait_for_event
 
 log = structlog.get_logger()

@@ -10,15 +10,15 @@ from msgspec.structs import replace
 from sidecar import ranges
 from sidecar.deadletters.worker import DeadLetterWorker
 from sidecar.formats.compression import compress
+from sidecar.jetstream.errors import Conflict, Full, TooLarge
+from sidecar.lanes import transitions
+from sidecar.lanes.batch import Doubt, Pieces
+from sidecar.lanes.chunk import Cause, Chunk, Entry, Header
+from sidecar.lanes.cursor import CursorOwner
+from sidecar.lanes.lane import Signal
+from sidecar.lanes.records import Diversion, Outcome, Search, Verdict
+from sidecar.lanes.stream import Pool, Write
 from sidecar.logs import Throttle
-from sidecar.queue import transitions
-from sidecar.queue.batch import Doubt, Pieces
-from sidecar.queue.chunk import Cause, Chunk, Entry, Header
-from sidecar.queue.cursor import CursorOwner
-from sidecar.queue.errors import Conflict, Full, TooLarge
-from sidecar.queue.lane import Signal
-from sidecar.queue.records import Diversion, Outcome, Search, Verdict
-from sidecar.queue.stream import Pool, Write
 from sidecar.ranges import Ranges
 from sidecar.tasks import offload
 

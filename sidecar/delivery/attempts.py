@@ -15,10 +15,10 @@ from sidecar.delivery.context import LaneContext
 from sidecar.delivery.dedupe import Choice
 from sidecar.delivery.pending import Frame, PendingRows
 from sidecar.formats.compression import compress, decompress
+from sidecar.lanes import transitions
+from sidecar.lanes.batch import Pieces
+from sidecar.lanes.chunk import Cause
 from sidecar.model import Failure, Kind, Reason
-from sidecar.queue import transitions
-from sidecar.queue.batch import Pieces
-from sidecar.queue.chunk import Cause
 from sidecar.ranges import Ranges
 from sidecar.tasks import offload
 

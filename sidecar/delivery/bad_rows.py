@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from sidecar import ranges
 from sidecar.clickhouse.classify import is_unexplained, row_hint
 from sidecar.delivery.context import LaneContext, Stuck
+from sidecar.lanes import transitions
+from sidecar.lanes.batch import Pieces
+from sidecar.lanes.chunk import Cause
+from sidecar.lanes.records import Search, Verdict
 from sidecar.model import Failure, Kind, Reason, Shape
-from sidecar.queue import transitions
-from sidecar.queue.batch import Pieces
-from sidecar.queue.chunk import Cause
-from sidecar.queue.records import Search, Verdict
 from sidecar.ranges import Ranges
 from sidecar.tasks import offload
 

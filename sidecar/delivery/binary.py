@@ -20,11 +20,11 @@ from sidecar.clickhouse.describe import Caveat, Isolation
 from sidecar.delivery import bad_rows, schema_changes
 from sidecar.delivery.context import LaneContext, Stuck
 from sidecar.formats.compression import compress
+from sidecar.lanes import transitions
+from sidecar.lanes.batch import Batch, Pieces, Statement
+from sidecar.lanes.chunk import Cause, Chunk, Header, Stored
+from sidecar.lanes.records import Conversion, Search
 from sidecar.model import ClickHouseError, Column, Failure, Kind
-from sidecar.queue import transitions
-from sidecar.queue.batch import Batch, Pieces, Statement
-from sidecar.queue.chunk import Cause, Chunk, Header, Stored
-from sidecar.queue.records import Conversion, Search
 from sidecar.ranges import Ranges
 from sidecar.tasks import offload
 

@@ -18,18 +18,18 @@ from sidecar.deadletters.worker import DeadLetterWorker
 from sidecar.deadletters.writer import DeadLetterWriter
 from sidecar.delivery.servers import Server
 from sidecar.delivery.state import WorkerState
+from sidecar.lanes import transitions
+from sidecar.lanes.budget import Budget
+from sidecar.lanes.cursor import CursorOwner
+from sidecar.lanes.ids import IdLog
+from sidecar.lanes.lane import Lane
+from sidecar.lanes.namespace import Namespace
+from sidecar.lanes.stream import Pool
 from sidecar.limiter import MemoryLimiter
 from sidecar.metrics import Metrics
 from sidecar.model import Failure, Kind
 from sidecar.plugin import InsertError
 from sidecar.plugin_host.plugins import Plugins
-from sidecar.queue import transitions
-from sidecar.queue.budget import Budget
-from sidecar.queue.cursor import CursorOwner
-from sidecar.queue.ids import IdLog
-from sidecar.queue.lane import Lane
-from sidecar.queue.namespace import Namespace
-from sidecar.queue.stream import Pool
 from sidecar.settings import TableSettings
 from sidecar.tenants import Tenant, Tenants
 

@@ -19,12 +19,12 @@ from sidecar.delivery.binary import RowStatement
 from sidecar.delivery.context import LaneContext, Stuck
 from sidecar.delivery.pending import Frame
 from sidecar.formats.compression import decompress
+from sidecar.jetstream.errors import Refused
+from sidecar.lanes import transitions
+from sidecar.lanes.batch import Pieces
+from sidecar.lanes.chunk import Chunk
+from sidecar.lanes.ids import ID_BYTES, IdLog
 from sidecar.model import ClickHouseError, Column, Kind, Shape
-from sidecar.queue import transitions
-from sidecar.queue.batch import Pieces
-from sidecar.queue.chunk import Chunk
-from sidecar.queue.errors import Refused
-from sidecar.queue.ids import ID_BYTES, IdLog
 from sidecar.ranges import Ranges
 from sidecar.settings.types import DedupeSettings
 from sidecar.sql import quote_name, quote_string

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from sidecar import ranges
 from sidecar.delivery import bad_rows, schema_changes
 from sidecar.delivery.context import LaneContext, Stuck
+from sidecar.lanes import transitions
+from sidecar.lanes.batch import Doubt, Pieces, Statement
+from sidecar.lanes.chunk import Cause
+from sidecar.lanes.records import Search, Verdict
 from sidecar.model import Failure, Kind, Reason
-from sidecar.queue import transitions
-from sidecar.queue.batch import Doubt, Pieces, Statement
-from sidecar.queue.chunk import Cause
-from sidecar.queue.records import Search, Verdict
 from sidecar.ranges import Ranges
 from sidecar.sql import quote_name
 from sidecar.tasks import offload

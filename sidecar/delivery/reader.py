@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from sidecar.delivery.context import LaneContext
-from sidecar.queue.batch import Batch
-from sidecar.queue.records import Intent
+from sidecar.lanes.batch import Batch
+from sidecar.lanes.records import Intent
 from sidecar.tasks import cancel
 
 _MAX_CHUNKS = 20_000

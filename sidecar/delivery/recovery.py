@@ -13,14 +13,14 @@ from sidecar.delivery import late_check, schema_changes
 from sidecar.delivery.context import LaneContext, NoRoom, Stuck
 from sidecar.delivery.state import TABLE_FAULTS
 from sidecar.formats.compression import compress
+from sidecar.lanes import transitions
+from sidecar.lanes.batch import Doubt
+from sidecar.lanes.lane import Signal
+from sidecar.lanes.records import Parking, Trouble
 from sidecar.logs import Throttle
 from sidecar.model import Failure, Kind
 from sidecar.plugin import BackoffOpen, Park
 from sidecar.plugin_host.calls import PluginFailed
-from sidecar.queue import transitions
-from sidecar.queue.batch import Doubt
-from sidecar.queue.lane import Signal
-from sidecar.queue.records import Parking, Trouble
 
 _MAY_ECHO_ROWS = (Kind.ROW, Kind.VIEW, Kind.STATEMENT)
 """Their messages can quote a row, so they are kept out of the log."""

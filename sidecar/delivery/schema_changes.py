@@ -16,10 +16,10 @@ from sidecar.clickhouse import codes
 from sidecar.clickhouse.changes import Change, with_renamed
 from sidecar.clickhouse.inserts import IN_ORDER
 from sidecar.delivery.context import LaneContext, Stuck
+from sidecar.lanes.batch import Pieces
+from sidecar.lanes.chunk import Cause
+from sidecar.lanes.records import Verdict
 from sidecar.model import ClickHouseError, Kind, Reason, Shape
-from sidecar.queue.batch import Pieces
-from sidecar.queue.chunk import Cause
-from sidecar.queue.records import Verdict
 from sidecar.ranges import Ranges
 from sidecar.schema.checker import was_checked
 

@@ -15,12 +15,12 @@ from sidecar.delivery.binary import BodyReader, RowStatement
 from sidecar.delivery.context import LaneContext, NoRoom, Stuck
 from sidecar.delivery.pending import PendingRows
 from sidecar.formats.compression import decompress
+from sidecar.jetstream.errors import Full, TooLarge
+from sidecar.lanes import transitions
+from sidecar.lanes.batch import Batch, Statement
+from sidecar.lanes.chunk import Cause
+from sidecar.lanes.records import Search
 from sidecar.model import Failure, Kind, Reason
-from sidecar.queue import transitions
-from sidecar.queue.batch import Batch, Statement
-from sidecar.queue.chunk import Cause
-from sidecar.queue.errors import Full, TooLarge
-from sidecar.queue.records import Search
 from sidecar.ranges import Ranges
 
 _STATEMENTS_POSTPONED = 8

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from sidecar.lanes.chunk import Cause
+from sidecar.lanes.lane import Signal
+from sidecar.lanes.records import Cursor, Orders, Parking
 from sidecar.model import Kind, Reason
 from sidecar.plugin import Park
-from sidecar.queue.chunk import Cause
-from sidecar.queue.lane import Signal
-from sidecar.queue.records import Cursor, Orders, Parking
 
 TABLE_FAULTS = (Kind.TABLE, Kind.VIEW, Kind.TOO_BIG)
 """Only these can be parked. A lane that goes from one of them to another counts as failing all along."""

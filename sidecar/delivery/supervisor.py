@@ -12,12 +12,12 @@ from msgspec.structs import replace
 from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.delivery.context import LaneContext, Shared
 from sidecar.delivery.worker import Worker
+from sidecar.jetstream.errors import Conflict, NatsAway, UnknownFormat
+from sidecar.lanes.audit import needs_tally, take_tally
+from sidecar.lanes.lane import Lane, Signal
+from sidecar.lanes.members import Member, worker_for
+from sidecar.lanes.stream import Pool
 from sidecar.logs import Throttle
-from sidecar.queue.audit import needs_tally, take_tally
-from sidecar.queue.errors import Conflict, NatsAway, UnknownFormat
-from sidecar.queue.lane import Lane, Signal
-from sidecar.queue.members import Member, worker_for
-from sidecar.queue.stream import Pool
 from sidecar.tasks import Tasks, cancel, wait_for_event
 from sidecar.tenants import Tenant
 

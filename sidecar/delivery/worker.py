@@ -19,14 +19,14 @@ from sidecar.delivery.state import (
     next_action,
 )
 from sidecar.formats.compression import compress
+from sidecar.jetstream.errors import Conflict, Full, NatsAway, Refused, TooLarge, UnknownFormat
+from sidecar.lanes import transitions
+from sidecar.lanes.batch import Batch
+from sidecar.lanes.chunk import Cause, Chunk, Header
+from sidecar.lanes.lane import Signal
+from sidecar.lanes.writer import note_keys
 from sidecar.logs import Throttle
 from sidecar.model import Failure, Kind, Reason, Shape, own_fault
-from sidecar.queue import transitions
-from sidecar.queue.batch import Batch
-from sidecar.queue.chunk import Cause, Chunk, Header
-from sidecar.queue.errors import Conflict, Full, NatsAway, Refused, TooLarge, UnknownFormat
-from sidecar.queue.lane import Signal
-from sidecar.queue.writer import note_keys
 from sidecar.tasks import wait_for_event
 
 

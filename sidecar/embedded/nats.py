@@ -13,10 +13,10 @@ from pathlib import Path
 
 import structlog
 
+from sidecar.embedded import repair
 from sidecar.embedded.child import Child
+from sidecar.jetstream.version import check_version
 from sidecar.model import UserError
-from sidecar.queue import repair
-from sidecar.queue.version import check_version
 
 log = structlog.get_logger()
 

@@ -12,14 +12,14 @@ from prometheus_client import Counter
 
 from sidecar.formats.compression import compress
 from sidecar.intake.rows import Rows
+from sidecar.jetstream.errors import Full, NatsAway, TooLarge
+from sidecar.lanes.chunk import Chunk, Header
+from sidecar.lanes.lane import Lane
+from sidecar.lanes.namespace import Namespace
+from sidecar.lanes.stream import Pool
+from sidecar.lanes.writer import Receipt, Writer
 from sidecar.metrics import Metrics
 from sidecar.model import RowSender, Shape
-from sidecar.queue.chunk import Chunk, Header
-from sidecar.queue.errors import Full, NatsAway, TooLarge
-from sidecar.queue.lane import Lane
-from sidecar.queue.namespace import Namespace
-from sidecar.queue.stream import Pool
-from sidecar.queue.writer import Receipt, Writer
 from sidecar.tasks import Tasks, offload
 from sidecar.tenants import Tenants
 

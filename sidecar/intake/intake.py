@@ -16,14 +16,14 @@ from sidecar.intake.refused import RefusedRequests
 from sidecar.intake.rows import Document, Reservation, Rows
 from sidecar.intake.tables import TableLookup
 from sidecar.intake.validator import Validator, read_document
+from sidecar.jetstream.errors import NatsAway
+from sidecar.lanes.chunk import Cause
+from sidecar.lanes.namespace import Namespace
+from sidecar.lanes.records import Cursor
 from sidecar.metrics import Metrics
 from sidecar.model import LaneKey, Reason, RowSender, Shape
 from sidecar.plugin_host.before_store import RowHooks
 from sidecar.plugin_host.plugins import Plugins
-from sidecar.queue.chunk import Cause
-from sidecar.queue.errors import NatsAway
-from sidecar.queue.namespace import Namespace
-from sidecar.queue.records import Cursor
 from sidecar.schema import Options, Reject
 from sidecar.schema.pieces import joined
 from sidecar.tasks import Tasks, offload

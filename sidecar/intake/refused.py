@@ -7,9 +7,9 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from sidecar.catalog import Catalog
+from sidecar.lanes.namespace import Namespace
 from sidecar.metrics import Metrics
 from sidecar.model import LaneKey
-from sidecar.queue.namespace import Namespace
 from sidecar.tenants import Tenants
 
 _RECENT_SECONDS = 600

@@ -7,8 +7,8 @@ from typing import Protocol
 from msgspec import Struct
 
 from sidecar.formats.compression import compress
+from sidecar.lanes.chunk import Cause, Entry
 from sidecar.model import Reason, RowSender, Shape
-from sidecar.queue.chunk import Cause, Entry
 from sidecar.schema import Options, Reject
 
 MAX_ERRORS = 100

@@ -11,9 +11,9 @@ from cachetools import TTLCache
 from sidecar.catalog import Catalog, Known
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.describe import table_names
+from sidecar.jetstream.errors import NatsAway
+from sidecar.lanes.namespace import Namespace
 from sidecar.model import ClickHouseError, Failure, LaneKey, Table, UserError
-from sidecar.queue.errors import NatsAway
-from sidecar.queue.namespace import Namespace
 from sidecar.tenants import Tenants
 
 _PATIENCE_SECONDS = 2

@@ -11,11 +11,11 @@ from typing import Any
 
 import structlog
 
+from sidecar.jetstream.errors import NatsAway
 from sidecar.logs import Throttle
 from sidecar.metrics import Metrics
 from sidecar.model import ClickHouseError, UserError
 from sidecar.plugin import RowsRefused
-from sidecar.queue.errors import NatsAway
 
 log = structlog.get_logger()
 

@@ -9,16 +9,16 @@ from typing import Any, TypeVar
 
 from prometheus_client import Counter, Gauge
 
+from sidecar.jetstream.errors import NatsAway
+from sidecar.jetstream.state import Record
+from sidecar.lanes.members import choose
+from sidecar.lanes.namespace import Namespace
+from sidecar.lanes.records import Lease
 from sidecar.metrics import Metrics
 from sidecar.model import LaneKey, UserError
 from sidecar.plugin import BeforeStore, Host, InsertError, Store
 from sidecar.plugin_host.calls import ROW_HOOK, HookCaller, PluginFailed
 from sidecar.plugin_host.discovery import Prepared
-from sidecar.queue.errors import NatsAway
-from sidecar.queue.members import choose
-from sidecar.queue.namespace import Namespace
-from sidecar.queue.records import Lease
-from sidecar.queue.state import Record
 from sidecar.tasks import Tasks, cancel
 from sidecar.tenants import Tenants
 

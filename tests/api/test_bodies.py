@@ -10,7 +10,7 @@ from tests.intake.support import (
     Upload,
     patient,  # noqa: F401
 )
-from tests.queue.support import KiB, MiB, noise
+from tests.lanes.support import KiB, MiB, noise
 
 ROW = b'{"n":1}\n'
 SWELLS = ROW * MiB

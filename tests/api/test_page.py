@@ -5,8 +5,8 @@ import shlex
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from sidecar.control import history, servers, store_counts
-from sidecar.queue.audit import take_tally
+from sidecar.lanes.audit import take_tally
+from sidecar.status import history, servers, store_counts
 from sidecar.testing import eventually, writes_rows
 from tests.api.protocol.support import send
 from tests.cli.support import numbered
@@ -140,7 +140,7 @@ async def test_an_outage_and_a_hang_of_clickhouse_show(page, start_sidecar, data
 
 async def test_lost_rows_and_a_stuck_table_show(page, start_sidecar, database, proxy, monkeypatch):
     """Above the healthy tables, with their remedies. An outage, in which all tables fail, hides no loss."""
-    monkeypatch.setattr("sidecar.queue.cursor._SECOND_LOOK_SECONDS", 0)
+    monkeypatch.setattr("sidecar.lanes.cursor._SECOND_LOOK_SECONDS", 0)
     monkeypatch.setattr(servers, "PROBE_SECONDS", 0.1)
     sidecar = await start_sidecar(clickhouse={"url": proxy.url}, batch={"stalled_after": "200ms"})
     well, stuck, lossy = [await database.create(name) for name in ("a", "b", "c_with_a_long_name" * 2)]

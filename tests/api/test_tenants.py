@@ -14,7 +14,7 @@ from tests.intake.support import (
     numbered,
     patient,  # noqa: F401
 )
-from tests.queue.support import NO_LOGIN, OwnNats
+from tests.lanes.support import NO_LOGIN, OwnNats
 from tests.servers import Login, engine_with
 
 clickhouse_url = engine_with(app=Login("hush-password"))

@@ -9,7 +9,7 @@ from sidecar.cli import main
 from sidecar.clickhouse.inserts import Inserter
 from sidecar.delivery import schema_changes
 from sidecar.delivery.worker import Worker
-from sidecar.queue.lane import Lane
+from sidecar.lanes.lane import Lane
 
 _leaked = []
 

@@ -8,11 +8,11 @@ import re
 import pytest
 from structlog.testing import capture_logs
 
+from sidecar.jetstream.connection import Connection
+from sidecar.jetstream.errors import NatsAway
+from sidecar.lanes import retirement
+from sidecar.lanes.stream import Pool, Stream
 from sidecar.model import UserError
-from sidecar.queue import retirement
-from sidecar.queue.connection import Connection
-from sidecar.queue.errors import NatsAway
-from sidecar.queue.stream import Pool, Stream
 from sidecar.testing import eventually
 from tests.delivery.support import MemoryStore, drained, key_of, lane_of, order, replay
 
@@ -146,7 +146,7 @@ def before_each_request(monkeypatch, hooks):
 
 async def test_a_write_at_any_step_is_neither_lost_nor_repeated(start_sidecar, database, monkeypatch):
     """It comes from another sidecar, which may be retiring the lane too. No loss is reported either."""
-    monkeypatch.setattr("sidecar.queue.writer._AWAY_SECONDS", 60)
+    monkeypatch.setattr("sidecar.lanes.writer._AWAY_SECONDS", 60)
     monkeypatch.setattr("sidecar.control.retirement._ROUND_SECONDS", 3600)
     await database.create("t")
     ours, theirs = await start_sidecar(), await start_sidecar()

@@ -15,7 +15,7 @@ import pytest
 from sidecar.clickhouse.client import Client
 from sidecar.deadletters.worker import DeadLetterWorker
 from sidecar.delivery.worker import Worker
-from sidecar.queue.connection import Connection
+from sidecar.jetstream.connection import Connection
 from sidecar.testing import eventually
 from tests.delivery.support import (
     CHECKED,

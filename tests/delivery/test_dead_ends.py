@@ -4,10 +4,10 @@ import pytest
 
 from sidecar.deadletters import replay as replaying
 from sidecar.delivery import worker
+from sidecar.jetstream.errors import Full
+from sidecar.lanes.budget import Budget
+from sidecar.lanes.chunk import Chunk, Header
 from sidecar.model import Shape
-from sidecar.queue.budget import Budget
-from sidecar.queue.chunk import Chunk, Header
-from sidecar.queue.errors import Full
 from sidecar.testing import eventually
 from tests.delivery.support import (
     CHECKED,

@@ -11,7 +11,7 @@ import pytest
 
 from sidecar.delivery import attempts, binary
 from sidecar.intake import group_commit
-from sidecar.queue import ids
+from sidecar.lanes import ids
 from sidecar.settings import SettingsError, TableSettings, convert
 from sidecar.testing import eventually
 from tests.api.protocol.support import fate, send

@@ -7,8 +7,8 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from structlog.testing import capture_logs
 
+from sidecar.check import check
 from sidecar.clickhouse import describe
-from sidecar.control.check import check
 from sidecar.testing import eventually
 from sidecar.testing.proxy import Proxy
 from tests.api.protocol.support import fate, send

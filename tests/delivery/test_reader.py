@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from sidecar.queue.lane import Signal
+from sidecar.lanes.lane import Signal
 from sidecar.testing import eventually
 from tests.delivery.support import hang_inserts, lane_of
 

@@ -2,7 +2,7 @@
 
 import re
 
-from sidecar.queue.connection import Connection
+from sidecar.jetstream.connection import Connection
 from sidecar.testing import eventually
 from tests.delivery.support import lane_of
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from sidecar import ranges
 from sidecar.delivery import bad_rows
+from sidecar.lanes.records import Search
 from sidecar.model import Failure, Kind
-from sidecar.queue.records import Search
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 HINTS = ["true", "none", "forged"]

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from sidecar.delivery import servers
-from sidecar.queue import writer
+from sidecar.lanes import writer
 from sidecar.tasks import cancel
 from sidecar.testing import eventually
 from tests.delivery.support import hang_inserts, lines, store

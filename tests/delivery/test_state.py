@@ -18,12 +18,12 @@ from sidecar.delivery.state import (
     WorkerState,
     next_action,
 )
+from sidecar.lanes import transitions as to
+from sidecar.lanes.batch import Batch
+from sidecar.lanes.chunk import Cause, Chunk, Header, Stored
+from sidecar.lanes.records import Cursor, Diversion, Intent, Orders, Parking, Search, Trouble, Verdict
 from sidecar.model import Kind, Shape
 from sidecar.plugin import Park
-from sidecar.queue import transitions as to
-from sidecar.queue.batch import Batch
-from sidecar.queue.chunk import Cause, Chunk, Header, Stored
-from sidecar.queue.records import Cursor, Diversion, Intent, Orders, Parking, Search, Trouble, Verdict
 
 
 def failing(kind=Kind.TABLE, parking=None, **more):

@@ -5,11 +5,11 @@ import random
 
 import pytest
 
+from sidecar.jetstream.errors import NatsAway
+from sidecar.lanes.members import Members
+from sidecar.lanes.stream import Write
 from sidecar.model import LaneKey, Table, UserError
 from sidecar.plugin import hookimpl
-from sidecar.queue.errors import NatsAway
-from sidecar.queue.members import Members
-from sidecar.queue.stream import Write
 from sidecar.testing import eventually
 from tests.servers import own_engine
 

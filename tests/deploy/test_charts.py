@@ -6,7 +6,7 @@ import tomllib
 import pytest
 import yaml
 
-from sidecar.control.changes import _AT_START
+from sidecar.reload.changes import _AT_START
 from sidecar.settings import Source
 from sidecar.settings.load import _INHERITED, _SECTIONS
 from sidecar.units import Duration, Size

@@ -8,8 +8,8 @@ import secrets
 
 import nats
 
-from sidecar.queue.members import Member
-from sidecar.queue.state import decode
+from sidecar.jetstream.state import decode
+from sidecar.lanes.members import Member
 from sidecar.testing import eventually
 from sidecar.testing.ports import Port
 from tests.servers import Process

@@ -8,9 +8,9 @@ import aiohttp
 import psutil
 import pytest
 
+from sidecar.lanes.members import choose
+from sidecar.lanes.stream import lane_id
 from sidecar.model import LaneKey, Table
-from sidecar.queue.members import choose
-from sidecar.queue.stream import lane_id
 from sidecar.testing import eventually
 from sidecar.testing.proxy import writes_rows
 from tests.e2e.cluster import Cluster

@@ -4,14 +4,14 @@ import pytest
 
 from sidecar.intake.intake import fingerprint
 from sidecar.intake.rows import Document, Rows
+from sidecar.jetstream.api import JetStream
+from sidecar.jetstream.errors import Full, NatsAway, NoAnswer
+from sidecar.lanes import rounds
 from sidecar.model import LaneKey, Shape, Table
-from sidecar.queue import rounds
-from sidecar.queue.errors import Full, NatsAway, NoAnswer
-from sidecar.queue.jetstream import JetStream
 from sidecar.schema import Options
 from sidecar.testing import eventually
 from tests.intake.support import PADDED, fill, numbered
-from tests.queue.support import NO_LOGIN, OwnNats
+from tests.lanes.support import NO_LOGIN, OwnNats
 
 KEY = {"Idempotency-Key": "order-1"}
 SIZES = pytest.mark.parametrize("pad", [10, 700_000], ids=["one message", "several messages"])
@@ -113,7 +113,7 @@ async def test_a_refusal_says_whether_rows_may_be_stored(start_sidecar, database
         async def append(*arguments, error=error):
             raise error
 
-        monkeypatch.setattr("sidecar.queue.writer.Writer.append", append)
+        monkeypatch.setattr("sidecar.lanes.writer.Writer.append", append)
         reply = await sidecar.post("t", numbered([1]), headers=KEY)
         heard.append((reply.status, reply.json["maybe_stored"]))
     assert heard == [(503, False), (503, True), (500, True), (503, False)]

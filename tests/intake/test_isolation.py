@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from sidecar.queue import writer
-from sidecar.queue.stream import Pool
+from sidecar.lanes import writer
+from sidecar.lanes.stream import Pool
 from sidecar.testing import eventually
 from tests.intake.support import PADDED, fill, insist, numbered
 from tests.servers import own_engine, users

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from sidecar import plugin
-from sidecar.control.changes import _AT_START
 from sidecar.plugin import hooks
 from sidecar.plugin_host.discovery import HOOKS
+from sidecar.reload.changes import _AT_START
 from tests.tools import ROOT
 
 REFERENCE = (ROOT / "docs/plugins/hooks.md").read_text()

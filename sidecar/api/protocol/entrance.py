@@ -24,8 +24,8 @@ from sidecar.api.refusals import Refusal
 from sidecar.api.senders import sender_of
 from sidecar.api.waiters import Waiters
 from sidecar.clickhouse.passthrough import NotSent, Passthrough
+from sidecar.jetstream.errors import TooLarge, TooManyTables
 from sidecar.model import LaneKey
-from sidecar.queue.errors import TooLarge, TooManyTables
 from sidecar.sql import MAX_STATEMENT_BYTES, created_if_absent, metadata_query
 from sidecar.tasks import THREAD_BYTES, Tasks, offload
 

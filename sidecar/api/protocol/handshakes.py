@@ -11,8 +11,8 @@ from msgspec import Struct
 from sidecar.api.protocol import patience
 from sidecar.api.protocol.logins import Identity
 from sidecar.clickhouse.passthrough import NoReply, Passthrough
+from sidecar.jetstream.state import Record, State
 from sidecar.model import MAX_NAME_BYTES
-from sidecar.queue.state import Record, State
 from sidecar.tasks import Tasks
 
 MAX_REPLY_BYTES = 256 << 10

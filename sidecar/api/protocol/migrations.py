@@ -10,9 +10,9 @@ from sidecar.api.context import Context
 from sidecar.api.protocol import statements
 from sidecar.api.protocol.calls import Exchange
 from sidecar.api.protocol.relay import Relay
+from sidecar.jetstream.errors import NatsAway, UnknownFormat
+from sidecar.lanes.lane import Lane
 from sidecar.model import Table
-from sidecar.queue.errors import NatsAway, UnknownFormat
-from sidecar.queue.lane import Lane
 
 log = structlog.get_logger()
 

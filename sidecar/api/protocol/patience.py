@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from sidecar.queue.errors import NatsAway, TooLarge, UnknownFormat
+from sidecar.jetstream.errors import NatsAway, TooLarge, UnknownFormat
 
 SECONDS = 2
 

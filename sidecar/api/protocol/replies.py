@@ -11,8 +11,8 @@ from sidecar.api.refusals import refusal_for
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.passthrough import NoReply, NotSent
 from sidecar.intake.intake import Accepted
-from sidecar.queue.chunk import Cause
-from sidecar.queue.errors import NoAnswer
+from sidecar.jetstream.errors import NoAnswer
+from sidecar.lanes.chunk import Cause
 
 _TEXT = "text/plain; charset=UTF-8"
 _ERROR_NAMES = {

@@ -6,8 +6,8 @@ from urllib.parse import unquote_plus
 from msgspec import Struct
 
 from sidecar.api.protocol import patience
-from sidecar.control.workers import Workers
-from sidecar.queue.state import Record, State
+from sidecar.jetstream.state import Record, State
+from sidecar.workers.processes import Workers
 
 MAX_SESSIONS = 4096
 

@@ -27,7 +27,7 @@ SETTINGS = {"stored.deduped": {"dedupe": {"key": "n"}}}
 _SMALL_MESSAGES = """
 from unittest import mock
 from sidecar.cli import main
-with mock.patch("sidecar.queue.stream._MESSAGE_BYTES", 4096):
+with mock.patch("sidecar.lanes.stream._MESSAGE_BYTES", 4096):
     main()
 """
 

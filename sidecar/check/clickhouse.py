@@ -1,0 +1,144 @@
+"""Whether a tenant's ClickHouse answers, and its login may do what delivery does."""
+
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+
+from msgspec.structs import replace
+
+from sidecar.check.deduplication import check_pipeline
+from sidecar.check.findings import Finding
+from sidecar.clickhouse import codes
+from sidecar.clickhouse.client import Client
+from sidecar.clickhouse.inserts import Inserter
+from sidecar.model import ClickHouseError, Column, Failure, Kind, Shape, Table, UserError
+from sidecar.settings import DEFAULT_TENANT, ClickHouseSettings, Settings
+from sidecar.sql import quote_name, quote_string, quote_table
+from sidecar.status.remedies import remedy
+
+MAX_FOUND = 200
+_CORRECT_THE_URL = (
+    "start it, or correct clickhouse.url: it names the HTTP port, usually 8123 or with https 8443, and has "
+    "a path only behind a proxy"
+)
+# Into another engine, such as File or S3, even an insert of no rows may write something.
+_PROBED = (
+    "engine LIKE '%MergeTree' OR engine IN ('Distributed', 'Null', 'Buffer', 'Memory', 'Log', 'TinyLog')"
+)
+
+
+async def check_tenant(settings: Settings, tenant: str, named: Sequence[Table]) -> list[Finding]:
+    own, findings = settings.tenants[tenant].clickhouse, []
+    try:
+        findings = [await _replica(own, url) for url in own.urls]
+        if up := tuple(url for url, found in zip(own.urls, findings, strict=True) if found.severity == "ok"):
+            async with _connect(replace(own, url=up)) as client:
+                findings += await _TableCheck(settings, tenant, client).run(named)
+    except (UserError, ClickHouseError) as error:
+        findings.append(Finding("error", "ClickHouse", str(error)))
+    prefix = "" if tenant == DEFAULT_TENANT else f"{tenant}: "
+    return [replace(finding, subject=prefix + finding.subject) for finding in findings]
+
+
+@contextlib.asynccontextmanager
+async def _connect(settings: ClickHouseSettings) -> AsyncIterator[Client]:
+    client = Client(settings)
+    try:
+        yield client
+    finally:
+        await client.close()
+
+
+async def _replica(own: ClickHouseSettings, url: str) -> Finding:
+    async with _connect(replace(own, url=url)) as client:
+        if failure := await client.ping():
+            advice = remedy(failure, Table("", "")) if failure.code else _CORRECT_THE_URL
+            return Finding("error", "ClickHouse", failure.message, advice)
+        (facts,) = await client.query("SELECT version() AS version")
+        return Finding("ok", "ClickHouse", f"logged in to {facts['version']} at {url} as {own.user}")
+
+
+class _TableCheck:
+    def __init__(self, settings: Settings, tenant: str, client: Client) -> None:
+        self._settings = settings
+        self._tenant = tenant
+        self._client = client
+        self._user = quote_name(client.settings.user)
+
+    async def run(self, named: Sequence[Table]) -> list[Finding]:
+        """A table that is neither named nor configured may never get rows, so its faults are warnings."""
+        database, findings = self._client.settings.database, [await self._dry_run()]
+        meant = named or self._configured()
+        for table in meant:
+            findings += await self._table(table)
+        if named:
+            return findings
+        where = f"database = {quote_string(database)} AND ({_PROBED}) AND name NOT LIKE '.inner%'"
+        listed = await self._client.query(f"SELECT name FROM system.tables WHERE {where} ORDER BY name")
+        found = [Table(database, row["name"]) for row in listed]
+        found = [t for t in found if t not in meant and self._settings.may_write(self._tenant, t)]
+        for table in found[:MAX_FOUND]:
+            for finding in await self._table(table):
+                findings.append(
+                    replace(finding, severity="warning") if finding.severity == "error" else finding
+                )
+        if len(found) > MAX_FOUND:
+            message = f"has {len(found)} tables, and only the first {MAX_FOUND} were checked"
+            findings.append(Finding("warning", database, message, "name the others: sidecar check TABLE"))
+        if not (meant or found):
+            advice = f"correct clickhouse.database, create a table, or GRANT INSERT on one TO {self._user}"
+            findings.append(Finding("warning", database, "holds no table that this login can see", advice))
+        return findings
+
+    def _configured(self) -> list[Table]:
+        """The tables that its settings name. Patterns, and other tenants' tables, are left out."""
+        settings = self._settings
+        return [
+            table
+            for name in settings.tenants[self._tenant].tables
+            if "*" not in name
+            for table in [Table.parse(name, self._client.settings.database)]
+            if settings.may_write(self._tenant, table)
+            or not any(name in t.tables and settings.may_write(n, table) for n, t in settings.tenants.items())
+        ]
+
+    async def _dry_run(self) -> Finding:
+        inserter = Inserter(self._client, Table("", ""), self._client.settings.settings)
+        if not (failure := await inserter.dry_run(Shape(), b'{"n":1}\n', [Column("n", "UInt8")])):
+            return Finding("ok", "dry runs", "are allowed, so bad rows are found quickly")
+        if failure.code in codes.GRANT:
+            message = (
+                "are not allowed, so bad rows are found by halving, which makes many small parts. Bodies in "
+                "binary formats are not merged, and one bad row costs its whole body"
+            )
+            return Finding(
+                "warning", "dry runs", message, f"GRANT CREATE TEMPORARY TABLE ON *.* TO {self._user}"
+            )
+        return Finding(
+            "error", "dry runs", failure.message, "correct clickhouse.settings, or this user's profile"
+        )
+
+    async def _table(self, table: Table) -> list[Finding]:
+        if not self._settings.may_write(self._tenant, table):
+            advice = "add it to the tenant's `databases` or `allow_tables`"
+            return [Finding("error", str(table), f"tenant {self._tenant} may not write to it", advice)]
+        where = f"database = {quote_string(table.database)} AND name = {quote_string(table.name)}"
+        try:
+            unsafe = await self._client.query(
+                f"SELECT 1 FROM system.tables WHERE {where} AND NOT ({_PROBED})"
+            )
+            inserter = Inserter(self._client, table, self._settings.table(self._tenant, table).settings)
+            if not unsafe and (failure := await inserter.probe()):
+                raise ClickHouseError(failure)
+            findings = await check_pipeline(self._client, table)
+        except ClickHouseError as error:
+            return [Finding("error", str(table), error.failure.message, self._remedy(error.failure, table))]
+        return findings or [Finding("ok", str(table), "takes inserts, and a retry repeats no row")]
+
+    def _remedy(self, failure: Failure, table: Table) -> str:
+        if failure.code in codes.MISSING:
+            return "create the table that is named, or correct the name"
+        if failure.code in codes.GRANT:
+            return f"GRANT INSERT ON {quote_table(table)} TO {self._user}, and whatever else the error names"
+        if failure.kind is Kind.STATEMENT:
+            return "correct clickhouse.settings, or the table's own `settings`"
+        return remedy(failure, table).partition(", or set the batch")[0]

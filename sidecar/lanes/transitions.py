@@ -1,0 +1,236 @@
+"""Every change that a lane's cursor can undergo, as a pure function from the old cursor to the new."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from sidecar import ranges
+from sidecar.lanes.audit import Damage
+from sidecar.lanes.batch import Batch
+from sidecar.lanes.records import (
+    REPLAYS_REMEMBERED,
+    Conversion,
+    Cursor,
+    Diversion,
+    Intent,
+    Outcome,
+    Parking,
+    Search,
+    Trouble,
+)
+from sidecar.ranges import Ranges
+
+OUTCOME_SECONDS = 60
+MAX_OUTCOMES = 200
+"""A waiting client must hear of its dead letters within these bounds, or it is told that time ran out."""
+
+
+def open_intent(cursor: Cursor) -> Intent:
+    assert cursor.intent, "no batch is open"
+    return cursor.intent
+
+
+# The stream.
+
+
+def stream_seen(cursor: Cursor, epoch: str, seq: int) -> Cursor:
+    """The cursor takes up a stream, which holds what comes after `seq`, with nothing lost on the way."""
+    return replace(cursor, epoch=epoch, seq=seq, retiring=None)
+
+
+def damage_found(cursor: Cursor, damage: Damage, now: float) -> Cursor:
+    """A client that waits for rows at or before the damage is not told that they were delivered."""
+    if (damage.epoch, damage.seq) != (cursor.epoch, cursor.seq):  # all that it says of positions is void
+        cursor = replace(cursor, epoch=damage.epoch, seq=damage.seq, outcomes=(), forgotten=0, gaps=())
+    gaps = ranges.union(cursor.gaps, damage.gaps)
+    return replace(
+        cursor,
+        intent=cursor.intent if damage.keeps_intent else None,
+        gaps=gaps,
+        forgotten=max(cursor.forgotten, gaps[-1][1] - 1 if gaps else 0),
+        lost=cursor.lost.plus(damage.rows, str(damage), now),
+    )
+
+
+def saved(cursor: Cursor, before: Cursor, now: float) -> Cursor:
+    return cursor if cursor.progress == before.progress else replace(cursor, progressed_at=now)
+
+
+# A batch.
+
+
+def batch_opened(cursor: Cursor, batch: Batch) -> Cursor:
+    """An intent that is there already stays, since it decides what each token covers."""
+    return replace(cursor, intent=cursor.intent or Intent(batch.last, batch.digest, batch.stored_bytes))
+
+
+def statement_finished(cursor: Cursor) -> Cursor:
+    intent = open_intent(cursor)
+    finished = ranges.union(ranges.span(0, intent.done + 1), intent.merged)
+    intent = replace(intent, done=finished[0][1], merged=finished[1:], search=None, doubt=None, token="")
+    return replace(cursor, intent=intent)
+
+
+def conversion_opened(cursor: Cursor, conversion: Conversion) -> Cursor:
+    intent = open_intent(cursor)
+    assert intent.doubt is None, "an attempt that may have been written must keep its rows"
+    return replace(cursor, intent=replace(intent, conversion=conversion, search=None))
+
+
+def conversion_finished(cursor: Cursor) -> Cursor:
+    intent = open_intent(cursor)
+    assert intent.conversion
+    merged, rest = ranges.union(intent.merged, intent.conversion.merged), intent.conversion.rest
+    intent = replace(intent, conversion=None, merged=merged, search=rest, doubt=None, token="")
+    return replace(cursor, intent=intent)
+
+
+def statement_postponed(cursor: Cursor) -> Cursor:
+    intent = open_intent(cursor)
+    assert intent.is_untouched
+    return replace(cursor, intent=replace(intent, first=intent.first + 1, search=None, conversion=None))
+
+
+def batch_withdrawn(cursor: Cursor) -> Cursor:
+    """The next try forms the batch afresh, with the rows that have come since."""
+    assert open_intent(cursor).is_untouched
+    return replace(cursor, intent=None)
+
+
+def batch_committed(cursor: Cursor, batch: Batch, now: float) -> Cursor:
+    old = [o for o in cursor.outcomes if o.at < now - OUTCOME_SECONDS and o.seq <= cursor.seq]
+    ahead = ranges.minus(cursor.gaps, ranges.span(0, batch.last + 1))
+    cursor = replace(_forget(cursor, old), passed=cursor.passed + batch.rows, gaps=ahead)
+    return replace(cursor, seq=batch.last, mark=batch.mark, intent=None, replayed=batch.replayed)
+
+
+# An attempt to insert rows of the open statement.
+
+
+def attempt_sent(cursor: Cursor, fingerprint: str) -> Cursor:
+    """The attempt is in doubt until ClickHouse answers. A retry keeps the fingerprint of the first try."""
+    intent = open_intent(cursor)
+    return cursor if intent.doubt is not None else replace(cursor, intent=replace(intent, doubt=fingerprint))
+
+
+def doubt_cleared(cursor: Cursor) -> Cursor:
+    """The attempt is known to have written nothing."""
+    return replace(cursor, intent=replace(open_intent(cursor), doubt=None, token=""))
+
+
+def attempt_changed(cursor: Cursor, search: Search) -> Cursor:
+    intent = open_intent(cursor)
+    assert intent.doubt is None, "an attempt that may have been written must keep its rows"
+    return replace(cursor, intent=replace(intent, search=search))
+
+
+def attempt_delivered(cursor: Cursor, rows: int, rest: Search) -> Cursor:
+    cursor = attempt_changed(doubt_cleared(cursor), rest)
+    intent = open_intent(cursor)
+    return rows_delivered(replace(cursor, intent=replace(intent, landed=intent.landed or rows > 0)), rows)
+
+
+def token_kept(cursor: Cursor, token: str, rows: Ranges, tried: int) -> Cursor:
+    """The attempt in doubt, the first `tried` of `rows`, keeps its token even if some become dead letters."""
+    search = Search(rows, ceiling=tried, briefly=True)
+    return replace(cursor, intent=replace(open_intent(cursor), token=token, search=search))
+
+
+def rows_delivered(cursor: Cursor, rows: int) -> Cursor:
+    return replace(cursor, delivered_total=cursor.delivered_total + rows)
+
+
+def rows_deduplicated(cursor: Cursor, rows: int, warning: str, until: float) -> Cursor:
+    if warning:
+        cursor = replace(cursor, dedupe_warning=warning, dedupe_warning_until=until)
+    return replace(cursor, deduplicated_total=cursor.deduplicated_total + rows)
+
+
+def attempt_failed(cursor: Cursor) -> Cursor:
+    return replace(cursor, retries_total=cursor.retries_total + 1)
+
+
+def bad_shapes_changed(cursor: Cursor, bad_shapes: tuple[str, ...]) -> Cursor:
+    return replace(cursor, bad_shapes=bad_shapes)
+
+
+# Dead letters on their way.
+
+
+def without(search: Search, rows: Ranges) -> Search:
+    """The search after these rows have left it untried, which ends any narrowing down."""
+    return replace(search, rows=ranges.minus(search.rows, rows), suspects=0, singles=(), sampling=False)
+
+
+def diversion_recorded(cursor: Cursor, diversion: Diversion, rest: Search) -> Cursor:
+    """Rows leave the search in the same write that records them as dead letters to be."""
+    if diversion.doubt or not open_intent(cursor).token:
+        cursor = doubt_cleared(cursor)
+    return replace(cursor, intent=replace(open_intent(cursor), diversion=diversion, search=rest))
+
+
+def diversion_moved(cursor: Cursor, diversion: Diversion) -> Cursor:
+    """The dead-letter stream was lost, so the same letters go to the new one."""
+    return replace(cursor, intent=replace(open_intent(cursor), diversion=diversion))
+
+
+def diversion_stored(
+    cursor: Cursor, rows: int, outcomes: Sequence[Outcome], first_id: str, replayed: Mapping[str, int] = {}
+) -> Cursor:
+    """`first_id` names the first of the letters. `replayed` counts their rows by replay."""
+    failed = cursor.failed_again | {job: cursor.failed_again.get(job, 0) + n for job, n in replayed.items()}
+    intent, parking = open_intent(cursor), cursor.parking
+    diversion = intent.diversion
+    assert diversion
+    if diversion.parks and diversion.doubt and parking and not parking.batch_in_doubt:
+        parking = replace(parking, batch_in_doubt=first_id)
+    cursor = replace(
+        cursor,
+        intent=replace(intent, diversion=None),
+        parking=parking,
+        dead_epoch=diversion.epoch,
+        failed_again=dict(list(failed.items())[-3 * REPLAYS_REMEMBERED :]),
+        dead_rows=diversion.ordinal + rows,
+        dead_lettered_total=cursor.dead_lettered_total + (0 if diversion.parks else rows),
+        outcomes=(*cursor.outcomes, *outcomes),
+    )
+    return _forget(cursor, cursor.outcomes[:-MAX_OUTCOMES])
+
+
+# The lane's health.
+
+
+def backed_off(cursor: Cursor, trouble: Trouble) -> Cursor:
+    return replace(cursor, trouble=trouble)
+
+
+def recovered(cursor: Cursor) -> Cursor:
+    return replace(cursor, trouble=None)
+
+
+def parking_changed(cursor: Cursor, parking: Parking | None) -> Cursor:
+    return replace(cursor, parking=parking)
+
+
+def healed(cursor: Cursor) -> Cursor:
+    """Parking ends, and the parked rows are due back if the plugin that parked them asked for that."""
+    returns = bool(cursor.parking and cursor.parking.returns)
+    return replace(cursor, trouble=None, parking=None, healed=cursor.healed + returns)
+
+
+def abandoned(cursor: Cursor) -> Cursor:
+    """The table is missing and no rows wait for it, so it is no longer failing."""
+    return replace(cursor, trouble=None, parking=None)
+
+
+def pause_changed(cursor: Cursor, paused: bool) -> Cursor:
+    """A pause is no part of a failure: the clock that leads to parking starts again after it."""
+    return replace(cursor, paused=paused, trouble=None)
+
+
+def _forget(cursor: Cursor, old: Sequence[Outcome]) -> Cursor:
+    return replace(
+        cursor,
+        outcomes=tuple(outcome for outcome in cursor.outcomes if outcome not in old),
+        forgotten=max([cursor.forgotten, *(outcome.seq for outcome in old)]),
+    )

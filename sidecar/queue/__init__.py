@@ -1,1 +1,0 @@
-"""The only code that touches NATS: lanes, their chunks, cursors, leases and budgets."""

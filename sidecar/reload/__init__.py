@@ -1,0 +1,1 @@
+"""Moving a running sidecar to new settings."""

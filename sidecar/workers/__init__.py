@@ -1,0 +1,1 @@
+"""`server.workers`: the further processes that take inserts on the same port."""
