@@ -157,7 +157,7 @@ class Sidecar:
 
         sums = MetricSums(metrics.registry)
         self.workers.handlers["metrics"] = lambda: summable(metrics.registry)
-        self.workers.handlers["refusals"] = intake.refused.tallies
+        self.workers.handlers["refusals"] = intake.refused.counts
 
         namespace.on_retired += (metrics.forget, sums.forget, catalog.forget, intake.forget)
         orders = LaneControl(namespace, tenants, catalog)

@@ -19,7 +19,8 @@ from sidecar.jetstream.errors import Conflict, NatsAway, TooLarge, UnknownFormat
 from sidecar.lanes.namespace import Namespace
 from sidecar.lanes.stream import lane_id
 from sidecar.model import ClickHouseError, Column, Failure, Kind, LaneKey, own_fault
-from sidecar.schema import Checker, Options
+from sidecar.schema.checker import Checker
+from sidecar.schema.options import Options
 from sidecar.tasks import Tasks, wait_for_event
 from sidecar.tenants import Tenants
 

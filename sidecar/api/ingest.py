@@ -19,7 +19,7 @@ from sidecar.api.waiters import Waiters
 from sidecar.intake.intake import Accepted
 from sidecar.intake.rows import MAX_ERRORS, Document, Rows
 from sidecar.model import LaneKey, Table
-from sidecar.schema import Options
+from sidecar.schema.options import Options
 from sidecar.settings import Settings
 from sidecar.tenants import Tenant
 

@@ -14,7 +14,8 @@ from sidecar.intake.validator import InvalidRows
 from sidecar.jetstream.errors import Conflict, Full, NatsAway, NoAnswer, TooLarge, TooManyTables
 from sidecar.model import UserError
 from sidecar.plugin_host.calls import PluginFailed
-from sidecar.schema import Reject, Swollen, UnsupportedType
+from sidecar.schema.bodies import Swollen, UnsupportedType
+from sidecar.schema.checker import Reject
 
 log = structlog.get_logger()
 _STATUSES: dict[type[Exception], int] = {

@@ -14,7 +14,7 @@ from sidecar.api.context import Context
 from sidecar.api.dlq import Dlq
 from sidecar.api.ingest import Ingest
 from sidecar.api.ops import OpsRoutes, guard
-from sidecar.api.protocol import Entrance
+from sidecar.api.protocol.entrance import Entrance
 from sidecar.model import UserError
 from sidecar.settings import Address
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from sidecar.cli import read_as
 from sidecar.cli.text import exact_bytes, plain, report, rows, say
-from sidecar.formats import get_format
+from sidecar.formats.registry import get_format
 from sidecar.model import Reason, UserError
 
 Letter = Mapping[str, Any]

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from sidecar.formats import frame_request, get_format
-from sidecar.formats.registry import READING_SETTING
+from sidecar.formats.registry import READING_SETTING, get_format
+from sidecar.formats.request import frame_request
 from sidecar.model import UserError
-from sidecar.schema import Piece
+from sidecar.schema.pieces import Piece
 from sidecar.sql import Insert, parse_insert, quote_string
 
 _SIGNATURES = {

@@ -39,7 +39,7 @@ def exact_bytes(letter: Mapping[str, Any], field: str) -> bytes:
 
 def payload_text(letter: Mapping[str, Any]) -> str:
     """A dead letter's rows for a person to read. A byte that is not UTF-8 is spelt as an escape."""
-    from sidecar.formats import get_format
+    from sidecar.formats.registry import get_format
 
     if get_format(letter["format"]).is_binary:
         return f"({letter['format']}, which is binary: `sidecar dlq export --id {letter['id']}` writes it)"

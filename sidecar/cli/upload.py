@@ -24,7 +24,8 @@ from sidecar.cli.remote import Away, Endpoint, JsonReply, NotConnected
 from sidecar.cli.text import age, report, rows, say
 from sidecar.formats.compression import compress
 from sidecar.model import UserError
-from sidecar.schema import Options, Piece, cut
+from sidecar.schema.options import Options
+from sidecar.schema.pieces import Piece, cut
 
 if sys.version_info >= (3, 14):
     from compression import zstd

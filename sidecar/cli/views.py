@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-import msgspec
 from rich import progress
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -86,11 +85,6 @@ def status(state: Json) -> RenderableType:
     """The verdict, the servers, a line a table with the troubled ones first, and each distinct trouble."""
     if "error" in state:
         return cell(state["error"], "red")
-    if "health" not in state:  # from a sidecar of an older release
-        from sidecar.plugin import LaneStatus
-        from sidecar.status.report import report
-
-        state = report(msgspec.convert(state["tables"], list[LaneStatus]), [])
     lanes = state["tables"] + state["unbuffered_tables"]
     lanes.sort(key=lambda lane: (_LEVELS.index(lane["level"]), not lane["loss"]))
     headings = ("Table", "State", ">Backlog", ">Size", ">Oldest", ">Parked", ">Dead letters", ">Delivered")

@@ -201,7 +201,7 @@ def holding(lane: Lane) -> Holding | None:
 def _unaccounted(lane: Lane) -> Holding | None:
     if lane.unavailable:
         return Holding("a stream that cannot be reached, and may hold rows", "bring its NATS server back")
-    if lane.tally.value.covers(lane.cursor.value) and lane.contradicts(lane.cursor.value):
+    if lane.checkpoint.value.covers(lane.cursor.value) and lane.contradicts(lane.cursor.value):
         return Holding("missing rows that are being looked for", "wait longer")
     return None
 

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from sidecar.deadletters.positions import Position, end_of, start_of
 from sidecar.deadletters.service import PAGE_BYTES, PAGE_LETTERS, DeadLetterService
 from sidecar.deadletters.stream import DeadLetterStream
-from sidecar.formats import get_format
 from sidecar.formats.compression import compress
+from sidecar.formats.registry import get_format
 from sidecar.jetstream.errors import Conflict, TooLarge
 from sidecar.lanes.chunk import Cause, Chunk, Entry, Header
 from sidecar.lanes.lane import Lane, Signal

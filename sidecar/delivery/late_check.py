@@ -6,7 +6,8 @@ from sidecar.delivery.context import LaneContext
 from sidecar.delivery.pending import Frame
 from sidecar.formats.compression import compress
 from sidecar.model import Column, Shape
-from sidecar.schema import Checker, Options, Reject
+from sidecar.schema.checker import Checker, Reject
+from sidecar.schema.options import Options
 from sidecar.schema.pieces import check_in_pieces
 from sidecar.tasks import offload
 

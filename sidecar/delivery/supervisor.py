@@ -13,7 +13,7 @@ from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.delivery.context import LaneContext, Shared
 from sidecar.delivery.worker import Worker
 from sidecar.jetstream.errors import Conflict, NatsAway, UnknownFormat
-from sidecar.lanes.audit import needs_tally, take_tally
+from sidecar.lanes.audit import needs_checkpoint, write_checkpoint
 from sidecar.lanes.lane import Lane, Signal
 from sidecar.lanes.members import Member, worker_for
 from sidecar.lanes.stream import Pool
@@ -95,7 +95,7 @@ class LaneSupervisor:
         await self._tasks.stop()
         with contextlib.suppress(NatsAway, Conflict, UnknownFormat, TimeoutError):
             async with asyncio.timeout(1):
-                await asyncio.gather(*(take_tally(lane) for lane in worked if lane.rows.held))
+                await asyncio.gather(*(write_checkpoint(lane) for lane in worked if lane.rows.held))
         with contextlib.suppress(NatsAway, TimeoutError):
             async with asyncio.timeout(1):
                 await self._namespace.members.leave()
@@ -233,9 +233,9 @@ class LaneSupervisor:
             lane.tell(Signal.ROWS)
         if lane.contradicts(cursor):
             lane.tell(Signal.DAMAGE)
-        elif needs_tally(lane):
+        elif needs_checkpoint(lane):
             with contextlib.suppress(Conflict):
-                await take_tally(lane)
+                await write_checkpoint(lane)
         has_letters = lane.dead.held or DeadLetterStream(lane).is_short
         if has_letters or letters.replays or letters.returned != cursor.healed:
             lane.tell(Signal.LETTERS)

@@ -12,7 +12,7 @@ from sidecar.formats.values import Values
 from sidecar.model import Pairs
 from sidecar.sql import canonical_format
 
-ALONE = {
+UNMERGEABLE_MARKERS = {
     "CSV": ("input_format_csv_detect_header", "1"),
     "TSV": ("input_format_tsv_detect_header", "1"),
     "TSVWithNames": ("input_format_tsv_detect_header", "1"),
@@ -69,6 +69,13 @@ def setting(settings: Mapping[str, str], name: str, default: str) -> str:
     return {"true": "1", "false": "0"}.get(value.lower(), value)
 
 
+def _is_marked_unmergeable(name: str, settings: Mapping[str, str]) -> bool:
+    if name not in UNMERGEABLE_MARKERS:
+        return False
+    marker, value = UNMERGEABLE_MARKERS[name]
+    return setting(settings, marker, "") == value
+
+
 @lru_cache(maxsize=256)
 def _build(name: str, pairs: Pairs) -> Format:
     name, settings = canonical_format(name), dict(pairs)
@@ -79,7 +86,7 @@ def _build(name: str, pairs: Pairs) -> Format:
     if (
         header not in _HEADER_ROWS
         or any(setting(settings, key, value) != value for key, value in assumed.items())
-        or (name in ALONE and setting(settings, ALONE[name][0], "") == ALONE[name][1])
+        or _is_marked_unmergeable(name, settings)
     ):
         return opaque(name)
     if family == "CSV" and (delimiter := settings.get("format_csv_delimiter", ",")) in _DELIMITERS:

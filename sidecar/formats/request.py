@@ -8,7 +8,7 @@ from sidecar.formats.base import BOM, Framed, NotBufferable
 from sidecar.formats.delimited import CSV, TSV, Delimited
 from sidecar.formats.native import Unverifiable
 from sidecar.formats.parameters import bind
-from sidecar.formats.registry import ALONE, get_format, setting
+from sidecar.formats.registry import UNMERGEABLE_MARKERS, get_format, setting
 from sidecar.formats.values import outline, quote_cast_numbers
 
 MAX_HEADER_BYTES = 64 * 1024
@@ -53,11 +53,11 @@ def frame_request(
     try:
         request = FramedRequest(form.name, settings, form.frame_as_clickhouse(body))
     except Unverifiable:
-        return _alone(form.name, settings, body)
+        return _unmergeable(form.name, settings, body)
     if isinstance(form, TSV) and form.may_span_rows(request.framed.data):
-        return _alone(form.name, settings, body)
+        return _unmergeable(form.name, settings, body)
     if isinstance(form, Delimited) and not form.header_rows:
-        request = _settle_header(form, request, body, columns)
+        request = _detect_header(form, request, body, columns)
     if isinstance(form, CSV) and form.has_stray_quote(body.removeprefix(BOM)):
         # To parse a long batch in parallel, ClickHouse cuts it by counting quotes, and would miscount.
         request = request._replace(settings={**request.settings, "input_format_parallel_parsing": "0"})
@@ -71,7 +71,7 @@ def _frame_values(settings: Mapping[str, str], body: bytes) -> FramedRequest:
     framed = get_format("Values").frame(body)
     bare = outline(framed.data) if b"::" in body or b"{" in body else b""
     if b"]::" in bare or b")::" in bare:  # Each would use up a template: see `quote_cast_numbers`.
-        return _alone("Values", settings, framed.data)
+        return _unmergeable("Values", settings, framed.data)
     if b"::" in bare:
         framed = framed._replace(data=quote_cast_numbers(framed.data))
     if b"{" in bare:
@@ -81,28 +81,28 @@ def _frame_values(settings: Mapping[str, str], body: bytes) -> FramedRequest:
     return FramedRequest("Values", settings, framed)
 
 
-def _settle_header(
+def _detect_header(
     form: Delimited, request: FramedRequest, body: bytes, columns: Collection[str] | None
 ) -> FramedRequest:
     """Looks for a header as ClickHouse would, and stops it from looking again at the start of each batch."""
     name, settings, framed = request
-    detect, _ = ALONE[name]
+    detect, _ = UNMERGEABLE_MARKERS[name]
     if detect in settings:
         if body.startswith(BOM):
             raise NotBufferable("bom", f"with {detect}=0, the first column's type decides what a BOM means")
         return request
     if columns is None:
-        return _alone(name, settings, body)
+        return _unmergeable(name, settings, body)
     rows = form.head(framed.data, 2)
     first, names = set(form.fields(rows[0])) if rows else set(), {column.encode() for column in columns}
     if not first or not (first <= names or names <= first):
         return FramedRequest(name, {**settings, detect: "0"}, framed)
     if rows[1:] and all(map(_TYPE_NAME.match, form.fields(rows[1]))):
-        return _alone(name, settings, body)  # Only ClickHouse can say whether these are types.
+        return _unmergeable(name, settings, body)  # Only ClickHouse can say whether these are types.
     with_names = get_format(name + "WithNames", settings)
     return FramedRequest(with_names.name, settings, with_names.frame_as_clickhouse(body))
 
 
-def _alone(name: str, settings: Mapping[str, str], body: bytes) -> FramedRequest:
-    settings = dict([*settings.items(), ALONE[name]])
+def _unmergeable(name: str, settings: Mapping[str, str], body: bytes) -> FramedRequest:
+    settings = dict([*settings.items(), UNMERGEABLE_MARKERS[name]])
     return FramedRequest(name, settings, get_format(name, settings).frame(body))

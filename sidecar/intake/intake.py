@@ -10,7 +10,8 @@ from msgspec import Struct
 from sidecar import ranges
 from sidecar.catalog import Catalog, Known
 from sidecar.clickhouse.describe import Isolation
-from sidecar.formats import Framed, get_format
+from sidecar.formats.base import Framed
+from sidecar.formats.registry import get_format
 from sidecar.intake.group_commit import GroupCommit, Placement
 from sidecar.intake.refused import RefusedRequests
 from sidecar.intake.rows import Document, Reservation, Rows
@@ -24,7 +25,8 @@ from sidecar.metrics import Metrics
 from sidecar.model import LaneKey, Reason, RowSender, Shape
 from sidecar.plugin_host.before_store import RowHooks
 from sidecar.plugin_host.plugins import Plugins
-from sidecar.schema import Options, Reject
+from sidecar.schema.checker import Reject
+from sidecar.schema.options import Options
 from sidecar.schema.pieces import joined
 from sidecar.tasks import Tasks, offload
 from sidecar.tenants import Tenants

@@ -31,9 +31,9 @@ class RefusedRequests:
         self._tenants = tenants
         self._catalog = catalog
         self._metrics = metrics
-        self._tallies: LRUCache[LaneKey, _Refusals] = LRUCache(_MAX_TABLES)
+        self._counts: LRUCache[LaneKey, _Refusals] = LRUCache(_MAX_TABLES)
         self.elsewhere: Collection[Mapping[LaneKey, _Refusals]] = ()
-        """What `tallies` last gave in each of the sidecar's workers."""
+        """What `counts` last gave in each of the sidecar's workers."""
 
     def count(self, key: LaneKey, status: int, error: str) -> None:
         """Passes over a table that is not known to exist, so that no client can make up a label."""
@@ -43,24 +43,24 @@ class RefusedRequests:
             text = "" if key in self._tenants.row_plugins else error[:_MAX_CHARACTERS]
             text = text.encode(errors="backslashreplace").decode().strip()
             last = f"{status}: {text}" if text else str(status)
-            self._tallies[key] = _Refusals(
-                self._tallies.get(key, _Refusals()).total + 1, last, time.monotonic()
+            self._counts[key] = _Refusals(
+                self._counts.get(key, _Refusals()).total + 1, last, time.monotonic()
             )
 
     def tables(self) -> list[LaneKey]:
         """Those with a recent refusal."""
-        return [key for key in list(self._tallies) if self.recent(key)]
+        return [key for key in list(self._counts) if self.recent(key)]
 
-    def tallies(self) -> dict[LaneKey, _Refusals]:
-        return dict(self._tallies)
+    def counts(self) -> dict[LaneKey, _Refusals]:
+        return dict(self._counts)
 
     def total(self, key: LaneKey) -> int:
-        return sum(tally.total for tally in self._all(key))
+        return sum(count.total for count in self._all(key))
 
     def _all(self, key: LaneKey) -> list[_Refusals]:
-        return [tallies[key] for tallies in (self._tallies, *self.elsewhere) if key in tallies]
+        return [counts[key] for counts in (self._counts, *self.elsewhere) if key in counts]
 
     def recent(self, key: LaneKey) -> str | None:
         """The status and the error of the last, if that was in the last ten minutes."""
-        tally = max(self._all(key), key=lambda tally: tally.at, default=None)
-        return tally.last if tally and time.monotonic() - tally.at < _RECENT_SECONDS else None
+        count = max(self._all(key), key=lambda count: count.at, default=None)
+        return count.last if count and time.monotonic() - count.at < _RECENT_SECONDS else None

@@ -9,7 +9,8 @@ from msgspec import Struct
 from sidecar.formats.compression import compress
 from sidecar.lanes.chunk import Cause, Entry
 from sidecar.model import Reason, RowSender, Shape
-from sidecar.schema import Options, Reject
+from sidecar.schema.checker import Reject
+from sidecar.schema.options import Options
 
 MAX_ERRORS = 100
 """How many invalid rows a reply names."""

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from weakref import WeakValueDictionary
 
 from sidecar.catalog import Known
-from sidecar.formats import Framed, FramingError
+from sidecar.formats.base import Framed, FramingError
 from sidecar.intake.rows import Document, RejectSpool, Reservation, Rows, Spool
 from sidecar.intake.tables import TableLookup
 from sidecar.model import LaneKey, Shape, UserError
-from sidecar.schema import Checked, Options, Reject, insert_settings
 from sidecar.schema.bodies import may_be_clean
 from sidecar.schema.cells import Cells
+from sidecar.schema.checker import INSERT_SETTINGS, Checked, Reject
+from sidecar.schema.options import Options
 from sidecar.schema.pieces import check_pieces, read_in_pieces
 from sidecar.tasks import THREAD_BYTES
 from sidecar.tenants import Tenants
@@ -170,4 +171,4 @@ def _first(rejects: list[Reject]) -> str:
 
 @functools.lru_cache(256)
 def _shape(options: Options, *, checked: bool) -> Shape:
-    return Shape(settings=insert_settings(options), check=None if checked else options.pairs())
+    return Shape(settings=INSERT_SETTINGS, check=None if checked else options.pairs())

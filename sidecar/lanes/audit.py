@@ -1,7 +1,8 @@
 """Notices rows that NATS has lost, looks for them on every replica, and counts those that are gone.
 
 A lane's sequences have no holes, so a missing one is a loss. A message that is gone no longer says how many
-rows it had, and a stream that has lost its end looks whole. So waiting rows are also tallied beforehand.
+rows it had, and a stream that has lost its end looks whole. So waiting rows are counted beforehand, in a
+checkpoint.
 """
 
 import contextlib
@@ -10,14 +11,14 @@ from typing import NamedTuple
 
 from sidecar import ranges
 from sidecar.lanes.lane import Lane
-from sidecar.lanes.records import Cursor, Tally
+from sidecar.lanes.records import BacklogCheckpoint, Cursor
 from sidecar.ranges import Ranges
 
 DELETED = "its stream in NATS was deleted"
 CUT = "its stream in NATS was cut short, as by a power loss"
 HOLES = "NATS's disk was damaged, or messages were deleted by hand"
-_TALLY_SECONDS = 2
-"""Rows that are delivered sooner than this are not worth a tally."""
+_CHECKPOINT_SECONDS = 2
+"""Rows that are delivered sooner than this are not worth a checkpoint."""
 
 
 class Damage(NamedTuple):
@@ -44,16 +45,16 @@ class Damage(NamedTuple):
         return f"rows may have been lost, and how many is not known: {self.cause}"
 
 
-def needs_tally(lane: Lane) -> bool:
-    """Whether rows have waited for a while that the last tally does not count, by what was last seen."""
-    info, tally = lane.rows.info, lane.tally.value
-    counted = tally.through if tally.covers(lane.cursor.value) else 0
-    return info is not None and info.oldest_seconds > _TALLY_SECONDS and info.state.last_seq != counted
+def needs_checkpoint(lane: Lane) -> bool:
+    """Whether rows have waited for a while that the last checkpoint does not count, by what was last seen."""
+    info, checkpoint = lane.rows.info, lane.checkpoint.value
+    counted = checkpoint.through if checkpoint.covers(lane.cursor.value) else 0
+    return info is not None and info.oldest_seconds > _CHECKPOINT_SECONDS and info.state.last_seq != counted
 
 
-async def take_tally(lane: Lane) -> None:
+async def write_checkpoint(lane: Lane) -> None:
     """Records how many rows wait and where they end, unless the stream may be damaged already."""
-    stream, cursor, (old, revision) = lane.rows, lane.cursor.value, await lane.tally.read()
+    stream, cursor, (old, revision) = lane.rows, lane.cursor.value, await lane.checkpoint.read()
     if not (info := await stream.census()) or info.config["metadata"]["epoch"] != cursor.epoch:
         return
     state = info.state
@@ -66,15 +67,17 @@ async def take_tally(lane: Lane) -> None:
         return
     if not old.covers(cursor) or await stream.mark(old.through) == old.mark:
         total = cursor.passed + state.rows
-        tally = Tally(lane.key, cursor.epoch, cursor.lost.events, state.last_seq, mark, total, time.time())
-        await lane.tally.write(tally, revision)
+        checkpoint = BacklogCheckpoint(
+            lane.key, cursor.epoch, cursor.lost.events, state.last_seq, mark, total, time.time()
+        )
+        await lane.checkpoint.write(checkpoint, revision)
 
 
 async def is_overwritten(lane: Lane, cursor: Cursor) -> bool:
     """Whether the stream has given a sequence that we know to another message."""
-    tally = lane.tally.value
+    checkpoint = lane.checkpoint.value
     return await _is_overwritten_behind(lane, cursor) or (
-        tally.covers(cursor) and await lane.rows.mark(tally.through) not in (None, tally.mark)
+        checkpoint.covers(cursor) and await lane.rows.mark(checkpoint.through) not in (None, checkpoint.mark)
     )
 
 
@@ -89,8 +92,8 @@ async def audit(lane: Lane, cursor: Cursor) -> Damage | None:
 
     Raises `NatsAway` while a replica that may have what is missing cannot be asked.
     """
-    stream, tally = lane.rows, await lane.tally.load()
-    expected = max(0, tally.total - cursor.passed) if tally.covers(cursor) else 0
+    stream, checkpoint = lane.rows, await lane.checkpoint.load()
+    expected = max(0, checkpoint.total - cursor.passed) if checkpoint.covers(cursor) else 0
     await stream.refresh()
     await stream.check_leader()
     if not stream.info or stream.epoch != cursor.epoch:
@@ -118,19 +121,19 @@ async def audit(lane: Lane, cursor: Cursor) -> Damage | None:
     found = 0
     async with contextlib.aclosing(stream.read(cursor.seq, state.last_seq, on_gap=on_gap)) as chunks:
         async for stored in chunks:
-            # After a cut, newer rows may have taken the sequences of those that were tallied.
-            if stored.last <= tally.through and not (is_cut and stored.chunk.header.at > tally.at):
+            # After a cut, newer rows may have taken the sequences of those in the checkpoint.
+            if stored.last <= checkpoint.through and not (is_cut and stored.chunk.header.at > checkpoint.at):
                 found += stored.chunk.header.rows
     if not (gaps or is_cut):
         return None
-    tallied = ranges.span(0, tally.through + 1 if expected else 0)
+    checkpointed = ranges.span(0, checkpoint.through + 1 if expected else 0)
     intent_end = cursor.intent.last if cursor.intent else 0
     return Damage(
         CUT if is_cut else HOLES,
         cursor.epoch,
         cursor.seq,
         rows=max(0, expected - found),
-        uncounted=None if is_cut else ranges.count(ranges.minus(gaps, tallied)),
+        uncounted=None if is_cut else ranges.count(ranges.minus(gaps, checkpointed)),
         gaps=gaps,
         keeps_intent=state.last_seq >= intent_end and not ranges.within(gaps, 0, intent_end + 1),
     )

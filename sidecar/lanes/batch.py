@@ -16,8 +16,8 @@ from typing import NamedTuple
 import msgspec
 
 from sidecar import ranges
-from sidecar.formats import get_format
 from sidecar.formats.compression import compress
+from sidecar.formats.registry import get_format
 from sidecar.lanes.chunk import Chunk, Entry, Header, Stored
 from sidecar.lanes.records import Intent
 from sidecar.model import Reason, RowSender

@@ -11,7 +11,7 @@ from sidecar import ranges
 from sidecar.jetstream.api import JetStream
 from sidecar.jetstream.errors import NoStorage, Refused
 from sidecar.jetstream.state import Record, State
-from sidecar.lanes.records import Cursor, Lease, Letters, Losses, Orders, Tally
+from sidecar.lanes.records import BacklogCheckpoint, Cursor, Lease, Letters, Losses, Orders
 from sidecar.lanes.stream import Pool, Stream
 from sidecar.model import LaneKey
 from sidecar.settings import BatchSettings
@@ -74,7 +74,7 @@ class Lane:
         self.orders = Record(state, f"lane.{self.id}.orders", Orders())
         self.letters = Record(state, f"lane.{self.id}.letters", Letters())
         self.lease = Record(state, f"lane.{self.id}.lease", Lease())
-        self.tally = Record(state, f"lane.{self.id}.tally", Tally())
+        self.checkpoint = Record(state, f"lane.{self.id}.tally", BacklogCheckpoint())
         self.listeners: list[Callable[[Signal], None]] = []
         """Those who work the lane in this process; empty if it is worked elsewhere."""
         self.fresh_rows = self.fresh_bytes = 0
@@ -129,7 +129,7 @@ class Lane:
         """It has a stream, or something to tell about why it has none."""
         cursor, refused = self.cursor.value, (fault := self.fault) and fault.remedy
         has_stream = self.rows.info or self.dead.info or self.unavailable
-        return bool(has_stream or self.open_losses or self.tally.value.covers(cursor) or refused)
+        return bool(has_stream or self.open_losses or self.checkpoint.value.covers(cursor) or refused)
 
     @property
     def losses(self) -> tuple[Losses, Losses]:
@@ -143,9 +143,9 @@ class Lane:
 
     def known_end(self, cursor: Cursor) -> int:
         """The highest sequence that the stream of rows is known to have had."""
-        tally = self.tally.value
-        tallied = tally.through if tally.covers(cursor) else 0
-        return max(cursor.intent.last if cursor.intent else cursor.seq, tallied)
+        checkpoint = self.checkpoint.value
+        counted = checkpoint.through if checkpoint.covers(cursor) else 0
+        return max(cursor.intent.last if cursor.intent else cursor.seq, counted)
 
     def contradicts(self, cursor: Cursor) -> bool:
         """Whether the stream of rows, as last seen, lacks something that is not counted as lost yet."""

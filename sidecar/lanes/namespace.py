@@ -14,7 +14,7 @@ from sidecar.jetstream.state import Record, State, decode
 from sidecar.lanes.budget import Budget, floor
 from sidecar.lanes.lane import Lane, Signal
 from sidecar.lanes.members import Member, Members
-from sidecar.lanes.records import Tally
+from sidecar.lanes.records import BacklogCheckpoint
 from sidecar.lanes.stream import Pool, Stream, identify
 from sidecar.logs import Throttle
 from sidecar.model import LaneKey
@@ -142,7 +142,7 @@ class Namespace:
         if not any([await lane.dead.refresh(), await lane.rows.refresh()]):
             if (claim and claim.whole) or not has_cursor:
                 for record, revision in records:
-                    if revision and record in (lane.cursor, lane.lease, lane.tally):
+                    if revision and record in (lane.cursor, lane.lease, lane.checkpoint):
                         await record.delete(revision)
                 if lane.lease.revision:  # its worker gave it back just now, so the next survey deletes it
                     return
@@ -178,10 +178,10 @@ class Namespace:
                 lane.unreadable = str(error)
         self._scanned = (generation, after)
 
-    async def _recall(self, tally: Message) -> None:
+    async def _recall(self, checkpoint: Message) -> None:
         """Takes up a lane that has no stream, although it had rows waiting once or was being retired."""
         with contextlib.suppress(UnknownFormat):
-            if key := decode(tally.data, Tally).key:
+            if key := decode(checkpoint.data, BacklogCheckpoint).key:
                 lane = self.lane(key)
                 await self.review(lane)
 
@@ -239,4 +239,11 @@ class Namespace:
 
 
 def _records(lane: Lane) -> dict[str, Record[Any]]:
-    return {name: getattr(lane, name) for name in ("cursor", "orders", "letters", "lease", "tally")}
+    """By the last word of their keys."""
+    return {
+        "cursor": lane.cursor,
+        "orders": lane.orders,
+        "letters": lane.letters,
+        "lease": lane.lease,
+        "tally": lane.checkpoint,
+    }

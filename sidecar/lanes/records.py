@@ -225,14 +225,14 @@ class Cursor(_Fields, frozen=True):
         return f"{self.epoch}-{self.seq}"
 
 
-class Tally(_Fields, frozen=True):
+class BacklogCheckpoint(_Fields, frozen=True):
     """What a lane held at one moment, from which a later loss is noticed and counted."""
 
     key: LaneKey | None = None
     """So that the lane is still found when its streams are gone."""
     epoch: str = ""
     losses: int = 0
-    """The cursor's `lost.events` at that moment. A loss uses the tally up."""
+    """The cursor's `lost.events` at that moment. A loss uses the checkpoint up."""
     through: int = 0
     mark: int = 0
     total: int = 0

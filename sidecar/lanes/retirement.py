@@ -16,7 +16,7 @@ from sidecar.jetstream.errors import Conflict
 from sidecar.lanes import ids
 from sidecar.lanes.lane import Lane
 from sidecar.lanes.namespace import Namespace
-from sidecar.lanes.records import Cursor, Retiring, Tally
+from sidecar.lanes.records import BacklogCheckpoint, Cursor, Retiring
 
 CLAIM_SECONDS = 60
 """After this long, the sidecar that claimed a lane is taken for dead, and its deletion for lost."""
@@ -46,7 +46,8 @@ async def remove(namespace: Namespace, lane: Lane, is_unused: Callable[[Lane], b
     claimed, kept = time.monotonic(), Cursor() if whole else cursor
     claim = Retiring(time.time(), whole)
     await lane.cursor.write(replace(kept, epoch=epoch, seq=info.state.last_seq, retiring=claim), revision)
-    await lane.tally.update(lambda _: Tally(lane.key))  # by this, what a crash leaves is found again
+    # By its checkpoint, what a crash leaves of the lane is found again.
+    await lane.checkpoint.update(lambda _: BacklogCheckpoint(lane.key))
 
     def require_claim() -> None:
         if time.monotonic() - claimed > _DELETE_SECONDS:

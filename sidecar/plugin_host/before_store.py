@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from sidecar.formats import Framed, FramingError
+from sidecar.formats.base import Framed, FramingError
 from sidecar.metrics import Metrics
 from sidecar.model import Column, LaneKey, Shape, UserError
 from sidecar.plugin import BeforeStore, RowsRefused

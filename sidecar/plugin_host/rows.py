@@ -9,10 +9,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from sidecar.formats import Framed, frame_request, get_format
+from sidecar.formats.base import Framed
 from sidecar.formats.delimited import CSV, TSV
 from sidecar.formats.json_rows import JSONCompactEachRow, JSONEachRow
-from sidecar.formats.registry import setting
+from sidecar.formats.registry import get_format, setting
+from sidecar.formats.request import frame_request
 from sidecar.model import Column, Shape
 from sidecar.plugin import RowsRefused
 from sidecar.plugin_host.values import from_json, from_json_quickly, to_json_lines, to_text

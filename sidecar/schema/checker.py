@@ -1,6 +1,5 @@
 """Checks JSON rows against a table's columns."""
 
-import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,10 +8,10 @@ from typing import cast
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sidecar.formats import get_format
 from sidecar.formats.base import Framed
 from sidecar.formats.brackets import MAX_DEPTH, is_too_deep
-from sidecar.model import Column, Pairs, Shape, UserError
+from sidecar.formats.registry import get_format
+from sidecar.model import Column, Shape
 from sidecar.schema.cells import Cells, are_all, parse_cell, quoted, records
 from sidecar.schema.names import Names
 from sidecar.schema.nested import NestedColumns, UnevenArrays, part_names
@@ -51,7 +50,11 @@ _TURNED_OFF = (
     "input_format_try_infer_dates",
     "input_format_try_infer_datetimes",
 )
-_INSERT_SETTINGS = tuple(sorted([*_FIRST_SETTINGS, *((name, "0") for name in _TURNED_OFF)]))
+INSERT_SETTINGS = tuple(sorted([*_FIRST_SETTINGS, *((name, "0") for name in _TURNED_OFF)]))
+"""The settings under which ClickHouse reads checked rows as the check did.
+
+The check applies every option to the rows themselves, so all checked rows can share a batch.
+"""
 
 
 class Reject(Struct, frozen=True):
@@ -74,14 +77,6 @@ class Checked(Struct, frozen=True):
     rejects: list[Reject]
     truncated: frozenset[str] = frozenset()
     """The columns in which a time lost digits of its second without `truncate_times`."""
-
-
-def insert_settings(options: Options) -> Pairs:
-    """The settings under which ClickHouse reads checked rows as the check did.
-
-    The check applies every option to the rows themselves, so all checked rows can share a batch.
-    """
-    return _INSERT_SETTINGS
 
 
 def was_checked(shape: Shape) -> bool:
@@ -134,7 +129,7 @@ class Checker:
             one_a_line = body.endswith(b"}\n") and lines == rows and not _STRAY_NEWLINE.search(body)
         return Framed(body, rows) if one_a_line else None
 
-    def check(self, framed: Framed, max_rejects: float = math.inf) -> Checked:
+    def check(self, framed: Framed) -> Checked:
         """Sorts records into good and bad. A good one is rewritten only if ClickHouse might misread it."""
         if self._count_good(framed.data) == framed.rows:
             return Checked(framed.data, framed.rows, [])
@@ -153,11 +148,6 @@ class Checker:
                     rejects.append(outcome)
                 else:
                     good.append(outcome)
-            if len(rejects) > max_rejects:
-                raise UserError(
-                    f"over {max_rejects:,} rows are invalid, so nothing was stored: mend them, or send fewer "
-                    f"at once. Row {rejects[0].index + 1}: {rejects[0].error}"
-                )
         data = framed.data if good == records else b"".join(good)
         return Checked(data, len(good), rejects, frozenset(truncated))
 

@@ -41,7 +41,7 @@ class Options(Struct, frozen=True, kw_only=True, cache_hash=True):
     charset: str = ""
     """The body's encoding, before that of its content type."""
     text: bool = False
-    """Whether the values were cells of CSV or TSV. Set by `read_rows`, never by a request."""
+    """Whether the values were cells of CSV or TSV. Set by `read_in_pieces`, never by a request."""
 
     @classmethod
     def from_query(cls, query: Mapping[str, str]) -> Self:

@@ -33,19 +33,11 @@ class Piece(NamedTuple):
     """UTF-8, whatever the file was: send it with every option but `charset`."""
     content_type: str
     rows: int
+    sources: Sequence[Row] = ()
+    """For CSV and TSV, the rows of the file that follow the `sep=` line with which the body begins."""
 
     def line_in_file(self, line: int) -> int:
         """For CSV and TSV, the line of the file that is this line of the body."""
-        return line
-
-
-class _SheetPiece(Piece):
-    """A subclass, so that a `Piece` still unpacks into three values."""
-
-    sources: Sequence[Row]
-    """The rows of the file that follow the `sep=` line with which the body begins."""
-
-    def line_in_file(self, line: int) -> int:
         line -= 2
         for row in self.sources:
             if line < row.span:
@@ -82,9 +74,9 @@ def cut(file: IO[bytes], size: int, options: Options, content_type: str = "") ->
             heads = (declared + titles + header).encode(), (declared + header).encode()
             above, (ahead, behind) = [*sheet.titles, sheet.header], tee(sheet.rows())
             for piece in _gather((row.source.encode() for row in ahead), size, *heads):
-                part = _SheetPiece(piece.header + piece.data, "text/csv; charset=utf-8", piece.rows)
-                part.sources, above = [*above, *islice(behind, piece.rows)], [sheet.header]
-                yield part
+                sources = [*above, *islice(behind, piece.rows)]
+                yield Piece(piece.header + piece.data, "text/csv; charset=utf-8", piece.rows, sources)
+                above = [sheet.header]
     except UnicodeError as error:
         raise undecodable(error) from None
 
@@ -116,18 +108,6 @@ def read_in_pieces(
     sheet.confirm(names)
     pieces = sheet.blocks(_ROWS_AT_ONCE, 4 * _BLOCK)
     return _limited(pieces, max_bytes), replace(settled, text=True, delimiter=sheet.delimiter)
-
-
-def read_rows(
-    body: bytes,
-    content_type: str,
-    options: Options,
-    columns: Sequence[Column] | None,
-    max_bytes: float = math.inf,
-) -> tuple[Framed, Options]:
-    """Like `read_in_pieces`, with the pieces joined."""
-    pieces, options = read_in_pieces(body, content_type, options, columns, max_bytes)
-    return joined(pieces), options
 
 
 def joined(pieces: Iterable[Framed | Cells]) -> Framed:

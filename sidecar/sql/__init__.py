@@ -16,9 +16,6 @@ from sidecar.sql.metadata import MetadataQuery, created_if_absent, metadata_quer
 from sidecar.sql.quoting import quote_name, quote_string, quote_table, unescape
 from sidecar.sql.reader import MAX_STATEMENT_BYTES, OutOfText, TokenReader
 
-Reason = PassReason
-"""Its former name, kept for those who import it."""
-
 __all__ = [
     "MAX_STATEMENT_BYTES",
     "Incomplete",
@@ -28,7 +25,6 @@ __all__ = [
     "OutOfText",
     "Parsed",
     "PassReason",
-    "Reason",
     "Token",
     "TokenKind",
     "TokenReader",

@@ -5,7 +5,7 @@ import shlex
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from sidecar.lanes.audit import take_tally
+from sidecar.lanes.audit import write_checkpoint
 from sidecar.status import history, servers, store_counts
 from sidecar.testing import eventually, writes_rows
 from tests.api.protocol.support import send
@@ -148,7 +148,7 @@ async def test_lost_rows_and_a_stuck_table_show(page, start_sidecar, database, p
         await sidecar.ingest(table, numbered(1), wait=True)
     await order(sidecar, "pause", table=lossy)
     await sidecar.ingest(lossy, numbered(2, 3))
-    await take_tally(lane := lane_of(sidecar, lossy.partition(".")[2]))
+    await write_checkpoint(lane := lane_of(sidecar, lossy.partition(".")[2]))
     await lane.rows.delete([lane.cursor.value.seq + 1])
     await order(sidecar, "resume", table=lossy)
     proxy.hang(writes_rows)

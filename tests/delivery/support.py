@@ -4,7 +4,7 @@ import json
 from collections import Counter
 
 from sidecar.clickhouse.client import Client
-from sidecar.formats import get_format
+from sidecar.formats.registry import get_format
 from sidecar.intake.rows import Rows
 from sidecar.model import LaneKey, Shape, Table
 from sidecar.plugin import Park, hookimpl

@@ -4,9 +4,9 @@ import tracemalloc
 
 import pytest
 
-from sidecar.formats import Framed, FramingError, NotBufferable, get_format
-from sidecar.formats.base import BOM
+from sidecar.formats.base import BOM, Framed, FramingError, NotBufferable
 from sidecar.formats.brackets import MAX_DEPTH, RowScanner
+from sidecar.formats.registry import get_format
 
 ROWS = get_format("JSONEachRow")
 A, B = b'{"a":18446744073709551615}', b'{"b":[0.100000000000000000000000000001,"}\\n{\\""]}'

@@ -3,7 +3,9 @@ from clickhouse_connect.datatypes.registry import get_from_name
 from clickhouse_connect.driver.insert import InsertContext
 from clickhouse_connect.driver.transform import NativeTransform
 
-from sidecar.formats import Framed, FramingError, frame_request, get_format
+from sidecar.formats.base import Framed, FramingError
+from sidecar.formats.registry import get_format
+from sidecar.formats.request import frame_request
 
 NATIVE = get_format("native")
 NUMBERS = [f"{sign}Int{bits}" for sign in ["", "U"] for bits in [8, 16, 32, 64, 128, 256]]

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from sidecar.formats import Framed, FramingError, NotBufferable, frame_request, get_format
-from sidecar.formats.base import BOM
-from sidecar.formats.request import _TYPE_NAME
+from sidecar.formats.base import BOM, Framed, FramingError, NotBufferable
+from sidecar.formats.registry import get_format
+from sidecar.formats.request import _TYPE_NAME, frame_request
 from tests.formats.engine import EngineRefused
 from tests.fuzz import framing
 from tests.fuzz.harness import samples

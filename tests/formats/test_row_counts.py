@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from sidecar.formats import get_format
+from sidecar.formats.registry import get_format
 
 COLUMNS = [
     ("n", "UInt64", "number"),

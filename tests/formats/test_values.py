@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from sidecar.formats import NotBufferable, frame_request
+from sidecar.formats.base import NotBufferable
+from sidecar.formats.request import frame_request
 from tests.formats.engine import EngineRefused
 from tests.formats.test_request import deliver
 

@@ -4,8 +4,10 @@ import json
 import re
 from unittest.mock import patch
 
-from sidecar.formats import FramingError, frame_request, get_format, json_rows
-from sidecar.formats.base import BOM
+from sidecar.formats import json_rows
+from sidecar.formats.base import BOM, FramingError
+from sidecar.formats.registry import get_format
+from sidecar.formats.request import frame_request
 from tests.fuzz.harness import fuzz, spell
 
 JSON = [

@@ -8,7 +8,7 @@ from sidecar.jetstream.api import JetStream
 from sidecar.jetstream.errors import Full, NatsAway, NoAnswer
 from sidecar.lanes import rounds
 from sidecar.model import LaneKey, Shape, Table
-from sidecar.schema import Options
+from sidecar.schema.options import Options
 from sidecar.testing import eventually
 from tests.intake.support import PADDED, fill, numbered
 from tests.lanes.support import NO_LOGIN, OwnNats

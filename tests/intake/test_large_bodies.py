@@ -9,7 +9,7 @@ import pytest
 from sidecar.intake import rows, validator
 from sidecar.intake.rows import Document
 from sidecar.model import LaneKey, Table
-from sidecar.schema import Options
+from sidecar.schema.options import Options
 from sidecar.testing import eventually
 
 BODIES = pytest.mark.parametrize(

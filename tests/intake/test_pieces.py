@@ -5,10 +5,15 @@ import random
 
 import pytest
 
-from sidecar.formats import Framed, FramingError, get_format
+from sidecar.formats.base import Framed, FramingError
+from sidecar.formats.registry import get_format
 from sidecar.model import Column
-from sidecar.schema import Checker, Options, Swollen, pieces
+from sidecar.schema import pieces
+from sidecar.schema.bodies import Swollen
 from sidecar.schema.cells import Cells
+from sidecar.schema.checker import Checker
+from sidecar.schema.options import Options
+from tests.schema.support import read_rows
 
 COLUMNS = [Column("n", "UInt8"), Column("s", "String")]
 ROWS = [b'{"n":1}', b'{"N":"2"}', b'{"n":300}', b'{"s":"}\n{"}', b'{"n":\n NaN\n}', b'{"s":"\xff"}', b"{}"]
@@ -31,15 +36,15 @@ def test_a_fault_far_into_a_body_is_named_by_its_place_in_the_body():
     """Not by its place in a piece."""
     start = b"s\n" + b"x\n" * 50_000
     with pytest.raises(FramingError, match=f"byte 0xe9 in position {len(start)}:"):
-        pieces.read_rows(start + b"\xe9\nx\n", "", Options(), COLUMNS)
+        read_rows(start + b"\xe9\nx\n", "", Options(), COLUMNS)
     with pytest.raises(Swollen, match="at row 20001:"):
-        pieces.read_rows(start, "", Options(), COLUMNS, 20_000 * len(b'{"s":"x"}\n'))
+        read_rows(start, "", Options(), COLUMNS, 20_000 * len(b'{"s":"x"}\n'))
 
 
 @pytest.mark.parametrize("saved_as", ["utf-16", "utf-16-le"])
 def test_utf_16_needs_no_byte_order_mark(saved_as):
     """When the charset names it."""
-    framed, _ = pieces.read_rows("s\né\n".encode(saved_as), "", Options(charset="utf-16"), COLUMNS)
+    framed, _ = read_rows("s\né\n".encode(saved_as), "", Options(charset="utf-16"), COLUMNS)
     assert framed.data.decode() == '{"s":"é"}\n'
 
 

@@ -9,7 +9,7 @@ from structlog.testing import capture_logs
 
 from sidecar.jetstream.errors import Conflict
 from sidecar.lanes import cursor as cursors
-from sidecar.lanes.audit import take_tally
+from sidecar.lanes.audit import write_checkpoint
 from sidecar.lanes.cursor import CursorOwner
 from sidecar.testing import eventually
 from tests.delivery.support import CHECKED, drained, lane_of, lines, numbers_in, order
@@ -44,16 +44,16 @@ async def _with_loss(sidecar):
     return next((table for table in tables if table["loss"]), None)
 
 
-@pytest.mark.parametrize("tallied", [True, False], ids=["tallied", "not tallied"])
+@pytest.mark.parametrize("checkpointed", [True, False], ids=["checkpointed", "not checkpointed"])
 @pytest.mark.parametrize(
     "gone", [[0], [2, 4], [5], range(6)], ids=["the first", "two in the middle", "the last", "all"]
 )
-async def test_a_gap_is_counted_once_and_passed(start_sidecar, database, gone, tallied, monkeypatch):
-    """In rows if they were tallied, and else in writes. The rest is delivered, and so are later rows."""
-    monkeypatch.setattr("sidecar.lanes.audit._TALLY_SECONDS", 3600)
+async def test_a_gap_is_counted_once_and_passed(start_sidecar, database, gone, checkpointed, monkeypatch):
+    """In rows if they were checkpointed, and else in writes. The rest is delivered, and so are later rows."""
+    monkeypatch.setattr("sidecar.lanes.audit._CHECKPOINT_SECONDS", 3600)
     lane = await fill(sidecar := await start_sidecar(), database)
-    if tallied:
-        await take_tally(lane)
+    if checkpointed:
+        await write_checkpoint(lane)
     await lane.rows.delete([lane.cursor.value.seq + 1 + number for number in gone])
     with capture_logs() as logs:
         await order(sidecar, "resume", table="t")
@@ -61,8 +61,8 @@ async def test_a_gap_is_counted_once_and_passed(start_sidecar, database, gone, t
     lost = sum(SIZES[number] for number in gone)
     assert await database.count("t") == 2 + sum(SIZES) - lost
     rows, words = await loss_of(sidecar)
-    assert rows == (lost if tallied else 0)
-    assert (f"{lost} in all" if tallied else f"up to {len(gone)} writes") in words
+    assert rows == (lost if checkpointed else 0)
+    assert (f"{lost} in all" if checkpointed else f"up to {len(gone)} writes") in words
     assert [entry["loss"] for entry in logs if entry["log_level"] == "error"] == [words]
 
 
@@ -70,7 +70,7 @@ async def test_a_loss_shows_until_it_is_acknowledged(start_sidecar, database):
     """Through a restart, in status and metrics. The count stays for good, and a new loss shows again."""
     lane = await fill(sidecar := await start_sidecar(), database)
     assert (await sidecar.ops("POST", "acknowledge", table="t")).status == 400
-    await take_tally(lane)
+    await write_checkpoint(lane)
     await lane.rows.delete([lane.cursor.value.seq + 3])
     await order(sidecar, "resume", table="t")
     await drained(sidecar, "t")
@@ -110,7 +110,7 @@ def cut_between_records(folder):
     ],
 )
 async def test_embedded_damage_is_counted(start_sidecar, database, tmp_path, damage, lost, words):
-    """By the tally of the last stop, even if the stream has left no trace."""
+    """By the checkpoint of the last stop, even if the stream has left no trace."""
     sidecar = await start_sidecar(nats=NO_LOGIN | {"url": ""}, server={"data_dir": str(tmp_path)})
     await fill(sidecar, database)
     await sidecar.stop()
@@ -162,7 +162,7 @@ async def test_an_empty_lane_with_no_config_has_lost_nothing(start_sidecar, data
 async def test_a_stale_cursor_is_no_loss(start_sidecar, database):
     """A worker wakes from a freeze, and another has delivered and purged all that it was about to read."""
     lane = await fill(sidecar := await start_sidecar(), database)
-    await take_tally(lane)
+    await write_checkpoint(lane)
     await (frozen := CursorOwner(lane)).load()
     await order(sidecar, "resume", table="t")
     await drained(sidecar, "t")

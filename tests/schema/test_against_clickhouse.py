@@ -16,12 +16,15 @@ from unittest import mock
 import pytest
 
 from sidecar.clickhouse.describe import JSON_SUBCOLUMNS
-from sidecar.formats import Framed
+from sidecar.formats.base import Framed
 from sidecar.model import Column
-from sidecar.schema import Checked, Checker, Options, insert_settings, pieces, read_rows
+from sidecar.schema import pieces
+from sidecar.schema.checker import INSERT_SETTINGS, Checked, Checker
+from sidecar.schema.options import Options
 from sidecar.schema.rules import rule_for
 from sidecar.schema.values import dump
 from tests.schema.generators import ENUM, TYPES, equivalent, holds, or_null, parse, some_type
+from tests.schema.support import read_rows
 
 SEEDS = range(int(os.environ.get("TYPE_SEEDS", "80")))
 
@@ -76,7 +79,7 @@ def _checked_by_column(checker, *request):
 
 
 def _stored(ask, data):
-    settings = {**dict(insert_settings(Options())), JSON_SUBCOLUMNS: 0}  # as delivery adds it
+    settings = {**dict(INSERT_SETTINGS), JSON_SUBCOLUMNS: 0}  # as delivery adds it
     ask("INSERT INTO $db.t FORMAT JSONEachRow", data, **settings)
     lines = ask(
         "SELECT * FROM $db.t FORMAT JSONCompactEachRow",
@@ -214,7 +217,7 @@ def test_options_need_no_help_from_clickhouse(ask):
     body = f"a,x,s,ms\n,,{times}\n,unknown,{times}\n".encode()
     framed, options = read_rows(body, "", Options(ignore_unknown=True, truncate_times=True), columns)
     data = Checker(columns, options).check(framed).data
-    ask("INSERT INTO $db.t FORMAT JSONEachRow", data, **dict(insert_settings(options)))
+    ask("INSERT INTO $db.t FORMAT JSONEachRow", data, **dict(INSERT_SETTINGS))
     assert ask("SELECT * FROM $db.t FORMAT TSV") == b"7\t2026-12-31 23:59:59\t2026-12-31 23:59:59.999\n" * 2
 
 
@@ -224,6 +227,6 @@ def test_the_check_refuses_the_columns_that_clickhouse_does(ask, kind):
     ask(f"CREATE OR REPLACE TABLE $db.t (a UInt8, v UInt8 {kind} 1) ENGINE = Memory")
     framed, options = read_rows(b'{"a":1,"v":2}', "", Options(), None)
     with pytest.raises(pytest.fail.Exception, match="Code: 117"):
-        ask("INSERT INTO $db.t FORMAT JSONEachRow", framed.data, **dict(insert_settings(options)))
+        ask("INSERT INTO $db.t FORMAT JSONEachRow", framed.data, **dict(INSERT_SETTINGS))
     [reject] = Checker([Column("a", "UInt8"), Column("v", "UInt8", kind)], options).check(framed).rejects
     assert kind in reject.error

@@ -2,9 +2,12 @@ import json
 
 import pytest
 
-from sidecar.formats import FramingError
+from sidecar.formats.base import FramingError
 from sidecar.model import Column
-from sidecar.schema import Checker, Options, UnsupportedType, may_be_clean, read_rows
+from sidecar.schema.bodies import UnsupportedType, may_be_clean
+from sidecar.schema.checker import Checker
+from sidecar.schema.options import Options
+from tests.schema.support import read_rows
 
 COLUMNS = [Column("id", "UInt8"), Column("full_name", "String"), Column("price", "Float64")]
 ROWS = [{"id": 1, "full_name": "Zoë; Lee, Jr", "price": 1234.5}, {"id": 2, "price": 0.25}]

@@ -3,10 +3,11 @@ import random
 
 import pytest
 
-from sidecar.formats import FramingError, get_format
+from sidecar.formats.base import FramingError
+from sidecar.formats.registry import get_format
 from sidecar.model import Column, Shape
-from sidecar.schema import Checker, Options, insert_settings
-from sidecar.schema.checker import was_checked
+from sidecar.schema.checker import INSERT_SETTINGS, Checker, was_checked
+from sidecar.schema.options import Options
 
 frame = get_format("JSONEachRow").frame
 COLUMNS = [
@@ -350,11 +351,11 @@ def test_usual_values_of_these_types_need_no_rewriting(type_name, value):
 
 def test_checked_rows_are_known_by_their_shape():
     """Not those that still await their check, nor those of a plain insert."""
-    settings = insert_settings(Options())
+    assert list(INSERT_SETTINGS) == sorted(INSERT_SETTINGS)  # as a shape's settings must be
     shapes = [
-        Shape(settings=settings),
-        Shape(settings=settings, check=()),
+        Shape(settings=INSERT_SETTINGS),
+        Shape(settings=INSERT_SETTINGS, check=()),
         Shape(),
-        Shape("CSV", settings=settings),
+        Shape("CSV", settings=INSERT_SETTINGS),
     ]
     assert list(map(was_checked, shapes)) == [True, False, False, False]

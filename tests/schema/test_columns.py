@@ -6,7 +6,8 @@ import re
 import pytest
 
 from sidecar.model import Column
-from sidecar.schema import Checker, Options
+from sidecar.schema.checker import Checker
+from sidecar.schema.options import Options
 from sidecar.schema.rules import rule_for
 
 USUAL = {

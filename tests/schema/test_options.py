@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from sidecar.model import UserError
-from sidecar.schema import Options, insert_settings
+from sidecar.schema.options import Options
 
 
 def test_options_survive_being_stored():
@@ -20,9 +20,3 @@ def test_a_bad_parameter_names_the_choices():
     """The error says which parameter is wrong and what it may be."""
     with pytest.raises(UserError, match="date_order cannot be 'ymd': write dmy or mdy"):
         Options.from_query({"date_order": "ymd"})
-
-
-def test_checked_rows_share_a_batch():
-    """No option changes the settings of the insert, and they are sorted as a shape's must be."""
-    settings = insert_settings(Options(ignore_unknown=True, truncate_times=True, text=True))
-    assert settings == tuple(sorted(insert_settings(Options())))

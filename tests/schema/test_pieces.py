@@ -5,10 +5,13 @@ import random
 
 import pytest
 
-from sidecar.formats import FramingError
+from sidecar.formats.base import FramingError
 from sidecar.model import Column
-from sidecar.schema import Options, cut, pieces, read_rows
+from sidecar.schema import pieces
 from sidecar.schema.delimited import Sheet
+from sidecar.schema.options import Options
+from sidecar.schema.pieces import cut
+from tests.schema.support import read_rows
 
 COLUMNS = [Column(name, "String") for name in ("id", "a", "b")]
 

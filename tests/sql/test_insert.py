@@ -5,7 +5,7 @@ from sidecar.sql import (
     Incomplete,
     Insert,
     NotInsert,
-    Reason,
+    PassReason,
     Unbufferable,
     parse_insert,
 )
@@ -59,31 +59,31 @@ def test_where_data_begins(tail, data):
 @pytest.mark.parametrize(
     ("tail", "reason", "data"),
     [
-        (b"t SELECT 1 FORMAT CSV", Reason.SELECT, None),
-        (b"t (a) WITH 1 AS x SELECT x", Reason.SELECT, None),
-        (b"t (SELECT 1)", Reason.SELECT, None),
-        (b"t FROM u SELECT format('{}', 1)", Reason.SELECT, None),
-        (b"t SELECT * FROM input('a Int8') FORMAT CSV\n1", Reason.SELECT, b"1"),
-        (b"t SELECT format('{}', a) FROM input('a Int8') FORMAT CSV\n1", Reason.SELECT, b"1"),
-        (b"FUNCTION null('a String DEFAULT '')''') FORMAT CSV\n1", Reason.FUNCTION, b"1"),
-        (b"TABLE FUNCTION file('a') PARTITION BY a % 2 (a) VALUES (1)", Reason.FUNCTION, b"(1)"),
-        (b"FUNCTION null('a Int8') SELECT * FROM values(1)", Reason.FUNCTION, None),
-        (b"t FROM INFILE 'a' FORMAT CSV", Reason.INFILE, None),
-        (b"t (* APPLY(f)) FORMAT CSV\n1", Reason.COLUMNS, b"1"),
-        (b"t SETTINGS a = DEFAULT FORMAT CSV\n1", Reason.SETTINGS, b"1"),
-        (b"t SETTINGS a = {'b': 1} FORMAT CSV\n1", Reason.SETTINGS, b"1"),
-        (b"t SETTINGS a = 0x10 FORMAT CSV\n1", Reason.SETTINGS, b"1"),
-        (b"t SETTINGS query = 'DROP TABLE t' FORMAT CSV\n1", Reason.SETTINGS, b"1"),
-        (b"t SETTINGS `a&b` = 1 FORMAT CSV\n1", Reason.SETTINGS, b"1"),
-        (b"t FORMAT CSV;", Reason.UNPARSABLE, None),
-        (b"t FORMAT `CSV; DROP`", Reason.UNPARSABLE, None),
-        (b"{missing:Identifier} VALUES", Reason.UNPARSABLE, None),
-        (b"`\xff` VALUES", Reason.UNPARSABLE, None),
-        (b"1.5t VALUES", Reason.UNPARSABLE, None),
-        (b"1e VALUES", Reason.UNPARSABLE, None),
-        (b"a.b.c VALUES", Reason.UNPARSABLE, None),
-        (b"t () VALUES", Reason.UNPARSABLE, None),
-        (b"t", Reason.UNPARSABLE, None),
+        (b"t SELECT 1 FORMAT CSV", PassReason.SELECT, None),
+        (b"t (a) WITH 1 AS x SELECT x", PassReason.SELECT, None),
+        (b"t (SELECT 1)", PassReason.SELECT, None),
+        (b"t FROM u SELECT format('{}', 1)", PassReason.SELECT, None),
+        (b"t SELECT * FROM input('a Int8') FORMAT CSV\n1", PassReason.SELECT, b"1"),
+        (b"t SELECT format('{}', a) FROM input('a Int8') FORMAT CSV\n1", PassReason.SELECT, b"1"),
+        (b"FUNCTION null('a String DEFAULT '')''') FORMAT CSV\n1", PassReason.FUNCTION, b"1"),
+        (b"TABLE FUNCTION file('a') PARTITION BY a % 2 (a) VALUES (1)", PassReason.FUNCTION, b"(1)"),
+        (b"FUNCTION null('a Int8') SELECT * FROM values(1)", PassReason.FUNCTION, None),
+        (b"t FROM INFILE 'a' FORMAT CSV", PassReason.INFILE, None),
+        (b"t (* APPLY(f)) FORMAT CSV\n1", PassReason.COLUMNS, b"1"),
+        (b"t SETTINGS a = DEFAULT FORMAT CSV\n1", PassReason.SETTINGS, b"1"),
+        (b"t SETTINGS a = {'b': 1} FORMAT CSV\n1", PassReason.SETTINGS, b"1"),
+        (b"t SETTINGS a = 0x10 FORMAT CSV\n1", PassReason.SETTINGS, b"1"),
+        (b"t SETTINGS query = 'DROP TABLE t' FORMAT CSV\n1", PassReason.SETTINGS, b"1"),
+        (b"t SETTINGS `a&b` = 1 FORMAT CSV\n1", PassReason.SETTINGS, b"1"),
+        (b"t FORMAT CSV;", PassReason.UNPARSABLE, None),
+        (b"t FORMAT `CSV; DROP`", PassReason.UNPARSABLE, None),
+        (b"{missing:Identifier} VALUES", PassReason.UNPARSABLE, None),
+        (b"`\xff` VALUES", PassReason.UNPARSABLE, None),
+        (b"1.5t VALUES", PassReason.UNPARSABLE, None),
+        (b"1e VALUES", PassReason.UNPARSABLE, None),
+        (b"a.b.c VALUES", PassReason.UNPARSABLE, None),
+        (b"t () VALUES", PassReason.UNPARSABLE, None),
+        (b"t", PassReason.UNPARSABLE, None),
     ],
 )
 def test_unbufferable(tail, reason, data):
@@ -114,7 +114,7 @@ def test_limit_is_on_the_statement_alone():
     assert parse_insert(b"INSERT INTO t FORMAT CSV\n" + b"'" * 2 * MAX_STATEMENT_BYTES).data_offset == 25
     for filler in b"/*", b"'", b" ":
         text = b"INSERT INTO " + filler * 2 * MAX_STATEMENT_BYTES
-        assert parse_insert(text) == parse_insert(text, complete=False) == Unbufferable(Reason.TOO_LONG)
+        assert parse_insert(text) == parse_insert(text, complete=False) == Unbufferable(PassReason.TOO_LONG)
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,6 @@ from msgspec import Struct, structs
 
 from sidecar.plugin import BackoffOpen, Duration, Host, Park, Table, UserError, codes, hookimpl
 
-TABLE_IS_READ_ONLY = codes.TABLE_IS_READ_ONLY
-"""What a replica answers while it has lost Keeper. `table_readonly = 1` has another code."""
-
 
 class TableOverrides(Struct, frozen=True):
     """What is left out is taken from the plugin's own settings."""
@@ -15,9 +12,6 @@ class TableOverrides(Struct, frozen=True):
     after: Duration | None = None
     read_only_after: Duration | None = None
     return_when_healed: bool | None = None
-
-
-TableSettings = TableOverrides  # its name in the first release, which stays importable
 
 
 class Settings(Struct, frozen=True):
@@ -46,7 +40,8 @@ class Settings(Struct, frozen=True):
 def decide(event: BackoffOpen, settings: Settings) -> Park | None:
     if event.scope != "table" or not event.dead_letters_enabled or not settings.enabled:
         return None
-    read_only = event.code == TABLE_IS_READ_ONLY
+    # A replica answers so while it has lost Keeper. `table_readonly = 1` has another code.
+    read_only = event.code == codes.TABLE_IS_READ_ONLY
     if read_only and event.other_tables:
         return None  # Keeper is out: the server's fault, though each table reports it as its own
     if event.open_for <= (settings.read_only_after if read_only else settings.after):

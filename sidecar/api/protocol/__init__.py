@@ -1,5 +1,1 @@
 """ClickHouse's own HTTP protocol: inserts are buffered where that is faithful; the rest passes through."""
-
-from sidecar.api.protocol.entrance import Entrance
-
-__all__ = ["Entrance"]

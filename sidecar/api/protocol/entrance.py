@@ -50,11 +50,6 @@ class Entrance:
         self._waiters = Waiters(context.intake, context.tenants)
         self._ids = replies.QueryIds()
 
-    def attach(self, app: web.Application) -> None:
-        """Serves these paths on an application of the caller's, and closes with it."""
-        app.add_routes([web.route("*", path, self.handle) for path in ("/", "/{path:(?!v1/).+}")])
-        app.on_cleanup.append(lambda _: self.close())
-
     async def close(self) -> None:
         await self._tasks.stop()
         await self._passthrough.close()

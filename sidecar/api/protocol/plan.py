@@ -8,12 +8,12 @@ from sidecar.api.bodies import BodyTimeout, BodyTooLarge
 from sidecar.api.protocol.parameters import InsertOptions
 from sidecar.catalog import Known
 from sidecar.clickhouse.inserts import filled_columns
-from sidecar.formats import Format, FramingError, NotBufferable, frame_request, get_format
-from sidecar.formats.base import BOM
+from sidecar.formats.base import BOM, Format, FramingError, NotBufferable
 from sidecar.formats.binary import Binary
 from sidecar.formats.compression import CorruptBody, UnknownEncoding
 from sidecar.formats.delimited import Delimited
-from sidecar.formats.request import MAX_HEADER_BYTES
+from sidecar.formats.registry import get_format
+from sidecar.formats.request import MAX_HEADER_BYTES, frame_request
 from sidecar.intake.rows import Rows
 from sidecar.model import LaneKey, Shape
 from sidecar.sql import Insert

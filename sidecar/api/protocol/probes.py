@@ -12,8 +12,8 @@ from sidecar.api.protocol.plan import PassThrough
 from sidecar.catalog import Known
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.inserts import Inserter
-from sidecar.formats import get_format
 from sidecar.formats.compression import compress
+from sidecar.formats.registry import get_format
 from sidecar.model import Failure, Kind, LaneKey, Shape
 from sidecar.tasks import Tasks
 from sidecar.tenants import Tenant
