@@ -21,13 +21,14 @@ import msgspec
 from msgspec import Struct, field
 
 from sidecar.jetstream.connection import Connection, status
-from sidecar.jetstream.errors import Conflict, NatsAway, NoResponder, NoStream, Refused, Sealed
+from sidecar.jetstream.errors import Conflict, InProgress, NatsAway, NoResponder, NoStream, Refused, Sealed
 
 T = TypeVar("T")
 
 STREAM_FULL = 10077
 STORE_FULL = (10002, 10023, 10047)
 DUPLICATE_IN_BATCH = 10201
+_DUPLICATE_IN_PROGRESS = 10158
 _NAME_IN_USE = 10058
 _NO_STREAM = 10059
 _SEALED = 10109
@@ -341,6 +342,8 @@ def _decode(data: bytes, kind: type[T]) -> T:
             raise NoStream(f"JetStream says: {error.description}")
         if error.err_code == _SEALED:
             raise Sealed("the table's buffer is being retired, and a new one follows")
+        if error.err_code == _DUPLICATE_IN_PROGRESS:
+            raise InProgress("an earlier try of this write is still being replicated")
         if error.err_code in _TEMPORARY:
             raise NatsAway(f"JetStream is not available: {error.description} ({error.err_code})")
         remedy = _REMEDIES.get(error.err_code, "see the NATS server's log")

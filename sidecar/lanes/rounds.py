@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sidecar.jetstream.api import DUPLICATE_IN_BATCH, Ack, is_full
-from sidecar.jetstream.errors import NatsAway, NoAnswer, Refused
+from sidecar.jetstream.errors import InProgress, NatsAway, NoAnswer, Refused
 from sidecar.lanes.stream import Stream, Write
 from sidecar.tasks import Tasks
 
@@ -79,6 +79,8 @@ class Rounds:
         if len(writes) >= _LEAST_IN_BATCH and all(each.epoch == self._stream.epoch for each in writes):
             try:
                 return await self._stream.append_each([(each.write, each.write_id) for each in writes])
+            except InProgress:
+                pass  # Nothing of this batch was stored, and only one of its writes need be in doubt.
             except Refused as error:
                 # These two are found before anything is stored. Alone, each write gets an answer of its own.
                 if not (error.code == DUPLICATE_IN_BATCH or is_full(error)):

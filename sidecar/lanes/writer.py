@@ -12,7 +12,7 @@ from typing import NamedTuple
 import structlog
 
 from sidecar.jetstream.api import DUPLICATE_IN_BATCH, STORE_FULL, is_full
-from sidecar.jetstream.errors import Full, NatsAway, NoAnswer, NoStorage, Refused, TooLarge
+from sidecar.jetstream.errors import Full, InProgress, NatsAway, NoAnswer, NoStorage, Refused, TooLarge
 from sidecar.jetstream.state import decode
 from sidecar.lanes.chunk import Chunk
 from sidecar.lanes.lane import Lane, Signal
@@ -78,7 +78,9 @@ class Writer:
         size = sum(len(chunk.frame) + _ENTRY_BYTES * len(chunk.header.entries) for chunk in chunks)
         write = await offload(size, stream.encode, *chunks)
         write_id = key or next(self._ids)
-        failed_at, lost_races, in_doubt, crowded, tried = 0.0, 0, False, False, ""
+        failed_at, lost_races, crowded, tried = 0.0, 0, False, ""
+        in_doubt = False  # The write may be stored, by this call or by an earlier request with its key.
+        may_be_ours = False  # If it is stored, this call may have stored it, so it is no duplicate.
         while True:
             try:
                 if key and await self._was_used(key):
@@ -90,7 +92,7 @@ class Writer:
                         except (Full, TooLarge):
                             # The lane may be full because an earlier try of this write was stored.
                             if (key or in_doubt) and await stream.remembers(write_id):
-                                return await self._stored_before(duplicate=not in_doubt)
+                                return await self._stored_before(duplicate=not may_be_ours)
                             raise
                 epoch = stream.epoch
                 if key and self._recalled[1] != epoch:  # the stream is new
@@ -104,10 +106,12 @@ class Writer:
             except NatsAway as error:
                 code = error.code if isinstance(error, Refused) else 0
                 if code == DUPLICATE_IN_BATCH:
-                    return await self._stored_before(duplicate=not in_doubt)
+                    return await self._stored_before(duplicate=not may_be_ours)
                 if code in STORE_FULL and not in_doubt:
                     raise NoStorage("NATS is out of storage: raise its JetStream storage limit") from None
-                in_doubt |= isinstance(error, NoAnswer)
+                if isinstance(error, NoAnswer):
+                    in_doubt = True
+                    may_be_ours |= not isinstance(error, InProgress)
                 # Another writer took the room. That is no fault: the budget decides whether there is more.
                 if crowded := is_full(error):
                     lost_races += 1
@@ -123,7 +127,7 @@ class Writer:
             self._lane.fresh_rows += chunk.header.rows
             self._lane.fresh_bytes += chunk.header.size
         self._namespace.signal(self._lane, Signal.ROWS)
-        return Receipt(epoch, ack.seq - len(write.messages) + 1, ack.seq, ack.duplicate and not in_doubt)
+        return Receipt(epoch, ack.seq - len(write.messages) + 1, ack.seq, ack.duplicate and not may_be_ours)
 
     async def _stored_before(self, *, duplicate: bool) -> Receipt:
         info = await self._lane.rows.refresh()

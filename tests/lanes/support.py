@@ -4,7 +4,10 @@ import os
 import random
 import secrets
 import signal
+import struct
 from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -24,6 +27,9 @@ from tests.servers import Process
 KiB, MiB = 2**10, 2**20
 SETTINGS = QueueSettings()
 NO_LOGIN = {"user": "", "password": ""}
+_RECORD_HEAD = struct.Struct("<IQQH")
+"""A record's length, its sequence, its time and the length of its subject."""
+_HAS_HEADERS = 1 << 31
 
 
 def key(name="t"):
@@ -85,6 +91,27 @@ def folder_of(store, slug, *, dead=False):
     """Of the one stream under `store` whose name holds `slug`."""
     (folder,) = [path for path in store.rglob(f"streams/*{slug}_*") if path.name.endswith("_dead") == dead]
     return folder
+
+
+class BlockRecord(NamedTuple):
+    """A message in one of NATS's files."""
+
+    block: Path
+    start: int
+    length: int
+    subject: bytes
+
+
+def records_in(folder):
+    """A stream's messages, found by their lengths. A search for bytes could match a time or a checksum."""
+    for block in sorted(folder.glob("msgs/*.blk")):
+        data, start = block.read_bytes(), 0
+        while start < len(data):
+            length, _, _, subject_length = _RECORD_HEAD.unpack_from(data, start)
+            length &= ~_HAS_HEADERS
+            subject_start = start + _RECORD_HEAD.size
+            yield BlockRecord(block, start, length, data[subject_start : subject_start + subject_length])
+            start += length
 
 
 def flip(file, offset, bit=0):

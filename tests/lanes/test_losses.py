@@ -13,7 +13,7 @@ from sidecar.lanes.audit import write_checkpoint
 from sidecar.lanes.cursor import CursorOwner
 from sidecar.testing import eventually
 from tests.delivery.support import CHECKED, drained, lane_of, lines, numbers_in, order
-from tests.lanes.support import NO_LOGIN, delete_stream, flip, folder_of
+from tests.lanes.support import NO_LOGIN, delete_stream, flip, folder_of, records_in
 
 SIZES = [1, 2, 4, 8, 16, 32]
 """The rows of each write, so that a sum tells which writes are meant."""
@@ -89,15 +89,19 @@ async def test_a_loss_shows_until_it_is_acknowledged(start_sidecar, database):
     assert "how many is not known" in await sidecar.field("t", "last_error")
 
 
+def write_of_16_rows(folder):
+    (record,) = [record for record in records_in(folder) if record.subject.endswith(b".16")]
+    return record
+
+
 def flip_a_bit(folder):
-    block = max(folder.glob("msgs/*.blk"), key=lambda path: path.stat().st_size)
-    flip(block, block.read_bytes().index(b".16") + 100)
+    record = write_of_16_rows(folder)
+    flip(record.block, record.start + record.length - 20)  # in the rows, which precede a checksum of 8 bytes
 
 
 def cut_between_records(folder):
-    block = max(folder.glob("msgs/*.blk"), key=lambda path: path.stat().st_size)
-    data = block.read_bytes()
-    os.truncate(block, data.rindex(b"sidecar.", 0, data.index(b".16")) - 22)
+    record = write_of_16_rows(folder)
+    os.truncate(record.block, record.start)
     (folder / "msgs" / "index.db").unlink()
 
 

@@ -1,14 +1,17 @@
 """The queue on three nodes of the oldest server, which hides a damaged replica the least well."""
 
+import asyncio
 import contextlib
+import itertools
 import os
+import secrets
 import signal
 from functools import partial
 
 import psutil
 import pytest
 
-from sidecar.jetstream.errors import NatsAway
+from sidecar.jetstream.errors import NatsAway, NoAnswer
 from sidecar.lanes import stream as streams
 from sidecar.lanes.writer import Writer
 from sidecar.testing import eventually
@@ -34,6 +37,47 @@ async def read_all(rows):
     """As delivery does: at a gap, the other replicas are asked."""
     info = await rows.refresh()
     return [found.chunk.data() async for found in rows.read(0, info.state.last_seq, on_gap=rows.find_replica)]
+
+
+async def test_a_retry_is_in_doubt_while_its_first_try_is_being_replicated(tmp_path, monkeypatch):
+    """It must not be told that nothing was stored. Once the first try is stored, it is a duplicate."""
+    cluster = Cluster(tmp_path, need("nats-server-oldest"))
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(cluster.stop)
+        await cluster.start()
+        namespace = await stack.enter_async_context(joined_to(cluster.settings("n")))
+        lane = namespace.lane(key())
+        writer = Writer(namespace, lane)
+        await writer.append([chunk(b"before")], SETTINGS, key="before")
+
+        # The refusal lasts only until the followers answer, so a real one is recorded, and then repeated.
+        subject, request = f"{lane.rows._base}.{lane.rows.epoch}.1", namespace.connection.request
+        refusal = await refusal_in_progress(request, subject, lane.rows.encode(chunk(b"rows")))
+        refusals = itertools.repeat(refusal)
+
+        async def refuse(to, *arguments, **options):
+            if to == subject and (reply := next(refusals, None)):
+                return reply
+            return await request(to, *arguments, **options)
+
+        monkeypatch.setattr(namespace.connection, "request", refuse)
+        with monkeypatch.context() as patch, pytest.raises(NoAnswer):
+            patch.setattr("sidecar.lanes.writer._DOUBT_SECONDS", 0)
+            await writer.append([chunk(b"before")], SETTINGS, key="before")
+
+        refusals = iter([refusal])
+        assert (await writer.append([chunk(b"before")], SETTINGS, key="before")).duplicate
+
+
+async def refusal_in_progress(request, subject, write):
+    """Sends each write twice at once, until the second arrives before the first is replicated."""
+
+    async def send_twice():
+        headers = {"Nats-Msg-Id": secrets.token_hex(8)}
+        replies = await asyncio.gather(*(request(subject, write.messages[0], headers) for _ in range(2)))
+        return next((reply for reply in replies if b'"err_code":10158' in reply[0].data), None)
+
+    return await patiently(lambda: eventually(send_twice))
 
 
 async def test_a_damaged_replica_costs_nothing(tmp_path, monkeypatch):
