@@ -24,6 +24,7 @@ class Bucket:
             "access_key_id": settings.access_key_id.value,
             "secret_access_key": settings.secret_access_key.value,
             "session_token": settings.session_token.value,
+            "checksum_algorithm": "SHA256",  # A bucket with Object Lock refuses an object without a checksum.
         }
         config: Any = {name: value for name, value in given.items() if value}
         self._store = S3Store(

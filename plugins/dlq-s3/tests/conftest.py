@@ -79,9 +79,13 @@ class Archive:
     async def keys(self):
         return sorted(found["path"] for found in await self._store.list().collect_async())
 
+    async def bodies(self):
+        objects = [await self._store.get_async(key) for key in await self.keys()]
+        return [bytes(await found.bytes_async()) for found in objects]
+
     async def lines(self):
-        bodies = [await (await self._store.get_async(key)).bytes_async() for key in await self.keys()]
-        return [json.loads(line) for body in bodies for line in gzip.decompress(bytes(body)).splitlines()]
+        bodies = await self.bodies()
+        return [json.loads(line) for body in bodies for line in gzip.decompress(body).splitlines()]
 
     async def payloads(self):
         return [line["payload"].strip() for line in await self.lines()]

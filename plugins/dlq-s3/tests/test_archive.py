@@ -1,6 +1,8 @@
 """The plugin in a real sidecar, against a real S3 server."""
 
 import asyncio
+import base64
+import hashlib
 import random
 import re
 import shlex
@@ -36,6 +38,16 @@ async def test_letters_are_archived(start, archive, table):
     assert (line["target_table"], line["reason"], line["error_code"]) == (table, "bad_row", 469)
     assert all(line[name] == letter[name] for name in ("id", "payload", "error", "format", "sidecar"))
     assert re.fullmatch(rf"dead-letters/default/{table}/{line['failed_at'][:10]}/[\w-]+\.ndjson\.gz", key)
+
+
+async def test_an_object_carries_its_checksum(start, archive, s3_proxy):
+    """AWS requires one in a bucket with Object Lock."""
+    sidecar = await start({"endpoint": s3_proxy.url})
+    await sidecar.ingest("t", [{"n": 100}])
+    await eventually(lambda: archived(sidecar), 1)
+    [body] = await archive.bodies()
+    checksum = s3_proxy.requests[-1].headers["x-amz-checksum-sha256"]
+    assert base64.b64decode(checksum) == hashlib.sha256(body).digest()
 
 
 async def test_one_copy_across_retries_and_a_restart(start, archive, s3_proxy):
