@@ -29,13 +29,13 @@ log = structlog.get_logger()
 REFRESH_SECONDS = 60
 """How long the server's settings are trusted. A table's views are followed again six times as often."""
 CONFIRM_SECONDS = 2
-"""A table is looked at within this time of taking a row, and a failed look is made again as soon."""
+"""A table is described within this time of taking a row. A failed refresh is repeated as soon."""
 CURRENT_SECONDS = 3
 """Rows are refused or rewritten only by a definition that was seen this recently."""
 MAX_VERSIONS = 16
 
 _SPACING_SECONDS = 0.1
-"""The least time between two looks at one table, however many requests ask for one."""
+"""The least time between two refreshes of one table, however many requests ask for one."""
 _MAX_WITHOUT_LANE = 4096
 
 
@@ -53,10 +53,10 @@ class _CatalogRecord(Definition, frozen=True):
     versions: tuple[Version, ...] = ()
 
 
-def observed(versions: tuple[Version, ...], seen: Version) -> tuple[Version, ...]:
-    """The history after a look that began at `seen.until` and ended at `seen.since`."""
+def with_version(versions: tuple[Version, ...], seen: Version) -> tuple[Version, ...]:
+    """The history after a refresh that began at `seen.until` and ended at `seen.since`."""
     if not versions:
-        return (replace(seen, since=0),)  # rows from before the first look can only be read as it is now
+        return (replace(seen, since=0),)  # rows from before the first refresh can only be read as it is now
     *earlier, last = versions
     if last.columns == seen.columns:
         return (*earlier, replace(last, until=max(last.until, seen.until)))
@@ -64,30 +64,30 @@ def observed(versions: tuple[Version, ...], seen: Version) -> tuple[Version, ...
 
 
 @dataclass
-class Known:
-    """What is known of a table. Its times are by the monotonic clock."""
+class CachedSchema:
+    """What ClickHouse last said of a table. The times are by the monotonic clock."""
 
     definition: Definition | None = None
     """The last that was seen, even if the table has gone since."""
     versions: tuple[Version, ...] = ()
     """Oldest first."""
     failure: Failure | None = None
-    """Why the last look failed, if it did."""
+    """Why the last refresh failed, if it did."""
     saved: _CatalogRecord | None = None
-    began: float = -math.inf
-    """When the last look began, finished or not."""
-    looked: float = -math.inf
-    """When the last finished look began."""
-    looked_fully: float = -math.inf
-    due: float = math.inf
-    """When the next look is to begin."""
-    looking: asyncio.Task[None] | None = None
+    refresh_began_at: float = -math.inf
+    """When the last refresh began, finished or not."""
+    refreshed_at: float = -math.inf
+    """When the last finished refresh began."""
+    fully_refreshed_at: float = -math.inf
+    refresh_due_at: float = math.inf
+    """When the next refresh is to begin."""
+    refresh_task: asyncio.Task[None] | None = None
     sooner: asyncio.Event = field(default_factory=asyncio.Event)
     finished: asyncio.Event = field(default_factory=asyncio.Event)
     checker: Callable[[Options], Checker | None] = lambda options: None
     """Gives the checker for the table as last seen. It is safe in any thread."""
 
-    def learn(self, definition: Definition) -> None:
+    def set_definition(self, definition: Definition) -> None:
         old, self.definition = self.definition, definition
         if not old or (old.columns, old.timezone) != (definition.columns, definition.timezone):
             make = functools.partial(Checker, definition.columns, timezone=definition.timezone)
@@ -95,104 +95,112 @@ class Known:
 
     @property
     def is_current(self) -> bool:
-        return not self.failure and time.monotonic() - self.looked < CURRENT_SECONDS
+        return not self.failure and time.monotonic() - self.refreshed_at < CURRENT_SECONDS
 
 
 class Catalog:
     def __init__(self, namespace: Namespace, tenants: Tenants) -> None:
         self._namespace = namespace
         self._tenants = tenants
-        self._known: dict[LaneKey, Known] = {}
-        self._without_lane: LRUCache[LaneKey, Known] = LRUCache(_MAX_WITHOUT_LANE)
+        self._with_lane: dict[LaneKey, CachedSchema] = {}
+        self._without_lane: LRUCache[LaneKey, CachedSchema] = LRUCache(_MAX_WITHOUT_LANE)
         """Kept apart, so that names that were never tables cannot pile up."""
         self._tasks = Tasks()
 
-    def peek(self, key: LaneKey) -> Known:
-        """What is known, at once. A look follows within `CONFIRM_SECONDS`, so call it when rows come."""
-        if (known := self._known.get(key)) is None:
-            known = self._without_lane.pop(key, None) or Known()
+    def get_and_schedule_refresh(self, key: LaneKey) -> CachedSchema:
+        """Returns at once. A refresh follows within `CONFIRM_SECONDS`, so call this when rows come."""
+        if (cached := self._with_lane.get(key)) is None:
+            cached = self._without_lane.pop(key, None) or CachedSchema()
             lane = self._namespace.lanes.get(key)
-            (self._known if lane and lane.exists else self._without_lane)[key] = known
-        if known.due == math.inf:
-            self._schedule(key, known, CONFIRM_SECONDS)
-        return known
+            (self._with_lane if lane and lane.exists else self._without_lane)[key] = cached
+        if cached.refresh_due_at == math.inf:
+            self._schedule(key, cached, CONFIRM_SECONDS)
+        return cached
 
-    async def look(self, key: LaneKey, *, patience: float | None = None, at_once: bool = False) -> Known:
-        """What is known after a look that began after this call, or once `patience` has run out."""
-        asked, known = time.monotonic(), self.peek(key)
-        self._schedule(key, known, 0 if at_once else _SPACING_SECONDS)
-        await _until_looked(known, asked, patience)
-        return known
+    async def refresh(
+        self, key: LaneKey, *, patience: float | None = None, at_once: bool = False
+    ) -> CachedSchema:
+        """Waits for a refresh that begins after this call, for at most `patience` seconds."""
+        asked, cached = time.monotonic(), self.get_and_schedule_refresh(key)
+        self._schedule(key, cached, 0 if at_once else _SPACING_SECONDS)
+        await _wait_for_refresh(cached, asked, patience)
+        return cached
 
-    async def settle(self, key: LaneKey, patience: float) -> Known:
-        """What is known, after waiting for a look if the last is not recent and ClickHouse did answer it.
+    async def refresh_if_stale(self, key: LaneKey, patience: float) -> CachedSchema:
+        """Waits for a refresh, unless the last one is recent or has failed.
 
-        All callers share `patience` from the start of that look, so a hung server delays only the first.
+        All callers share `patience` from the start of that refresh, so a hung server delays only the first.
         """
-        known, now = self.peek(key), time.monotonic()
-        if not (known.is_current or known.failure):
-            started = known.began if known.began > known.looked else now
-            await _until_looked(known, started, started + patience - now)
-        return known
+        cached, now = self.get_and_schedule_refresh(key), time.monotonic()
+        if not (cached.is_current or cached.failure):
+            started = cached.refresh_began_at if cached.refresh_began_at > cached.refreshed_at else now
+            await _wait_for_refresh(cached, started, started + patience - now)
+        return cached
 
     def forget(self, key: LaneKey) -> None:
-        self._known.pop(key, None)
+        self._with_lane.pop(key, None)
         self._without_lane.pop(key, None)
 
     async def stop(self) -> None:
         await self._tasks.stop()
 
-    def _schedule(self, key: LaneKey, known: Known, spacing: float) -> None:
-        """Has a look begin once `spacing` has passed since the last began."""
-        known.due = min(known.due, known.began + spacing)
-        known.sooner.set()
-        if not known.looking or known.looking.done():
-            known.looking = self._tasks.spawn(self._look_when_due(key, known), f"describe {key.table}")
+    def _schedule(self, key: LaneKey, cached: CachedSchema, spacing: float) -> None:
+        """Has a refresh begin once `spacing` has passed since the last began."""
+        cached.refresh_due_at = min(cached.refresh_due_at, cached.refresh_began_at + spacing)
+        cached.sooner.set()
+        if not cached.refresh_task or cached.refresh_task.done():
+            cached.refresh_task = self._tasks.spawn(
+                self._refresh_when_due(key, cached), f"describe {key.table}"
+            )
 
-    async def _look_when_due(self, key: LaneKey, known: Known) -> None:
-        while known.due < math.inf:
-            while (left := known.due - time.monotonic()) > 0:
-                await wait_for_event(known.sooner, left)
-            known.due, known.began = math.inf, time.monotonic()
+    async def _refresh_when_due(self, key: LaneKey, cached: CachedSchema) -> None:
+        while cached.refresh_due_at < math.inf:
+            while (left := cached.refresh_due_at - time.monotonic()) > 0:
+                await wait_for_event(cached.sooner, left)
+            cached.refresh_due_at, cached.refresh_began_at = math.inf, time.monotonic()
             try:
-                await self._look(key, known)
+                await self._refresh(key, cached)
             except Exception as error:
                 log.exception("describing a table met a fault", table=str(key.table))
-                known.failure = Failure(Kind.TABLE, 0, own_fault(error))
-            known.looked = known.began
-            known.finished.set()
-            known.finished = asyncio.Event()
+                cached.failure = Failure(Kind.TABLE, 0, own_fault(error))
+            cached.refreshed_at = cached.refresh_began_at
+            cached.finished.set()
+            cached.finished = asyncio.Event()
 
-    async def _look(self, key: LaneKey, known: Known) -> None:
+    async def _refresh(self, key: LaneKey, cached: CachedSchema) -> None:
         name = f"catalog.{lane_id(self._namespace.name, key)}"
-        others_may_know_more = len(self._namespace.members.alive) > 1 and known.began - known.looked > 5
-        if not known.definition or others_may_know_more:
-            await self._load(name, known)
-        old, began = known.definition, time.time()
+        others_may_know_more = (
+            len(self._namespace.members.alive) > 1 and cached.refresh_began_at - cached.refreshed_at > 5
+        )
+        if not cached.definition or others_may_know_more:
+            await self._load(name, cached)
+        old, began = cached.definition, time.time()
         trusted = REFRESH_SECONDS / (6 if old and old.pipeline.children else 1)
-        fully = bool(known.failure) or known.began - known.looked_fully > trusted
+        fully = bool(cached.failure) or cached.refresh_began_at - cached.fully_refreshed_at > trusted
         try:
             if not (tenant := self._tenants.by_name.get(key.tenant)):
                 raise ClickHouseError(Failure(Kind.TABLE, 0, f"tenant {key.tenant} is no longer configured"))
             definition = await describe(tenant.client, key.table, None if fully else old)
         except ClickHouseError as error:
             # Only ClickHouse's own word can be held against the table.
-            known.failure = error.failure if error.failure.code else replace(error.failure, kind=Kind.SERVER)
+            cached.failure = error.failure if error.failure.code else replace(error.failure, kind=Kind.SERVER)
             return
         seen, lane = Version(definition.columns, time.time(), began), self._namespace.lanes.get(key)
         if definition is not old:
-            known.looked_fully = known.began
+            cached.fully_refreshed_at = cached.refresh_began_at
         # How long a version has lasted matters to others only while rows wait for long.
-        is_news = not known.saved or _stored(definition, known.saved.versions) != known.saved
-        revision = await self._load(name, known) if is_news or (lane and not lane.delivering) else None
-        known.learn(definition)
-        known.failure, known.versions = None, observed(known.versions, seen)
+        is_news = not cached.saved or _stored(definition, cached.saved.versions) != cached.saved
+        revision = await self._load(name, cached) if is_news or (lane and not lane.delivering) else None
+        cached.set_definition(definition)
+        cached.failure, cached.versions = None, with_version(cached.versions, seen)
         if revision is not None:
             with contextlib.suppress(NatsAway, Conflict, TooLarge):
-                await self._namespace.state.put(name, record := _stored(definition, known.versions), revision)
-                known.saved = record
+                await self._namespace.state.put(
+                    name, record := _stored(definition, cached.versions), revision
+                )
+                cached.saved = record
 
-    async def _load(self, name: str, known: Known) -> int | None:
+    async def _load(self, name: str, cached: CachedSchema) -> int | None:
         """Takes up what NATS holds, if that knows of a later version. Returns its revision."""
         try:
             record, revision = await self._namespace.state.get(name, _CatalogRecord)
@@ -200,11 +208,11 @@ class Catalog:
             return None
         if record:
             versions = record.versions or (Version(record.columns, 0, 0),)
-            if not known.versions or versions[-1].since > known.versions[-1].since:
-                known.versions = versions
-            if not known.definition:
-                known.learn(record)
-                known.saved = record
+            if not cached.versions or versions[-1].since > cached.versions[-1].since:
+                cached.versions = versions
+            if not cached.definition:
+                cached.set_definition(record)
+                cached.saved = record
         return revision
 
 
@@ -212,8 +220,8 @@ def _stored(definition: Definition, versions: tuple[Version, ...]) -> _CatalogRe
     return replace(_CatalogRecord(**asdict(definition)), pipeline=UNSEEN, versions=versions)
 
 
-async def _until_looked(known: Known, since: float, patience: float | None) -> None:
+async def _wait_for_refresh(cached: CachedSchema, since: float, patience: float | None) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(patience):
-            while known.looked < since:
-                await known.finished.wait()
+            while cached.refreshed_at < since:
+                await cached.finished.wait()

@@ -14,7 +14,7 @@ def looks(proxy):
 
 
 async def remembered_types(sidecar, database):
-    known = await sidecar.app.context.catalog.look(LaneKey("default", Table(database.name, "t")))
+    known = await sidecar.app.context.catalog.refresh(LaneKey("default", Table(database.name, "t")))
     assert known.failure, "ClickHouse must not have been the source"
     return [column.type for column in known.definition.columns]
 
@@ -45,9 +45,9 @@ async def test_a_narrowed_column_is_noticed_unasked(start_sidecar, database):
     await database.create("t", "n UInt16")
     known = (await start_sidecar()).app.context.catalog
     key = LaneKey("default", Table(database.name, "t"))
-    await known.look(key)
+    await known.refresh(key)
     await database.query("ALTER TABLE t MODIFY COLUMN n UInt8")
-    await eventually(lambda: known.peek(key).definition.columns[0].type, "UInt8")
+    await eventually(lambda: known.get_and_schedule_refresh(key).definition.columns[0].type, "UInt8")
 
 
 async def test_what_could_not_be_saved_is_saved_later(start_sidecar, database, proxy, monkeypatch):
@@ -61,8 +61,8 @@ async def test_what_could_not_be_saved_is_saved_later(start_sidecar, database, p
 
     with monkeypatch.context() as patch:
         patch.setattr(context.namespace.state, "put", away)
-        assert (await context.catalog.look(key)).definition
-    await context.catalog.look(key)
+        assert (await context.catalog.refresh(key)).definition
+    await context.catalog.refresh(key)
     await proxy.stop()
     await sidecar.restart()
     assert await remembered_types(sidecar, database) == ["UInt8"]
@@ -77,5 +77,5 @@ async def test_typos_do_not_pile_up(start_sidecar, database, monkeypatch):
     for n in range(12):
         assert (await sidecar.post(f"typo{n}", [{"n": 1}])).status == 404
     known = sidecar.app.context.catalog
-    names = [key.table.name for key in (*known._known, *known._without_lane)]
+    names = [key.table.name for key in (*known._with_lane, *known._without_lane)]
     assert "t" in names and len(names) <= 5

@@ -54,7 +54,7 @@ class PluginHost:
         return PluginClickHouse(own.client, own.settings.clickhouse)
 
     async def columns(self, tenant: str, table: str) -> Sequence[Column]:
-        known = await self._catalog.look(self._lane(tenant, table))
+        known = await self._catalog.refresh(self._lane(tenant, table))
         if known.failure:
             raise ClickHouseError(known.failure)
         return known.definition.columns if known.definition else ()

@@ -129,7 +129,7 @@ class LaneControl:
 
     async def refresh(self, key: LaneKey) -> None:
         """Reads the table's columns anew, if ClickHouse answers, so that new rows are checked by them."""
-        await self._catalog.look(key, patience=_DESCRIBE_SECONDS)
+        await self._catalog.refresh(key, patience=_DESCRIBE_SECONDS)
 
     async def drain(self, seconds: float) -> dict[Lane, Holding]:
         """Waits until NATS holds no row or dead letter. Returns the lanes that still do in the end."""

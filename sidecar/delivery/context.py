@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import structlog
 from msgspec.structs import replace
 
-from sidecar.catalog import Catalog, Known
+from sidecar.catalog import CachedSchema, Catalog
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.describe import Caveat, Definition
@@ -80,7 +80,7 @@ class LaneContext:
         self.letters = DeadLetterWorker(shared.dead_letters, lane)
         self.writer = DeadLetterWriter(self.letters, self.cursor)
         self.log = structlog.get_logger().bind(tenant=lane.key.tenant, table=str(lane.key.table))
-        self.known = Known()
+        self.known = CachedSchema()
         self.definition: Definition | None = None
         """As `describe` last found it."""
         self.no_conversions_until = 0.0
@@ -119,7 +119,7 @@ class LaneContext:
 
     async def describe(self) -> Definition:
         """The table as it is now. Raises `Stuck` if ClickHouse will not say."""
-        self.known = known = await self.shared.catalog.look(self.lane.key, at_once=True)
+        self.known = known = await self.shared.catalog.refresh(self.lane.key, at_once=True)
         if known.failure:
             self.count_failure(known.failure, 0)
             raise Stuck(known.failure)
@@ -130,11 +130,11 @@ class LaneContext:
             self._warn(known.definition)
         return known.definition
 
-    async def is_misspelt(self, failure: Failure) -> bool:
+    async def table_never_existed(self, failure: Failure) -> bool:
         """Whether the table has never existed, so that its rows were taken only as nobody could say so."""
         if failure.code not in codes.MISSING or self.cursor.value.delivered_total:
             return False
-        known = await self.shared.catalog.look(self.lane.key, at_once=True)
+        known = await self.shared.catalog.refresh(self.lane.key, at_once=True)
         return not known.definition and self.table.dead_letters.enabled
 
     def _warn(self, definition: Definition) -> None:

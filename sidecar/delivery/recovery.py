@@ -53,7 +53,7 @@ class Recovery:
         context, cursor = self._context, self._cursor.value
         await self.check_server()
         if failure := await context.inserter.probe():
-            if await context.is_misspelt(failure) and context.lane.has_backlog:
+            if await context.table_never_existed(failure) and context.lane.has_backlog:
                 return  # the sender makes dead letters of its rows
             if failure.code not in codes.MISSING or not await self._is_abandoned():
                 context.count_failure(failure, 0)

@@ -133,7 +133,7 @@ class Sender:
                 await self._context.describe()
                 self._described = time.monotonic()
         except Stuck as stuck:
-            if not await self._context.is_misspelt(stuck.failure):
+            if not await self._context.table_never_existed(stuck.failure):
                 raise
             await self._rows.divert_all(bad_rows.cause_of(Reason.BAD_STATEMENT, stuck.failure))
             return False

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from sidecar import ranges
-from sidecar.catalog import Catalog, Known
+from sidecar.catalog import CachedSchema, Catalog
 from sidecar.clickhouse.describe import Isolation
 from sidecar.formats.base import Framed
 from sidecar.formats.registry import get_format
@@ -100,14 +100,15 @@ class Intake:
             rows = await self._validator.check(key, rows, memory)
         if not (rows.count or rows.invalid):
             return Accepted(refused={})
-        definition = self.tables.peek(key).definition
+        definition = self.tables.get_and_schedule_refresh(key).definition
         if definition and definition.isolation_for(rows.shape.format) is Isolation.INSERTS:
             rows.merges = False
         rows.senders = [(rows.size, sender)]
         if rows.invalid:
             rows.invalid.rows.senders = [(rows.invalid.rows.size, sender)]
         placement = await self.write(key, rows, write_id, wait or traced)
-        self.tables.peek(key)  # a look follows, which tells delivery what the table was when the rows came
+        # The refresh tells delivery what the table was when the rows came.
+        self.tables.get_and_schedule_refresh(key)
         accepted = Accepted(rows.count, rows.size, placement.receipt.duplicate, rows.truncated)
         if traced:
             accepted.placement = placement
@@ -191,7 +192,7 @@ class Intake:
         await self._tasks.stop()
 
 
-def _read_whole(document: Document, known: Known, max_body: int) -> tuple[Framed, Options]:
+def _read_whole(document: Document, known: CachedSchema, max_body: int) -> tuple[Framed, Options]:
     pieces, options = read_document(document, known, max_body, is_current=known.is_current)
     return joined(pieces), options
 

@@ -37,7 +37,7 @@ class RefusedRequests:
 
     def count(self, key: LaneKey, status: int, error: str) -> None:
         """Passes over a table that is not known to exist, so that no client can make up a label."""
-        if key in self._namespace.lanes or self._catalog.peek(key).definition:
+        if key in self._namespace.lanes or self._catalog.get_and_schedule_refresh(key).definition:
             self._metrics.table_refused.labels(key.tenant, str(key.table), status).inc()
             # The error can quote a value that the table's plugins would have removed.
             text = "" if key in self._tenants.row_plugins else error[:_MAX_CHARACTERS]

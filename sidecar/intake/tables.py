@@ -8,7 +8,7 @@ from collections import defaultdict
 
 from cachetools import TTLCache
 
-from sidecar.catalog import Catalog, Known
+from sidecar.catalog import CachedSchema, Catalog
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.describe import table_names
 from sidecar.jetstream.errors import NatsAway
@@ -31,22 +31,22 @@ class MissingGrant(UserError):
 
 class TableLookup:
     def __init__(self, namespace: Namespace, tenants: Tenants, catalog: Catalog) -> None:
-        self.peek = catalog.peek
+        self.get_and_schedule_refresh = catalog.get_and_schedule_refresh
         self._namespace = namespace
         self._tenants = tenants
         self._catalog = catalog
         self._names: TTLCache[tuple[str, str], list[str]] = TTLCache(16, _NAMES_SECONDS)
         self._listing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def require(self, key: LaneKey) -> Known:
+    async def require(self, key: LaneKey) -> CachedSchema:
         """What is known of the table, made current if ClickHouse answers in time.
 
         Raises if ClickHouse says that there is no such table, unless it `is_in_use`.
         """
-        if _missing(known := self._catalog.peek(key)) and not await self.is_in_use(key):
-            await self._catalog.look(key, patience=_PATIENCE_SECONDS)  # it may have been created since
+        if _missing(known := self._catalog.get_and_schedule_refresh(key)) and not await self.is_in_use(key):
+            await self._catalog.refresh(key, patience=_PATIENCE_SECONDS)  # it may have been created since
         else:
-            await self._catalog.settle(key, _PATIENCE_SECONDS)
+            await self._catalog.refresh_if_stale(key, _PATIENCE_SECONDS)
         if (failure := _missing(known)) and not await self.is_in_use(key):
             raise await self._refusal(key, failure)
         return known
@@ -56,10 +56,10 @@ class TableLookup:
         lane = self._namespace.lanes.get(key)
         if not (lane and lane.rows.has_taken_rows):
             return False
-        known = self._catalog.peek(key)
+        known = self._catalog.get_and_schedule_refresh(key)
         if not (known.definition or lane.cursor.value.delivered_total):
             # Another sidecar, or this one before a restart, may know more.
-            await self._catalog.settle(key, _PATIENCE_SECONDS)
+            await self._catalog.refresh_if_stale(key, _PATIENCE_SECONDS)
             with contextlib.suppress(NatsAway):
                 await lane.cursor.load()
         return bool(known.definition or lane.cursor.value.delivered_total)
@@ -67,10 +67,10 @@ class TableLookup:
     async def confirm(self, key: LaneKey, *, anew: bool) -> bool:
         """Whether ClickHouse has described the table recently or, with `anew`, since this call."""
         if not anew:
-            return (await self._catalog.settle(key, _PATIENCE_SECONDS)).is_current
+            return (await self._catalog.refresh_if_stale(key, _PATIENCE_SECONDS)).is_current
         asked = time.monotonic()
-        known = await self._catalog.look(key, patience=_PATIENCE_SECONDS)
-        return known.looked >= asked and not known.failure
+        known = await self._catalog.refresh(key, patience=_PATIENCE_SECONDS)
+        return known.refreshed_at >= asked and not known.failure
 
     async def _refusal(self, key: LaneKey, failure: Failure) -> UserError:
         table, names = key.table, await self._table_names(key.tenant, key.table.database)
@@ -99,7 +99,7 @@ class TableLookup:
         return None
 
 
-def _missing(known: Known) -> Failure | None:
-    """The last look's failure, if it can mean that there is no such table."""
+def _missing(known: CachedSchema) -> Failure | None:
+    """The last refresh's failure, if it can mean that there is no such table."""
     code = known.failure.code if known.failure else 0
     return known.failure if code in codes.MISSING or (code in codes.GRANT and not known.definition) else None

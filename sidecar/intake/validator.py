@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from weakref import WeakValueDictionary
 
-from sidecar.catalog import Known
+from sidecar.catalog import CachedSchema
 from sidecar.formats.base import Framed, FramingError
 from sidecar.intake.rows import Document, RejectSpool, Reservation, Rows, Spool
 from sidecar.intake.tables import TableLookup
@@ -50,7 +50,7 @@ class Validator:
 
     async def check(self, key: LaneKey, document: Document, memory: Reservation) -> Rows:
         """Only a current definition refuses or rewrites a row. Without one, all pass, to be checked later."""
-        known, options = self._tables.peek(key), document.options
+        known, options = self._tables.get_and_schedule_refresh(key), document.options
         is_current = known.is_current or (await self._tables.require(key)).is_current
         if (
             may_be_clean(document.content_type, options)
@@ -76,7 +76,7 @@ class Validator:
         return rows
 
     async def _check_against_latest(
-        self, key: LaneKey, known: Known, document: Document, memory: Reservation
+        self, key: LaneKey, known: CachedSchema, document: Document, memory: Reservation
     ) -> Rows:
         """The table can change before or during a check, so the result counts only once that is ruled out."""
         for _ in range(_MAX_CHECKS):
@@ -100,7 +100,7 @@ class Validator:
         return await self._in_turns(key, known, document, memory, checking=False)
 
     async def _in_turns(
-        self, key: LaneKey, table: Known, document: Document, memory: Reservation, *, checking: bool
+        self, key: LaneKey, table: CachedSchema, document: Document, memory: Reservation, *, checking: bool
     ) -> Rows:
         size = len(document.data)
         steps = _steps(table, document, self._tenants.settings.server.max_body, checking)
@@ -118,7 +118,7 @@ class Validator:
 
 
 def read_document(
-    document: Document, table: Known, max_body: int, *, is_current: bool
+    document: Document, table: CachedSchema, max_body: int, *, is_current: bool
 ) -> tuple[Iterator[Framed | Cells], Options]:
     """Columns that are not current can help to find the header of CSV, but cannot refuse it."""
     max_bytes = min(64 * len(document.data) + (8 << 20), 4 * max_body)
@@ -136,7 +136,7 @@ def _take_turn(steps: Iterator[int | Rows]) -> int | Rows:
     return next(step for step in steps if isinstance(step, Rows) or time.monotonic() > deadline)
 
 
-def _steps(table: Known, document: Document, max_body: int, checking: bool) -> Iterator[int | Rows]:
+def _steps(table: CachedSchema, document: Document, max_body: int, checking: bool) -> Iterator[int | Rows]:
     """Yields the bytes that it holds after each piece, and at last the result."""
     pieces, options = read_document(document, table, max_body, is_current=checking)
     checker = table.checker(options) if checking else None

@@ -313,9 +313,9 @@ async def test_a_changed_table(start_sidecar, database):
     catalog = sidecar.app.context.catalog
     for n in range(3):
         await insert(sidecar, "RowBinary", struct.pack("<II", n, 7))
-    await catalog.look(key := next(iter(sidecar.app.context.namespace.lanes)), at_once=True)
+    await catalog.refresh(key := next(iter(sidecar.app.context.namespace.lanes)), at_once=True)
     await database.query("ALTER TABLE t MODIFY COLUMN x Float32, ADD COLUMN a UInt8 FIRST")
-    await catalog.look(key, at_once=True)
+    await catalog.refresh(key, at_once=True)
     for n in range(3, 6):
         await insert(sidecar, "RowBinary", struct.pack("<BIf", 1, n, 0.5))
     await delivered(sidecar)

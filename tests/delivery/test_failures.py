@@ -32,7 +32,8 @@ async def test_a_broken_table(start_sidecar, database, fault, code):
     for table in ("t", "other"):
         await database.create(table)
     sidecar = await start_sidecar(batch={"max_rows": 10})
-    await sidecar.app.context.catalog.look(key_of(sidecar, "t"))  # or a missing table would be a misspelt one
+    # A missing table that was never described would be taken for a misspelt name.
+    await sidecar.app.context.catalog.refresh(key_of(sidecar, "t"))
     await database.break_table("t", fault)
     for start in range(0, 50, 10):
         await store(sidecar, "t", lines(range(start, start + 10)))

@@ -189,7 +189,7 @@ async def test_rows_that_are_cast_to_a_changed_table(start_sidecar, database, ol
     await order(sidecar, "pause", table="t")
     for n, v in enumerate(VALUES[:2]):
         await send(sidecar, "INSERT INTO t FORMAT JSONEachRow", json.dumps({"n": n, "j": {"v": v}}).encode())
-    await sidecar.app.context.catalog.look(key_of(sidecar, "t"), at_once=True)
+    await sidecar.app.context.catalog.refresh(key_of(sidecar, "t"), at_once=True)
     await database.query(f"ALTER TABLE t MODIFY COLUMN j {new}")
     await order(sidecar, "resume", table="t")
     await drained(sidecar, "t")
@@ -206,7 +206,7 @@ async def test_blocks_with_too_many_rows_to_cast_apart(start_sidecar, database):
         select = f"SELECT {n} AS n, '{json.dumps({'v': v})}' AS j FROM numbers(3000) FORMAT Native"
         block = await send(sidecar, body=select.encode(), url=database.url)
         assert fate(await send(sidecar, "INSERT INTO t FORMAT Native", block.body)) == "buffered"
-    await sidecar.app.context.catalog.look(key_of(sidecar, "t"), at_once=True)
+    await sidecar.app.context.catalog.refresh(key_of(sidecar, "t"), at_once=True)
     await database.query("ALTER TABLE t MODIFY COLUMN j JSON(v Dynamic)")
     await order(sidecar, "resume", table="t")
     await drained(sidecar, "t")

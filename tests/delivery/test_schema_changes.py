@@ -7,7 +7,7 @@ import time
 import pytest
 
 from sidecar import catalog
-from sidecar.catalog import Version, observed
+from sidecar.catalog import Version, with_version
 from sidecar.model import Column
 from sidecar.testing import eventually
 from tests.api.protocol.support import fate, send
@@ -29,7 +29,7 @@ class HeldTable:
             assert fate(await send(self.sidecar, f"INSERT INTO t {statement}", body)) == "buffered"
 
     async def look(self):
-        await self.sidecar.app.context.catalog.look(key_of(self.sidecar, "t"), at_once=True)
+        await self.sidecar.app.context.catalog.refresh(key_of(self.sidecar, "t"), at_once=True)
 
     async def alter(self, *changes):
         for change in changes:
@@ -206,8 +206,8 @@ async def test_a_row_that_passed_the_check_of_a_column_since_narrowed(paused):
     lane = await paused("x UInt16")
     await lane.alter("MODIFY COLUMN x UInt8")
     catalog_ = lane.sidecar.app.context.catalog
-    known = catalog_.peek(key_of(lane.sidecar, "t"))
-    known.versions = observed(known.versions, Version((Column("x", "UInt8"),), time.time(), time.time()))
+    known = catalog_.get_and_schedule_refresh(key_of(lane.sidecar, "t"))
+    known.versions = with_version(known.versions, Version((Column("x", "UInt8"),), time.time(), time.time()))
     await lane.send("ingest", '{"x":300}\n{"x":3}')  # as by a sidecar that has not seen what another has
     rows, letters = await lane.outcome()
     assert (rows, [letter["reason"] for letter in letters]) == (["(3)"], ["invalid"])
@@ -347,7 +347,7 @@ async def test_a_held_row_is_confirmed_unasked(start_sidecar, database):
     lane = HeldTable(await start_sidecar(), database)
     await order(lane.sidecar, "pause", table="t")
     await lane.send("FORMAT TSV", "1\t2\n")
-    sent, known = time.time(), lane.sidecar.app.context.catalog._known[key_of(lane.sidecar, "t")]
-    await eventually(lambda: known.looking.done() and known.versions[-1].until > sent - 0.05)
+    sent, known = time.time(), lane.sidecar.app.context.catalog._with_lane[key_of(lane.sidecar, "t")]
+    await eventually(lambda: known.refresh_task.done() and known.versions[-1].until > sent - 0.05)
     await lane.alter("MODIFY COLUMN b String FIRST")
     assert await lane.outcome() == (["('2','1')"], [])

@@ -25,7 +25,9 @@ class Look(Step):
 
 
 async def look(sidecar, database):
-    await sidecar.app.context.catalog.look(LaneKey(DEFAULT_TENANT, Table(database.name, "t")), at_once=True)
+    await sidecar.app.context.catalog.refresh(
+        LaneKey(DEFAULT_TENANT, Table(database.name, "t")), at_once=True
+    )
 
 
 @dataclass(frozen=True)

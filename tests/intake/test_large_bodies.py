@@ -46,7 +46,7 @@ async def test_memory_does_not_grow_with_the_body(start_sidecar, database, monke
     monkeypatch.setattr(rows, "_FRAME_BYTES", 50_000)
     await database.create("t")
     sidecar = await start_sidecar()
-    known = await sidecar.app.context.catalog.look(LaneKey("default", Table(database.name, "t")))
+    known = await sidecar.app.context.catalog.refresh(LaneKey("default", Table(database.name, "t")))
 
     def peak(count):
         document = Document(head + row % 10**15 * count, "", Options())

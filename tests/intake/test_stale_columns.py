@@ -22,7 +22,7 @@ def never_looks_unasked(monkeypatch):
 
 
 def look(sidecar, database):
-    return sidecar.app.context.catalog.look(LaneKey("default", Table(database.name, "t")))
+    return sidecar.app.context.catalog.refresh(LaneKey("default", Table(database.name, "t")))
 
 
 @pytest.mark.parametrize("body", [b'{"added":7}', b"added\n7\n"], ids=["json", "csv"])

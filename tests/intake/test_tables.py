@@ -72,7 +72,7 @@ async def test_a_table_that_was_seen_is_no_typo(start_sidecar, database, insert)
     sidecar = await start_sidecar(batch={"max_wait": "1h"})
     assert await insert(sidecar, 1) == 200
     (lane,) = sidecar.app.context.namespace.existing()
-    await eventually(lambda: sidecar.app.context.catalog.peek(lane.key).saved)
+    await eventually(lambda: sidecar.app.context.catalog.get_and_schedule_refresh(lane.key).saved)
     await database.query("DROP TABLE t SYNC")
     await sidecar.restart(batch={"max_wait": "10ms"})
     assert [await insert(sidecar, n) for n in (2, 3)] == [200, 200]

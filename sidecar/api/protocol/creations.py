@@ -58,5 +58,5 @@ class Creations:
     async def _is_in_use(self, key: LaneKey) -> bool:
         if not await self._context.intake.tables.is_in_use(key):
             return False
-        failure = self._context.catalog.peek(key).failure
+        failure = self._context.catalog.get_and_schedule_refresh(key).failure
         return not (failure and failure.code in codes.MISSING)

@@ -111,9 +111,9 @@ class Entrance:
         key, size = plan.key, plan.cost * len(text)
         exchange.key = key
         context.require_intake()
-        table = context.catalog.peek(key)
+        table = context.catalog.get_and_schedule_refresh(key)
         if plan.needs_columns and not table.is_current:
-            await context.catalog.settle(key, patience.SECONDS)
+            await context.catalog.refresh_if_stale(key, patience.SECONDS)
         rows = (
             plan.frame(text, table) if size < THREAD_BYTES else await offload(size, plan.frame, text, table)
         )

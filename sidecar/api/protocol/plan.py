@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from sidecar.api.bodies import BodyTimeout, BodyTooLarge
 from sidecar.api.protocol.parameters import InsertOptions
-from sidecar.catalog import Known
+from sidecar.catalog import CachedSchema
 from sidecar.clickhouse.inserts import filled_columns
 from sidecar.formats.base import BOM, Format, FramingError, NotBufferable
 from sidecar.formats.binary import Binary
@@ -65,7 +65,7 @@ class InsertPlan:
         self._settled: tuple[Format, Shape] | None = None
         """Set once it is known that no body can change the shape."""
 
-    def frame(self, body: bytes, table: Known) -> Rows:
+    def frame(self, body: bytes, table: CachedSchema) -> Rows:
         insert, options, data = self._insert, self._options, self._in_url + body[self.skip :]
         try:
             if settled := self._settled:
@@ -88,7 +88,7 @@ class InsertPlan:
             framed = framed._replace(rows=form.count_rows(data, [(c.name, c.type) for c in filled]))
         return Rows(shape, framed.data, framed.rows, len(framed.data), form.merges)
 
-    def _columns(self, data: bytes, table: Known) -> list[str] | None:
+    def _columns(self, data: bytes, table: CachedSchema) -> list[str] | None:
         """Those that an insert without a column list fills, by which a header is told from a row.
 
         None if the first line may be a header of columns that we have not seen yet. The request then gets

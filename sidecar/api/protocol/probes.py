@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from sidecar.api.context import Context
 from sidecar.api.protocol import patience
 from sidecar.api.protocol.plan import PassThrough
-from sidecar.catalog import Known
+from sidecar.catalog import CachedSchema
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.inserts import Inserter
 from sidecar.formats.compression import compress
@@ -37,11 +37,11 @@ class ShapeProbe:
         self._undecided: TTLCache[_Subject, bool] = TTLCache(_MAX_SHAPES, _RETRY_SECONDS)
         """Shapes whose probe just met an outage or a failing table. They are buffered until the next."""
 
-    def has_passed(self, key: LaneKey, shape: Shape, table: Known) -> bool:
+    def has_passed(self, key: LaneKey, shape: Shape, table: CachedSchema) -> bool:
         """False again once the table's columns have changed."""
         return self._passed.get((key, shape)) == _version(table)
 
-    async def require(self, tenant: Tenant, key: LaneKey, shape: Shape, table: Known) -> None:
+    async def require(self, tenant: Tenant, key: LaneKey, shape: Shape, table: CachedSchema) -> None:
         """Raises `PassThrough` if ClickHouse refuses the statement, so that it can tell the client why."""
         subject, now = (key, replace(shape, token="")), time.monotonic()
         if self.has_passed(*subject, table) or subject in self._undecided:
@@ -85,7 +85,7 @@ class ShapeProbe:
         return True
 
 
-def _version(table: Known) -> float:
+def _version(table: CachedSchema) -> float:
     return table.versions[-1].since if table.versions else 0
 
 
