@@ -9,7 +9,11 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 run: $(VENV)/.run  ## A sidecar with its own NATS and ClickHouse, to try things
 	$(BIN)/sidecar dev
 
-test: $(VENV)/.develop  ## The whole suite; ARGS=tests/lanes runs a part
+ifdef CLICKHOUSE
+export SIDECAR_TEST_CLICKHOUSE_BINARY = clickhouse-server-$(CLICKHOUSE)
+endif
+
+test: $(VENV)/.develop  ## The whole suite; ARGS=tests/lanes runs a part, and CLICKHOUSE=24.8 runs it on that server
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.develop

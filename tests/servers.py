@@ -4,7 +4,6 @@ import contextlib
 
 import pytest
 
-from sidecar.embedded import EmbeddedClickHouse
 from sidecar.testing import KEEPER, OwnEngine, Port, Process, own_engine, running
 from sidecar.testing import EngineUser as Login
 from sidecar.testing.engines import users
@@ -38,7 +37,7 @@ def engine_with(**logins):
 
     @pytest.fixture(scope="module")
     def clickhouse_url(background, tmp_path_factory):
-        engine = EmbeddedClickHouse(tmp_path_factory.mktemp("clickhouse"), users=users(**logins))
+        engine = OwnEngine(tmp_path_factory.mktemp("clickhouse"), users=users(**logins))
         background(engine.start())
         yield engine.url
         background(engine.stop())

@@ -1,6 +1,5 @@
 """Has ClickHouse take a body apart into rows, each written in another format. Nothing is inserted."""
 
-import base64
 import re
 from array import array
 from collections.abc import Iterable, Sequence
@@ -102,18 +101,18 @@ class Converter:
         query = (
             "SELECT groupArray(toUInt32(length(` row`))) AS sizes, "
             "groupArrayIf(toUInt32(` number`), ` unparsed`) AS unparsed, "
-            "base64Encode(arrayStringConcat(groupArray(` row`))) AS data "
+            "hex(arrayStringConcat(groupArray(` row`))) AS data "
             f"FROM (SELECT {row} AS ` row`, {is_unparsed} AS ` unparsed`, "
             f"rowNumberInAllBlocks() AS ` number` FROM {source_of(shape, read, body)}) "
             "GROUP BY intDiv(` number`, 1000) AS part ORDER BY part"
         )
-        settings = {**_SETTINGS, **self._output, "max_result_bytes": most * 4 // 3}
+        settings = {**_SETTINGS, **self._output, "max_result_bytes": most * 2}
         lines = await self._inserter.query(query, replace(shape, token=""), more=settings)
         converted = Converted()
         lines.reverse()
         while lines:
             line = lines.pop()
-            converted.data += base64.b64decode(line["data"])
+            converted.data += bytes.fromhex(line["data"])
             converted.sizes.extend(line["sizes"])
             converted.unparsed += line["unparsed"]
         return converted

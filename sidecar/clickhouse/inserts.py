@@ -1,6 +1,5 @@
 """The statements that delivery sends: the insert, its probe and its dry runs."""
 
-import base64
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -164,8 +163,7 @@ def source_of(shape: Shape, given: Sequence[Column], body: bytes) -> str:
     """A table function for the rows of `body`, which fills these columns."""
     if ignores_defaults(shape):  # `format` would compute them all the same
         given = [Column(column.name, column.type) for column in given]
-    data = base64.b64encode(body).decode()
-    return f"format({quote_string(shape.format)}, {_structure(given)}, base64Decode('{data}'))"
+    return f"format({quote_string(shape.format)}, {_structure(given)}, unhex('{body.hex()}'))"
 
 
 def default_of(column: Column) -> str:

@@ -78,19 +78,24 @@ def _other_than(beginnings: Sequence[str]) -> str:
 
 
 def users_config(xml: str, logins: Mapping[str, str] | None) -> Element:
-    """`xml`, in which only `logins` can log in, if they are given. Raises UserError."""
+    """`xml`, in which only `logins` can log in, if they are given. It suits any server. Raises UserError."""
     config = _parse("users", xml or _ONLY_DEFAULT)
-    profile = _child(_child(config, "profiles"), "default")
-    for name, value in _SERVER_SETTINGS.items():
-        _child(profile, name, value)
+    _child(_child(config, "profiles"), "default")
     users = _child(config, "users")
     if logins is not None:
         _apply_logins(users, logins)
     for user in users:
         _child(user, "default_database", "default")
         _child(user, "profile", "default")
-    _admit_chdb(users)
     return config
+
+
+def adapt_users_to_chdb(config: Element) -> None:
+    """Changes a `users_config` so that chdb starts with it, and has the default settings of a server."""
+    profile = _child(_child(config, "profiles"), "default")
+    for name, value in _SERVER_SETTINGS.items():
+        _child(profile, name, value)
+    _admit_chdb(_child(config, "users"))
 
 
 def _apply_logins(users: Element, logins: Mapping[str, str]) -> None:

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import structlog
 
-from sidecar.embedded.chdb_config import server_config, users_config
+from sidecar.embedded.chdb_config import adapt_users_to_chdb, server_config, users_config
 from sidecar.embedded.child import Child
 from sidecar.model import UserError
 
@@ -60,20 +60,8 @@ class EmbeddedClickHouse:
         """Returns once it answers queries."""
         if self.pid:
             return
-        if not importlib.util.find_spec("chdb"):
-            raise UserError(
-                "the embedded ClickHouse needs the `dev` extra: pip install 'ingest-sidecar[dev]'"
-            )
-        config, users = server_config(self.config, self._port), users_config(self.users, self.logins)
         self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (self._directory / "config.xml").write_bytes(ElementTree.tostring(config))
-        (self._directory / "users.xml").write_bytes(ElementTree.tostring(users))
-        protocols = ["HTTP"] if config.find("tcp_port") is None else ["TCP", "HTTP"]
-        child = Child("ClickHouse", self._directory, _READY, _relay)
-        listening = await child.start(
-            [sys.executable, "-P", "-m", "sidecar.embedded.chdb_server", *protocols]
-        )
-        self._child, self._port = child, int(listening[1])
+        self._child = await self._launch()
 
     async def stop(self) -> None:
         if self._child:
@@ -83,6 +71,26 @@ class EmbeddedClickHouse:
         """Ends it as a crash would. It stays down until `start`."""
         if self._child:
             await self._child.kill()
+
+    async def _launch(self) -> Child:
+        if not importlib.util.find_spec("chdb"):
+            raise UserError(
+                "the embedded ClickHouse needs the `dev` extra: pip install 'ingest-sidecar[dev]'"
+            )
+        config, users = server_config(self.config, self._port), users_config(self.users, self.logins)
+        adapt_users_to_chdb(users)
+        self._write_configuration(config, users)
+        protocols = ["HTTP"] if config.find("tcp_port") is None else ["TCP", "HTTP"]
+        child = Child("ClickHouse", self._directory, _READY, _relay)
+        listening = await child.start(
+            [sys.executable, "-P", "-m", "sidecar.embedded.chdb_server", *protocols]
+        )
+        self._port = int(listening[1])
+        return child
+
+    def _write_configuration(self, config: ElementTree.Element, users: ElementTree.Element) -> None:
+        (self._directory / "config.xml").write_bytes(ElementTree.tostring(config))
+        (self._directory / "users.xml").write_bytes(ElementTree.tostring(users))
 
 
 def _relay(line: str) -> None:

@@ -6,7 +6,14 @@ from sidecar.testing.engines import KEEPER, EngineUser, OwnEngine, own_engine
 from sidecar.testing.ports import Port
 from sidecar.testing.processes import Process, need, running
 from sidecar.testing.proxy import Proxy, writes_rows
-from sidecar.testing.servers import background, clickhouse_url, nats_server, proxy
+from sidecar.testing.servers import (
+    background,
+    clickhouse_url,
+    nats_server,
+    proxy,
+    pytest_configure,
+    skip_on_older_clickhouse,
+)
 from sidecar.testing.sidecars import RunningSidecar, database, read_settings, start_sidecar
 from sidecar.testing.waiting import eventually
 
@@ -29,8 +36,10 @@ __all__ = [
     "need",
     "own_engine",
     "proxy",
+    "pytest_configure",
     "read_settings",
     "running",
+    "skip_on_older_clickhouse",
     "start_sidecar",
     "writes_rows",
 ]

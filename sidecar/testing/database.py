@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from sidecar.clickhouse.client import Client
+from sidecar.clickhouse.version import parse_version
 from sidecar.control.host import PluginClickHouse
 from sidecar.model import Table
 from sidecar.plugin import ClickHouse
@@ -31,6 +32,11 @@ class Database:
         """Runs any statement in this database. 64-bit integers come back as integers."""
         defaults = {"database": self.name, "output_format_json_quote_64bit_integers": 0}
         return await self._client.query(sql, defaults | settings)
+
+    async def is_at_least(self, version: str) -> bool:
+        """Whether the server is of a version such as "25.3", or a newer one."""
+        (server,) = await self.query("SELECT version() AS version")
+        return parse_version(server["version"]) >= parse_version(version)
 
     async def create(
         self,
@@ -64,7 +70,13 @@ class Database:
         )
 
     async def break_table(self, table: str, fault: Fault = "read_only") -> None:
-        """Makes inserts fail, with code 774, 252 or 60, or in a materialized view, until `heal`."""
+        """Makes inserts fail, with code 774, 252 or 60, or in a materialized view, until `heal`.
+
+        On a server that lacks the setting `table_readonly`, `read_only` is the same as `too_many_parts`.
+        """
+        has_setting = "SELECT 1 FROM system.merge_tree_settings WHERE name = 'table_readonly'"
+        if fault == "read_only" and not await self.query(has_setting):
+            fault = "too_many_parts"
         name, view = self.quoted(table), self.quoted(f"{table}_broken_view")
         self._faults[table] = fault
         await self.query(

@@ -9,7 +9,9 @@ from typing import Any
 import pytest
 import pytest_asyncio
 
-from sidecar.embedded import EmbeddedClickHouse, EmbeddedNats
+from sidecar.embedded import EmbeddedNats
+from sidecar.testing.database import Database
+from sidecar.testing.engines import OwnEngine
 from sidecar.testing.processes import running
 from sidecar.testing.proxy import Proxy
 
@@ -30,14 +32,39 @@ def background() -> Iterator[Background]:
 
 @pytest.fixture(scope="session")
 def clickhouse_url(background: Background, tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
-    """ClickHouse's HTTP interface: the embedded engine, or the server at `SIDECAR_TEST_CLICKHOUSE_URL`."""
+    """ClickHouse's HTTP interface: an `OwnEngine`, or the server at `SIDECAR_TEST_CLICKHOUSE_URL`."""
     if url := os.environ.get("SIDECAR_TEST_CLICKHOUSE_URL"):
         yield url.rstrip("/")
         return
-    server = EmbeddedClickHouse(tmp_path_factory.mktemp("clickhouse"))
+    server = OwnEngine(tmp_path_factory.mktemp("clickhouse"))
     background(server.start())
     yield server.url
     background(server.stop())
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "min_clickhouse(version, feature): skips the test on older servers",
+    )
+
+
+@pytest.fixture(autouse=True)
+def skip_on_older_clickhouse(request: pytest.FixtureRequest) -> None:
+    """Obeys a mark such as `@pytest.mark.min_clickhouse("25.3", "the JSON type")`."""
+    for mark in request.node.iter_markers("min_clickhouse"):
+        needed, feature = mark.args
+        background = request.getfixturevalue("background")
+        if not background(_is_at_least(request.getfixturevalue("clickhouse_url"), needed)):
+            pytest.skip(f"ClickHouse before {needed} lacks {feature}")
+
+
+async def _is_at_least(url: str, version: str) -> bool:
+    database = Database(url, "default")
+    try:
+        return await database.is_at_least(version)
+    finally:
+        await database.close()
 
 
 @pytest.fixture(scope="session")

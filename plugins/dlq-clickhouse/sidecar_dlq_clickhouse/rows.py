@@ -1,6 +1,5 @@
 """Letters into the table's rows and back. Pure."""
 
-import base64
 import functools
 import hashlib
 import zlib
@@ -110,7 +109,7 @@ def _own(payload: str, labels: bool) -> str:
         "position",
         _NANOSECONDS.format("received_at"),
         "rows",
-        f"base64Encode({payload})",
+        f"hex({payload})",
         *sender,
     )
     return f"({', '.join(fields)})"
@@ -132,7 +131,7 @@ def _letters(common: list[str], letters: Iterable[list[str]]) -> Iterator[DeadLe
             failed_at=int(failed_ns) / 10**9,
             sidecar=sidecar,
             shape=shape,
-            payload=base64.b64decode(payload),
+            payload=bytes.fromhex(payload),
             rows=int(rows),
             doubt=doubt,
             sender=RowSender(*sender),
