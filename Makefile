@@ -21,7 +21,8 @@ lint: $(VENV)/.develop
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-format: $(VENV)/.develop
+format: $(VENV)/.develop  ## Also regenerates the charts' schema from the settings' types
+	$(BIN)/python helm/generate_schema.py
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 

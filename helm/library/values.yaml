@@ -22,7 +22,7 @@ settings:
 
 # Where rows wait, unless settings.nats.url is set. Choose one.
 storage:
-  # A volume for each pod of a StatefulSet. Make it larger than all tenants' budgets together.
+  # A volume for each pod of a StatefulSet. It must hold all tenants' budgets together.
   claimTemplate:
     size: ""
     storageClassName: ""
@@ -31,8 +31,8 @@ storage:
   # An emptyDir: the rows that a pod holds when it is deleted are lost.
   acceptDataLoss: false
 
-# How long your own containers may take to stop. The sidecar is stopped after them,
-# so the pod's grace period is this, plus settings.server.drain_timeout, plus 15 seconds.
+# How long the sidecar goes on taking rows while your own containers stop. Then it drains, even if they still run.
+# The pod's grace period is this, plus settings.server.drain_timeout, plus 15 seconds.
 workloadStopSeconds: 30
 
 # A sidecar's readiness is its pod's: with this on, a NATS outage takes your pods out of their Services.

@@ -1,5 +1,6 @@
 """`sidecar serve` and `sidecar dev`."""
 
+import os
 from pathlib import Path
 
 import click
@@ -17,10 +18,15 @@ config_option = click.option(
 @click.option(
     "--role", type=click.Choice(["all", "ingest", "deliver"]), help="Run one half alone, on shared NATS."
 )
-def serve(config: Path | None, role: str | None) -> None:
+@click.option(
+    "--pid-file", type=click.Path(dir_okay=False, path_type=Path), help="Write the process id here."
+)
+def serve(config: Path | None, role: str | None, pid_file: Path | None) -> None:
     """Run against the ClickHouse at clickhouse.url."""
     from sidecar.cli import running
 
+    if pid_file:
+        pid_file.write_text(f"{os.getpid()}\n")
     running.serve(config, role)
 
 

@@ -33,11 +33,11 @@ class ChartRefused(Exception):
     pass
 
 
-def helm(*arguments, values=None):
+def helm(*arguments, values=None, kubeconfig="/dev/null"):
     done = subprocess.run(
         [need("helm"), *arguments, *(["--values", "-"] if values else [])],
         input=json.dumps(values, ensure_ascii=False),
-        env={"KUBECONFIG": "/dev/null"},
+        env={"KUBECONFIG": str(kubeconfig)},
         capture_output=True,
         text=True,
     )

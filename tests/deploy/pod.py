@@ -66,12 +66,14 @@ class Pod(SidecarClient):
     async def run(self):
         """Runs the init containers, starts the sidecar, and waits for its start-up probe."""
         sidecar = self.release.sidecar
+        command = [self.outside(word) for word in sidecar["args"]]
         try:
             for container in self.release.pod.get("initContainers", ()):
                 if container is not sidecar:
                     done = await self.exec(*container["args"], container=container)
                     assert done.returncode == 0, done.stderr
-            with Process(sidecar["args"], self.log, self._environment(sidecar)) as process:
+            with Process(command, self.log, self._environment(sidecar)) as process:
+                self.process = process
 
                 async def started():
                     assert process.running, self.log.read_text()

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from sidecar.testing.ports import Port
-from tests.deploy.charts import CLAIM, GATEWAY, MONITORED, NATS, render, settings
+from tests.deploy.charts import CLAIM, GATEWAY, MONITORED, NATS, ChartRefused, helm, render, settings, values
 from tests.servers import Process
 from tests.tools import ROOT, need
 
@@ -28,13 +28,37 @@ PLACED = {
     "nodeSelector": {"disk": "fast"},
     "tolerations": [{"operator": "Exists"}],
     "service": {"annotations": {"note": "1"}},
+    "ingress": {"enabled": True, "host": "ingest.example", "className": "edge", "tlsSecret": "edge-tls"},
+    "networkPolicy": {
+        "enabled": True,
+        "ingestFrom": [{"podSelector": {}}],
+        "opsFrom": [{"namespaceSelector": {"matchLabels": {"team": "monitoring"}}}],
+        "egress": [{"ports": [{"port": 8123}]}],
+    },
+    "extraContainers": [
+        {
+            "name": "proxy",
+            "image": "proxy",
+            "securityContext": {
+                "runAsNonRoot": True,
+                "allowPrivilegeEscalation": False,
+                "capabilities": {"drop": ["ALL"]},
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+        }
+    ],
 }
 
 
 @pytest.fixture(scope="module")
-def apply(tmp_path_factory):
-    """Validates manifests in a namespace that enforces the restricted profile, and returns the complaints."""
-    folder = tmp_path_factory.mktemp("kubernetes")
+def kubeconfig(tmp_path_factory):
+    return tmp_path_factory.mktemp("kubernetes") / "kubeconfig"
+
+
+@pytest.fixture(scope="module")
+def kubectl(kubeconfig):
+    """Runs kubectl in a namespace that enforces the restricted profile, and returns its complaints."""
+    folder = kubeconfig.parent
     client, peer, port = Port(), Port(), Port()
     token, key = secrets.token_hex(), folder / "accounts.key"
     (folder / "tokens.csv").write_text(f"{token},test,test,system:masters\n")
@@ -46,7 +70,7 @@ def apply(tmp_path_factory):
         "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test", "namespace": "shop"}}],
         "current-context": "test",
     }
-    (folder / "kubeconfig").write_text(json.dumps(config))
+    kubeconfig.write_text(json.dumps(config))
     etcd = [
         need("etcd"),
         f"--data-dir={folder}/etcd",
@@ -71,7 +95,7 @@ def apply(tmp_path_factory):
         "--service-account-issuer=https://localhost",
         "--service-cluster-ip-range=10.0.0.0/24",
     ]
-    command = [need("kubectl"), f"--kubeconfig={folder}/kubeconfig", f"--cache-dir={folder}/cache"]
+    command = [need("kubectl"), f"--kubeconfig={kubeconfig}", f"--cache-dir={folder}/cache"]
 
     def kubectl(*arguments, manifests=""):
         done = subprocess.run([*command, *arguments], input=manifests, env={}, capture_output=True, text=True)
@@ -87,7 +111,13 @@ def apply(tmp_path_factory):
             time.sleep(0.5)
         assert not kubectl("apply", "-f", ROOT / "tests/deploy/cluster.yaml")
         assert not kubectl("wait", "--for=condition=Established", "--timeout=120s", "crd", "--all")
-        yield lambda text: kubectl("apply", "--dry-run=server", "--validate=strict", "-f-", manifests=text)
+        yield kubectl
+
+
+@pytest.fixture
+def apply(kubectl):
+    """Validates manifests, and stores nothing."""
+    return lambda text: kubectl("apply", "--dry-run=server", "--validate=strict", "-f-", manifests=text)
 
 
 def with_pod(release):
@@ -120,3 +150,28 @@ def test_the_check_fails_on_a_broken_manifest(apply):
         ('"runAsNonRoot": true', '"runAsNonRoot": false', 'forbidden: violates PodSecurity "restricted'),
     ):
         assert complaint in apply(whole.replace(right, wrong))
+
+
+def test_an_upgrade_leaves_no_claim_without_its_pod(kubectl, kubeconfig):
+    """Neither the default of one pod nor a move to shared NATS is taken while a claim would be left behind."""
+
+    def upgrade(*layers, **top):
+        chart, given = ROOT / "helm/gateway", values(GATEWAY, *layers, **top)
+        helm("upgrade", "--install", "old", chart, values=given, kubeconfig=kubeconfig)
+
+    upgrade(replicas=2, independentPods=True)
+    # No controller runs here to make the claims. The last belongs to another release.
+    spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "16Gi"}}}
+    for pod in ("old-gateway-0", "old-gateway-1", "old-gateway-2-gateway-1"):
+        claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "spec": spec}
+        claim["metadata"] = {"name": f"sidecar-data-{pod}"}
+        assert not kubectl("create", "-f-", manifests=json.dumps(claim))
+
+    with pytest.raises(ChartRefused, match=r"sidecar-data-old-gateway-1 may hold rows.*replicas: 2"):
+        upgrade()
+    upgrade(replicas=2, independentPods=True)
+
+    assert not kubectl("delete", "--wait=false", "pvc/sidecar-data-old-gateway-1")
+    upgrade()
+    with pytest.raises(ChartRefused, match="sidecar-data-old-gateway-0 may hold rows"):
+        upgrade(NATS)

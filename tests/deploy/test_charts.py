@@ -6,9 +6,10 @@ import tomllib
 import pytest
 import yaml
 
+from helm import generate_schema
 from sidecar.reload.changes import _AT_START
 from sidecar.settings import Source
-from sidecar.settings.load import _INHERITED, _SECTIONS
+from sidecar.settings.types import DeadLetterSettings, QueueSettings
 from sidecar.units import Duration, Size
 from tests.deploy.charts import (
     CLAIM,
@@ -27,6 +28,7 @@ from tests.tools import ROOT
 
 NO_CLAIM = {"storage": {"claimTemplate": {"size": ""}}}
 OWN_CLAIM = {"storage": {"existingClaim": "mine"}}
+SMALL = {"queue": {"max_bytes": "1GiB"}}
 LOSSY = {"storage": {"acceptDataLoss": True}}
 
 
@@ -77,7 +79,7 @@ def test_each_storage_choice_gives_its_workload_and_volume(chart, layers, kind, 
         ("example", [CLAIM, {"image": {"repository": ""}}], "no image is published"),
         ("gateway", [], "clickhouse.url is required"),
         ("gateway", [settings(clickhouse={"url": "http://c"})], "any pod could write as tenant default"),
-        ("gateway", [GATEWAY, settings(tenants={"acme": {"queue": {}}})], "write as tenant acme"),
+        ("gateway", [GATEWAY, settings(tenants={"acme": SMALL})], "write as tenant acme"),
         ("gateway", [GATEWAY, settings(server={"role": "ingest"})], "need sidecar.settings.nats.url"),
         ("example", [settings(nats={"url": "nats://n"})], "namespace is required"),
         ("example", [CLAIM, settings(server={"data_dir": "/x"})], "data_dir is the chart's"),
@@ -87,7 +89,13 @@ def test_each_storage_choice_gives_its_workload_and_volume(chart, layers, kind, 
         ("example", [{"storage": {"acceptDataLoss": "no"}}], "acceptDataLoss"),
         ("gateway", [GATEWAY, {"podmonitor": {}}], "podmonitor"),
         ("gateway", [GATEWAY, settings(clickhouse={"password": "hunter2"})], "password would be readable"),
-        ("gateway", [GATEWAY, settings(tenants={"a": {"keys": ["hunter2"]}})], "keys would be readable"),
+        ("gateway", [GATEWAY, settings(tenants={"a": SMALL | {"keys": ["hunter2"]}})], "keys would be"),
+        ("example", [CLAIM, settings(batch={"max_wiat": "1s"})], "max_wiat"),
+        ("example", [CLAIM, settings(tenants={"a": {"tables": {"t": {"dedupe": {"kye": "id"}}}}})], "kye"),
+        ("example", [CLAIM, settings(batch={"max_wait": 5})], "max_wait"),
+        ("example", [CLAIM, settings(queue={"max_bytes": "1Gi"})], "max_bytes"),
+        ("example", [CLAIM, settings(queue={"max_bytes": "4 GB"})], "budgets come to 4.23Gi.* is 4Gi"),
+        ("gateway", [GATEWAY, settings(tenants={"a": {"allow_anonymous": True}})], "come to 22.00Gi"),
         ("gateway", [GATEWAY, settings(server={"ops_token": "hunter2"})], "ops_token would be readable"),
         ("gateway", [GATEWAY, settings(nats={"token": {"secretKeyRef": {"name": "n"}}})], "name and a key"),
     ],
@@ -97,6 +105,58 @@ def test_a_mistake_stops_the_rendering_and_is_named(chart, layers, message):
     with pytest.raises(ChartRefused, match=message) as refusal:
         render(chart, *layers)
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"replicas": 2}, "do not see each other's rows.*nats.url.*independentPods"),
+        ({"ingress": {"enabled": True}}, "ingress.host is required"),
+        ({"networkPolicy": {"enabled": True}}, "ingestFrom is empty"),
+    ],
+)
+def test_a_mistake_in_the_gateways_own_values_is_named(values, message):
+    with pytest.raises(ChartRefused, match=message):
+        render("gateway", GATEWAY, **values)
+
+
+def test_a_gateway_has_one_pod_unless_its_pods_share_nats():
+    """More pods on embedded NATS need an explicit choice."""
+
+    def replicas(*layers, **top):
+        return render("gateway", GATEWAY, *layers, **top).workload["spec"]["replicas"]
+
+    assert replicas() == 1
+    assert replicas(NATS) == 2
+    assert replicas(replicas=3, independentPods=True) == 3
+    assert replicas(replicas=0) == 0
+
+
+def test_the_default_budgets_fit_a_volume_of_exactly_their_size():
+    """The chart's idea of the defaults is the sidecar's."""
+    megabytes = (QueueSettings().max_bytes + DeadLetterSettings().max_bytes) // 2**20
+    render("gateway", GATEWAY, {"storage": {"claimTemplate": {"size": f"{megabytes}Mi"}}})
+    with pytest.raises(ChartRefused, match="budgets"):
+        render("gateway", GATEWAY, {"storage": {"claimTemplate": {"size": f"{megabytes - 1}Mi"}}})
+
+
+def test_the_ingress_and_the_policy_lead_to_the_ingest_port_alone():
+    """The ops port stays closed unless it is given peers, and the spread counts the gateway's own pods."""
+    clients = [{"podSelector": {}}]
+    release = render(
+        "gateway",
+        GATEWAY,
+        ingress={"enabled": True, "host": "ingest.example"},
+        networkPolicy={"enabled": True, "ingestFrom": clients},
+    )
+    service, policy = release.objects["Service"], release.objects["NetworkPolicy"]["spec"]
+    (path,) = release.objects["Ingress"]["spec"]["rules"][0]["http"]["paths"]
+    assert path["path"] == "/v1"
+    assert path["backend"]["service"]["name"] == service["metadata"]["name"]
+    assert path["backend"]["service"]["port"]["name"] == service["spec"]["ports"][0]["name"]
+    assert policy["ingress"] == [{"from": clients, "ports": [{"port": "sidecar-ingest"}]}]
+    selectors = [spread["labelSelector"] for spread in release.pod["topologySpreadConstraints"]]
+    assert [*selectors, policy["podSelector"]] == 3 * [release.workload["spec"]["selector"]]
 
 
 def test_settings_reach_the_sidecar_as_they_were_written(tmp_path):
@@ -158,6 +218,7 @@ def test_pods_are_replaced_only_for_settings_that_a_reload_cannot_adopt():
     reloaded = settings(batch={"max_wait": "5s"}, nats={"user": "other"}, server={"max_body": "1MiB"})
     assert render("gateway", GATEWAY, NATS, reloaded).template == before
     other = {"listen": "0.0.0.0:8000", "ops_listen": "[::]:9124", "role": "ingest", "workers": 2}
+    other["replicas"] = 3
     for section, keys in _AT_START.items():
         for key in set(keys) - {"data_dir", "name"}:
             changed = settings(**{section: {key: other.get(key, "other")}})
@@ -198,13 +259,12 @@ def test_a_chart_kept_elsewhere_can_depend_on_the_library(tmp_path):
 
 
 def test_the_charts_keep_step_with_the_program():
-    """Their image tag is its version, and the schema knows each section of the settings."""
+    """Their image tag is its version, and their schema is that of its settings."""
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     for name in ("library", "gateway"):
         assert yaml.safe_load((ROOT / "helm" / name / "Chart.yaml").read_text())["appVersion"] == version
-    schema = yaml.safe_load((ROOT / "helm/library/values.schema.json").read_text())
-    sections = {*_SECTIONS, *_INHERITED, "tenants", "plugins"}
-    assert schema["properties"]["settings"]["properties"].keys() == sections
+    is_current = generate_schema.SCHEMA_FILE.read_text() == generate_schema.generate()
+    assert is_current, "the settings' types have changed: run `make format` to regenerate the charts' schema"
 
 
 def test_the_values_in_the_docs_render():

@@ -24,9 +24,9 @@ async def test_a_gateway_pod_delivers_reloads_and_answers_kubectl_exec(tmp_path,
         assert (await pod.post(table, [{"n": 0}])).status == 401
         await pod.ingest(table, [{"n": 1}], headers=bearer("first"))
 
-        changed = render("gateway", *layers, settings(queue={"max_bytes": 20 * 2**30}))
+        changed = render("gateway", *layers, settings(queue={"max_bytes": 12 * 2**30}))
         pod.mount(changed, {"ingest": {"keys": "second\n"}})
-        await eventually(lambda: pod.metric("sidecar_budget_bytes", {"budget": "queue"}), 20 * 2**30)
+        await eventually(lambda: pod.metric("sidecar_budget_bytes", {"budget": "queue"}), 12 * 2**30)
         assert (await pod.post(table, [{"n": 0}], headers=bearer("first"))).status == 401
         await pod.ingest(table, [{"n": 2}], headers=bearer("second"))
 
@@ -56,6 +56,20 @@ async def test_a_claim_carries_rows_to_the_next_pod(tmp_path, database, proxy):
     async with second.run():
         await proxy.start()
         await eventually(lambda: database.column("events"), [1, 2])
+
+
+async def test_the_sidecar_drains_although_the_application_never_stops(tmp_path, database):
+    """No kubelet signals the sidecar here. Its hook returns, and the timer that it leaves starts the drain."""
+    table, pod = await database.create("events"), Pod(tmp_path)
+    slow = settings(clickhouse={"url": database.url, "user": "default"}, batch={"max_wait": "1h"})
+    pod.mount(render("example", CLAIM, slow, pod.listening(), {"workloadStopSeconds": 1}), PASSWORD)
+    async with pod.run():
+        await eventually(pod.is_ready)
+        await pod.ingest(table, [{"n": 1}])
+        hook = await pod.exec(*pod.release.sidecar["lifecycle"]["preStop"]["exec"]["command"])
+        assert hook.returncode == 0, hook.stderr
+        assert await pod.process.wait() == 0
+    assert await database.column("events") == [1]
 
 
 async def test_start_up_and_liveness_wait_for_neither_nats_nor_clickhouse(tmp_path):

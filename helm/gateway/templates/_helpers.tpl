@@ -7,3 +7,14 @@
 app.kubernetes.io/name: ingest-sidecar
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
+
+{{/* Pods on embedded NATS know nothing of each other's rows, so only pods that share NATS default to two. */}}
+{{- define "gateway.replicas" -}}
+{{- if not (kindIs "invalid" .Values.replicas) -}}
+  {{- int .Values.replicas -}}
+{{- else if eq (include "sidecar.storage" .) "nats" -}}
+  2
+{{- else -}}
+  1
+{{- end -}}
+{{- end }}

@@ -11,7 +11,7 @@ spec:
   selector:
     {{- include "gateway.labels" . | nindent 4 }}
   ports:
-    - name: http
+    - name: {{ include "sidecar.ingestScheme" . }}
       port: {{ .Values.service.port }}
       targetPort: sidecar-ingest
 {{- end }}

@@ -1,7 +1,5 @@
 {{- $storage := include "sidecar.storage" . }}
-{{- if eq $storage "existingClaim" }}
-{{- fail "each pod of a gateway needs a volume of its own: use sidecar.storage.claimTemplate" }}
-{{- end }}
+{{- include "gateway.check" . }}
 apiVersion: apps/v1
 kind: {{ eq $storage "nats" | ternary "Deployment" "StatefulSet" }}
 metadata:
@@ -9,7 +7,7 @@ metadata:
   labels:
     {{- include "gateway.labels" . | nindent 4 }}
 spec:
-  replicas: {{ .Values.replicas }}
+  replicas: {{ include "gateway.replicas" . }}
   {{- if eq $storage "nats" }}
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
@@ -48,12 +46,10 @@ spec:
       {{- end }}
       {{- end }}
       topologySpreadConstraints:
-        - topologyKey: kubernetes.io/hostname
-          maxSkew: 1
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels:
-              {{- include "gateway.labels" . | nindent 14 }}
+        {{- $ownPods := dict "labelSelector" (dict "matchLabels" (include "gateway.labels" . | fromYaml)) }}
+        {{- range .Values.topologySpreadConstraints }}
+        - {{ merge (deepCopy .) $ownPods | toJson }}
+        {{- end }}
       {{- with include "sidecar.setupContainers" . }}
       initContainers:
         {{- trim . | nindent 8 }}
@@ -65,5 +61,8 @@ spec:
             preStop:
               sleep: {seconds: {{ int . }}}
           {{- end }}
+        {{- range .Values.extraContainers }}
+        - {{ toJson . }}
+        {{- end }}
       volumes:
         {{- include "sidecar.volumes" . | nindent 8 }}

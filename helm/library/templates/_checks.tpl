@@ -32,6 +32,9 @@
     {{- fail (printf "sidecar.settings.server.%s is the chart's to choose: remove it" .) -}}
   {{- end -}}
 {{- end -}}
+{{- if eq (include "sidecar.storage" .) "claimTemplate" -}}
+  {{- include "sidecar.checkBudgets" . -}}
+{{- end -}}
 {{- $exposed := and (include "sidecar.ingestPort" .) (regexMatch "^(0\\.0\\.0\\.0|\\[::\\]):" $server.listen) -}}
 {{- range $name, $tenant := merge (dict "default" dict) (deepCopy ($settings.tenants | default dict)) -}}
   {{- if not (or (dig "clickhouse" "url" "" $tenant) (dig "clickhouse" "url" "" $settings)) -}}
@@ -40,5 +43,21 @@
   {{- if and $exposed (not (or $tenant.keys $tenant.keys_file $tenant.allow_anonymous)) -}}
     {{- fail (printf "any pod could write as tenant %s. Under sidecar.settings.tenants.%s, set keys: {secretKeyRef: {name: NAME, key: KEY}}, or allow_anonymous: true if that is meant" $name $name) -}}
   {{- end -}}
+{{- end -}}
+{{- end }}
+
+{{/* On a volume smaller than the budgets, one stuck table could fill the disk that the others need. */}}
+{{- define "sidecar.checkBudgets" -}}
+{{- $settings := .Values.sidecar.settings -}}
+{{- $size := .Values.sidecar.storage.claimTemplate.size -}}
+{{- $total := 0 -}}
+{{- range $tenant := merge (dict "default" dict) (deepCopy ($settings.tenants | default dict)) -}}
+  {{- range $section, $default := dict "queue" "10GiB" "dead_letters" "1GiB" -}}
+    {{- $budget := coalesce (dig $section "max_bytes" "" $tenant) (dig $section "max_bytes" "" $settings) $default -}}
+    {{- $total = add $total (include "sidecar.bytes" $budget) -}}
+  {{- end -}}
+{{- end -}}
+{{- if gt (int64 $total) (include "sidecar.bytes" $size | int64) -}}
+  {{- fail (printf "the tenants' budgets come to %.2fGi, but sidecar.storage.claimTemplate.size is %s. Raise the size, or lower queue.max_bytes and dead_letters.max_bytes under sidecar.settings" (divf $total 1073741824) $size) -}}
 {{- end -}}
 {{- end }}

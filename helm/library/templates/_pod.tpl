@@ -25,6 +25,20 @@ checksum/sidecar: {{ list $nats (pick $settings.server "listen" "ops_listen" "ro
 {{ include "sidecar.setupContainers" . }}
 - restartPolicy: Always
   {{- include "sidecar.container" . | nindent 2 }}
+  {{- /*
+  The kubelet signals a native sidecar only once your containers have ended, which can be too late to drain.
+  It runs this hook as soon as the pod is deleted. The hook leaves a timer behind, and so delays no stop.
+  */}}
+  lifecycle:
+    preStop:
+      exec:
+        command:
+          - sh
+          - -c
+          - (sleep "$1"; read -r pid <"$2"; kill "$pid") >/dev/null 2>&1 &
+          - sh
+          - {{ int .Values.sidecar.workloadStopSeconds | quote }}
+          - /run/sidecar/pid
 {{- end }}
 
 {{- define "sidecar.setupContainers" -}}
@@ -50,7 +64,7 @@ checksum/sidecar: {{ list $nats (pick $settings.server "listen" "ops_listen" "ro
 {{- $ingest := include "sidecar.ingestPort" . -}}
 {{- $ops := include "sidecar.port" $values.settings.server.ops_listen -}}
 name: sidecar
-args: [sidecar, serve]
+args: [sidecar, serve, --pid-file, /run/sidecar/pid]
 {{ include "sidecar.common" . }}
 ports:
   - {name: sidecar-ops, containerPort: {{ $ops }}}

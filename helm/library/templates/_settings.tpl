@@ -78,6 +78,17 @@
 {{- end -}}
 {{- end }}
 
+{{- define "sidecar.ingestScheme" -}}
+http
+{{- end }}
+
+{{/* Takes a size, as the settings or as Kubernetes write it: 1024, "10GiB" or "16Gi". */}}
+{{- define "sidecar.bytes" -}}
+{{- $text := toJson . | trimAll "\"" | nospace | lower | trimSuffix "b" -}}
+{{- $units := dict "" 1 "k" 1e3 "m" 1e6 "g" 1e9 "t" 1e12 "ki" 1024 "mi" 1048576 "gi" 1073741824 "ti" 1099511627776 -}}
+{{- mulf (regexFind "[0-9.]+" $text) (get $units (regexFind "[a-z]+" $text)) | int64 -}}
+{{- end }}
+
 {{- define "sidecar.drainSeconds" -}}
 {{- $units := dict "ms" 0.001 "s" 1 "m" 60 "h" 3600 "d" 86400 -}}
 {{- $seconds := 0 -}}
