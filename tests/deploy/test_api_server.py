@@ -153,7 +153,7 @@ def test_the_check_fails_on_a_broken_manifest(apply):
 
 
 def test_an_upgrade_leaves_no_claim_without_its_pod(kubectl, kubeconfig):
-    """Neither the default of one pod nor a move to shared NATS is taken while a claim would be left behind."""
+    """The default of one pod and a move to shared NATS are refused while they would leave a claim behind."""
 
     def upgrade(*layers, **top):
         chart, given = ROOT / "helm/gateway", values(GATEWAY, *layers, **top)

@@ -59,7 +59,7 @@ async def test_a_claim_carries_rows_to_the_next_pod(tmp_path, database, proxy):
 
 
 async def test_the_sidecar_drains_although_the_application_never_stops(tmp_path, database):
-    """No kubelet signals the sidecar here. Its hook returns, and the timer that it leaves starts the drain."""
+    """No kubelet signals the sidecar here. The timer that its hook leaves behind starts the drain."""
     table, pod = await database.create("events"), Pod(tmp_path)
     slow = settings(clickhouse={"url": database.url, "user": "default"}, batch={"max_wait": "1h"})
     pod.mount(render("example", CLAIM, slow, pod.listening(), {"workloadStopSeconds": 1}), PASSWORD)
