@@ -56,6 +56,9 @@ class Metrics:
         self.passed_through = counter(
             "passthrough_requests", "Requests sent straight to ClickHouse", "tenant", "reason", "table"
         )
+        self.statement_flushes = counter(
+            "statement_flushes", "Statements that met held rows, by what became of them", "tenant", "outcome"
+        )
         self.plugin_failures = counter(
             "plugin_failures", "Hooks and tasks that raised or hung", "plugin", "hook"
         )

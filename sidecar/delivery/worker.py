@@ -232,6 +232,9 @@ class Worker:
     def hear(self, signal: Signal) -> None:
         cursor, sleep = self._cursor.value, self._sleeping
         self._state.hear(signal, cursor)
+        if signal is Signal.RETRY:
+            self._context.server.breaker.retry_at = 0
+            self._state.retry_now()
         if signal is Signal.CRAMPED:
             self._skip_the_line.set()
         if signal is Signal.ROWS:

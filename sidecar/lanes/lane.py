@@ -16,6 +16,7 @@ from sidecar.lanes.stream import Pool, Stream
 from sidecar.model import LaneKey
 from sidecar.settings import BatchSettings
 
+_FIRST_POLL_SECONDS = 0.005
 _POLL_SECONDS = 0.1
 _REFUSAL_SECONDS = 60
 FULL_SECONDS = 10.0
@@ -37,6 +38,8 @@ class Signal(StrEnum):
 
     ROWS = "rows"
     HURRY = "hurry"
+    RETRY = "retry"
+    """A statement is waiting for a lane that is backing off, so the next attempt should be made now."""
     CRAMPED = "cramped"
     """A request is waiting for the lane to deliver, and will be refused if it does not soon."""
     ORDERS = "orders"
@@ -108,6 +111,12 @@ class Lane:
         info, cursor = self.rows.info, self.cursor.value
         done = cursor.seq if cursor.epoch == self.rows.epoch else 0
         return bool(info and info.state.messages and info.state.last_seq != done)
+
+    @property
+    def has_rows_set_aside(self) -> bool:
+        """Whether parked rows or a replay are yet to come back into the stream, by what was last seen."""
+        cursor, letters = self.cursor.value, self.letters.value
+        return bool(cursor.parking or letters.returned != cursor.healed or letters.replays)
 
     @property
     def has_parked(self) -> bool:
@@ -228,12 +237,14 @@ class Lane:
 
     async def until(self, reached: Callable[[Cursor], bool]) -> Cursor:
         """Waits, with no time limit, for the cursor to meet a condition, wherever the lane is worked."""
+        pause = _POLL_SECONDS if self.listeners else _FIRST_POLL_SECONDS
         while not reached(self.cursor.value):
             try:
-                async with asyncio.timeout(_POLL_SECONDS):
+                async with asyncio.timeout(pause):
                     await self._moved.wait()
             except TimeoutError:
-                if not self.listeners and time.monotonic() - self._polled >= _POLL_SECONDS:
+                if not self.listeners and time.monotonic() - self._polled >= pause:
                     self._polled = time.monotonic()
                     await self.cursor.load()
+                pause = min(1.5 * pause, _POLL_SECONDS)
         return self.cursor.value

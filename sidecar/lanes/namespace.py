@@ -123,6 +123,35 @@ class Namespace:
             elif lane.exists or lane.announced:
                 self._epochs[lane] = lane.rows.epoch
 
+    def lanes_holding_rows_here(self) -> set[Lane]:
+        """As `lanes_holding_rows`, without asking NATS. Right only if no other process uses the namespace."""
+        return {
+            lane
+            for lane in self.lanes.values()
+            if (lane.rows.info and lane.rows.appended_through > lane.cursor.value.seq)
+            or lane.has_backlog
+            or lane.has_rows_set_aside
+            or lane.rows.unavailable
+        }
+
+    async def lanes_holding_rows(self) -> set[Lane]:
+        """Every lane that may hold rows which any process acknowledged before this call."""
+        revisions = {lane: lane.letters.revision for lane in self.lanes.values()}
+        listing = await self.jetstream.streams(f"sidecar.{self.name}.{Pool.QUEUE}.>")
+        holding = set()
+        available = {info.config["name"]: info for info in listing.streams}
+        for name, info in (available | listing.unavailable).items():
+            stream = self._stream_named(name, info.config["metadata"] if info else {})
+            if stream and (not info or info.state.messages or name in listing.unavailable):
+                holding.add(self.lanes[stream.key])
+
+        # The records are read second, to show rows that were parked or put back while streams were listed.
+        await self.catch_up()
+        for lane in self.lanes.values():
+            if lane.has_rows_set_aside or lane.letters.revision != revisions.get(lane, 0):
+                holding.add(lane)
+        return holding
+
     async def reload(self, lane: Lane) -> None:
         """Reads a lane's records, and then looks at its streams."""
         for record in _records(lane).values():

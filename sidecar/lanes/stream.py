@@ -112,6 +112,8 @@ class Stream:
         """Random for each incarnation of the stream, and part of its subject."""
         self.held = 0
         """Its bytes as last seen, and what we have added since."""
+        self.appended_through = 0
+        """The highest sequence that this process has written."""
         self.unavailable = False
         """It exists, but had no leader at the last survey. `info` is then old, or None."""
         self.resizing = asyncio.Lock()
@@ -209,6 +211,7 @@ class Stream:
             last={"Nats-Msg-Id": write_id} if write_id else {},  # so that a torn write has not used it up
         )
         self.held += write.size
+        self.appended_through = max(self.appended_through, ack.seq)
         return ack
 
     async def append_each(self, writes: Sequence[tuple[Write, str]]) -> list[Ack]:
@@ -217,6 +220,7 @@ class Stream:
         messages = [(f"{base}{write.rows}", write.messages[0], write_id) for write, write_id in writes]
         last = await self._jetstream.publish_each(messages)
         self.held += sum(write.size for write, _ in writes)
+        self.appended_through = max(self.appended_through, last.seq)
         return [Ack(seq) for seq in range(last.seq - len(writes) + 1, last.seq + 1)]
 
     async def remembers(self, write_id: str) -> bool:

@@ -107,6 +107,7 @@ class ServerSettings(Struct, frozen=True):
     max_connections: Positive = 4096
     body_timeout: Duration = Duration(60)
     wait_timeout: Duration = Duration(30)
+    flush_before_reads: bool = True
     drain_timeout: Duration = Duration(20)
 
     def __post_init__(self) -> None:
@@ -129,6 +130,7 @@ class LogSettings(Struct, frozen=True):
 class Login(Struct, frozen=True):
     user: str
     password: Secret = Secret()
+    wait: bool = False
 
 
 class ClickHouseSettings(Struct, frozen=True):
@@ -264,6 +266,7 @@ class TableSettings(Struct, frozen=True):
     dead_letters: TableDeadLetterSettings = TableDeadLetterSettings()
     settings: InsertSettings = {}
     buffer: bool = True
+    wait: bool = False
     ignore_unknown: bool = False
     plugins: tuple[str, ...] = ()
     dedupe: DedupeSettings | None = None
