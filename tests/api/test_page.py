@@ -100,6 +100,17 @@ async def test_it_asks_for_the_token_and_says_what_is_away(page, start_sidecar):
     await expect(page.get_by_role("alert")).to_be_hidden()
 
 
+async def test_a_link_can_carry_the_token(page, start_sidecar):
+    """It leaves the address at once, and the tab keeps it. That also holds in a tab that is locked."""
+    sidecar = await start_sidecar(server={"ops_token": "sé+same"})
+    for token, health in (("old", "locked"), ("s%C3%A9+same", "healthy")):
+        await page.goto(f"{sidecar.ops_url}/#token={token}")
+        await expect(page.locator("#health")).to_have_text(health)
+        assert page.url == f"{sidecar.ops_url}/"
+    await page.reload()
+    await expect(page.locator("#health")).to_have_text("healthy")
+
+
 async def test_an_outage_and_a_hang_of_clickhouse_show(page, start_sidecar, database, proxy, monkeypatch):
     """With no traffic too. The chart has a scale and times, and a reload keeps what it shows."""
     monkeypatch.setattr(servers, "PROBE_SECONDS", 0.1)

@@ -61,4 +61,15 @@ async function poll(recount) {
   drawPanel(status.tables);
 }
 
+// A link can carry the token in its fragment, which a browser sends to no server.
+function takeTokenFromAddress() {
+  const token = location.hash.match(/^#token=(.+)/)?.[1];
+  if (!token) return;
+  sessionStorage.setItem("token", decodeURIComponent(token));
+  history.replaceState(null, "", location.pathname);
+  if (!$("login").hidden) location.reload();
+}
+
+addEventListener("hashchange", takeTokenFromAddress);
+takeTokenFromAddress();
 poll(true);
