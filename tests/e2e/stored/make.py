@@ -138,8 +138,9 @@ async def make(directory):
 def pack(directory, target):
     data = [path for path in (directory / "data").rglob("*") if path.is_file() and "lock" not in path.name]
     files = [directory / "contents.json", *sorted(data)]
+    names = (tempfile.gettempdir() + "/", socket.gethostname(), str(Path.cwd()))
     for path in files:
-        for private in (tempfile.gettempdir() + "/", socket.gethostname(), str(Path.cwd())):
+        for private in (name for name in names if len(name) > 4):  # a shorter one turns up by chance
             assert private.encode() not in path.read_bytes(), f"{path} holds {private}"
     with tarfile.open(target, "x:xz") as archive:
         for path in files:
