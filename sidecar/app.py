@@ -33,7 +33,7 @@ from sidecar.model import UserError
 from sidecar.plugin_host.plugins import PluginPlan, Plugins
 from sidecar.plugin_host.running import Services
 from sidecar.reload.reloader import Reloader
-from sidecar.settings import NatsSettings, Settings, Source
+from sidecar.settings import NatsSettings, Settings, Source, contact
 from sidecar.status.service import Status
 from sidecar.tasks import Tasks, cancel
 from sidecar.tenants import Tenants
@@ -98,8 +98,9 @@ class Sidecar:
             self._exit.push_async_callback(close)
 
         server = settings.server
-        self._ingest = ingest = Listener(IngestRunner(context), context)
-        ops = Listener(ops_runner(context), context)
+        self._ingest = ingest = Listener(IngestRunner(context), context, tls=bool(server.cert_file))
+        ops = Listener(ops_runner(context), context, tls=server.ops_tls)
+        context.ops_token = _ops_token(settings)
         for close in (self.workers.stop, self._tasks.stop, ops.close, context.intake.stop, ingest.close):
             self._exit.push_async_callback(close)
         # The ports come first: probes are answered while NATS is away, and one in use changes nothing stored.
@@ -107,6 +108,7 @@ class Sidecar:
         if server.role != "deliver":
             await ingest.open(server.listen, "server.listen")
         self.url, self.ops_url = ingest.url, ops.url
+        self._write_addresses(settings)
         self._exit.push_async_callback(self._drain, ingest)
 
         await self._connect(plan)
@@ -115,6 +117,13 @@ class Sidecar:
         log.info(
             "started", listen=self.url or None, ops=self.ops_url, role=server.role, plugins=list(plan.plugins)
         )
+
+    def _write_addresses(self, settings: Settings) -> None:
+        server = settings.server
+        url = self.url or server.listen.url(tls=bool(server.cert_file))
+        cert_file = server.cert_file and str(Path(server.cert_file).absolute())
+        with contextlib.suppress(OSError):  # the commands then go by the settings
+            contact.write_addresses(Path(server.data_dir), contact.Addresses(url, self.ops_url, cert_file))
 
     async def _find_nats(self, settings: Settings) -> Boot:
         name, nats = settings.server.name or socket.gethostname(), settings.nats
@@ -153,6 +162,7 @@ class Sidecar:
             supervisor.settings_changed()
             self._on_settings(new)
             if self.workers.is_main:
+                self.context.ops_token = _ops_token(new)
                 await self.workers.tell("settings", new)
 
         sums = MetricSums(metrics.registry)
@@ -243,3 +253,16 @@ class Sidecar:
         if context.opened:
             left = [str(lane.key.table) for lane in context.namespace.existing() if lane.has_backlog]
             log.info("stopped", tables_with_rows_stored=left[:20])
+
+
+def _ops_token(settings: Settings) -> Secret:
+    """A folder that cannot be written, as on a full disk, closes /v1/ops but stops no delivery."""
+    server = settings.server
+    try:
+        return server.ops_token or contact.ensure_token(Path(server.data_dir))
+    except OSError as error:
+        log.warning(
+            "/v1/ops is closed, since no token can be kept: set server.ops_token, or mend server.data_dir",
+            error=str(error),
+        )
+        return Secret()

@@ -1,5 +1,6 @@
 """A private certificate authority, and certificates that it has signed."""
 
+import ssl
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,10 @@ class Certificates(NamedTuple):
     cert: Path
     """For 127.0.0.1, as a server or as a client."""
     key: Path
+
+    def trusting(self):
+        """A client's context that trusts this authority alone."""
+        return ssl.create_default_context(cafile=self.ca)
 
 
 def issue(directory):

@@ -20,6 +20,9 @@ settings:
     # Processes that take inserts. Give each a core, and about 100Mi more memory.
     workers: 1
 
+# A Secret of the type kubernetes.io/tls. The ingest port then speaks TLS, and takes up a renewal by itself.
+tlsSecret: ""
+
 # Where rows wait, unless settings.nats.url is set. Choose one.
 storage:
   # A volume for each pod of a StatefulSet. It must hold all tenants' budgets together.
@@ -71,6 +74,8 @@ extraVolumeMounts: []
 podMonitor:
   enabled: false
   interval: 30s
+  # With settings.server.ops_tls: how Prometheus checks the certificate, such as {serverName: ingest.example}.
+  tlsConfig: {}
   labels: {}
 # The rules cover every sidecar that a Prometheus scrapes, so turn them on in one release only.
 prometheusRule:

@@ -8,6 +8,7 @@ from sidecar.api.refusals import Refusal
 from sidecar.model import LaneKey, Table
 from sidecar.settings import DEFAULT_TENANT, Address, Settings
 from sidecar.tenants import Tenant, Tenants
+from sidecar.units import Secret
 
 
 def identify(request: web.BaseRequest, tenants: Tenants) -> Tenant:
@@ -54,21 +55,22 @@ def refuse_pages(request: web.BaseRequest, listen: Address) -> None:
         raise Refusal(403, "requests from web pages are not served: send rows from your own server")
 
 
-def guard_ops(request: web.BaseRequest, settings: Settings, *, needs_token: bool = True) -> None:
+def guard_ops(request: web.BaseRequest, settings: Settings, token: Secret, *, needs_token: bool) -> None:
     """Lets through programs, and our own status page; with the token, where one is needed."""
-    server, headers = settings.server, request.headers
+    headers = request.headers
+    if not needs_token:
+        if _is_rebound(request, settings.server.ops_listen):
+            raise Refusal(403, "open this page as localhost or 127.0.0.1")
+        return
     foreign = "Origin" in headers and headers["Origin"].partition("://")[2] != request.host
-    if needs_token and (foreign or headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin")):
+    if foreign or headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):
         raise Refusal(403, "requests from other sites' pages are not served")
-    if server.ops_token and needs_token:
-        given = _bearer(headers.get("Authorization", "")).encode(errors="surrogateescape")
-        if not hmac.compare_digest(given, server.ops_token.value.encode()):
-            raise Refusal(401, "send `Authorization: Bearer TOKEN` with server.ops_token")
-    elif _is_rebound(request, server.ops_listen):
-        raise Refusal(403, "open this page as localhost or 127.0.0.1")
-    elif needs_token and not server.ops_listen.is_loopback:
+    given = _bearer(headers.get("Authorization", "")).encode(errors="surrogateescape")
+    if not (token and hmac.compare_digest(given, token.value.encode())):
         raise Refusal(
-            403, "server.ops_listen is not loopback, so /v1/ops is closed until server.ops_token is set"
+            401,
+            "send `Authorization: Bearer TOKEN` with server.ops_token or, if that is not set, "
+            "with the token in the file ops-token in server.data_dir",
         )
 
 

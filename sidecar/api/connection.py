@@ -32,7 +32,8 @@ class ClientConnection(web.RequestHandler):
         self.closed_at = time.monotonic()
         # A request that came with the end of the stream has not reached its handler yet.
         asyncio.get_running_loop().call_later(0.05, self._after_eof)
-        return True
+        # A TLS transport cannot stay half open, and logs a warning if it is asked to.
+        return not (self.transport and self.transport.get_extra_info("sslcontext"))
 
     def _after_eof(self) -> None:
         self.half_closed = True

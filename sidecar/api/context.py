@@ -19,6 +19,7 @@ from sidecar.reload.reloader import Reloader
 from sidecar.status.service import Status
 from sidecar.status.unprotected import UnprotectedInserts
 from sidecar.tenants import Tenants
+from sidecar.units import Secret
 from sidecar.workers.metrics import MetricSums
 from sidecar.workers.processes import Workers
 
@@ -46,6 +47,8 @@ class Context:
     opening: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once NATS has been reached, and the lanes, budgets and plugins are set up."""
     unprotected: UnprotectedInserts = field(default_factory=UnprotectedInserts)
+    ops_token: Secret = field(default_factory=Secret)
+    """`server.ops_token`, or else the data folder's. While it is empty, /v1/ops refuses everyone."""
     stopping: bool = False
     in_hand: int = 0
     """Requests on the ingest port that a stop must let finish."""

@@ -28,7 +28,7 @@ def guard(context: Context) -> Middleware:
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             private = request.path.startswith("/v1/")
-            access.guard_ops(request, context.tenants.settings, needs_token=private)
+            access.guard_ops(request, context.tenants.settings, context.ops_token, needs_token=private)
             if private and request.path != "/v1/ops/check":  # which says why NATS is away
                 context.require_open()
             return await handler(request)

@@ -15,6 +15,7 @@ from sidecar.api.dlq import Dlq
 from sidecar.api.ingest import Ingest
 from sidecar.api.ops import OpsRoutes, guard
 from sidecar.api.protocol.entrance import Entrance
+from sidecar.api.tls import ServerCertificate
 from sidecar.model import UserError
 from sidecar.settings import Address
 
@@ -85,8 +86,10 @@ class _TooManyConnections(asyncio.Protocol):
 class Listener:
     """Serves a runner on one address, to at most `server.max_connections` clients."""
 
-    def __init__(self, runner: web.BaseRunner, context: Context) -> None:
+    def __init__(self, runner: web.BaseRunner, context: Context, *, tls: bool) -> None:
         self.url = ""
+        server = context.tenants.settings.server
+        self._tls = ServerCertificate(server.cert_file, server.key_file).context if tls else None
         self._context = context
         self._runner = runner
         self._servers: list[asyncio.Server] = []
@@ -95,14 +98,16 @@ class Listener:
         await self._runner.setup()
         try:
             loop = asyncio.get_running_loop()
-            server = await loop.create_server(self._connect, address.host, address.port, backlog=1024)
+            server = await loop.create_server(
+                self._connect, address.host, address.port, ssl=self._tls, backlog=1024
+            )
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
             raise UserError(
                 f"cannot listen on {address}: {cause}. Stop what uses it, or change {setting}"
             ) from None
         self._servers.append(server)
-        self.url = f"http://{Address(address.host, server.sockets[0].getsockname()[1])}"
+        self.url = Address(address.host, server.sockets[0].getsockname()[1]).url(tls=bool(self._tls))
 
     @property
     def sockets(self) -> list[int]:
@@ -113,7 +118,8 @@ class Listener:
         await self._runner.setup()
         for descriptor in sockets:
             shared, loop = socket.socket(fileno=descriptor), asyncio.get_running_loop()
-            self._servers.append(await loop.create_server(self._connect, sock=shared, backlog=1024))
+            server = await loop.create_server(self._connect, sock=shared, ssl=self._tls, backlog=1024)
+            self._servers.append(server)
 
     def stop_listening(self) -> None:
         for server in self._servers:

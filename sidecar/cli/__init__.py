@@ -38,7 +38,7 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         *(serve.serve, serve.dev, check.check, send.send, dlq.dlq),
-        *(status.status, status.plugins, status.reload),
+        *(status.status, status.page, status.plugins, status.reload),
         *(orders.pause, orders.resume, orders.skip, orders.acknowledge),
         *(orders.retire, orders.flush, orders.drain),
     ],

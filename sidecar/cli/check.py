@@ -39,7 +39,7 @@ def check(
     those in its database. It writes no row, and can run beside a sidecar with the same settings.
     """
     if url:
-        reply = connect(url, token_file).call("GET", "check", "findings", tenant=tenant, table=tables)
+        reply = connect(url, token_file, config).call("GET", "check", "findings", tenant=tenant, table=tables)
     else:
         reply = _check_here(config, tenant, tables, nats_monitor)
     counts = Counter(finding["severity"] for finding in reply["findings"])

@@ -6,12 +6,16 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import urlencode, urlsplit
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import quote, urlencode, urlsplit
 
 import click
 
+from sidecar.cli.serve import config_option
 from sidecar.model import UserError
+
+if TYPE_CHECKING:
+    import ssl
 
 
 class Away(UserError):
@@ -31,8 +35,10 @@ class JsonReply(NamedTuple):
 class Endpoint:
     """One of a sidecar's ports. Proxies in the environment are not used, and redirects are not followed."""
 
-    def __init__(self, url: str, secret: str = "") -> None:
+    def __init__(self, url: str, secret: str = "", tls: "ssl.SSLContext | None" = None) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/")
+        self.secret = secret
+        self._tls = tls
         try:
             self._parts = parts = urlsplit(self.url)
             sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -42,7 +48,6 @@ class Endpoint:
             raise UserError("the sidecar's address must look like http://HOST:PORT, with no login in it")
         if not secret.isprintable():
             raise UserError("the token or key must be one line of text")
-        self._login = {"Authorization": f"Bearer {secret}".encode()} if secret else {}
 
     def request(
         self,
@@ -58,15 +63,18 @@ class Endpoint:
 
         given = {name: value for name, value in query.items() if value is not None}
         target = f"{self._parts.path}{path}?{urlencode(given, doseq=True, errors='surrogateescape')}"
-        kind = http.client.HTTPSConnection if self._parts.scheme == "https" else http.client.HTTPConnection
+        login = {"Authorization": f"Bearer {self.secret}".encode()} if self.secret else {}
+        connection = http.client.HTTPConnection(self._parts.netloc, timeout=timeout)
+        if self._parts.scheme == "https":
+            connection = http.client.HTTPSConnection(self._parts.netloc, timeout=timeout, context=self._tls)
         failure: type[Away] = NotConnected
         try:
-            with contextlib.closing(kind(self._parts.netloc, timeout=timeout)) as connection:
+            with contextlib.closing(connection):
                 connection.connect()
                 failure = Away
                 # A refusal can come before the body has been read, and is then waiting to be read.
                 with contextlib.suppress(BrokenPipeError, ConnectionResetError):
-                    connection.request(method, target, body, {**self._login, **(headers or {})})
+                    connection.request(method, target, body, {**login, **(headers or {})})
                 reply = connection.getresponse()
                 status, data = reply.status, reply.read()
         except OSError as error:
@@ -92,8 +100,11 @@ class OpsClient(Endpoint):
         if expect in body:
             return body
         if status == 401 and "ops_token" in str(body.get("error")):
-            problem = "refused the token" if self._login else "needs a token"
-            raise UserError(f"{self.url} {problem}: set SIDECAR_OPS_TOKEN, or give --token-file")
+            problem = "refused the token" if self.secret else "needs a token"
+            raise UserError(
+                f"{self.url} {problem}: run this in the folder where the sidecar was started, with the same "
+                "--config. Or set SIDECAR_OPS_TOKEN, or give --token-file DATA_DIR/ops-token"
+            )
         if "error" in body and "/v1/ops/" not in str(body["error"]):
             raise (Away if status == 503 else UserError)(body["error"])
         raise UserError(f"{self.url} answered {status}, and not as an ops port does. {hint}")
@@ -106,37 +117,59 @@ def read_secret(file: Path | None, *variables: str) -> str:
     return file.read_text(errors="replace").strip()
 
 
-def connect(url: str, token_file: Path | None) -> OpsClient:
-    # The server's own variables serve too, so a command run in its container needs no options.
-    return OpsClient(url, read_secret(token_file, "SIDECAR_OPS_TOKEN", "SIDECAR_SERVER__OPS_TOKEN"))
+def connect(url: str | None, token_file: Path | None, config: Path | None) -> OpsClient:
+    """What the options leave out is taken from the settings and the data folder of the local sidecar."""
+    token = read_secret(token_file, "SIDECAR_OPS_TOKEN", "SIDECAR_SERVER__OPS_TOKEN")
+    if url and token:
+        return OpsClient(url, token)
+
+    from sidecar.cli.local import LocalSidecar
+
+    local = LocalSidecar(config)
+    url = Endpoint(url or local.ops_url).url
+    return OpsClient(url, token or local.token_for(url), local.tls_for(url))
+
+
+def connect_ingest(url: str | None, key: str, config: Path | None) -> Endpoint:
+    if url:
+        return Endpoint(url, key)
+
+    from sidecar.cli.local import LocalSidecar
+
+    local = LocalSidecar(config)
+    return Endpoint(local.url, key, local.tls_for(local.url))
+
+
+def page_link(ops_url: str, token: str) -> str:
+    """The token goes in the fragment, which a browser sends to no server."""
+    return f"{ops_url}/#token={quote(token)}" if token else ops_url
 
 
 token_option = click.option(
     "--token-file",
     type=click.Path(dir_okay=False, path_type=Path),
     envvar=["SIDECAR_OPS_TOKEN_FILE", "SIDECAR_SERVER__OPS_TOKEN_FILE"],
-    help="Holds server.ops_token. Or set SIDECAR_OPS_TOKEN.",
+    help="Holds the ops token; by default, the local sidecar's. Or set SIDECAR_OPS_TOKEN.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 tenant_option = click.option("--tenant", default="default", show_default=True, metavar="NAME")
 
 
 def with_ops(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds `--ops` and `--token-file`, and passes the command an `OpsClient`."""
+    """Adds `--config`, `--ops` and `--token-file`, and passes the command an `OpsClient`."""
 
     @click.option(
         "--ops",
         "url",
         metavar="URL",
-        default="http://127.0.0.1:9124",
         envvar="SIDECAR_OPS",
-        show_default=True,
         show_envvar=True,
-        help="The sidecar's ops port.",
+        help="The sidecar's ops port; by default, the local sidecar's.",
     )
+    @config_option
     @token_option
     @functools.wraps(command)
-    def connected(url: str, token_file: Path | None, **options: Any) -> None:
-        command(connect(url, token_file), **options)
+    def connected(url: str | None, token_file: Path | None, config: Path | None, **options: Any) -> None:
+        command(connect(url, token_file, config), **options)
 
     return connected

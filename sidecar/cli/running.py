@@ -14,6 +14,7 @@ import uvloop
 
 from sidecar import logs
 from sidecar.app import Sidecar
+from sidecar.cli.remote import page_link
 from sidecar.embedded import EmbeddedClickHouse, lock_data_dir
 from sidecar.model import ClickHouseError, UserError
 from sidecar.settings import DEFAULT_TENANT, Settings, Source
@@ -39,7 +40,11 @@ Read it back from ClickHouse:
 
   curl '{clickhouse}' -d 'SELECT * FROM {table} FORMAT Pretty'
 
-The status page is at {ops}. Ctrl-C stops it all.
+Open the status page:
+
+  {page}
+
+Ctrl-C stops it all.
 """
 
 
@@ -74,7 +79,10 @@ async def _dev(config: Path | None, port: int) -> None:
         except ClickHouseError as error:
             raise UserError(f"cannot make the example table: {error}") from None
         table = "events" if database == "default" else f"{quote_name(database)}.events"
-        click.echo(_WELCOME.format(url=sidecar.url, clickhouse=engine.url, table=table, ops=sidecar.ops_url))
+        # A token from the settings is the user's own secret, and is not printed.
+        token = "" if settings.server.ops_token else sidecar.context.ops_token.value
+        page = page_link(sidecar.ops_url, token)
+        click.echo(_WELCOME.format(url=sidecar.url, clickhouse=engine.url, table=table, page=page))
 
     try:
         await _run(source(engine.url), welcome)

@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from sidecar.cli.remote import Endpoint, read_secret
+from sidecar.cli.remote import connect_ingest, read_secret
+from sidecar.cli.serve import config_option
 from sidecar.cli.text import Parsed
 from sidecar.units import Duration, Size
 
@@ -20,12 +21,11 @@ INVALID_ROWS = 3
 @click.option(
     "--url",
     metavar="URL",
-    default="http://127.0.0.1:8124",
     envvar="SIDECAR_URL",
-    show_default=True,
     show_envvar=True,
-    help="The sidecar's ingest port.",
+    help="The sidecar's ingest port; by default, the local sidecar's.",
 )
+@config_option
 @click.option(
     "--key-file",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -78,7 +78,8 @@ INVALID_ROWS = 3
 def send(
     table: str,
     file: Path,
-    url: str,
+    url: str | None,
+    config: Path | None,
     key_file: Path | None,
     tenant: str,
     restart: bool,
@@ -103,7 +104,7 @@ def send(
     if read_as := read_as or noted(file):
         options["read_as"] = read_as
     key = read_secret(key_file, "SIDECAR_KEY")
-    endpoint = Endpoint(url, key)
+    endpoint = connect_ingest(url, key, config)
     with bookmark_for(file, (endpoint.url, tenant, table), piece_size, restart=restart) as bookmark:
         bookmark.use_key(key, rotated=new_key)
         FileSender(endpoint, table, tenant, options, bookmark, patience, set_aside).run(file, wait)

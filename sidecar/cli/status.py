@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from sidecar.cli.remote import Away, OpsClient, json_option, with_ops
+from sidecar.cli.remote import Away, OpsClient, json_option, page_link, with_ops
 from sidecar.cli.text import print_json, report, say
 
 _WATCH_SECONDS = 1
@@ -87,3 +87,10 @@ def reload(ops: OpsClient, dry_run: bool, as_json: bool) -> None:
         say(f"The settings would be {outcome}." if dry_run else f"The settings were {outcome}.")
     if not reply["valid"]:
         sys.exit(1)
+
+
+@click.command()
+@with_ops
+def page(ops: OpsClient) -> None:
+    """Print a link that opens the status page. The link holds the ops token."""
+    click.echo(page_link(ops.url, ops.secret))

@@ -36,7 +36,7 @@ class IntakeWorker(Sidecar):
         await context.supervisor.start()
         self._tasks.spawn(namespace.carry_signals(), "carry signals")
         context.opening.set()
-        ingest = Listener(IngestRunner(context), context)
+        ingest = Listener(IngestRunner(context), context, tls=bool(boot.settings.server.cert_file))
         self.workers.handlers |= {
             "settings": context.reloader.follow,
             "listen": functools.partial(self._listen, ingest, boot.sockets),

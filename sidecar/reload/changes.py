@@ -8,8 +8,9 @@ from msgspec.structs import asdict, replace
 
 from sidecar.settings import DEFAULT_TENANT, Settings
 
+_TLS = ("cert_file", "key_file", "ops_tls")
 _AT_START = {
-    "server": ("listen", "ops_listen", "data_dir", "name", "role", "workers"),
+    "server": ("listen", "ops_listen", "data_dir", "name", "role", "workers", *_TLS),
     "nats": ("url", "namespace", "replicas", "creds_file", "ca_file", "cert_file", "key_file", "binary"),
 }
 _BUDGETS = (("queue", "max_bytes"), ("dead_letters", "max_bytes"))

@@ -40,8 +40,7 @@ class Source:
 
     def load(self) -> Settings:
         files: set[Path] = set()
-        written = self._read(files)
-        raw = merge(merge(written, _respell(_from_environment(self.environment), written)), self.overrides)
+        raw = self._merged(files)
         known = [*_SECTIONS, *_INHERITED, "tenants", "plugins"]
         for key, value in raw.items():
             if key not in known:
@@ -66,6 +65,15 @@ class Source:
         )
         check_tenants(settings)
         return settings
+
+    def load_server(self) -> types.ServerSettings:
+        """`[server]` alone, for the commands, which must work while another section has a mistake."""
+        section = _section(self._merged(set()).get("server", {}), "server")
+        return convert(section, types.ServerSettings, "server")
+
+    def _merged(self, files: set[Path]) -> Raw:
+        written = self._read(files)
+        return merge(merge(written, _respell(_from_environment(self.environment), written)), self.overrides)
 
     def _read(self, files: set[Path]) -> Raw:
         try:

@@ -61,6 +61,9 @@ class Address:
         hosts = (self.host, *local) if self.host in (*local, "0.0.0.0") else (self.host,)
         return parts.port == self.port and parts.hostname in hosts
 
+    def url(self, *, tls: bool) -> str:
+        return f"https://{self}" if tls else f"http://{self}"
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
@@ -75,6 +78,11 @@ def _at_least(section: Struct, **least: Size | Duration) -> None:
     for name, bound in least.items():
         if getattr(section, name) < bound:
             raise ValueError(f"{name} must be at least {bound}")
+
+
+def _check_key_pair(cert_file: str, key_file: str) -> None:
+    if bool(cert_file) != bool(key_file):
+        raise ValueError("cert_file and key_file go together: give both, even if they are the same file")
 
 
 def _is_http(url: str) -> bool:
@@ -97,6 +105,9 @@ class ServerSettings(Struct, frozen=True):
     listen: Address = Address("127.0.0.1", 8124)
     ops_listen: Address = Address("127.0.0.1", 9124)
     ops_token: Secret = Secret()
+    cert_file: str = ""
+    key_file: str = ""
+    ops_tls: bool = False
     data_dir: str = "sidecar-data"
     name: str = ""
     role: Literal["all", "ingest", "deliver"] = "all"
@@ -112,6 +123,9 @@ class ServerSettings(Struct, frozen=True):
 
     def __post_init__(self) -> None:
         _at_least(self, max_body=Size(KiB), intake_memory=Size(MiB), delivery_memory=Size(8 * MiB))
+        _check_key_pair(self.cert_file, self.key_file)
+        if self.ops_tls and not self.cert_file:
+            raise ValueError("ops_tls needs a certificate: set cert_file and key_file")
         if self.max_body > 512 * MiB:
             raise ValueError(
                 "max_body must be at most 512MiB: send large files in pieces with `sidecar send`"

@@ -9,6 +9,8 @@ import aiohttp
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
+from sidecar.cli.remote import page_link
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -25,7 +27,13 @@ class SidecarClient:
     def __init__(self, url: str = "", ops_url: str = "") -> None:
         self.url = url
         self.ops_url = ops_url
+        self.ops_token = ""
         self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+
+    @property
+    def page_url(self) -> str:
+        """Opens the status page with the token."""
+        return page_link(self.ops_url, self.ops_token)
 
     async def close(self) -> None:
         await self.session.close()
@@ -56,8 +64,9 @@ class SidecarClient:
         return reply.json
 
     async def ops(self, method: str, route: str, **params: Any) -> Reply:
-        """`route` is what follows /v1/ops/."""
-        return await self.request(method, f"{self.ops_url}/v1/ops/{route}", params=_query(params))
+        """`route` is what follows /v1/ops/. The request carries `ops_token`."""
+        url, login = f"{self.ops_url}/v1/ops/{route}", {"Authorization": f"Bearer {self.ops_token}"}
+        return await self.request(method, url, params=_query(params), headers=login)
 
     async def status(self, table: str, tenant: str = "default") -> dict[str, Any]:
         """The table's line of /v1/ops/status, named with or without its database; empty if it has none."""

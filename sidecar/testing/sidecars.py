@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+import pytest
 import pytest_asyncio
 
 from sidecar.app import Sidecar
@@ -46,6 +47,7 @@ class RunningSidecar(SidecarClient):
         source = Source(self._config, environment={}, overrides=self.settings)
         self.app = await Sidecar(source, plugins=self._plugins).__aenter__()
         self.url, self.ops_url = self.app.url, self.app.ops_url
+        self.ops_token = self.app.context.ops_token.value
 
     async def stop(self) -> None:
         if app := self.app:
@@ -65,6 +67,8 @@ class RunningSidecar(SidecarClient):
         if not reply.json["adopted"]:
             self.settings.clear()
             self.settings.update(before)
+        elif self.app:
+            self.ops_token = self.app.context.ops_token.value
         return reply
 
     def _change(self, changes: Raw) -> None:
@@ -84,7 +88,7 @@ async def database(clickhouse_url: str) -> AsyncIterator[Database]:
 
 @pytest_asyncio.fixture
 async def start_sidecar(
-    database: Database, nats_server: EmbeddedNats
+    database: Database, nats_server: EmbeddedNats, tmp_path_factory: pytest.TempPathFactory
 ) -> AsyncIterator[Callable[..., Awaitable[RunningSidecar]]]:
     """`await start_sidecar(with_plugins={"mine": Plugin}, queue={"max_bytes": "1MiB"})`.
 
@@ -106,7 +110,8 @@ async def start_sidecar(
         config: Path | None = None,
         **sections: Any,
     ) -> RunningSidecar:
-        settings = merge(base, sections)
+        own_folder = {"server": {"data_dir": str(tmp_path_factory.mktemp("sidecar-data"))}}
+        settings = merge(merge(base, own_folder), sections)
         plugins = settings["plugins"] = dict(settings.get("plugins", {}))
         plugins["enabled"] = [*plugins.get("enabled", ()), *(with_plugins or ())]
         plugins.setdefault(

@@ -88,17 +88,16 @@ async def test_the_ingest_port_needs_the_tenants_own_credential(start_sidecar, t
         await sidecar.stop()
 
 
-async def test_the_ops_port_needs_its_token(start_sidecar):
+@pytest.mark.parametrize("server", [{}, {"ops_token": "token"}])
+async def test_the_ops_port_needs_its_token(start_sidecar, server):
     """A tenant's key is not that. Only the probes, the metrics and the page's own files are open."""
-    sidecar = await start_sidecar(server={"ops_token": "token"}, tenants={"default": {"keys": ["key"]}})
+    sidecar = await start_sidecar(server=server, tenants={"default": {"keys": ["key"]}})
     for method, path in routes(ops_app(sidecar.app.context)):
         public = method in ("GET", "HEAD") and not path.startswith("/v1/")
         for headers in ({}, bearer(""), bearer("wrong"), bearer("key"), basic("token", "token")):
             reply = await knock(sidecar, sidecar.ops_url, method, path, headers)
             assert reply.status == (200 if public else 401), (method, path, headers)
-    assert (
-        await sidecar.request("GET", f"{sidecar.ops_url}/v1/ops/status", headers=bearer("token"))
-    ).status == 200
+    assert (await sidecar.ops("GET", "status")).status == 200
 
 
 async def test_web_pages_are_refused(start_sidecar, database):
@@ -111,14 +110,13 @@ async def test_web_pages_are_refused(start_sidecar, database):
         for method, path in [*found, ("OPTIONS", found[0][1])]:
             for headers in PAGES:
                 reply = await knock(sidecar, base, method, path, headers)
-                assert reply.status == 403 or (method, reply.status) == ("OPTIONS", 405), (
-                    method,
-                    path,
-                    headers,
-                )
+                # A site that was pointed at the ops port is its own origin, but lacks the token.
+                lacks_token = base == sidecar.ops_url and "Host" in headers
+                assert reply.status == (401 if lacks_token else 403), (method, path, headers)
                 assert "Access-Control-Allow-Origin" not in reply.headers
     assert (await database.count("t"), context.namespace.lanes) == (0, {})
     own = {"Origin": sidecar.ops_url, "Sec-Fetch-Site": "same-origin", "User-Agent": "Mozilla/5.0"}
+    own |= bearer(sidecar.ops_token)
     assert (await sidecar.request("POST", f"{sidecar.ops_url}/v1/ops/reload", headers=own)).status == 200
 
 

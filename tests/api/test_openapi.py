@@ -47,6 +47,10 @@ def test_the_file_is_valid_and_the_manual_agrees(spec):
     assert schemas["Lane"]["properties"]["kind"]["enum"] == [*Kind, None]
 
 
+def login(sidecar, port):
+    return {"Authorization": f"Bearer {sidecar.ops_token}"} if port == "ops" else {}
+
+
 async def test_it_has_the_routes_and_parameters_of_both_ports(spec, start_sidecar):
     """No more and no fewer. A route's parameters are those that it offers in place of an unknown one."""
     sidecar = await start_sidecar()
@@ -64,7 +68,9 @@ async def test_it_has_the_routes_and_parameters_of_both_ports(spec, start_sideca
     for port, real, url in (("ops", ops, sidecar.ops_url), ("ingest", ingest, sidecar.url)):
         assert operations(spec, port) == real
         for method, path in (route for route in real if route[1].startswith("/v1/")):
-            error = (await sidecar.request(method, url + path, params={"nonsense": "1"})).json["error"]
+            headers = login(sidecar, port)
+            reply = await sidecar.request(method, url + path, params={"nonsense": "1"}, headers=headers)
+            error = reply.json["error"]
             item = spec["paths"][path]
             given = [*item.get("parameters", ()), *item[method.lower()].get("parameters", ())]
             names = {parameter["name"] for parameter in given if parameter["in"] != "header"}
@@ -78,7 +84,7 @@ async def test_real_replies_fit_their_schemas(spec, start_sidecar, database):
 
     async def call(method, path, status=200, port="ops", body=None, **params):
         url = (sidecar.ops_url if port == "ops" else sidecar.url) + path.format(table="t")
-        reply = await sidecar.request(method, url, params=params, data=body)
+        reply = await sidecar.request(method, url, params=params, data=body, headers=login(sidecar, port))
         assert reply.status == status, reply
         responses = spec["paths"][path][method.lower()]["responses"]
         key = next(key for key in (str(status), f"{status // 100}XX", "default") if key in responses)

@@ -29,8 +29,10 @@ class Command:
         own = {name: value for name, value in os.environ.items() if not name.startswith("SIDECAR_")}
         if self.sidecar:
             own |= {"SIDECAR_OPS": self.sidecar.ops_url, "SIDECAR_URL": self.sidecar.url}
+            own["SIDECAR_OPS_TOKEN"] = self.sidecar.ops_token
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "sidecar", *map(str, arguments)),
+            cwd=self.home,
             env=own | {"XDG_STATE_HOME": str(self.home / "state")} | (env or {}),
             **{"stdin": PIPE, "stdout": PIPE, "stderr": PIPE} | streams,
         )

@@ -89,7 +89,7 @@ async def test_the_token_comes_from_the_environment_or_a_file(start_sidecar, tmp
     """A missing or wrong token says where to put the right one."""
     command = Command(tmp_path, await start_sidecar(server={"ops_token": "sésame"}))
     (file := tmp_path / "token").write_text("sésame\n")
-    assert "needs a token" in (await command("plugins", status=1)).err
+    assert "needs a token" in (await command("plugins", env={"SIDECAR_OPS_TOKEN": ""}, status=1)).err
     assert "refused the token" in (await command("plugins", env={"SIDECAR_OPS_TOKEN": "x"}, status=1)).err
     assert "No such file" in (await command("plugins", "--token-file", tmp_path / "none", status=1)).err
     for env in ({"SIDECAR_OPS_TOKEN": "sésame"}, {"SIDECAR_OPS_TOKEN_FILE": str(file)}):

@@ -44,6 +44,8 @@ spec:
                       port: {type: string}
                       path: {type: string}
                       interval: {type: string}
+                      scheme: {type: string}
+                      tlsConfig: {type: object, x-kubernetes-preserve-unknown-fields: true}
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition

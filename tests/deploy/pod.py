@@ -106,8 +106,10 @@ class Pod(SidecarClient):
         if "exec" in probe:
             return (await self.exec(*probe["exec"]["command"])).returncode == 0
         with contextlib.suppress(OSError):
-            url = "http://127.0.0.1:{port}{path}".format(**probe["httpGet"])
-            return (await self.request("GET", url)).status == 200
+            url = "{scheme}://127.0.0.1:{port}{path}".format(**probe["httpGet"])
+            return (
+                await self.request("GET", url, ssl=False)
+            ).status == 200  # a kubelet checks no certificate
         return False
 
     def _environment(self, container):

@@ -20,6 +20,10 @@ EXTRAS = MONITORED | {
     "extraVolumes": [{"name": "wheels", "configMap": {"name": "wheels"}}],
     "extraVolumeMounts": [{"name": "wheels", "mountPath": "/wheels"}],
 }
+TLS = settings(server={"ops_tls": True}) | {
+    "tlsSecret": "pod-tls",
+    "podMonitor": {"tlsConfig": {"serverName": "ingest.example"}},
+}
 PLACED = {
     "podLabels": {"team": "data"},
     "podAnnotations": {"note": "1"},
@@ -133,6 +137,7 @@ def test_every_shape_is_accepted_under_the_restricted_profile(apply):
         render("example", {"storage": {"existingClaim": "mine"}}, replicas=1),
         render("example", {"storage": {"acceptDataLoss": True}}),
         render("gateway", GATEWAY),
+        render("gateway", GATEWAY, MONITORED, TLS, **PLACED),
         render("gateway", GATEWAY, NATS, EXTRAS, **PLACED),
         render("gateway", GATEWAY, NATS, settings(server={"role": "deliver"})),
     ):

@@ -65,7 +65,7 @@ def test_each_storage_choice_gives_its_workload_and_volume(chart, layers, kind, 
     assert (release.workload["kind"], found) == (kind, [data] if data else [])
     folder = tomllib.loads(release.settings_file)["server"]["data_dir"]
     holding = [m["name"] for m in release.sidecar["volumeMounts"] if folder.startswith(m["mountPath"])]
-    assert holding == (["sidecar-data"] if data else [])
+    assert holding == ["sidecar-data" if data else "sidecar-run"]
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_settings_reach_the_sidecar_as_they_were_written(tmp_path):
 
 
 def test_a_reference_at_any_depth_becomes_a_mounted_file():
-    """Each is mounted once, and with the user's own ops token the pod makes none."""
+    """Each is mounted once."""
     release = render(
         "example",
         CLAIM,
@@ -201,7 +201,6 @@ def test_a_reference_at_any_depth_becomes_a_mounted_file():
     assert read["clickhouse"]["logins"] == [{"user": "app", "password_file": f"{folder}/clickhouse/password"}]
     sources = release.volumes["sidecar-settings"]["projected"]["sources"]
     assert sorted(source["secret"]["name"] for source in sources[1:]) == ["clickhouse", "ops", "tls"]
-    assert {"name": "SIDECAR_OPS_TOKEN_FILE", "value": f"{folder}/ops/token"} in release.sidecar["env"]
     assert release.containers.keys() == {"sidecar", "app"}
 
 
@@ -220,9 +219,13 @@ def test_pods_are_replaced_only_for_settings_that_a_reload_cannot_adopt():
     other = {"listen": "0.0.0.0:8000", "ops_listen": "[::]:9124", "role": "ingest", "workers": 2}
     other["replicas"] = 3
     for section, keys in _AT_START.items():
-        for key in set(keys) - {"data_dir", "name"}:
+        for key in set(keys) - {"data_dir", "name", "ops_tls"}:
             changed = settings(**{section: {key: other.get(key, "other")}})
             assert render("gateway", GATEWAY, NATS, changed).template != before, key
+    tls = {"tlsSecret": "tls"}
+    on_one_port = render("gateway", GATEWAY, NATS, tls).template
+    on_both = render("gateway", GATEWAY, NATS, tls, settings(server={"ops_tls": True})).template
+    assert before != on_one_port != on_both
 
 
 def test_the_service_and_the_monitor_find_the_pods():

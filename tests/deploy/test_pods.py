@@ -4,6 +4,7 @@ import json
 
 from sidecar.testing import eventually
 from sidecar.testing.ports import Port
+from tests.certificates import issue
 from tests.deploy.charts import CLAIM, GATEWAY, render, secret, settings
 from tests.deploy.pod import Pod
 
@@ -36,6 +37,23 @@ async def test_a_gateway_pod_delivers_reloads_and_answers_kubectl_exec(tmp_path,
         assert await database.column("events") == [1, 2]
         status = await pod.exec("sidecar", "status", "--json")
         assert [lane["table"] for lane in json.loads(status.stdout)["tables"]] == [table]
+
+
+async def test_a_gateway_pod_speaks_tls_from_a_secret(tmp_path, database):
+    """Its probes and `kubectl exec` follow it to TLS on the ops port."""
+    table, pod, issued = await database.create("events"), Pod(tmp_path), issue(tmp_path / "issued")
+    tls = settings(clickhouse={"url": database.url}, server={"ops_tls": True}) | {"tlsSecret": "tls"}
+    pair = {"tls.crt": issued.cert.read_text(), "tls.key": issued.key.read_text()}
+    release = render("gateway", GATEWAY, pod.listening("0.0.0.0"), tls)
+    pod.mount(release, {"ingest": {"keys": "key"}, "tls": pair})
+    async with pod.run():
+        await eventually(lambda: pod.passes("readinessProbe"))
+        url = f"{pod.url}/v1/ingest/{table}".replace("http:", "https:")
+        reply = await pod.request("POST", url, json={"n": 1}, headers=bearer("key"), ssl=issued.trusting())
+        assert reply.status == 200
+        drained = await pod.exec("sidecar", "drain")
+        assert drained.returncode == 0, drained.stderr
+    assert await database.column("events") == [1]
 
 
 async def test_a_claim_carries_rows_to_the_next_pod(tmp_path, database, proxy):

@@ -12,6 +12,7 @@ import aiohttp
 import psutil
 import tomli_w
 
+from sidecar.settings.contact import TOKEN_FILE
 from sidecar.settings.load import merge
 from sidecar.testing import SidecarClient, eventually
 from sidecar.testing.ports import Port
@@ -96,6 +97,8 @@ class SidecarProcess(SidecarClient):
             return len(self.events(_STARTED)) > self._starts and (not ready or await self.probe() == 200)
 
         await eventually(is_up)
+        token_file = self.directory / self.settings["server"]["data_dir"] / TOKEN_FILE
+        self.ops_token = self.settings["server"].get("ops_token") or token_file.read_text()
 
     async def terminate(self):
         """SIGTERM. Returns its exit status."""

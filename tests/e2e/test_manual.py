@@ -16,6 +16,7 @@ async def test_the_steps_work(new_process, page):
     """Each command succeeds, and prints what the comment after it says. A read may have to wait."""
     need("curl")
     sidecar = new_process(arguments=["dev"], base={}, clickhouse={"database": "default"})
+    sidecar.configure(server={"data_dir": "sidecar-data"})  # the default, where the commands look
     await sidecar.start()
     await eventually(lambda: "Ctrl-C" in sidecar.output)
     clickhouse = re.search(r"curl '(\S+)' -d 'SELECT", sidecar.output)[1]
@@ -28,7 +29,8 @@ async def test_the_steps_work(new_process, page):
         process = await asyncio.create_subprocess_shell(
             f"{shell}; {command} 2>&1",
             stdout=asyncio.subprocess.PIPE,
-            env=os.environ | {"SIDECAR_OPS": sidecar.ops_url, "CLICKHOUSE": clickhouse},
+            cwd=sidecar.directory,
+            env=os.environ | {"CLICKHOUSE": clickhouse},
         )
         output = " ".join((await process.communicate())[0].decode().split())
         assert process.returncode == 0, (command, output)

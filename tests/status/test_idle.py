@@ -34,8 +34,9 @@ async def falls_silent(sidecar, proxy):
     async def requests_caused():
         before = len(proxy.requests)
         for _ in range(20):
-            for path in ("metrics", "readyz", "livez", "v1/ops/status?recount=false"):
+            for path in ("metrics", "readyz", "livez"):
                 assert (await sidecar.request("GET", f"{sidecar.ops_url}/{path}")).status == 200
+            assert (await sidecar.ops("GET", "status", recount=False)).status == 200
         return len(proxy.requests) - before
 
     await eventually(requests_caused, 0, timeout=20)

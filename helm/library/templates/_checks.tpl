@@ -27,6 +27,9 @@
 {{- if and (not $external) (ne ($server.role | default "all") "all") -}}
   {{- fail "sidecar.settings.server.role runs one half alone, so the halves need sidecar.settings.nats.url to meet" -}}
 {{- end -}}
+{{- if and (eq (include "sidecar.opsScheme" .) "https") (ne (include "sidecar.ingestScheme" .) "https") -}}
+  {{- fail "sidecar.settings.server.ops_tls needs a certificate: set sidecar.tlsSecret" -}}
+{{- end -}}
 {{- range list "data_dir" "name" "ops_token_file" -}}
   {{- if hasKey $server . -}}
     {{- fail (printf "sidecar.settings.server.%s is the chart's to choose: remove it" .) -}}

@@ -20,6 +20,10 @@ spec:
     - port: sidecar-ops
       path: /metrics
       interval: {{ $values.podMonitor.interval }}
+      scheme: {{ include "sidecar.opsScheme" . }}
+      {{- with $values.podMonitor.tlsConfig }}
+      tlsConfig: {{ toJson . }}
+      {{- end }}
 {{- end }}
 {{- if $values.prometheusRule.enabled }}
 ---

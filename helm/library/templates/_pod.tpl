@@ -10,9 +10,9 @@ ingest-sidecar: {{ include "sidecar.name" . | quote }}
 
 {{/* Replaces the pods when a setting changes that is read only at start. All others are reloaded. */}}
 {{- define "sidecar.podAnnotations" -}}
-{{- $settings := .Values.sidecar.settings -}}
+{{- $settings := include "sidecar.settings" . | fromJson -}}
 {{- $nats := omit ($settings.nats | default dict) "user" "password" "token" -}}
-checksum/sidecar: {{ list $nats (pick $settings.server "listen" "ops_listen" "role" "workers") | toJson | sha256sum | quote }}
+checksum/sidecar: {{ list $nats (pick $settings.server "listen" "ops_listen" "role" "workers" "cert_file" "key_file" "ops_tls") | toJson | sha256sum | quote }}
 {{- end }}
 
 {{/* The last 15 seconds are for the plugins and embedded NATS to stop. */}}
@@ -42,15 +42,6 @@ checksum/sidecar: {{ list $nats (pick $settings.server "listen" "ops_listen" "ro
 {{- end }}
 
 {{- define "sidecar.setupContainers" -}}
-{{- if not .Values.sidecar.settings.server.ops_token }}
-- name: sidecar-token
-  args:
-    - python
-    - -c
-    - import pathlib, secrets, sys; pathlib.Path(sys.argv[1]).write_text(secrets.token_hex())
-    - {{ include "sidecar.tokenFile" . }}
-  {{- include "sidecar.common" . | nindent 2 }}
-{{- end }}
 {{- with .Values.sidecar.plugins.install }}
 - name: sidecar-plugins
   args: {{ concat (list "pip" "install" "--user" "--no-cache-dir" "--no-warn-script-location") . | toJson }}
@@ -63,6 +54,7 @@ checksum/sidecar: {{ list $nats (pick $settings.server "listen" "ops_listen" "ro
 {{- $values := .Values.sidecar -}}
 {{- $ingest := include "sidecar.ingestPort" . -}}
 {{- $ops := include "sidecar.port" $values.settings.server.ops_listen -}}
+{{- $opsScheme := include "sidecar.opsScheme" . | upper -}}
 name: sidecar
 args: [sidecar, serve, --pid-file, /run/sidecar/pid]
 {{ include "sidecar.common" . }}
@@ -77,19 +69,19 @@ startupProbe:
   exec:
     command: [python, -S, -c, "import socket; socket.create_connection(('localhost', {{ $ingest }}))"]
   {{- else }}
-  httpGet: {path: /livez, port: {{ $ops }}}
+  httpGet: {path: /livez, port: {{ $ops }}, scheme: {{ $opsScheme }}}
   {{- end }}
   periodSeconds: 1
   timeoutSeconds: 5
   failureThreshold: {{ int $values.startupSeconds }}
 livenessProbe:
-  httpGet: {path: /livez, port: {{ $ops }}}
+  httpGet: {path: /livez, port: {{ $ops }}, scheme: {{ $opsScheme }}}
   periodSeconds: 10
   timeoutSeconds: 5
   failureThreshold: 6
 {{- if $values.readinessProbe }}
 readinessProbe:
-  httpGet: {path: /readyz, port: {{ $ops }}}
+  httpGet: {path: /readyz, port: {{ $ops }}, scheme: {{ $opsScheme }}}
   periodSeconds: 2
   timeoutSeconds: 2
   failureThreshold: 5
@@ -106,8 +98,6 @@ securityContext: {{ toJson $values.securityContext }}
 resources: {{ toJson $values.resources }}
 env:
   - {name: SIDECAR_CONFIG, value: /etc/sidecar/settings/sidecar.toml}
-  - {name: SIDECAR_OPS, value: "http://localhost:{{ include "sidecar.port" $values.settings.server.ops_listen }}"}
-  - {name: SIDECAR_OPS_TOKEN_FILE, value: {{ include "sidecar.tokenFile" . | quote }}}
   - {name: PYTHONUSERBASE, value: /run/sidecar/plugins}
   {{- range $values.extraEnv }}
   - {{ toJson . }}
@@ -135,7 +125,7 @@ volumeMounts:
       - configMap:
           name: {{ include "sidecar.name" . }}
           items: [{key: sidecar.toml, path: settings/sidecar.toml}]
-      {{- range include "sidecar.secretPaths" $values.settings | splitList "\n" | compact | uniq }}
+      {{- range include "sidecar.settings" . | fromJson | include "sidecar.secretPaths" | splitList "\n" | compact | uniq }}
       - secret:
           name: {{ dir . | quote }}
           items: [{key: {{ base . | quote }}, path: {{ printf "secrets/%s" . | quote }}}]

@@ -1,12 +1,20 @@
 {{/* From the values under `sidecar.settings` to the settings file, and the Secrets that it refers to. */}}
 
-{{- define "sidecar.settingsFile" -}}
+{{/* The user's settings and those that the chart chooses, as JSON. */}}
+{{- define "sidecar.settings" -}}
 {{- $settings := deepCopy .Values.sidecar.settings -}}
-{{- $_ := set $settings.server "data_dir" "/var/lib/sidecar/data" -}}
-{{- if not $settings.server.ops_token -}}
-  {{- $_ := set $settings.server "ops_token_file" (include "sidecar.tokenFile" .) -}}
+{{- /* On external NATS the data folder holds only the ops token, which need not outlive the pod. */ -}}
+{{- $folder := eq (include "sidecar.storage" .) "nats" | ternary "/run/sidecar/data" "/var/lib/sidecar/data" -}}
+{{- $_ := set $settings.server "data_dir" $folder -}}
+{{- with .Values.sidecar.tlsSecret -}}
+  {{- $_ := set $settings.server "cert_file" (dict "secretKeyRef" (dict "name" . "key" "tls.crt")) -}}
+  {{- $_ := set $settings.server "key_file" (dict "secretKeyRef" (dict "name" . "key" "tls.key")) -}}
 {{- end -}}
-{{- range $title, $section := $settings }}
+{{- toJson $settings -}}
+{{- end }}
+
+{{- define "sidecar.settingsFile" -}}
+{{- range $title, $section := include "sidecar.settings" . | fromJson }}
 [{{ $title }}]
   {{- range $key, $value := $section }}
     {{- with include "sidecar.toml.pair" (list $key $value) }}{{ nindent 0 . }}{{ end }}
@@ -57,15 +65,6 @@
 {{- end -}}
 {{- end }}
 
-{{/* The ops token: the user's Secret, or else one that each pod makes for itself. */}}
-{{- define "sidecar.tokenFile" -}}
-{{- with .Values.sidecar.settings.server.ops_token -}}
-  /etc/sidecar/secrets/{{ include "sidecar.secretPaths" . | trim }}
-{{- else -}}
-  /run/sidecar/ops-token
-{{- end -}}
-{{- end }}
-
 {{/* Takes an address. */}}
 {{- define "sidecar.port" -}}
 {{ splitList ":" . | last }}
@@ -79,7 +78,11 @@
 {{- end }}
 
 {{- define "sidecar.ingestScheme" -}}
-http
+{{- if or .Values.sidecar.tlsSecret .Values.sidecar.settings.server.cert_file }}https{{ else }}http{{ end -}}
+{{- end }}
+
+{{- define "sidecar.opsScheme" -}}
+{{- if eq (toString .Values.sidecar.settings.server.ops_tls) "true" }}https{{ else }}http{{ end -}}
 {{- end }}
 
 {{/* Takes a size, as the settings or as Kubernetes write it: 1024, "10GiB" or "16Gi". */}}
