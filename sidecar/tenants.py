@@ -5,7 +5,6 @@ import hashlib
 import hmac
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from sidecar.clickhouse.client import Client
 from sidecar.model import LaneKey
@@ -97,8 +96,8 @@ class Tenants:
 
 
 def _login(settings: ClickHouseSettings) -> object:
-    authority = Path(settings.ca_file).read_bytes() if settings.ca_file else b""
-    return settings.urls, settings.user, settings.password, settings.timeout, authority
+    certificates = tuple(file.read_bytes() for file in settings.tls_files.values())
+    return settings.urls, settings.user, settings.password, settings.timeout, certificates
 
 
 def _digest(key: str) -> bytes:

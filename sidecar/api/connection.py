@@ -33,7 +33,7 @@ class ClientConnection(web.RequestHandler):
         # A request that came with the end of the stream has not reached its handler yet.
         asyncio.get_running_loop().call_later(0.05, self._after_eof)
         # A TLS transport cannot stay half open, and logs a warning if it is asked to.
-        return not (self.transport and self.transport.get_extra_info("sslcontext"))
+        return self.transport is not None and not self.transport.get_extra_info("sslcontext")
 
     def _after_eof(self) -> None:
         self.half_closed = True

@@ -33,7 +33,7 @@ class Client:
 
     def __init__(self, settings: ClickHouseSettings) -> None:
         self.settings = settings
-        self.tls = tls_context(settings.ca_file)
+        self.tls = tls_context(settings)
         self.url = settings.urls[0]
         """The replica in use. It changes when that one fails, and then stays."""
         self._login = {"Authorization": aiohttp.encode_basic_auth(settings.user, settings.password.value)}
@@ -181,10 +181,14 @@ def _parameters(settings: Mapping[str, Any]) -> dict[str, str]:
     return {name: str(int(value) if isinstance(value, bool) else value) for name, value in settings.items()}
 
 
-def tls_context(ca_file: str) -> ssl.SSLContext | bool:
+def tls_context(settings: ClickHouseSettings) -> ssl.SSLContext | bool:
+    if not settings.tls_files:
+        return True
     try:
-        return ssl.create_default_context(cafile=ca_file) if ca_file else True
+        context = ssl.create_default_context(cafile=settings.ca_file or None)
+        if settings.cert_file:
+            context.load_cert_chain(settings.cert_file, settings.key_file, password="")
     except OSError as error:
-        raise SettingsError(
-            f"clickhouse.ca_file: cannot load {ca_file} as PEM certificates: {error}"
-        ) from None
+        names = ", ".join(f"clickhouse.{name}" for name in settings.tls_files)
+        raise SettingsError(f"{names}: cannot load as PEM, with any key unencrypted: {error}") from None
+    return context

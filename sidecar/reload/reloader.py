@@ -130,7 +130,7 @@ class Reloader:
         new, fixed = changes.keep_fixed(old, self._source.load())
         check_tenants(new)  # against the address that we really listen on
         for tenant in new.tenants.values():
-            tls_context(tenant.clickhouse.ca_file)
+            tls_context(tenant.clickhouse)
         plan = self._plugins.plan(new)
         await self._namespace.survey()
         await destinations.check(self._namespace, new)

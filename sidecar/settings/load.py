@@ -134,8 +134,8 @@ def _tenant(top: Raw, own: Any, path: str, files: set[Path]) -> TenantSettings:
     raw = merge(raw, own)
     raw_tables = _section(raw.pop("tables"), f"{path}.tables")
     tenant = convert(raw, TenantSettings, path, files)
-    if tenant.clickhouse.ca_file:
-        read_file(Path(tenant.clickhouse.ca_file), f"{path}.clickhouse.ca_file".lstrip("."), files)
+    for name, file in tenant.clickhouse.tls_files.items():
+        read_file(file, f"{path}.clickhouse.{name}".lstrip("."), files)
     letters = structs.asdict(tenant.dead_letters)
     inherited = {
         "batch": top.get("batch", {}),

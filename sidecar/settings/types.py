@@ -154,6 +154,8 @@ class ClickHouseSettings(Struct, frozen=True):
     database: Annotated[str, Meta(min_length=1)] = "default"
     timeout: Duration = Duration(60)
     ca_file: str = ""
+    cert_file: str = ""
+    key_file: str = ""
     name: str = ""
     moved_from: str = ""
     logins: tuple[Login, ...] = ()
@@ -163,6 +165,7 @@ class ClickHouseSettings(Struct, frozen=True):
     def __post_init__(self) -> None:
         _at_least(self, timeout=Duration(0.1))
         _check_insert_settings(self.settings)
+        _check_key_pair(self.cert_file, self.key_file)
         for url in self.urls:
             if "@" in url or "?" in url:  # first, since the parser's own errors quote what they cannot read
                 raise ValueError(
@@ -176,6 +179,12 @@ class ClickHouseSettings(Struct, frozen=True):
         return tuple(
             url.rstrip("/") for url in ((self.url,) if isinstance(self.url, str) else self.url) if url
         )
+
+    @property
+    def tls_files(self) -> dict[str, Path]:
+        """Those that are set, by their settings' names."""
+        names = ("ca_file", "cert_file", "key_file")
+        return {name: Path(getattr(self, name)) for name in names if getattr(self, name)}
 
     @property
     def may_sleep(self) -> bool:

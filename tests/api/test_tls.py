@@ -20,7 +20,7 @@ async def test_a_renewed_certificate_is_taken_up_by_every_process(database, tmp_
     table, old, new = await database.create("t"), issue(tmp_path / "old"), issue(tmp_path / "new")
     settings = {"clickhouse": {"url": database.url}, "server": files(old) | {"workers": 2}}
     async with SidecarProcess(tmp_path, **settings) as sidecar:
-        await eventually(lambda: sidecar.metric("sidecar_workers"), 2)
+        await eventually(lambda: sidecar.events("a worker is taking inserts"))
         url = f"{sidecar.url}/v1/ingest/{table}".replace("http:", "https:")
 
         async def write(issued):
