@@ -9,7 +9,7 @@ tags:
   - {name: ops, description: The port at server.ops_listen.}
 servers:
   - &ops {url: "http://127.0.0.1:9124", description: The ops port}
-security: [{}, {opsToken: []}]
+security: [{opsToken: []}]
 
 paths:
   /v1/ingest:
@@ -419,7 +419,7 @@ paths:
 components:
   securitySchemes:
     tenantKey: {type: http, scheme: bearer, description: One of a tenant's keys}
-    opsToken: {type: http, scheme: bearer, description: server.ops_token}
+    opsToken: {type: http, scheme: bearer, description: "server.ops_token, or else the file ops-token in server.data_dir"}
   responses:
     Refused:
       description: Nothing was stored or changed

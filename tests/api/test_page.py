@@ -41,7 +41,7 @@ async def test_tables_and_dead_letters_can_be_read_and_replayed(page, start_side
     await database.create(MARKUP, "n UInt8")
     sidecar, requested = await start_sidecar(), []
     page.on("request", lambda request: requested.append(request.url))
-    policy = (await page.goto(sidecar.ops_url)).headers["content-security-policy"]
+    policy = (await page.goto(sidecar.page_url)).headers["content-security-policy"]
     assert "frame-ancestors 'none'" in policy and "default-src 'none'" in policy and "unsafe" not in policy
     await expect(page.get_by_text("No table has taken rows yet.")).to_be_visible()
 
@@ -121,7 +121,7 @@ async def test_an_outage_and_a_hang_of_clickhouse_show(page, start_sidecar, data
     sidecar = await start_sidecar(defaults=True, clickhouse={"url": proxy.url})
     await sidecar.ingest("t", numbered(1, "x"), wait=True)
     await eventually(lambda: sidecar.field("t", "dead_letters_counted_at"))
-    await page.goto(sidecar.ops_url)
+    await page.goto(sidecar.page_url)
     await expect(page.locator("#health")).to_have_text("healthy")
 
     proxy.hang()
@@ -167,7 +167,7 @@ async def test_lost_rows_and_a_stuck_table_show(page, start_sidecar, database, p
     await eventually(lambda: sidecar.field(lossy, "loss"))
     await eventually(lambda: sidecar.field(stuck, "stuck"))
 
-    await page.goto(sidecar.ops_url)
+    await page.goto(sidecar.page_url)
     await expect(page.locator("#health")).to_have_text("1 table stalled; 1 table with lost rows")
     await expect(page.locator("#lanes .pill")).to_have_text(["lost", "stalled", "ok"])
     notes, acknowledge = page.locator("#lanes .notes"), f"`sidecar acknowledge {lossy}`"
@@ -199,7 +199,7 @@ async def test_a_late_reply_is_not_shown_under_another_table(page, start_sidecar
         await sidecar.ingest(table, numbered(1, f"{table} row"), wait=True)
     held = asyncio.Queue()
     await page.route(re.compile(r"/dlq(/replay)?\?.*slow"), held.put_nowait)
-    await page.goto(sidecar.ops_url)
+    await page.goto(sidecar.page_url)
     await page.get_by_role("link", name="slow").click()
     await expect(page.locator("#dlq-note")).to_have_text("Loading…")
     page.once("dialog", lambda dialog: dialog.accept())
@@ -239,7 +239,7 @@ async def test_causes_are_replayed_by_keyboard_on_a_phone(page, start_sidecar, d
     await send(sidecar, "INSERT INTO a SELECT 2")
     await sidecar.post(await database.create("b"), numbered("x"))
     await page.set_viewport_size({"width": 390, "height": 800})
-    await page.goto(sidecar.ops_url)
+    await page.goto(sidecar.page_url)
     await expect(page.locator("#unprotected")).to_contain_text(f"select{database.name}.a, last at")
     link = page.get_by_role("link", name=f"{database.name}.m")
     await tab_to(link)

@@ -1,9 +1,13 @@
-"""TLS on the two ports."""
+"""TLS on the two ports, and towards ClickHouse."""
 
 import shutil
+import ssl
 
 import aiohttp
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+from yarl import URL
 
 from sidecar.model import UserError
 from sidecar.testing import eventually
@@ -54,3 +58,33 @@ async def test_a_pair_that_will_not_do_stops_the_start(start_sidecar, tmp_path):
     ):
         with pytest.raises(UserError, match=message):
             await start_sidecar(server=server)
+
+
+async def test_clickhouse_is_shown_the_client_certificate(start_sidecar, database, tmp_path):
+    """For deliveries and for queries that pass through. A renewed one is adopted like a changed password."""
+    await database.create("t")
+    trusted, stranger = issue(tmp_path / "trusted"), issue(tmp_path / "stranger")
+    demanding = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=trusted.ca)
+    demanding.load_cert_chain(trusted.cert, trusted.key)
+    demanding.verify_mode = ssl.CERT_REQUIRED
+
+    async def relay(request):
+        headers = {name: request.headers[name] for name in request.headers.keys() & {"Content-Encoding"}}
+        url = URL(database.url + request.raw_path, encoded=True)
+        async with aiohttp.request(request.method, url, data=await request.read(), headers=headers) as reply:
+            own = {name: value for name, value in reply.headers.items() if name.startswith("X-ClickHouse")}
+            return web.Response(status=reply.status, body=await reply.read(), headers=own)
+
+    front = RawTestServer(relay)
+    await front.start_server(ssl=demanding, auto_decompress=False)
+    url = f"https://127.0.0.1:{front.port}"
+    sidecar = await start_sidecar(clickhouse={"url": url, "ca_file": str(trusted.ca)} | files(stranger))
+    await sidecar.ingest("t", [{"n": 1}])
+    await eventually(lambda: sidecar.field("t", "state"), "backoff")
+
+    shutil.copy(trusted.cert, stranger.cert)
+    shutil.copy(trusted.key, stranger.key)
+    await eventually(lambda: database.column("t"), [1])
+    assert (await sidecar.request("POST", sidecar.url, data="SELECT 7")).body == b"7\n"
+    await sidecar.stop()
+    await front.close()
