@@ -10,6 +10,8 @@ from sidecar.formats.base import BOM, Format, Framed, FramingError, NotBufferabl
 from sidecar.sql import unescape
 
 _MAX_DEPTH = 16
+_QUOTED = r'(?:"[^"]*+")++'
+_TSV_CELL = re.compile(r"(?s)((?:[^\\\t\n]++|\\.)*+)[\t\n]")
 
 
 class Delimited(Format, ABC):
@@ -51,7 +53,7 @@ class Delimited(Format, ABC):
         return [match[0] for match in islice(self._record_or_rest.finditer(data), count)]
 
     @abstractmethod
-    def fields(self, record: bytes) -> list[bytes]:
+    def fields(self, record: bytes) -> list[str]:
         """The values of one record, as ClickHouse reads them into strings."""
 
     @abstractmethod
@@ -66,7 +68,7 @@ class Delimited(Format, ABC):
 class CSV(Delimited):
     def __init__(self, name: str, header_rows: int, delimiter: bytes = b",") -> None:
         # A quote opens only at the start of a field, blanks aside. Elsewhere it is an ordinary character.
-        parts = {b"d": re.escape(delimiter), b"quoted": rb'(?:"[^"]*+")++'}
+        parts = {b"d": re.escape(delimiter), b"quoted": _QUOTED.encode()}
         field = rb'[ \t]*+(?:%(quoted)s(?!")|(?!"))[^%(d)s\n]*+' % parts
         # The first alternative strides from quote to quote, the second goes field by field.
         usual = rb'[^"\n]*+(?:(?<![^%(d)s\n])%(quoted)s[^"\n]*+)*+\n' % parts
@@ -74,7 +76,9 @@ class CSV(Delimited):
         # ClickHouse takes LF CR for one line end, so a leading CR would belong to whichever row came before.
         super().__init__(name, header_rows, rb"(?!\r[^\n])(?:%s|%s)" % (usual, general))
         self._paired = re.compile(rb'[^"]*+(?:(?<![^%(d)s\n])%(quoted)s[^"]*+)*+' % parts)
-        self._field = re.compile(rb"[ \t]*+(%(quoted)s)?+([^%(d)s\n]*+)[%(d)s\n]" % parts)
+        self.delimiter = delimiter.decode()
+        ends = re.escape(self.delimiter) + r"\n"
+        self._cell = re.compile(rf"([ \t]*+({_QUOTED})?+[^{ends}]*+)[{ends}]")
 
     def has_stray_quote(self, data: bytes) -> bool:
         """False only if every quote opens or closes a field, or is doubled inside one."""
@@ -86,11 +90,13 @@ class CSV(Delimited):
             raise NotBufferable("line_ends", "the body ends in white space: end its last line with LF")
         return self.frame(body)
 
-    def fields(self, record: bytes) -> list[bytes]:
-        return [
-            quoted[1:-1].replace(b'""', b'"') if quoted else bare.rstrip(b" \t\r")
-            for quoted, bare in self._field.findall(record)
-        ]
+    def cells(self, record: bytes) -> list[tuple[str, str]]:
+        """Each cell of one record as it is spelt, trimmed, with its quoted part if it begins with one."""
+        found = self._cell.findall(record.decode(errors="surrogateescape"))
+        return [(spelling.strip(" \t\r"), quoted) for spelling, quoted in found]
+
+    def fields(self, record: bytes) -> list[str]:
+        return [unquote_csv(quoted) if quoted else spelling for spelling, quoted in self.cells(record)]
 
     def _is_plain(self, data: bytes) -> bool:
         return b'"' not in data and (b"\r" not in data or not (data[:1] == b"\r" or b"\n\r" in data))
@@ -132,11 +138,15 @@ class TSV(Delimited):
             raise NotBufferable("line_ends", "lines end with CR LF: set input_format_tsv_crlf_end_of_line=1")
         return framed
 
-    def fields(self, record: bytes) -> list[bytes]:
+    def cells(self, record: bytes) -> list[str]:
+        """Each cell of one record as it is spelt."""
         if self._crlf and record.endswith(b"\r\n"):
             record = record[:-2] + b"\n"
+        return _TSV_CELL.findall(record.decode(errors="surrogateescape"))
+
+    def fields(self, record: bytes) -> list[str]:
         try:
-            return [unescape(field) for field in re.findall(rb"(?s)((?:[^\\\t\n]++|\\.)*+)[\t\n]", record)]
+            return list(map(unescape_tsv, self.cells(record)))
         except ValueError:
             raise NotBufferable(
                 "escape", "a \\x in the first rows lacks its two hexadecimal digits"
@@ -147,3 +157,12 @@ class TSV(Delimited):
 
     def _fault(self, row: int, rest: bytes) -> FramingError:
         return FramingError(f"row {row} of the body stops inside an escape: write a backslash as \\\\")
+
+
+def unquote_csv(quoted: str) -> str:
+    return quoted[1:-1].replace('""', '"')
+
+
+def unescape_tsv(spelling: str) -> str:
+    """Raises ValueError for a `\\x` without its digits."""
+    return unescape(spelling.encode(errors="surrogateescape")).decode(errors="surrogateescape")

@@ -15,10 +15,10 @@ MAX_HEADER_BYTES = 64 * 1024
 
 # How each of ClickHouse's type names and their aliases begins. A false match only makes a body go alone.
 _TYPE_NAME = re.compile(
-    rb"(?i)\s*(?:aggregate|array|bfloat|big|binary|bit|blob|bool|byte|char|clob|date|dec|double|dynamic|enum"
-    rb"|fixed|float|geo|inet|int|ipv|json|linestring|long|lowcard|map|medium|multi|national|nchar|nested"
-    rb"|nothing|nullable|numeric|nvarchar|object|point|polygon|qbit|real|ring|set|signed|simple|single|small"
-    rb"|string|text|time|tiny|tuple|uint|unsigned|uuid|var|year)"
+    r"(?ia)\s*(?:aggregate|array|bfloat|big|binary|bit|blob|bool|byte|char|clob|date|dec|double|dynamic|enum"
+    r"|fixed|float|geo|inet|int|ipv|json|linestring|long|lowcard|map|medium|multi|national|nchar|nested"
+    r"|nothing|nullable|numeric|nvarchar|object|point|polygon|qbit|real|ring|set|signed|simple|single|small"
+    r"|string|text|time|tiny|tuple|uint|unsigned|uuid|var|year)"
 )
 
 
@@ -94,7 +94,7 @@ def _detect_header(
     if columns is None:
         return _unmergeable(name, settings, body)
     rows = form.head(framed.data, 2)
-    first, names = set(form.fields(rows[0])) if rows else set(), {column.encode() for column in columns}
+    first, names = set(form.fields(rows[0])) if rows else set(), set(columns)
     if not first or not (first <= names or names <= first):
         return FramedRequest(name, {**settings, detect: "0"}, framed)
     if rows[1:] and all(map(_TYPE_NAME.match, form.fields(rows[1]))):

@@ -5,12 +5,11 @@ CSV and TSV go back into their own format, because only ClickHouse knows what a 
 
 import functools
 import itertools
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sidecar.formats.base import Framed
-from sidecar.formats.delimited import CSV, TSV
+from sidecar.formats.delimited import CSV, TSV, unescape_tsv, unquote_csv
 from sidecar.formats.json_rows import JSONCompactEachRow, JSONEachRow
 from sidecar.formats.registry import get_format, setting
 from sidecar.formats.request import frame_request
@@ -18,7 +17,7 @@ from sidecar.model import Column, Shape
 from sidecar.plugin import RowsRefused
 from sidecar.plugin_host.values import from_json, from_json_quickly, to_json_lines, to_text
 from sidecar.schema.names import Names
-from sidecar.sql import Insert, parse_insert, quote_name, unescape
+from sidecar.sql import Insert, parse_insert, quote_name
 
 Row = dict[str, Any]
 
@@ -44,15 +43,14 @@ class _Cell(str):
 
 
 class _CsvCells:
-    def __init__(self, settings: Mapping[str, str]) -> None:
-        self.delimiter = settings.get("format_csv_delimiter", ",")
+    def __init__(self, form: CSV, settings: Mapping[str, str]) -> None:
+        self._format = form
+        self.delimiter = form.delimiter
         self._null = settings.get("format_csv_null_representation", r"\N")
         self._empty_is_default = setting(settings, "input_format_csv_empty_as_default", "1") == "1"
-        mark = re.escape(self.delimiter)
-        self._cell = re.compile(rf'([ \t]*+((?:"[^"]*+")++)?+[^{mark}\n]*+)[{mark}\n]')
 
-    def read(self, record: str) -> list[Any]:
-        return [self._value(cell.strip(" \t\r"), quoted) for cell, quoted in self._cell.findall(record)]
+    def read(self, record: bytes) -> list[Any]:
+        return list(itertools.starmap(self._value, self._format.cells(record)))
 
     def write(self, value: Any) -> str:
         if value is _ABSENT or value is None:
@@ -68,22 +66,19 @@ class _CsvCells:
             return None
         if quoted and quoted != spelling:
             raise ValueError("text follows a cell's closing quote")
-        return quoted[1:-1].replace('""', '"') if quoted else _cell(self, spelling, spelling)
+        return unquote_csv(quoted) if quoted else _cell(self, spelling, spelling)
 
 
 class _TsvCells:
     delimiter = "\t"
     _ESCAPES = str.maketrans({"\\": r"\\", "\t": r"\t", "\n": r"\n", "\r": r"\r"})
-    _CELL = re.compile(r"(?s)((?:[^\\\t\n]++|\\.)*+)[\t\n]")
 
-    def __init__(self, settings: Mapping[str, str]) -> None:
+    def __init__(self, form: TSV, settings: Mapping[str, str]) -> None:
+        self._format = form
         self._null = settings.get("format_tsv_null_representation", r"\N")
-        self._crlf = setting(settings, _CRLF, "0") == "1"
 
-    def read(self, record: str) -> list[Any]:
-        if self._crlf and record.endswith("\r\n"):
-            record = record[:-2] + "\n"
-        return [self._value(spelling) for spelling in self._CELL.findall(record)]
+    def read(self, record: bytes) -> list[Any]:
+        return list(map(self._value, self._format.cells(record)))
 
     def write(self, value: Any) -> str:
         if value is _ABSENT or value is None:
@@ -98,8 +93,7 @@ class _TsvCells:
             return None
         if "\\" not in spelling:
             return spelling
-        text = unescape(spelling.encode(errors="surrogateescape"))
-        return _cell(self, text.decode(errors="surrogateescape"), spelling)
+        return _cell(self, unescape_tsv(spelling), spelling)
 
 
 def _cell(reader: object, text: str, spelling: str) -> _Cell:
@@ -123,9 +117,9 @@ class RowCodec:
             )
         self._cells: _CsvCells | _TsvCells | None = None
         if isinstance(form, CSV):
-            self._cells = _CsvCells(settings)
+            self._cells = _CsvCells(form, settings)
         elif isinstance(form, TSV):
-            self._cells = _TsvCells(settings)
+            self._cells = _TsvCells(form, settings)
         self._listed = _listed_names(shape.columns)
         self._columns = columns
         self._known = {column.name for column in columns}
@@ -197,7 +191,7 @@ class RowCodec:
 
     def _values(self, record: bytes) -> list[Any]:
         if self._cells:
-            return self._cells.read(record.decode(errors="surrogateescape"))
+            return self._cells.read(record)
         return list(from_json(record.decode()))
 
     def _positional_keys(self) -> Sequence[str]:

@@ -2,18 +2,17 @@
 
 import contextlib
 import json
-import math
 import re
 from collections.abc import Sequence
 from datetime import date
 from decimal import Decimal
 from itertools import chain
-from json.encoder import encode_basestring
 from typing import Any
 from uuid import UUID
 
 import msgspec
 
+from sidecar.formats.json_values import dump
 from sidecar.sql import quote_string
 
 _MAX_INT_DIGITS = 100
@@ -55,7 +54,7 @@ def _as_written(value: object) -> msgspec.Raw:
 
 
 _PLAIN = {str, int, bool, type(None), _WrittenDecimal, dict, list}
-"""msgspec writes these as `to_json` does. It would write others in its own way, such as NaN as null."""
+"""msgspec writes these as `dump` does. It would write others in its own way, such as NaN as null."""
 _DECODER = msgspec.json.Decoder(float_hook=_WrittenDecimal)
 _ENCODER = msgspec.json.Encoder(enc_hook=_as_written)
 _ESCAPED_MARK = re.compile(rb"\\u002[2dD]")
@@ -75,13 +74,13 @@ def from_json_quickly(lines: bytes) -> list[Any] | None:
 
 
 def to_json_lines(rows: Sequence[Any]) -> bytes:
-    """Raises as `to_json` does."""
+    """Raises as `dump` does."""
     with contextlib.suppress(TypeError, ValueError):
         data = _ENCODER.encode_lines(rows)  # first, since it raises for a list that holds itself
         if _are_plain(rows):
             return data
     # Half of a surrogate pair goes back as the escape that it came as, and the check names it.
-    return "".join([to_json(row) + "\n" for row in rows]).encode(errors="backslashreplace")
+    return "".join([dump(row) + "\n" for row in rows]).encode(errors="backslashreplace")
 
 
 def _are_plain(values: Sequence[Any]) -> bool:
@@ -95,34 +94,15 @@ def _are_plain(values: Sequence[Any]) -> bool:
     return False
 
 
-def to_json(value: Any) -> str:
-    """Raises TypeError for a value that JSON cannot hold."""
-    if isinstance(value, str):
-        return encode_basestring(value)
-    if isinstance(value, dict):
-        return f"{{{','.join([f'{encode_basestring(k)}:{to_json(v)}' for k, v in value.items()])}}}"
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(to_json, value))}]"
-    if value is None:
-        return "null"
-    return f'"{to_text(value)}"' if isinstance(value, date | UUID) else to_text(value)
-
-
 def to_text(value: Any) -> str:
-    """A value that is not None, as ClickHouse reads it from a cell of CSV."""
-    if isinstance(value, bool):
-        return "true" if value else "false"
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    if isinstance(value, int | Decimal | float | str | UUID):
+    """A value that is not None, as ClickHouse reads it from a cell of CSV. Raises as `dump` does."""
+    if isinstance(value, str | UUID):
         return str(value)
     if isinstance(value, date):
         return value.isoformat()
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_element, value))}]"
-    if isinstance(value, dict):
-        return to_json(value)
-    raise TypeError(f"{type(value).__name__} cannot be stored")
+    return dump(value)
 
 
 def _element(value: Any) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 
-from sidecar.schema.values import Mismatch, Value, load, quote
+from sidecar.formats.json_values import Value, load, quote
+from sidecar.schema.values import Mismatch
 from sidecar.sql import unescape
 
 _WORDS = {"NULL": "null", "None": "null", "True": "true", "False": "false", "(": "[", ")": "]"}

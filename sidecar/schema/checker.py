@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from sidecar.formats.base import Framed
 from sidecar.formats.brackets import MAX_DEPTH, is_too_deep
+from sidecar.formats.json_values import Object, Value, dump, load, quote
 from sidecar.formats.registry import get_format
 from sidecar.model import Column, Shape
 from sidecar.schema.cells import Cells, are_all, parse_cell, quoted, records
@@ -18,7 +19,7 @@ from sidecar.schema.nested import NestedColumns, UnevenArrays, part_names
 from sidecar.schema.options import Options
 from sidecar.schema.rules import rule_for
 from sidecar.schema.shortcut import Shortcut
-from sidecar.schema.values import Mismatch, TooFine, Value, dump, load, quote, shorten
+from sidecar.schema.values import Mismatch, TooFine, shorten
 
 _OPEN, _CLOSE = b"{}"
 _STRAY_NEWLINE = re.compile(rb"\n(?!(?<=\}\n)\{|\Z)")
@@ -192,7 +193,7 @@ class Checker:
         key = ""
         try:
             row = load(record.decode())
-            if not isinstance(row, tuple):
+            if not isinstance(row, Object):
                 raise Mismatch(row, "a JSON object")
             done: dict[str, str] = {}
             cut: set[str] = set()

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from sidecar.formats.json_values import Object, Value, quote
 from sidecar.schema.names import Names
-from sidecar.schema.values import Mismatch, Rule, Value, quote, shorten
+from sidecar.schema.values import Mismatch, Rule, shorten
 
 
 def convert_part(convert: Callable[[Value], str], value: Value, place: int | str) -> str:
@@ -63,7 +64,7 @@ def mapping(key: Rule, item: Rule) -> Rule:
         return (text if text[0] == '"' else quote(text)) + ":" + convert_part(item.convert, part, name)
 
     def convert(value: Value) -> str:
-        if not isinstance(value, tuple):
+        if not isinstance(value, Object):
             raise Mismatch(value, "an object")
         return f"{{{','.join([entry(name, part) for name, part in value])}}}"
 
@@ -82,8 +83,8 @@ def record(names: Sequence[str], rules: Sequence[Rule], required: Collection[str
             if not names:
                 parts = enumerate(zip(rules, value, strict=True), 1)
                 return f"[{','.join([convert_part(rule.convert, part, n) for n, (rule, part) in parts])}]"
-            value = tuple(zip(names, value, strict=True))
-        if not (names and isinstance(value, tuple)):
+            value = Object(zip(names, value, strict=True))
+        if not (names and isinstance(value, Object)):
             raise Mismatch(value, expected)
         done: dict[str, str] = {}
         for key, part in value:

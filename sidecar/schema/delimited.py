@@ -13,10 +13,11 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from sidecar.formats.base import FramingError
+from sidecar.formats.json_values import quote
 from sidecar.schema.cells import Cells
 from sidecar.schema.names import Names
 from sidecar.schema.options import Options
-from sidecar.schema.values import quote, shorten
+from sidecar.schema.values import shorten
 from sidecar.sql import unescape
 
 MAX_CELL = 2**30

@@ -4,10 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from sidecar.formats.json_values import Object, Value, load, quote
 from sidecar.model import Column
 from sidecar.schema.names import Names
 from sidecar.schema.types import family_of
-from sidecar.schema.values import Mismatch, Value, load, quote, shorten
+from sidecar.schema.values import Mismatch, shorten
 from sidecar.sql import split_call, split_label
 
 
@@ -34,11 +35,11 @@ class NestedColumns:
     def parent(self, key: str, value: Value) -> str | None:
         """The name before a dot that the key means: that of a Nested column, or of any with an object."""
         found = self._parents.matches(key)
-        return found[0] if found and (found[0] in self._arrays or isinstance(value, tuple)) else None
+        return found[0] if found and (found[0] in self._arrays or isinstance(value, Object)) else None
 
     def spread(self, parent: str, value: Value) -> Iterator[tuple[str, Value]]:
         """The columns' own keys and values, from an object of them or from an array of objects."""
-        if isinstance(value, tuple):
+        if isinstance(value, Object):
             yield from ((f"{parent}.{key}", part) for key, part in value)
             return
         parts = self._arrays[parent]
@@ -57,7 +58,7 @@ class NestedColumns:
     def check_lengths(self, row: str) -> None:
         """An array that is left out is empty, unless it has a default, whose length is not known here."""
         pairs = load(row) if self._groups else ()
-        values = dict(pairs) if isinstance(pairs, tuple) else {}
+        values = dict(pairs) if isinstance(pairs, Object) else {}
         for group in self._groups:
             lengths = {
                 column.name: len(value) if isinstance(value := values.get(column.name), list) else 0
@@ -77,7 +78,7 @@ class NestedColumns:
         parts = self._arrays[parent]
         if isinstance(element, list) and len(element) == len(parts):
             return dict(zip(parts, element, strict=True))
-        if not isinstance(element, tuple):
+        if not isinstance(element, Object):
             raise Mismatch(element, "an object", _keys(parent, parts)).under(place)
         found: dict[str, Value] = {}
         for key, part in element:

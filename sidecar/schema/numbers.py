@@ -9,9 +9,10 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from sidecar.formats.json_values import Number, Value
 from sidecar.schema import columns
 from sidecar.schema.options import Options
-from sidecar.schema.values import Mismatch, Number, Rule, Value
+from sidecar.schema.values import Mismatch, Rule
 
 _PLAIN = r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]{1,6})?"
 _NOT_FINITE = {"nan": "nan", "inf": "inf", "infinity": "inf", "-inf": "-inf", "-infinity": "-inf"}

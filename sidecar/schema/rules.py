@@ -7,11 +7,12 @@ from ipaddress import IPv4Address, IPv6Address
 from typing import Literal, NamedTuple
 from uuid import UUID
 
+from sidecar.formats.json_values import Number, Value, dump, quote
 from sidecar.schema import columns, containers, numbers, times, untyped, variants
 from sidecar.schema.cells import parse_cell
 from sidecar.schema.options import Options
 from sidecar.schema.types import element_types, family_of, integer_range
-from sidecar.schema.values import Mismatch, Number, Rule, Value, dump, quote, shorten
+from sidecar.schema.values import Mismatch, Rule, shorten
 from sidecar.sql import split_label, unquote
 
 _ASCII_STRING = r'"(?:[ !#-\[\]-~]|\\[^u])*"'

@@ -6,9 +6,10 @@ from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from functools import cache
 from zoneinfo import ZoneInfo
 
+from sidecar.formats.json_values import Number, Value, quote
 from sidecar.schema import columns
 from sidecar.schema.options import Options
-from sidecar.schema.values import Mismatch, Number, Rule, TooFine, Value, quote
+from sidecar.schema.values import Mismatch, Rule, TooFine
 
 _DAY = (
     r"(?P<year>\d{4})(?P<dash>[-/.])(?P<month>\d\d?)(?P=dash)(?P<day>\d\d?)"

@@ -15,10 +15,11 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from sidecar.formats.brackets import MAX_DEPTH, is_too_deep
+from sidecar.formats.json_values import Number, Object, Value, dump, quote
 from sidecar.schema.columns import Proof
 from sidecar.schema.containers import convert_part
 from sidecar.schema.shortcut import Shortcut
-from sidecar.schema.values import Mismatch, Number, Rule, Value, dump, quote
+from sidecar.schema.values import Mismatch, Rule
 
 # Every digit becomes 0, and whatever can stand before a number becomes a space.
 _OUTLINE = bytes.maketrans(b"123456789E:,[-\t\r\n", b"000000000e       ")
@@ -47,7 +48,7 @@ def _form(value: Value, *, among_floats: bool = False) -> Any:
     """The outline of the type that a Dynamic value gets: a scalar's class, a list of one form, or a dict."""
     if isinstance(value, Number):
         _check_number(value, among_floats=among_floats)
-    if isinstance(value, tuple):
+    if isinstance(value, Object):
         forms = {}
         for key, part in value:
             if key in forms:
@@ -63,7 +64,7 @@ def _form(value: Value, *, among_floats: bool = False) -> Any:
         for place, part in enumerate(value, 1):
             its = _form_of_part(part, place, among_floats)
             form = its if place == 1 else _common(form, its)
-        if form == _MIXED and any(part is None or isinstance(part, tuple) for part in _within(value)):
+        if form == _MIXED and any(part is None or isinstance(part, Object) for part in _within(value)):
             remedy = "Dynamic would make up or refuse what differs, so use a JSON column or send it as text"
             raise Mismatch(value, "elements with the same keys and types", remedy)
         return [form] if value else []
@@ -94,7 +95,7 @@ def _common(one: Any, other: Any) -> Any:
 def _within(value: Value) -> Iterator[Value]:
     """The value, and all that it holds at any depth."""
     yield value
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | Object):
         for part in value if isinstance(value, list) else [part for _, part in value]:
             yield from _within(part)
 
@@ -106,7 +107,7 @@ def json_value(value: Value, *, among_floats: bool = True) -> str:
     """
     if isinstance(value, Number):
         _check_number(value, among_floats=among_floats)
-    elif isinstance(value, tuple):
+    elif isinstance(value, Object):
         return _ANY_OBJECT(value)
     elif isinstance(value, list):
         level = value
@@ -150,11 +151,11 @@ def _object_converter(
         for key, part in pairs:
             path = prefix + key
             try:
-                if key in done or (path in seen and (path in typed or not isinstance(part, tuple))):
+                if key in done or (path in seen and (path in typed or not isinstance(part, Object))):
                     raise _repeated(part)
                 if (path + ".").startswith(skipped):
                     continue
-                if isinstance(part, tuple) and path not in typed:
+                if isinstance(part, Object) and path not in typed:
                     text = members(part, path + ".", seen)
                 else:
                     seen.add(path)
@@ -170,7 +171,7 @@ def _object_converter(
         return f"{{{','.join(done.values())}}}"
 
     def convert(value: Value) -> str:
-        if not isinstance(value, tuple):
+        if not isinstance(value, Object):
             raise Mismatch(value, "an object")
         return members(value, "", set())
 

@@ -1,23 +1,10 @@
-"""JSON values that keep their digits, and the rule that a column's type sets for them."""
+"""The rule that a column's type sets for JSON values, and the ways in which a value can break it."""
 
-import json
 from collections.abc import Callable
-from json.encoder import encode_basestring as quote
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
+from sidecar.formats.json_values import Value, quote
 from sidecar.schema.columns import Proof
-
-__all__ = ["Mismatch", "Number", "Rule", "TooFine", "Value", "dump", "load", "quote", "shorten"]
-
-
-class Number(str):
-    """A JSON number, as it was written."""
-
-    __slots__ = ()
-
-
-Value: TypeAlias = "bool | str | list[Value] | tuple[tuple[str, Value], ...] | None"
-"""An object is a tuple of pairs, so that a repeated key stays visible."""
 
 
 class Mismatch(Exception):
@@ -56,23 +43,6 @@ class Rule(NamedTuple):
     """Checks a whole column at once: faster than `pattern` for many values, or in place of a pattern."""
     plain: str | None = None
     """A regular expression for text, such as a cell of CSV, that `convert` gives back as it is."""
-
-
-load: Callable[[str], Value] = json.JSONDecoder(
-    object_pairs_hook=tuple, parse_int=Number, parse_float=Number, parse_constant=Number
-).decode
-"""Parses JSON, or raises ValueError or RecursionError."""
-
-
-def dump(value: Value) -> str:
-    """The value as JSON without spaces."""
-    if isinstance(value, str):
-        return value if isinstance(value, Number) else quote(value)
-    if isinstance(value, list):
-        return f"[{','.join(map(dump, value))}]"
-    if isinstance(value, tuple):
-        return f"{{{','.join([f'{quote(key)}:{dump(item)}' for key, item in value])}}}"
-    return json.dumps(value)
 
 
 def shorten(text: str, limit: int = 80) -> str:

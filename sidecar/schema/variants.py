@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import repeat
 
+from sidecar.formats.json_values import Number, Object, Value, dump, load, quote
 from sidecar.schema.cells import parse_cell
 from sidecar.schema.types import element_types, family_of, integer_range
-from sidecar.schema.values import Mismatch, Number, Rule, TooFine, Value, dump, load, quote, shorten
+from sidecar.schema.values import Mismatch, Rule, TooFine, shorten
 from sidecar.sql import split_label
 
 _ORDER = """
@@ -121,15 +122,15 @@ def _may_parse(type_name: str, value: Value, in_json: bool) -> bool:
         case "Array":
             return isinstance(value, list) and all(_may_parse(parts[0], part, in_json) for part in value)
         case "Map":
-            return isinstance(value, tuple) and all(_may_parse(parts[1], part, in_json) for _, part in value)
+            return isinstance(value, Object) and all(_may_parse(parts[1], part, in_json) for _, part in value)
         case "Tuple":
             if isinstance(value, list):
                 return len(value) == len(parts) and all(map(_may_parse, parts, value, repeat(in_json)))
-            return isinstance(value, tuple) and any(split_label(argument)[0] for argument in arguments)
+            return isinstance(value, Object) and any(split_label(argument)[0] for argument in arguments)
         case "QBit":
             return isinstance(value, list)
         case "JSON":
-            return isinstance(value, tuple)
+            return isinstance(value, Object)
         case "Enum8" | "Enum16":
             number = (
                 str(int(value)) if isinstance(value, str) and re.fullmatch(r"[-+]?\d{1,9}", value) else value

@@ -212,7 +212,7 @@ def test_unknown_columns_leave_the_header_to_clickhouse():
 
 def test_every_type_name_is_suspected(engine):
     """No row of types that the engine would skip is taken for data."""
-    names = [name.encode() for [name] in engine.rows("SELECT name FROM system.data_type_families")]
+    names = [name for [name] in engine.rows("SELECT name FROM system.data_type_families")]
     assert len(names) > 100
     assert [name for name in names if not _TYPE_NAME.match(name)] == []
 

@@ -5,7 +5,8 @@ from decimal import Decimal
 
 import pytest
 
-from sidecar.plugin_host.values import from_json, from_json_quickly, to_json, to_json_lines
+from sidecar.formats.json_values import dump
+from sidecar.plugin_host.values import from_json, from_json_quickly, to_json_lines
 
 
 @pytest.mark.parametrize(
@@ -25,7 +26,7 @@ def test_what_is_read_quickly(value):
     line = f'{{"v": {value}}}'
     rows = from_json_quickly(line.encode())
     assert repr(rows) == repr([from_json(line)])
-    assert to_json_lines(rows).decode() == to_json(from_json(line)) + "\n"
+    assert to_json_lines(rows).decode() == dump(from_json(line)) + "\n"
 
 
 @pytest.mark.parametrize(

@@ -17,12 +17,12 @@ import pytest
 
 from sidecar.clickhouse.describe import JSON_SUBCOLUMNS
 from sidecar.formats.base import Framed
+from sidecar.formats.json_values import dump
 from sidecar.model import Column
 from sidecar.schema import pieces
 from sidecar.schema.checker import INSERT_SETTINGS, Checked, Checker
 from sidecar.schema.options import Options
 from sidecar.schema.rules import rule_for
-from sidecar.schema.values import dump
 from tests.schema.generators import ENUM, TYPES, equivalent, holds, or_null, parse, some_type
 from tests.schema.support import read_rows
 

@@ -20,7 +20,7 @@ from sidecar.sql import Insert
 
 _ONE_SHAPE = ("JSONEachRow", "JSONCompactEachRow")
 """These have no header, so every body can be merged with others under the same shape."""
-_NAME = re.compile(rb"[A-Za-z_\x80-\xff][\w .\x80-\xff-]*")
+_NAME = re.compile(r"[A-Za-z_\x80-\U0010ffff][\w .\x80-\U0010ffff-]*")
 
 
 class PassThrough(Exception):
@@ -98,7 +98,7 @@ class InsertPlan:
         if not (table.definition and isinstance(form, Delimited)):
             return None
         names = [column.name for column in table.definition.columns if column.default_kind in ("", "DEFAULT")]
-        known = {name.encode() for name in names}
+        known = set(names)
         first = set(form.fields(form.head(data[:MAX_HEADER_BYTES].removeprefix(BOM) + b"\n", 1)[0]))
         if first <= known or known <= first:
             return names
