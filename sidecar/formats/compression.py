@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+import brotli
 import lz4.block
 import lz4.frame
 from clickhouse_cityhash.cityhash import CityHash128
@@ -86,9 +87,13 @@ def decoder(encoding: str) -> Decoder:
             return _Concatenated(name, lambda: zstd.ZstdDecompressor(options=options))
         case "lz4":
             return _Concatenated(name, lz4.frame.LZ4FrameDecompressor)
+        case "br":
+            return _Brotli()
         case "clickhouse":
             return _Blocks()
-    raise UnknownEncoding(f"unknown Content-Encoding {encoding[:40]!r}: use gzip, deflate, zstd, lz4 or none")
+    raise UnknownEncoding(
+        f"unknown Content-Encoding {encoding[:40]!r}: use gzip, deflate, zstd, lz4, br or none"
+    )
 
 
 class _Decompressor(Protocol):
@@ -151,6 +156,30 @@ class _Concatenated(Decoder):
                 f"the zstd window is over {2**MAX_WINDOW_LOG >> 20} MiB: use a level up to 20, without --long"
             )
         return f"the body is not valid {self._name} ({error}): check its Content-Encoding"
+
+
+class _Brotli(Decoder):
+    """One stream. Brotli has no members, so nothing may follow its end."""
+
+    def __init__(self) -> None:
+        self._stream = brotli.Decompressor()
+        self._has_begun = False
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        self._has_begun |= bool(data)
+        while True:
+            try:
+                inflated = self._stream.process(data, output_buffer_limit=MAX_PIECE_BYTES)
+            except brotli.error:
+                raise CorruptBody("the body is not valid br: check its Content-Encoding") from None
+            yield from super().feed(inflated)  # The library can pass its limit by as much again.
+            if not inflated and self._stream.can_accept_more_data():
+                return
+            data = b""
+
+    def finish(self) -> None:
+        if self._has_begun and not self._stream.is_finished():
+            raise CorruptBody("the br body is cut short: send it again")
 
 
 class _Blocks(Decoder):

@@ -33,7 +33,7 @@ BAD = {
     "frames of nothing": (compress(b"") * 70 * KiB, encoded("zstd"), 413, "server.max_body"),
     "gzip cut short": (gzip.compress(ROW * 100)[:-4], encoded("gzip"), 400, "cut short"),
     "not gzip": (ROW, encoded("gzip"), 400, "not valid gzip"),
-    "an unknown encoding": (ROW, encoded("br"), 415, "'br'"),
+    "an unknown encoding": (ROW, encoded("xz"), 415, "'xz'"),
     "an unknown type": (ROW, {"Content-Type": "image/png"}, 415, "image/png"),
     "an unknown charset": (ROW, {"Content-Type": "text/csv; charset=klingon"}, 415, "klingon"),
 }

@@ -2,6 +2,7 @@ import random
 import struct
 import tracemalloc
 
+import brotli
 import pytest
 
 from sidecar.formats.compression import MAX_PIECE_BYTES, CorruptBody, UnknownEncoding, decoder, zstd
@@ -34,10 +35,10 @@ def test_cut_or_followed_by_junk(codec):
     assert decode(encoding, body + b"junk" * 9, 7) is None
 
 
-@pytest.mark.parametrize("codec", ["gzip", "deflate", "zstd", "lz4", "zstd block"])
+@pytest.mark.parametrize("codec", ["gzip", "deflate", "zstd", "lz4", "zstd block", "br"])
 def test_a_bomb_inflates_only_as_far_as_it_is_read(codec):
     """A caller that stops after the first piece has paid for little more."""
-    encoding, compress = CODECS[codec]
+    encoding, compress = (CODECS | {"br": ("br", lambda text: brotli.compress(text, quality=4))})[codec]
     body = compress(bytes(32 * 2**20))
     tracemalloc.start()
     try:
@@ -45,6 +46,17 @@ def test_a_bomb_inflates_only_as_far_as_it_is_read(codec):
         assert tracemalloc.get_traced_memory()[1] < 2**20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("step", [1000, 10**7])
+def test_brotli(step):
+    """It decodes whole, in bounded pieces. A stream that is cut, or has junk after it, does not pass."""
+    text = b"a" * 9 * MAX_PIECE_BYTES + random.Random(1).randbytes(300_000)
+    assert decode("br", brotli.compress(text, quality=1), step) == text
+    assert decode("br", b"", step) == b""
+    body = brotli.compress(b"some rows\n" * 9)
+    assert {decode("br", body[:cut], step) for cut in range(1, len(body))} == {None}
+    assert decode("br", body + b"junk", step) is decode("br", body + b"junk", len(body)) is None
 
 
 def test_zstd_window_is_bounded():
@@ -91,8 +103,8 @@ def test_names():
         == decode("identity", b"a", 9)
         == b"a"
     )
-    with pytest.raises(UnknownEncoding, match="'br': use gzip"):
-        decoder("br")
+    with pytest.raises(UnknownEncoding, match="'xz': use gzip"):
+        decoder("xz")
 
 
 def test_invariants():

@@ -98,7 +98,7 @@ async def test_passing_through_is_no_way_round_allow_tables(start_sidecar, datab
         (JSON, row + b" " * 5000, {}),
         ("", gzip.compress(JSON.encode() + b" " + row + b" " * 5000), packed),
         ("", b" " * 300_000 + b"INSERT INTO t VALUES (1)", {}),
-        ("", b"INSERT INTO t VALUES (1)", {"headers": {"Content-Encoding": "br"}}),
+        ("", b"INSERT INTO t VALUES (1)", {"headers": {"Content-Encoding": "xz"}}),
         ("INSERT INTO t VALUES (1 + 1)", b"", {}),
         ("INSERT INTO t SETTINGS max_threads = DEFAULT VALUES (1)", b"", {}),
         ("INSERT INTO t SELECT 1", b"", {}),
