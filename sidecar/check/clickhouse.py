@@ -1,7 +1,6 @@
 """Whether a tenant's ClickHouse answers, and its login may do what delivery does."""
 
-import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -11,7 +10,7 @@ from sidecar.clickhouse import codes
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.inserts import Inserter
 from sidecar.model import ClickHouseError, Column, Failure, Kind, Shape, Table, UserError
-from sidecar.settings import DEFAULT_TENANT, ClickHouseSettings, Settings
+from sidecar.settings import DEFAULT_TENANT, Settings
 from sidecar.sql import quote_name, quote_string, quote_table
 from sidecar.status.remedies import remedy
 
@@ -29,32 +28,27 @@ _PROBED = (
 async def check_tenant(settings: Settings, tenant: str, named: Sequence[Table]) -> list[Finding]:
     own, findings = settings.tenants[tenant].clickhouse, []
     try:
-        findings = [await _replica(own, url) for url in own.urls]
-        if up := tuple(url for url, found in zip(own.urls, findings, strict=True) if found.severity == "ok"):
-            async with _connect(replace(own, url=up)) as client:
+        client = Client(own)
+        try:
+            findings = [await _replica(client.replica(url)) for url in own.urls]
+            # The ping leaves the client on a replica that answers.
+            if any(finding.severity == "ok" for finding in findings) and not await client.ping():
                 findings += await _TableCheck(settings, tenant, client).run(named)
+        finally:
+            await client.close()
     except (UserError, ClickHouseError) as error:
         findings.append(Finding("error", "ClickHouse", str(error)))
     prefix = "" if tenant == DEFAULT_TENANT else f"{tenant}: "
     return [replace(finding, subject=prefix + finding.subject) for finding in findings]
 
 
-@contextlib.asynccontextmanager
-async def _connect(settings: ClickHouseSettings) -> AsyncIterator[Client]:
-    client = Client(settings)
-    try:
-        yield client
-    finally:
-        await client.close()
-
-
-async def _replica(own: ClickHouseSettings, url: str) -> Finding:
-    async with _connect(replace(own, url=url)) as client:
-        if failure := await client.ping():
-            advice = remedy(failure, Table("", "")) if failure.code else _CORRECT_THE_URL
-            return Finding("error", "ClickHouse", failure.message, advice)
-        (facts,) = await client.query("SELECT version() AS version")
-        return Finding("ok", "ClickHouse", f"logged in to {facts['version']} at {url} as {own.user}")
+async def _replica(client: Client) -> Finding:
+    if failure := await client.ping():
+        advice = remedy(failure, Table("", "")) if failure.code else _CORRECT_THE_URL
+        return Finding("error", "ClickHouse", failure.message, advice)
+    (facts,) = await client.query("SELECT version() AS version")
+    message = f"logged in to {facts['version']} at {client.url} as {client.settings.user}"
+    return Finding("ok", "ClickHouse", message)
 
 
 class _TableCheck:

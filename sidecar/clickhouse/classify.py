@@ -5,6 +5,7 @@ import re
 from msgspec.structs import replace
 
 from sidecar.clickhouse import codes
+from sidecar.clickhouse.version import OLDEST_VERSION, is_supported
 from sidecar.model import Failure, Kind
 
 MAX_MESSAGE = 2000
@@ -25,6 +26,7 @@ _BAD_HEADER = re.compile(
     r"(?:Code: 117\. DB::Exception: )+(?:Unknown field found in format header|Unknown column with name)"
 )
 _CLOSING_NAME = re.compile(r"\. \([A-Z][A-Z_\d]+\)")
+_VERSION = re.compile(r"\(version (\d+\.\d+)[\w.+-]*(?: \([\w .-]+\))?\)\s*\Z")
 _AT_ROW = re.compile(r"\(at row (\d{1,12})\)|is violated at row (\d{1,12})")
 
 
@@ -32,6 +34,10 @@ def classify(status: int, code: int, message: str) -> Failure:
     """`code` is the exception header's, or 0. Whatever is not recognised keeps the rows, in doubt."""
     if not code and (leading := re.match(r"\s*Code: (\d{1,6})", message)):
         code = int(leading[1])
+    version = _VERSION.search(message[-200:])
+    if code == codes.UNKNOWN_SETTING and version and not is_supported(version[1]):
+        problem = f"ClickHouse {version[1]} is too old: the sidecar needs {OLDEST_VERSION} or newer"
+        return Failure(Kind.SERVER, code, problem)
     own_words, reports = _SHARD_REPORT.subn("", message)
     kind, refused = _judge(status, code, own_words)
     if (reports or _RELAYED.match(message)) and kind is not Kind.ROW:

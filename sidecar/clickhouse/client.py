@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import copy
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import aiohttp
@@ -14,18 +15,34 @@ from msgspec.structs import replace
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.classify import classify
 from sidecar.clickhouse.library import ChClient
+from sidecar.clickhouse.version import VERSION_GUARD
 from sidecar.formats.compression import compress
 from sidecar.model import ClickHouseError, Failure, Kind
 from sidecar.settings import ClickHouseSettings, SettingsError
 
 T = TypeVar("T")
 
-_CONNECT_SECONDS = 5
+CONNECT_SECONDS = 5
+CONNECT_ERRORS = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+"""After one of these, nothing has been sent."""
+KEEPALIVE_SECONDS = 2
+"""A server can be set to close an idle connection after 3 s, which would put a batch in doubt."""
+
 _PING_SECONDS = 10
 _LONGEST_IN_URL = 2048
 """A longer statement goes in the body, since proxies often limit a URL to 4 or 8 KB."""
-_QUIET = {"send_progress_in_http_headers": 0}
-"""A login's profile could otherwise have a long insert answered with thousands of headers."""
+_ALWAYS_SENT = {
+    **VERSION_GUARD,
+    # A login's profile could otherwise have a long insert answered with thousands of headers.
+    "send_progress_in_http_headers": 0,
+    # Before 25.11 an error is otherwise wrapped in JSON, which hides the ending that `classify` relies on.
+    "http_write_exception_in_output_format": 0,
+}
+_QUERY_DEFAULTS = {
+    "default_format": "JSONEachRow",
+    "wait_end_of_query": 1,
+    "output_format_json_quote_64bit_integers": 0,  # it is on by default before 25.8
+}
 
 
 class Client:
@@ -36,11 +53,11 @@ class Client:
         self.tls = tls_context(settings)
         self.url = settings.urls[0]
         """The replica in use. It changes when that one fails, and then stays."""
+        self._urls = settings.urls
         self._login = {"Authorization": aiohttp.encode_basic_auth(settings.user, settings.password.value)}
         self._session = aiohttp.ClientSession(
-            # Older servers close an idle connection after 3 s, which would put a batch in doubt.
-            connector=aiohttp.TCPConnector(ssl=self.tls, limit=0, keepalive_timeout=2),
-            timeout=aiohttp.ClientTimeout(total=settings.timeout, sock_connect=_CONNECT_SECONDS),
+            connector=aiohttp.TCPConnector(ssl=self.tls, limit=0, keepalive_timeout=KEEPALIVE_SECONDS),
+            timeout=aiohttp.ClientTimeout(total=settings.timeout, sock_connect=CONNECT_SECONDS),
             raise_for_status=self._raise_for_reply,
             middlewares=(_no_redirects,),
             max_field_size=1 << 16,
@@ -58,77 +75,104 @@ class Client:
 
     async def query(self, sql: str, settings: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
         """Runs any statement and returns its rows. Values go in as `param_NAME` settings."""
-        settings = {"default_format": "JSONEachRow", "wait_end_of_query": 1, **(settings or {})}
+        settings = {**_QUERY_DEFAULTS, **(settings or {})}
         rows: list[dict[str, Any]] = await self._send(lambda client: client.fetch(sql), settings, {})
         return rows
 
-    async def ping(self) -> Failure | None:
-        """None if some replica answers a query under our login."""
-        for _ in self.settings.urls:
-            url = self.url
+    async def ping(self, seconds: float = _PING_SECONDS) -> Failure | None:
+        """None if some replica answers a query under our login. Each has `seconds` to do so."""
+
+        async def ask(replica: Client) -> None:
             try:
-                async with asyncio.timeout(_PING_SECONDS):
-                    await self.query("SELECT 1 AS one")
-                    return None
+                async with asyncio.timeout(seconds):
+                    await replica.query("SELECT 1 AS one")
+                    return
             except TimeoutError:
-                failure = Failure(Kind.SERVER, 0, f"{url} did not answer within {_PING_SECONDS}s")
+                failure = Failure(Kind.SERVER, 0, f"{replica.url} did not answer within {seconds:g}s")
+            except ClickHouseError as error:
+                failure = replace(error.failure, kind=Kind.SERVER, refused=True)
+            raise ClickHouseError(failure)
+
+        try:
+            await self.failover(ask)
+        except ClickHouseError as error:
+            return error.failure
+        return None
+
+    async def answers_http_ping(self, seconds: float) -> bool:
+        """Whether the replica in use answers `/ping`, which runs no query and checks no login."""
+        with contextlib.suppress(ClickHouseError), self._translating_errors():
+            request = self._session.get(f"{self.url}/ping", headers=self._login)
+            async with asyncio.timeout(seconds), request as reply:
+                return await reply.read() == b"Ok.\n"
+        return False
+
+    def replica(self, url: str) -> Self:
+        """A client that never leaves this replica. It shares our connections, and is closed with them."""
+        pinned = copy.copy(self)
+        pinned.url, pinned._urls = url, (url,)
+        return pinned
+
+    async def failover(self, attempt: Callable[[Self], Awaitable[T]]) -> T:
+        """Runs `attempt` on the replica in use, and on the next for as long as one refuses it outright.
+
+        Whatever may have been carried out is never tried again here.
+        """
+        start = self._urls.index(self.url)
+        refusals: list[ClickHouseError] = []
+        for url in self._urls[start:] + self._urls[:start]:
+            try:
+                result = await attempt(self.replica(url))
             except ClickHouseError as error:
                 failure = error.failure
-            self.leave(url)
-        return replace(failure, kind=Kind.SERVER)
-
-    def leave(self, url: str) -> None:
-        """Moves on to the next replica, unless another caller already has."""
-        urls = self.settings.urls
-        if url == self.url:
-            self.url = urls[(urls.index(url) + 1) % len(urls)]
+                # A replica that has lost Keeper is read-only while the others are well.
+                if failure.kind is Kind.SERVER or failure.code == codes.TABLE_IS_READ_ONLY:
+                    self._leave(url)
+                if not (failure.refused and (failure.kind is Kind.SERVER or failure.code in codes.MISSING)):
+                    raise
+                refusals.append(error)
+            else:
+                if refusals:
+                    self.url = url
+                return result
+        # An answer of ClickHouse says more than a refused connection.
+        raise next((error for error in refusals if error.failure.code), refusals[0])
 
     async def close(self) -> None:
         await self._session.close()
 
+    def _leave(self, url: str) -> None:
+        """Moves on to the next replica, unless another caller already has."""
+        if url == self.url:
+            self.url = self._urls[(self._urls.index(url) + 1) % len(self._urls)]
+
     async def _send(
         self, call: Callable[[ChClient], Awaitable[T]], settings: Mapping[str, Any], headers: dict[str, str]
     ) -> T:
-        """The request is sent at most once: only a replica that takes no connection is skipped."""
-        left = len(self.settings.urls)
-        while True:
-            client = ChClient(self._session, url=self.url, database="", json=_Lines)
-            client.params = _parameters({**settings, **_QUIET})
+        async def attempt(replica: Client) -> T:
+            client = ChClient(self._session, url=replica.url, database="", json=_Lines)
+            client.params = _parameters({**settings, **_ALWAYS_SENT})
             client.headers = self._login | headers
-            try:
-                async with self._attempt():
-                    return await call(client)
-            except _Unreachable:
-                if not (left := left - 1):
-                    raise
+            with replica._translating_errors():
+                return await call(client)
 
-    @contextlib.asynccontextmanager
-    async def _attempt(self) -> AsyncIterator[None]:
-        url = self.url
+        return await self.failover(attempt)
+
+    @contextlib.contextmanager
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
-        except ClickHouseError as error:
-            # A replica that has lost Keeper is read-only while the others are well.
-            if error.failure.kind is Kind.SERVER or error.failure.code == codes.TABLE_IS_READ_ONLY:
-                self.leave(url)
-            raise
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            self.leave(url)
-            cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else "timed out"
-            raise _Unreachable(Failure(Kind.SERVER, 0, f"cannot connect to {url}: {cause}")) from None
+        except CONNECT_ERRORS as error:
+            raise cannot_connect(self.url, error) from None
         except (msgspec.DecodeError, AssertionError):  # the second is aiochclient's word for an unended line
-            problem = f"the reply from {url} is not JSONEachRow: leave FORMAT out of the statement"
-            raise ClickHouseError(Failure(Kind.SERVER, 0, problem, refused=False)) from None
-        except (aiohttp.ClientError, TimeoutError) as error:
-            self.leave(url)
-            cause = (
-                f"none within {self.settings.timeout}"
-                if isinstance(error, TimeoutError)
-                else type(error).__name__
-            )
-            raise ClickHouseError(
-                Failure(Kind.SERVER, 0, f"no reply from {url}: {cause}", refused=False)
-            ) from None
+            problem = f"the reply from {self.url} is not JSONEachRow: leave FORMAT out of the statement"
+        except TimeoutError:
+            problem = f"no reply from {self.url}: none within {self.settings.timeout}"
+        except aiohttp.ClientError as error:
+            problem = f"no reply from {self.url}: {type(error).__name__}"
+        else:
+            return
+        raise ClickHouseError(Failure(Kind.SERVER, 0, problem, refused=False)) from None
 
     async def _raise_for_reply(self, reply: aiohttp.ClientResponse) -> None:
         code = reply.headers.get("X-ClickHouse-Exception-Code", "")
@@ -161,8 +205,10 @@ class _Lines:
         return msgspec.json.decode(line.decode(errors="replace"), type=dict[str, Any])
 
 
-class _Unreachable(ClickHouseError):
-    """Nothing was sent."""
+def cannot_connect(url: str, error: aiohttp.ClientError) -> ClickHouseError:
+    """For one of `CONNECT_ERRORS`."""
+    cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else "timed out"
+    return ClickHouseError(Failure(Kind.SERVER, 0, f"cannot connect to {url}: {cause}"))
 
 
 async def _no_redirects(

@@ -7,10 +7,16 @@ import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
-from sidecar.clickhouse.client import Client
+from sidecar.clickhouse.client import (
+    CONNECT_ERRORS,
+    CONNECT_SECONDS,
+    KEEPALIVE_SECONDS,
+    Client,
+    cannot_connect,
+)
 from sidecar.clickhouse.library import unread
+from sidecar.model import ClickHouseError
 
-_CONNECT_SECONDS = 5
 _HOP_BY_HOP = frozenset(
     {"connection", "expect", "host", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
     | {"proxy-authorization", "proxy-connection"}
@@ -52,9 +58,8 @@ class RelayedReply:
 class Passthrough:
     def __init__(self) -> None:
         self._session = aiohttp.ClientSession(
-            # Under the 3 s after which older servers close an idle connection.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SECONDS),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
             auto_decompress=False,
@@ -78,24 +83,22 @@ class Passthrough:
         forwarded = end_to_end(headers)
         if "Host" in headers:  # by this the embedded ClickHouse tells a web page from a local program
             forwarded["X-Forwarded-Host"] = headers["Host"]
-        for left in reversed(range(len(client.settings.urls))):
-            url = client.url
+
+        async def request(replica: Client) -> aiohttp.ClientResponse:
+            url = URL(replica.url + target, encoded=True)
             try:
-                response = await self._session.request(
-                    method,
-                    URL(url + target, encoded=True),
-                    headers=forwarded,
-                    data=body,
-                    ssl=client.tls,
-                    allow_redirects=False,
+                return await self._session.request(
+                    method, url, headers=forwarded, data=body, ssl=replica.tls, allow_redirects=False
                 )
-                break
-            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-                client.leave(url)
-                if not left:
-                    raise NotSent("ClickHouse cannot be reached") from None
-            except aiohttp.ClientError as error:  # its text may hold the URL, and so a password
-                raise NoReply(f"ClickHouse did not reply ({type(error).__name__})") from None
+            except CONNECT_ERRORS as error:
+                raise cannot_connect(replica.url, error) from None
+
+        try:
+            response = await client.failover(request)
+        except ClickHouseError:
+            raise NotSent("ClickHouse cannot be reached") from None
+        except aiohttp.ClientError as error:  # its text may hold the URL, and so a password
+            raise NoReply(f"ClickHouse did not reply ({type(error).__name__})") from None
         async with response:
             yield RelayedReply(response)
 

@@ -3,6 +3,7 @@
 import shlex
 
 from sidecar.clickhouse import codes
+from sidecar.clickhouse.version import OLDEST_VERSION
 from sidecar.lanes.records import Trouble
 from sidecar.model import Failure, Kind, Table
 from sidecar.settings import DEFAULT_TENANT
@@ -14,6 +15,7 @@ _BY_CODE = {
         "merges are behind: see system.merges, and raise batch.max_wait so that fewer parts arrive"
     ),
     codes.TABLE_IS_PERMANENTLY_READ_ONLY: "ALTER TABLE {table} MODIFY SETTING table_readonly = 0",
+    codes.UNKNOWN_SETTING: f"upgrade ClickHouse to {OLDEST_VERSION} or newer; rows are kept until then",
     **dict.fromkeys(codes.GRANT, "GRANT INSERT ON {table} to the user that the sidecar logs in as"),
     **dict.fromkeys(codes.MISSING, "create {table} again; its rows are kept until then"),
     **dict.fromkeys(codes.LOGIN, "correct clickhouse.user and clickhouse.password, and reload"),

@@ -11,11 +11,10 @@ from sidecar.clickhouse import codes
 from sidecar.clickhouse.client import Client
 from sidecar.lanes.members import ServerState, ServerStatus
 from sidecar.lanes.namespace import Namespace
-from sidecar.model import ClickHouseError, Failure, Table
+from sidecar.model import Failure, Table
 from sidecar.status.remedies import remedy
-from sidecar.tasks import Tasks, cancel
+from sidecar.tasks import Tasks
 from sidecar.tenants import Tenant, Tenants
-from sidecar.units import Duration
 
 PROBE_SECONDS = 2.0
 TIMEOUT_SECONDS = 4.0
@@ -34,12 +33,12 @@ class _Work:
     """Rows should have been delivered by now. A proxy can answer pings for a server that takes no query."""
 
 
-class _Replica(Client):
+class _Replica:
     """One URL under one login. It gets `/ping`, and `SELECT 1` only when its state is in question."""
 
-    def __init__(self, tenant: Tenant, url: str) -> None:
-        super().__init__(replace(tenant.client.settings, url=url, timeout=Duration(TIMEOUT_SECONDS)))
-        self.status = ServerStatus(url=url, state="unknown", since=datetime.now(UTC))
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self.status = ServerStatus(url=client.url, state="unknown", since=datetime.now(UTC))
         self.probing: asyncio.Task[None] | None = None
         self._hides_ping = False
         """A proxy passes queries but not `/ping`, so there is no way to watch an idle server."""
@@ -47,28 +46,16 @@ class _Replica(Client):
     async def probe(self, work: _Work, *, sleeps: bool) -> None:
         if sleeps and not work.active:
             return self._become("idle")
-        answered = await self._answers_ping()
+        answered = await self._client.answers_http_ping(TIMEOUT_SECONDS)
         if answered and self.status.state == "ok" and not work.late:
             return None
         if not answered and self._hides_ping and not work.active:
             return self._become("idle")
-        failure = await self.ping()
+        failure = await self._client.ping(TIMEOUT_SECONDS)
         self._hides_ping = not (answered or failure)
         if not failure:
             return self._become("ok")
         return self._become("login_refused" if failure.code in codes.LOGIN else "down", failure)
-
-    async def close(self) -> None:
-        if self.probing:
-            await cancel(self.probing)
-        await super().close()
-
-    async def _answers_ping(self) -> bool:
-        try:
-            async with self._attempt(), self._session.get(f"{self.url}/ping", headers=self._login) as reply:
-                return await reply.read() == b"Ok.\n"
-        except ClickHouseError:
-            return False
 
     def _become(self, state: ServerState, failure: Failure | None = None) -> None:
         self.status = replace(
@@ -94,8 +81,6 @@ class ServerWatch:
 
     async def stop(self) -> None:
         await self._tasks.stop()
-        for replica in self._replicas.values():
-            await replica.close()
 
     def own(self) -> list[ServerStatus]:
         return [replica.status for replica in self._replicas.values()]
@@ -134,12 +119,12 @@ class ServerWatch:
             sleeps = any(tenant.settings.clickhouse.may_sleep for tenant in tenants)
             for url in client.settings.urls:
                 if not (replica := self._replicas.get((client, url))):
-                    replica = self._replicas[client, url] = _Replica(tenants[0], url)
+                    replica = self._replicas[client, url] = _Replica(client.replica(url))
                 replica.status = replace(replica.status, server=tenants[0].server, tenants=names)
                 if not replica.probing or replica.probing.done():
                     replica.probing = self._tasks.spawn(replica.probe(work, sleeps=sleeps), f"probe {url}")
         for key in [key for key in self._replicas if key[0] not in logins]:
-            self._tasks.spawn(self._replicas.pop(key).close(), "close a probe")
+            del self._replicas[key]
 
     def _work(self, tenants: list[Tenant]) -> _Work:
         work, names, now = _Work(), {tenant.name for tenant in tenants}, time.time()

@@ -117,14 +117,55 @@ async def test_no_reply(connect, database, proxy, answering, fault):
     assert (failure.kind, failure.refused, seen, client.url) == ("server", False, [], other)
 
 
-@pytest.mark.parametrize(("code", "leaves"), [(242, True), (999, True), (60, False), (27, False)])
+def error(code):
+    return {"status": 500, "text": f"Code: {code}. DB::Exception: no"}
+
+
+ACKNOWLEDGED = {"headers": {"X-ClickHouse-Summary": "{}"}}
+
+
+@pytest.mark.parametrize(("code", "leaves"), [(242, True), (999, True), (252, False), (27, False)])
 async def test_which_errors_change_the_replica(connect, answering, code, leaves):
-    """Only those that another replica may not have."""
-    first, _ = await answering(status=500, text=f"Code: {code}. DB::Exception: no")
-    second, _ = await answering()
+    """Only those that another replica may not have. The insert itself is not sent there."""
+    first, _ = await answering(**error(code))
+    second, seen = await answering(**ACKNOWLEDGED)
     client = connect(first, second)
     await failure_of(client)
-    assert client.url == (second if leaves else first)
+    assert (client.url, seen) == (second if leaves else first, [])
+
+
+@pytest.mark.parametrize("code", [60, 81, 202, 516])
+async def test_a_replica_that_refuses_outright_is_passed_over(connect, answering, code):
+    """It lacks the table or the login, or is too busy. Later requests go straight to the next one."""
+    first, refused = await answering(**error(code))
+    second, taken = await answering(**ACKNOWLEDGED)
+    client = connect(first, second)
+    for _ in range(2):
+        await client.insert("INSERT INTO t FORMAT TSV", b"1\n", {})
+    assert (len(refused), len(taken)) == (1, 2)
+
+
+async def test_a_table_that_no_replica_has(connect, answering, proxy):
+    """Each is asked once, and ClickHouse's word is reported rather than a refused connection."""
+    (first, asked_first), (second, asked_second) = [await answering(**error(60)) for _ in range(2)]
+    await proxy.stop()
+    failure = await failure_of(connect(proxy.url, first, second))
+    assert (failure.code, len(asked_first), len(asked_second)) == (60, 1, 1)
+
+
+async def test_an_attempt_knows_its_replica_and_can_ask_it_again(connect, database, proxy):
+    """A client for one replica does not leave it, nor move the client that it came from."""
+    client, tried = connect(proxy.url, database.url), []
+
+    async def attempt(replica):
+        tried.append(replica.url)
+        return await replica.query("SELECT queryID() AS id", {"query_id": database.name})
+
+    await proxy.stop()
+    assert await client.failover(attempt) == [{"id": database.name}]
+    assert tried == [proxy.url, database.url]
+    assert "cannot connect" in (await client.replica(proxy.url).ping()).message
+    assert client.url == database.url
 
 
 async def test_the_librarys_own_parser_is_off(connect, database):

@@ -45,7 +45,7 @@ def test_replicas_have_a_window_of_another_name(engine):
         ("ADD CONSTRAINT k CHECK n > 0", True),
         ("MODIFY COLUMN n String", True),
         ("ADD COLUMN x Int64 MATERIALIZED intDiv(1, n)", True),
-        ("MODIFY SETTING table_readonly = 1", False),
+        ("MODIFY SETTING parts_to_throw_insert = 0", False),
     ],
 )
 async def test_the_fingerprint(database, look, alter, changes):
@@ -56,6 +56,7 @@ async def test_the_fingerprint(database, look, alter, changes):
     assert ((await look("t")).fingerprint != before.fingerprint) is changes
 
 
+@pytest.mark.min_clickhouse("25.3", "the Dynamic type")
 @pytest.mark.parametrize(
     ("target", "select", "isolation"),
     [
