@@ -6,8 +6,10 @@ from msgspec.structs import replace
 
 from sidecar.check.deduplication import check_pipeline
 from sidecar.check.findings import Finding
+from sidecar.check.windows import read_windows
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.client import Client
+from sidecar.clickhouse.describe import Definition, describe
 from sidecar.clickhouse.inserts import Inserter
 from sidecar.model import ClickHouseError, Column, Failure, Kind, Shape, Table, UserError
 from sidecar.settings import DEFAULT_TENANT, Settings
@@ -123,10 +125,27 @@ class _TableCheck:
             inserter = Inserter(self._client, table, self._settings.table(self._tenant, table).settings)
             if not unsafe and (failure := await inserter.probe()):
                 raise ClickHouseError(failure)
-            findings = await check_pipeline(self._client, table)
+            definition = await describe(self._client, table)
+            findings = await check_pipeline(self._client, definition)
+            findings += await self._check_windows(definition, is_sound=not findings)
         except ClickHouseError as error:
             return [Finding("error", str(table), error.failure.message, self._remedy(error.failure, table))]
-        return findings or [Finding("ok", str(table), "takes inserts, and a retry repeats no row")]
+        return findings
+
+    async def _check_windows(self, definition: Definition, *, is_sound: bool) -> list[Finding]:
+        """A token must outlast the wait for a reply, and the longest backoff after that."""
+        table = definition.pipeline.table
+        seconds = self._client.settings.timeout + self._settings.backoff.max
+        windows = await read_windows(self._client, definition, seconds)
+        findings = [Finding("warning", str(table), *w.caveat()) for w in windows if w.is_outrun]
+        if findings or not is_sound:
+            return findings
+        message = "takes inserts, and a retry repeats no row"
+        if windows:
+            smallest = min(windows, key=lambda window: window.blocks)
+            sidecars = smallest.count_sidecars(self._settings.table(self._tenant, table).batch.max_wait)
+            message += f". Its window of {smallest.blocks} blocks covers {sidecars} separate sidecar(s)"
+        return [Finding("ok", str(table), message)]
 
     def _remedy(self, failure: Failure, table: Table) -> str:
         if failure.code in codes.MISSING:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from sidecar.check.findings import Finding
 from sidecar.clickhouse.client import Client
-from sidecar.clickhouse.describe import Caveat, describe, describe_columns
+from sidecar.clickhouse.describe import Caveat, Definition, describe_columns
 from sidecar.clickhouse.pipeline import DISTRIBUTED, NULL, VIEW, Node, deduplication_remedy
 from sidecar.model import ClickHouseError, Column, Table
 from sidecar.sql import TokenKind, quote_string, quote_table, split_call, tokenize, unquote
@@ -18,9 +18,8 @@ _PARTITIONS_A_BATCH = 100
 """ClickHouse's default for max_partitions_per_insert_block. Each takes a place in the window."""
 
 
-async def check_pipeline(client: Client, table: Table) -> list[Finding]:
+async def check_pipeline(client: Client, definition: Definition) -> list[Finding]:
     """Empty only if every table on the way was seen and deduplicates."""
-    definition = await describe(client, table)
     caveats = list(definition.caveats())
 
     async def visit(node: Node, called: str) -> None:
@@ -34,7 +33,7 @@ async def check_pipeline(client: Client, table: Table) -> list[Finding]:
                 await visit(child, f"{child.table}, behind {node.table},")
 
     await visit(definition.pipeline, "it")
-    return [Finding("warning", str(table), *caveat) for caveat in caveats]
+    return [Finding("warning", str(definition.pipeline.table), *caveat) for caveat in caveats]
 
 
 async def _caveats(client: Client, node: Node, called: str, default_window: int) -> AsyncIterator[Caveat]:

@@ -112,6 +112,32 @@ async def test_views_and_defaults_are_followed(check, database):
     assert await check("source", "dated", "steady") == [dated]
 
 
+async def test_a_window_is_enough_for_only_so_many_sidecars(replicas):
+    """The servers of the replicas remember 1,000 blocks by default, and a retry can take 90 s."""
+    await replicas.create("t")
+    clickhouse = {"url": replicas.first.url, "database": replicas.name}
+
+    async def verdict(**sections):
+        report = await check_source(Source(None, {}, sections | {"clickhouse": clickhouse}), "default", ["t"])
+        return next(f.message for f in report.findings if f.subject == f"{replicas.name}.t")
+
+    assert "1000 blocks covers 11 separate" in await verdict()
+    assert "1000 blocks covers 55 separate" in await verdict(batch={"max_wait": "5s"})
+
+
+async def test_a_window_that_the_present_inserts_outrun(check, database):
+    """Whoever sends them. The remedy is enough."""
+    await database.create("t")
+    await database.query("ALTER TABLE t MODIFY SETTING non_replicated_deduplication_window = 10")
+    assert await check("t") == []
+    for n in range(6):
+        await database.query(f"INSERT INTO t VALUES ({n})")
+    await database.query("OPTIMIZE TABLE t")
+    match(found := await check("t"), "warning t: t took 6 blocks in the last 90 s and remembers 10")
+    await database.query(found[0].partition(" -> ")[2])
+    assert await check("t") == []
+
+
 SHARD = "<shard><replica><host>127.0.0.1</host><port>{}</port></replica></shard>"
 
 
