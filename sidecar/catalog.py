@@ -13,7 +13,7 @@ from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from sidecar.clickhouse.describe import Definition, describe
+from sidecar.clickhouse.describe import Definition, describe, refuse_older
 from sidecar.clickhouse.pipeline import UNSEEN
 from sidecar.jetstream.errors import Conflict, NatsAway, TooLarge, UnknownFormat
 from sidecar.lanes.namespace import Namespace
@@ -160,6 +160,10 @@ class Catalog:
             cached.refresh_due_at, cached.refresh_began_at = math.inf, time.monotonic()
             try:
                 await self._refresh(key, cached)
+            except ClickHouseError as error:
+                cached.failure = error.failure
+                if not error.failure.code:  # only ClickHouse's own word can be held against the table
+                    cached.failure = replace(error.failure, kind=Kind.SERVER)
             except Exception as error:
                 log.exception("describing a table met a fault", table=str(key.table))
                 cached.failure = Failure(Kind.TABLE, 0, own_fault(error))
@@ -168,36 +172,34 @@ class Catalog:
             cached.finished = asyncio.Event()
 
     async def _refresh(self, key: LaneKey, cached: CachedSchema) -> None:
+        """Raises `ClickHouseError`."""
         name = f"catalog.{lane_id(self._namespace.name, key)}"
-        others_may_know_more = (
-            len(self._namespace.members.alive) > 1 and cached.refresh_began_at - cached.refreshed_at > 5
-        )
-        if not cached.definition or others_may_know_more:
+        has_others = len(self._namespace.members.alive) > 1
+        if not cached.definition or (has_others and cached.refresh_began_at - cached.refreshed_at > 5):
             await self._load(name, cached)
+
+        tenant = self._tenants.by_name.get(key.tenant)
+        if not tenant:
+            raise ClickHouseError(Failure(Kind.TABLE, 0, f"tenant {key.tenant} is no longer configured"))
         old, began = cached.definition, time.time()
         trusted = REFRESH_SECONDS / (6 if old and old.pipeline.children else 1)
         fully = bool(cached.failure) or cached.refresh_began_at - cached.fully_refreshed_at > trusted
-        try:
-            if not (tenant := self._tenants.by_name.get(key.tenant)):
-                raise ClickHouseError(Failure(Kind.TABLE, 0, f"tenant {key.tenant} is no longer configured"))
-            definition = await describe(tenant.client, key.table, None if fully else old)
-        except ClickHouseError as error:
-            # Only ClickHouse's own word can be held against the table.
-            cached.failure = error.failure if error.failure.code else replace(error.failure, kind=Kind.SERVER)
-            return
+        definition = await describe(tenant.client, key.table, old, fully=fully)
         seen, lane = Version(definition.columns, time.time(), began), self._namespace.lanes.get(key)
         if definition is not old:
             cached.fully_refreshed_at = cached.refresh_began_at
+
         # How long a version has lasted matters to others only while rows wait for long.
         is_news = not cached.saved or _stored(definition, cached.saved.versions) != cached.saved
         revision = await self._load(name, cached) if is_news or (lane and not lane.delivering) else None
+        if cached.definition:  # it may just have come from a sidecar that has reached a newer replica
+            refuse_older(key.table, definition, cached.definition)
         cached.set_definition(definition)
         cached.failure, cached.versions = None, with_version(cached.versions, seen)
         if revision is not None:
+            record = _stored(definition, cached.versions)
             with contextlib.suppress(NatsAway, Conflict, TooLarge):
-                await self._namespace.state.put(
-                    name, record := _stored(definition, cached.versions), revision
-                )
+                await self._namespace.state.put(name, record, revision)
                 cached.saved = record
 
     async def _load(self, name: str, cached: CachedSchema) -> int | None:
@@ -208,9 +210,10 @@ class Catalog:
             return None
         if record:
             versions = record.versions or (Version(record.columns, 0, 0),)
-            if not cached.versions or versions[-1].since > cached.versions[-1].since:
+            is_later = not cached.versions or versions[-1].since > cached.versions[-1].since
+            if is_later:
                 cached.versions = versions
-            if not cached.definition:
+            if not cached.definition or (is_later and record.columns != cached.definition.columns):
                 cached.set_definition(record)
                 cached.saved = record
         return revision

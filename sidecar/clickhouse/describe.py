@@ -20,17 +20,33 @@ from sidecar.clickhouse.pipeline import (
     table_facts,
     trace,
 )
+from sidecar.clickhouse.revision import Revision, read_revision
+from sidecar.clickhouse.type_names import uses_type
 from sidecar.formats.binary import BINARY
 from sidecar.model import ClickHouseError, Column, Failure, Kind, Table
 from sidecar.sql import quote_string, quote_table
 
 DEDUPLICATE = "deduplicate_insert"
 JSON_SUBCOLUMNS = "max_dynamic_subcolumns_in_json_type_parsing"
+JSON_AS_STRING = ("input_format_binary_read_json_as_string", "output_format_binary_write_json_as_string")
+NEWER_SETTINGS = frozenset({DEDUPLICATE, JSON_SUBCOLUMNS, *JSON_AS_STRING})
 """Settings that only newer servers have, and that older ones would refuse."""
 
+_TYPE_SWITCHES = {
+    "allow_experimental_bfloat16_type": ["BFloat16"],
+    "allow_experimental_dynamic_type": ["Dynamic"],
+    "allow_experimental_json_type": ["JSON"],
+    "allow_experimental_object_type": ["Object"],
+    "allow_experimental_qbit_type": ["QBit"],
+    "allow_experimental_time_time64_type": ["Time", "Time64"],
+    "allow_experimental_variant_type": ["Variant"],
+    "allow_suspicious_fixed_string_types": ["FixedString"],
+    "allow_suspicious_low_cardinality_types": ["LowCardinality"],
+    "allow_suspicious_variant_types": ["Variant"],
+}
+"""A table that was created under one of these takes inserts without it. A query that names the type fails."""
+
 _ACROSS_ROWS = re.compile(r" LIMIT \d|SELECT DISTINCT |\) OVER ")
-_JSON = re.compile(r"(?<![\w`])JSON(?![\w`])|'(?:\w+\()*(?i:json)\b")
-_DYNAMIC = re.compile(r"(?<![\w`])Dynamic(?![\w`])")
 
 
 class Isolation(StrEnum):
@@ -66,10 +82,13 @@ class Definition(Struct, frozen=True):
     """It is not stored, so it is known only once ClickHouse has answered this process."""
     default_window: int = 0
     newer_settings: frozenset[str] = frozenset()
+    type_switches: frozenset[str] = frozenset()
+    """The settings that a query must turn on in order to name the table's types, as a dry run does."""
     reached_twice: Table | None = None
     isolation: Isolation = Isolation.NONE
     json_isolation: Isolation = Isolation.NONE
     """For rows that come as JSON, from which a Dynamic column takes each value by itself."""
+    revision: Revision = Revision()
 
     def isolation_for(self, format: str, cast: Iterable[Column] = ()) -> Isolation:
         """`cast` has the old and the new columns, for rows that are cast to a table that has changed."""
@@ -128,25 +147,43 @@ async def describe_columns(client: Client, table: Table) -> tuple[Column, ...]:
     return tuple(Column(c["name"], c["type"], c["default_type"], c["default_expression"]) for c in lines)
 
 
-async def describe(client: Client, table: Table, known: Definition | None = None) -> Definition:
-    """Returns `known`, after one light query, if the table and the list of its views are as they were."""
+async def describe(
+    client: Client, table: Table, known: Definition | None = None, *, fully: bool = False
+) -> Definition:
+    """The table on the first replica that has it, and does not lag behind `known`.
+
+    Unless `fully` is set, `known` is returned after one light query if the table and its views are the same.
+    """
+    return await client.failover(lambda replica: _describe(replica, table, known, fully))
+
+
+def refuse_older(table: Table, seen: Definition, known: Definition) -> None:
+    """Raises `ClickHouseError` if `seen` has the columns from before an ALTER that `known` has applied."""
+    if seen.columns != known.columns and seen.revision.lags(known.revision):
+        message = (
+            f"a replica has not applied the last ALTER of {table} yet: see its system.replication_queue. "
+            "If the table was restored from a backup, apply its later ALTERs again"
+        )
+        raise ClickHouseError(Failure(Kind.SERVER, 0, message))
+
+
+async def _describe(client: Client, table: Table, known: Definition | None, fully: bool) -> Definition:
     facts = await table_facts(client, table)
-    if facts and known and facts["create_table_query"] == known.pipeline.ddl:
+    if facts and known and not fully and facts["create_table_query"] == known.pipeline.ddl:
         views = set(map(Table, facts["dependencies_database"], facts["dependencies_table"]))
         if views == {view.table for view in known.pipeline.children[known.engine in (VIEW, DISTRIBUTED) :]}:
             return known
     columns = await describe_columns(client, table)  # for a table that is not there, this raises why
     if not facts:
         raise ClickHouseError(Failure(Kind.TABLE, 0, f"{table} was being replaced as it was described"))
+    revision = await read_revision(client, table, facts["create_table_query"], columns)
     node = await trace(client, table, facts)
     undecided = any(each.deduplicates(0) != each.deduplicates(1) for each in node.walk())
     window = await default_window(client) if undecided else 0
-    asked = ", ".join(map(quote_string, (DEDUPLICATE, JSON_SUBCOLUMNS)))
-    settings = await client.query(f"SELECT name FROM system.settings WHERE name IN ({asked})")
-    newer = frozenset(row["name"] for row in settings)
+    newer, type_switches = await _read_settings(client, node, known)
     rules = [_without_settings(each) for each in (node.walk() if node.engine == NULL else [node])]
     isolation, json_isolation = _isolations(columns, node, newer)
-    return Definition(
+    definition = Definition(
         columns=columns,
         timezone=facts["zone"],
         deduplicates=node.deduplicates(window),
@@ -155,10 +192,29 @@ async def describe(client: Client, table: Table, known: Definition | None = None
         pipeline=node,
         default_window=window,
         newer_settings=newer,
+        type_switches=type_switches,
         reached_twice=node.reached_twice(),
         isolation=isolation,
         json_isolation=json_isolation,
+        revision=revision.with_uuids_of(known.revision) if known else revision,
     )
+    if known:
+        refuse_older(table, definition, known)
+    return definition
+
+
+async def _read_settings(
+    client: Client, pipeline: Node, known: Definition | None
+) -> tuple[frozenset[str], frozenset[str]]:
+    """Which of `NEWER_SETTINGS` the server has, and which switches the table needs and the login may set."""
+    statements = "\n".join(node.ddl for node in pipeline.walk())
+    needed = {name for name, types in _TYPE_SWITCHES.items() if any(uses_type(statements, t) for t in types)}
+    if known:  # rows that wait may still be read by the table's old types
+        needed |= known.type_switches
+    asked = ", ".join(map(quote_string, sorted(NEWER_SETTINGS | needed)))
+    rows = await client.query(f"SELECT name, value, readonly FROM system.settings WHERE name IN ({asked})")
+    turned_off = frozenset(row["name"] for row in rows if row["value"] == "0" and not row["readonly"])
+    return NEWER_SETTINGS & {row["name"] for row in rows}, turned_off & needed
 
 
 def _without_settings(node: Node) -> str:
@@ -167,7 +223,7 @@ def _without_settings(node: Node) -> str:
 
 def _mixes(newer_settings: frozenset[str], sql: str) -> bool:
     """Whether it names a type whose values the server cannot be told to infer one by one."""
-    return bool(_DYNAMIC.search(sql) or (JSON_SUBCOLUMNS not in newer_settings and _JSON.search(sql)))
+    return uses_type(sql, "Dynamic") or (JSON_SUBCOLUMNS not in newer_settings and uses_type(sql, "JSON"))
 
 
 def _isolations(columns: Iterable[Column], node: Node, newer: frozenset[str]) -> tuple[Isolation, Isolation]:
@@ -178,7 +234,7 @@ def _isolations(columns: Iterable[Column], node: Node, newer: frozenset[str]) ->
     parsed = " ".join(column.type for column in columns if mixes(column.type))
     return (
         Isolation.BLOCKS if parsed else Isolation.NONE,
-        Isolation.BLOCKS if _JSON.search(parsed) else Isolation.NONE,
+        Isolation.BLOCKS if uses_type(parsed, "JSON") else Isolation.NONE,
     )
 
 

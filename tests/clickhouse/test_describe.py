@@ -76,3 +76,10 @@ async def test_requests_share_an_insert_if_a_view_only_passes_values_on(
     await database.create("out(", target)
     await database.query(f"CREATE MATERIALIZED VIEW v TO `out(` AS SELECT {select} FROM t")
     assert (await look("t")).isolation == isolation
+
+
+async def test_a_member_of_an_enum_is_no_type(database, look):
+    """Its rows are not parsed one by one, as those of a JSON or Dynamic column are."""
+    await database.create("t", "kind Enum('JSON' = 1, 'Dynamic' = 2) DEFAULT 'JSON'")
+    definition = await look("t")
+    assert (definition.isolation, definition.json_isolation) == ("none", "none")

@@ -1,6 +1,12 @@
 """Tables that really replicate, on two whole servers."""
 
-from sidecar.testing import Proxy, running
+import pytest
+
+from sidecar.clickhouse.client import Client
+from sidecar.clickhouse.describe import describe
+from sidecar.model import ClickHouseError, Table
+from sidecar.settings import ClickHouseSettings
+from sidecar.testing import Proxy, eventually, running
 
 
 async def test_a_batch_whose_reply_was_lost_is_not_repeated_on_the_next_replica(start_sidecar, replicas):
@@ -12,3 +18,69 @@ async def test_a_batch_whose_reply_was_lost_is_not_repeated_on_the_next_replica(
         await sidecar.ingest("t", [{"n": 1}, {"n": 2}], wait=True)
     assert proxy.lost == 1
     assert await replicas.column("t") == [1, 2]
+
+
+async def test_a_listed_replica_that_lacks_the_table_is_passed_over(start_sidecar, replicas):
+    """At both entrances, as while a new replica is being set up. A typo is still refused."""
+    await replicas.second.create("t")
+    urls = [replica.url for replica in replicas]
+    sidecar = await start_sidecar(clickhouse={"url": urls, "database": replicas.name})
+    await sidecar.ingest("t", [{"n": 1}], wait=True)
+    await sidecar.restart()
+    reply = await sidecar.request("POST", sidecar.url, data=f"INSERT INTO {replicas.name}.t VALUES (2)")
+    assert reply.status == 200
+    await eventually(lambda: replicas.second.column("t"), [1, 2])
+    assert (await sidecar.post("typo", [{"n": 3}])).status == 404
+
+
+@pytest.fixture
+async def look(replicas):
+    """Describes the table t on these replicas, given what is known of it."""
+
+    async def describe_on(*servers, known=None):
+        client = Client(ClickHouseSettings(tuple(server.url for server in servers)))
+        try:
+            return await describe(client, Table(replicas.name, "t"), known, fully=True)
+        finally:
+            await client.close()
+
+    return describe_on
+
+
+def names(definition):
+    return [column.name for column in definition.columns]
+
+
+@pytest.mark.parametrize("change", ["ADD COLUMN x UInt8", "DROP COLUMN s", "RENAME COLUMN s TO x"])
+async def test_a_replica_that_lags_an_alter_is_not_believed(replicas, look, change):
+    """A listed one is passed over, and it is believed again once it has caught up."""
+    first, second = replicas
+    await replicas.create("t", "n UInt64, s Tuple(a UInt8, b Enum('x y' = 1))")
+    await second.query("SYSTEM STOP REPLICATION QUEUES t")
+    await first.query(f"ALTER TABLE t {change}", alter_sync=1)
+    newer = await look(first)
+    with pytest.raises(ClickHouseError, match="has not applied the last ALTER"):
+        await look(second, known=newer)
+    assert (await look(second, first, known=newer)).columns == newer.columns
+    await second.query("SYSTEM START REPLICATION QUEUES t")
+    await second.query("SYSTEM SYNC REPLICA t")
+    assert (await look(second, known=newer)).columns == newer.columns
+
+
+async def test_a_change_that_is_undone_is_believed_on_any_replica(replicas, look):
+    await replicas.create("t")
+    await replicas.first.query("ALTER TABLE t ADD COLUMN x UInt8", alter_sync=2)
+    known = await look(replicas.first)
+    await replicas.first.query("ALTER TABLE t DROP COLUMN x", alter_sync=2)
+    assert names(await look(replicas.second, known=known)) == ["n"]
+
+
+async def test_a_table_that_is_created_again_is_believed(replicas, look):
+    """It has the same path in Keeper, where its ALTERs are counted from 0 again."""
+    await replicas.create("t")
+    await replicas.first.query("ALTER TABLE t ADD COLUMN x UInt8", alter_sync=2)
+    known = await look(replicas.first)
+    for replica in replicas:
+        await replica.query("DROP TABLE t SYNC")
+    await replicas.create("t")
+    assert names(await look(replicas.second, replicas.first, known=known)) == ["n"]
