@@ -9,13 +9,13 @@ from typing import NamedTuple
 UNKNOWN_FIELD, WRONG_VALUE = "unknown field", "wrong value"
 
 _OUR_COLUMN = re.compile(r'column "((?:[^"\\…]|\\.)*+…?)')
-_UNKNOWN_TO_US = ", expected a column of the table; this name is unknown"
+UNKNOWN_TO_US = ", expected a column of the table; this name is unknown"
 # ClickHouse's words for each, in the order in which they are tried.
 _PATTERNS = [
     (problem, re.compile(pattern, re.DOTALL))
     for problem, pattern in [
         ("column changed", r"\Aits table has changed: column `(.+?)`"),
-        ("constraint", r"DB::Exception: Constraint `?(.+?)`? for table "),
+        ("constraint", r"(?:\A|DB::Exception: )Constraint `?(.+?)`? for table "),
         (UNKNOWN_FIELD, r"DB::Exception: Unknown field found while parsing \w+ format: (.*?): \(at row "),
         (UNKNOWN_FIELD, r"DB::Exception: No such column (.+?) in table "),
         (WRONG_VALUE, r": \(while reading the value of key (.*?)\): \(at row "),
@@ -35,7 +35,7 @@ class Blame(NamedTuple):
 def blame(error: str) -> Blame:
     """For grouping only: a value that imitates ClickHouse's words can move its own row to another group."""
     if ours := _OUR_COLUMN.match(error):
-        return Blame(UNKNOWN_FIELD if _UNKNOWN_TO_US in error else WRONG_VALUE, ours[1])
+        return Blame(UNKNOWN_FIELD if UNKNOWN_TO_US in error else WRONG_VALUE, ours[1])
     if error.startswith("the row "):
         return Blame("unreadable row")
     for problem, pattern in _PATTERNS:

@@ -88,8 +88,8 @@ class Change:
     def column_list(self) -> str:
         return f"({', '.join(map(quote_name, _names(self._given)))})"
 
-    def old_values(self, body: bytes) -> tuple[list[str], str]:
-        """The table's columns, and a query for what they would hold had the rows come before the change."""
+    def old_values(self, body: bytes) -> tuple[dict[str, str], str]:
+        """SQL for each column as if the rows had come before the change, and the subquery that it reads."""
         values: dict[str, str] = {}
         for old, new in sorted(self._pairs, key=lambda pair: pair[0].name != pair[1].name):
             if (old in self._given and old.name not in self.gone) or (old, new) in self.altered:
@@ -100,7 +100,7 @@ class Change:
                     unset = f"ifNull({quote_name(old.name)} = {blank}, 1)"
                     value = f"if({unset}, {values[new.name]}, {value})"
                 values[new.name] = value
-        return list(values), f"SELECT {', '.join(values.values())} FROM {rows_of(self.shape, self.old, body)}"
+        return values, rows_of(self.shape, self.old, body)
 
     def digests(self, body: bytes, *, as_new: bool, cast: bool = True) -> str:
         """A query for a digest of each row, equal in both readings where the new one holds the old values."""

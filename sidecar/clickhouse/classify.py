@@ -27,7 +27,6 @@ _BAD_HEADER = re.compile(
 )
 _CLOSING_NAME = re.compile(r"\. \([A-Z][A-Z_\d]+\)")
 _VERSION = re.compile(r"\(version (\d+\.\d+)[\w.+-]*(?: \([\w .-]+\))?\)\s*\Z")
-_AT_ROW = re.compile(r"\(at row (\d{1,12})\)|is violated at row (\d{1,12})")
 
 
 def classify(status: int, code: int, message: str) -> Failure:
@@ -87,9 +86,3 @@ def as_own(failure: Failure) -> Failure:
         return replace(failure, kind=Kind.TOO_BIG, refused=True)
     is_row = failure.code in codes.ROW
     return replace(failure, kind=Kind.ROW if is_row else Kind.TABLE, refused=is_row)
-
-
-def row_hint(failure: Failure) -> int | None:
-    """The row, from 0, that the message blames. Only a hint: a value can forge it."""
-    found = _AT_ROW.findall(failure.message)
-    return int("".join(found[-1])) - 1 if found else None

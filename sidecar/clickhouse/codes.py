@@ -14,6 +14,7 @@ TABLE_IS_READ_ONLY = 242
 TOO_MANY_PARTS = 252
 """Also stands for too many partitions in one insert."""
 UNKNOWN_STATUS_OF_INSERT = 319
+VIOLATED_CONSTRAINT = 469
 ACCESS_DENIED = 497
 AUTHENTICATION_FAILED = 516
 TABLE_IS_PERMANENTLY_READ_ONLY = 774
@@ -41,5 +42,5 @@ TABLE = TABLE_REFUSALS | UNWRITABLE
 
 STATEMENT = frozenset({15, 16, 44, 73, UNKNOWN_SETTING, 452})
 ROW = frozenset({6, 25, 26, 27, 33, 38, 41, 69, 70, 72, INCORRECT_DATA, 130, 131, 321, 349, 376, 407, 467})
-ROW |= {469, 675, 676, 691}
+ROW |= {VIOLATED_CONSTRAINT, 675, 676, 691}
 """Known to blame a row. A code that is in no group is judged by experiment, so this need not be complete."""

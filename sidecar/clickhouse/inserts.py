@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sidecar.clickhouse.client import Client
-from sidecar.clickhouse.describe import DEDUPLICATE, JSON_SUBCOLUMNS, Definition, Isolation
+from sidecar.clickhouse.describe import DEDUPLICATE, JSON_SUBCOLUMNS, Definition
 from sidecar.formats.registry import setting
 from sidecar.model import ClickHouseError, Column, Failure, Shape, Table
 from sidecar.settings.types import PINNED
-from sidecar.sql import TokenKind, quote_name, quote_string, quote_table, split_call, tokenize, unquote
+from sidecar.sql import quote_name, quote_string, quote_table, split_call, unquote
 
 MAX_ROWS_IN_BLOCKS = 5000
 """Of an insert whose rows are each parsed in a block of their own, which costs the server 50 KB a row."""
@@ -59,17 +59,18 @@ class Inserter:
         return await self._post(quote_table(self._table), shape, b"", self._settings_for(shape))
 
     async def dry_run(self, shape: Shape, body: bytes, columns: Sequence[Column] = ()) -> Failure | None:
-        """Parses `body` as the table would and writes nothing. Constraints and expressions are not run."""
+        """Parses `body` and computes its defaults as the table would. No constraint or view is run."""
         columns = self._definition.columns if self._definition else columns
-        kinds = ("", "DEFAULT", "EPHEMERAL") if shape.columns else ("", "DEFAULT")
-        structure = _structure(Column(c.name, c.type) for c in columns if c.default_kind in kinds)
-        return await self._post(f"FUNCTION null({structure})", shape, body, self._settings_for(shape))
+        return await self._post(
+            f"FUNCTION null({_structure(columns)})", shape, body, self._settings_for(shape)
+        )
 
     async def insert_select(
-        self, shape: Shape, columns: Sequence[str], select: str, token: str, *, rows_apart: bool
+        self, shape: Shape, values: Mapping[str, str], source: str, token: str, *, rows_apart: bool
     ) -> Failure | None:
-        """`select` holds the rows themselves, and ends with their `rows_of`."""
-        names = ", ".join(map(quote_name, columns))
+        """`values` has an expression for each column, over the subquery `source`, which holds the rows."""
+        names = ", ".join(map(quote_name, values))
+        select = f"SELECT {', '.join(values.values())} FROM {source}"
         settings = {"insert_allow_materialized_columns": 1, "max_threads": 1}
         if rows_apart:  # `format` joins the blocks that it has read, and ARRAY JOIN cuts them before any cast
             settings |= {"max_block_size": 1, "query_plan_lift_up_array_join": 0}
@@ -78,20 +79,6 @@ class Inserter:
             await self.query(
                 f"INSERT INTO {quote_table(self._table)} ({names}) {select}", shape, token, settings
             )
-        except ClickHouseError as error:
-            return error.failure
-        return None
-
-    async def run_views(self, shape: Shape, body: bytes) -> Failure | None:
-        """Runs the query of each view of the table's `null_source` on `body`, and writes nothing."""
-        null = self._definition.pipeline.null_source if self._definition else None
-        assert self._definition and null
-        source = f"WITH {quote_name(null.table.name)} AS {rows_of(shape, self._definition.columns, body)}"
-        try:
-            for view in null.views:
-                await self.query(
-                    f"{source} SELECT * FROM ({_unqualified(view.select, null.table)}) FORMAT Null", shape
-                )
         except ClickHouseError as error:
             return error.failure
         return None
@@ -127,10 +114,6 @@ class Inserter:
         return None
 
 
-def are_rows_apart(isolation: Isolation, rows: int) -> bool:
-    return isolation is Isolation.BLOCKS and rows <= MAX_ROWS_IN_BLOCKS
-
-
 def listed_names(shape: Shape) -> list[str]:
     return [unquote(name) if name[0] in '`"' else name for name in split_call(shape.columns)[1]]
 
@@ -153,16 +136,31 @@ def rows_of(shape: Shape, columns: Sequence[Column], body: bytes) -> str:
     The table function `input` would spare putting the rows in the statement, but it ignores defaults.
     """
     given = filled_columns(shape, columns)
+    values = {column.name: quote_name(column.name) for column in given}
+    return with_defaults(values, source_of(shape, given, body), columns)
+
+
+def with_defaults(values: Mapping[str, str], source: str, columns: Sequence[Column]) -> str:
+    """A subquery with an expression over `source` for each name in `values`, and defaults for the rest."""
+    given = (f"{value} AS {quote_name(name)}" for name, value in values.items())
     computed = (
-        f"{default_of(column)} AS {quote_name(column.name)}" for column in columns if column not in given
+        f"{default_of(column)} AS {quote_name(column.name)}"
+        for column in columns
+        if column.name not in values
     )
-    return f"(SELECT {', '.join(['*', *computed])} FROM {source_of(shape, given, body)})"
+    return f"(SELECT {', '.join(['*', *computed])} FROM (SELECT {', '.join(given)} FROM {source}))"
 
 
 def source_of(shape: Shape, given: Sequence[Column], body: bytes) -> str:
     """A table function for the rows of `body`, which fills these columns."""
-    if ignores_defaults(shape):  # `format` would compute them all the same
-        given = [Column(column.name, column.type) for column in given]
+    # Only a DEFAULT can be computed in `format`, which would do so whatever the request's settings say.
+    keeps_defaults = not ignores_defaults(shape)
+    given = [
+        Column(column.name, column.type, "DEFAULT", column.default_expression if keeps_defaults else "")
+        for column in given
+    ]
+    if not body:  # `format` fails on no data in older servers
+        return f"null({_structure(given)})"
     return f"format({quote_string(shape.format)}, {_structure(given)}, unhex('{body.hex()}'))"
 
 
@@ -178,17 +176,7 @@ def default_of(column: Column) -> str:
 def _structure(columns: Iterable[Column]) -> str:
     declared = (
         f"{quote_name(c.name)} {c.type}"
-        + (f" DEFAULT {c.default_expression}" if c.default_expression else "")
+        + (f" {c.default_kind} {c.default_expression}" if c.default_expression else "")
         for c in columns
     )
     return quote_string(", ".join(declared))
-
-
-def _unqualified(query: str, table: Table) -> str:
-    """The query with `db.table` as `table`, so that a WITH clause can stand in for that table."""
-    text, tokens = query.encode(), list(tokenize(query.encode()))
-    for database, dot, name in reversed(list(zip(tokens, tokens[1:], tokens[2:], strict=False))):
-        named = dot.text == b"." and {database.kind, name.kind} <= {TokenKind.WORD, TokenKind.NAME}
-        if named and Table(database.value(), name.value()) == table:
-            text = text[: database.start] + text[name.start :]
-    return text.decode()

@@ -53,13 +53,6 @@ class Node(Struct, frozen=True):
         return any(node.engine == VIEW for node in self.walk())
 
     @property
-    def null_source(self) -> "Node | None":
-        """The Null table through whose views all its rows go: itself, or the one on its shards."""
-        if self.engine == DISTRIBUTED and len(self.children) == 1:
-            return self.children[0].null_source
-        return self if self.engine == NULL else None
-
-    @property
     def is_all_or_nothing(self) -> bool:
         """Whether no table can have the rows yet when a view refuses them."""
         if self.engine in (VIEW, NULL) and len(self.children) == 1:

@@ -101,14 +101,21 @@ class DeadLetterWorker:
         await dropping.carry_out(drop, self.service.metrics, self.service.plugins.observers)
         await grow()
 
-    async def find_parked(self, letter_id: str = "") -> DeadLetter | None:
-        """The one with this id, or any. Raises `PluginFailed` if a store that may have it does not answer."""
+    async def find_parked(self, letter_id: str = "", after: str = "", limit: int = 1) -> list[DeadLetter]:
+        """The one with this id, or the first few after a position, or else the first few of all.
+
+        Raises `PluginFailed` if a store that may have them does not answer.
+        """
+        parked = parked_by(self.lane, await self._stream.state())
         ids = frozenset([letter_id]) if letter_id else None
-        selection = replace(parked_by(self.lane, await self._stream.state()), ids=ids)
-        found = await self.service.page(self.lane, selection, 1, 1)
+        found = await self.service.page(
+            self.lane, replace(parked, ids=ids, after=after or parked.after), limit, 1 << 20
+        )
         if found.warning and not found.letters:
             raise PluginFailed(found.warning)
-        return found.letters[0] if found.letters else None
+        if after and not found.letters:
+            return await self.find_parked(letter_id, "", limit)
+        return found.letters
 
     async def forget(self, letter: DeadLetter) -> None:
         await self.service.resolve(self.lane, [letter.position], [letter.rows])

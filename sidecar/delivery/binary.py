@@ -8,6 +8,7 @@ import asyncio
 import hashlib
 import itertools
 import time
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,13 +18,16 @@ from sidecar.clickhouse import codes
 from sidecar.clickhouse.changes import Change
 from sidecar.clickhouse.conversion import Converted, Converter
 from sidecar.clickhouse.describe import Caveat, Isolation
-from sidecar.delivery import bad_rows, schema_changes
-from sidecar.delivery.context import LaneContext, Stuck
+from sidecar.clickhouse.inserts import Inserter
+from sidecar.delivery import bisection, schema_changes
+from sidecar.delivery.batch import Batch, Statement
+from sidecar.delivery.errors import Stuck
+from sidecar.delivery.pieces import Pieces
+from sidecar.delivery.rows import Target
 from sidecar.formats.compression import compress
-from sidecar.lanes import transitions
-from sidecar.lanes.batch import Batch, Pieces, Statement
 from sidecar.lanes.chunk import Cause, Chunk, Header, Stored
-from sidecar.lanes.records import Conversion, Search
+from sidecar.lanes.records import Conversion, Intent, Search, Verdict
+from sidecar.limiter import MemoryLimiter
 from sidecar.model import ClickHouseError, Column, Failure, Kind
 from sidecar.ranges import Ranges
 from sidecar.tasks import offload
@@ -40,13 +44,19 @@ MAX_BODIES = 1000
 _QUERIES_AT_ONCE = 4
 _STATEMENTS_SEEN = 8 * MAX_BODIES
 _NO_GRANT_SECONDS = 60
+_NO_GRANT = Caveat(
+    "bodies in binary formats are not merged, and one bad row costs its whole body",
+    "GRANT CREATE TEMPORARY TABLE ON *.* to the login that delivers",
+)
 
 
 class RowStatement(Statement):
     """The rows of converted bodies. Its dead letters are JSON wherever that holds their values exactly."""
 
-    def __init__(self, epoch: str, converter: Converter, *, alone: bool) -> None:
+    def __init__(self, epoch: str, converter: Converter, conversion: Conversion, *, alone: bool) -> None:
         super().__init__(epoch, Header(shape=converter.binary, rows=0, size=0, at=0, alone=alone))
+        self.conversion = conversion
+        """What the intent must record, so that the same rows can be read again."""
         self.source_token = ""
         """Made of the bodies' own tokens, since a default such as now() gives other rows at each reading."""
         self.unparsed: Ranges = ()
@@ -57,6 +67,14 @@ class RowStatement(Statement):
     def source(self, part: Stored) -> tuple[Chunk, int]:
         """The stored chunk that the rows of this part came from, and which of its blocks held them."""
         return self.sources[part.first, part.number, part.chunk.header.ordinal]
+
+    @property
+    def uncounted(self) -> int:
+        """How many more rows the bodies held than intake had counted."""
+        return sum(max(0, real - counted) for counted, real in self.recounted.values())
+
+    def invalid_rows(self) -> list[Verdict]:
+        return [Verdict(self.unparsed, self.conversion.cause)] if self.unparsed else []
 
     def _whole_token(self) -> str:
         return self.source_token
@@ -90,77 +108,76 @@ class _Body(NamedTuple):
 
 
 class BodyReader:
-    """For the open statement of a batch. A method that returns rows has noted them in the intent."""
+    """Reads the bodies of one lane. `warn` is told when the login lacks the grant for that."""
 
-    def __init__(self, context: LaneContext, batch: Batch, statement: Statement) -> None:
-        self._context, self._cursor = context, context.cursor
-        self._batch, self._statement = batch, statement
+    def __init__(self, memory: MemoryLimiter, warn: Callable[[Caveat], None]) -> None:
+        self._memory = memory
+        self._warn = warn
+        self._denied_until = 0.0
 
-    async def merge(self) -> RowStatement | None:
-        """For a statement that is not begun: its rows, and those of the later ones of its shape."""
-        statement = self._statement
-        if not self._can_merge(statement) or self._context.described.isolation is Isolation.INSERTS:
+    async def merge(self, batch: Batch, intent: Intent, target: Target) -> RowStatement | None:
+        """For an open statement that is not begun: its rows, and those of the later ones of its shape."""
+        statement = batch.next_statement(intent)
+        assert statement
+        if intent.conversion or not _can_merge(statement) or target.definition.isolation is Isolation.INSERTS:
             return None
-        if not (columns := self._columns_for(statement)):
+        columns = self._columns_for(statement, target)
+        if not columns:
             return None
-        places, size = list[int](), statement.size
-        for place, other in itertools.islice(self._batch.after(self._cursor.intent), _STATEMENTS_SEEN):
-            if other.shape == statement.shape:
-                size += other.size
-                is_full = size > MAX_MERGED_BYTES or len(places) + 1 == MAX_BODIES
-                if is_full or not self._can_merge(other) or self._columns_for(other) != columns:
-                    break  # and not `continue`, which would let the later ones overtake it
-                places.append(place)
-        if not places:
+        others: dict[int, Statement] = {}
+        size = statement.size
+        for place, other in itertools.islice(batch.after(intent), _STATEMENTS_SEEN):
+            if other.shape != statement.shape:
+                continue
+            size += other.size
+            is_full = size > MAX_MERGED_BYTES or len(others) + 1 == MAX_BODIES
+            if is_full or not _can_merge(other) or self._columns_for(other, target) != columns:
+                break  # and not `continue`, which would let the later ones overtake it
+            others[place] = other
+        if not others:
             return None
-        plan = Conversion(columns, ranges.span(0, 1), ranges.of(places), Search(()))
-        rows, _ = await self._read(plan, MAX_BYTES // _QUERIES_AT_ONCE)
-        if len(rows.parts) < 2:
+        plan = Conversion(columns, ranges.span(0, 1), ranges.of(others), Search(()))
+        rows, _ = await self._read(plan, Pieces(statement), others, target.inserter)
+        return rows if len(rows.parts) > 1 else None
+
+    async def take_apart(
+        self, pieces: Pieces, search: Search, target: Target, cause: Cause
+    ) -> RowStatement | None:
+        """The rows of as many of the attempt's first bodies as can be read. None if the first cannot."""
+        columns = self._columns_for(pieces.statement, target)
+        which = ranges.head(search.attempt, MAX_BODIES)
+        while ranges.count(which) > 1 and pieces.size(which) > MAX_MERGED_BYTES:
+            which = ranges.head(which, ranges.count(which) // 2)
+        if not columns or pieces.size(which) > MAX_BODY:
             return None
-        return self._record(replace(plan, merged=ranges.head(plan.merged, len(rows.parts) - 1)), rows)
-
-    def can_split(self, pieces: Pieces, which: Ranges) -> bool:
-        """False too for several Native blocks that are too large together."""
-        count, size = ranges.count(which), pieces.size(which)
-        fits = size <= MAX_BODY if count == 1 else count <= MAX_BODIES and size <= MAX_MERGED_BYTES
-        return fits and self.is_readable
-
-    @property
-    def is_readable(self) -> bool:
-        """Whether the statement holds bodies or blocks that ClickHouse can be asked to take apart."""
-        return _has_bodies(self._statement) and bool(self._columns_for(self._statement))
-
-    async def split(self, pieces: Pieces, search: Search, cause: Cause) -> RowStatement | None:
-        """For an attempt that was refused for this cause, and is not in doubt. None if it cannot be read."""
-        which = bad_rows.attempt(search)
-        rest = replace(transitions.without(search, which), ceiling=0, briefly=False)
-        plan = Conversion(self._columns_for(self._statement), which, (), rest, cause, which != pieces.all)
-        rows, failure = await self._read(plan, MAX_BYTES)
+        rows, failure = await self._read(
+            Conversion(columns, which, (), search, cause), pieces, {}, target.inserter
+        )
         if failure and failure.kind is Kind.SERVER:
             raise Stuck(failure)
-        return self._record(plan, rows) if len(rows.parts) == ranges.count(which) and rows.rows else None
+        read = rows.conversion.pieces
+        rows.conversion = replace(
+            rows.conversion, rest=bisection.without(search, read), is_part=read != pieces.all
+        )
+        return rows if rows.rows else None
 
-    async def resume(self, plan: Conversion) -> RowStatement:
-        rows, failure = await self._read(plan, MAX_BYTES, whole=True)
+    async def resume(self, batch: Batch, intent: Intent, inserter: Inserter) -> RowStatement:
+        """Reads the rows of the intent's conversion again."""
+        plan, statement = intent.conversion, batch.next_statement(intent)
+        assert plan and statement
+        pieces = await offload(statement.size, Pieces, statement)
+        others = dict(batch.after(intent))
+        rows, failure = await self._read(plan, pieces, others, inserter, is_recorded=True)
         if failure or rows.rows != plan.rows:
             failure = failure or Failure(Kind.TABLE, 0, f"{rows.rows} rows, where it said {plan.rows} before")
-            raise Stuck(failure, "bodies that are partly delivered cannot be read again")
+            message = f"bodies that are partly delivered cannot be read again: {failure.message}"
+            raise Stuck(replace(failure, message=message))
         return rows
 
-    def finish(self, rows: RowStatement) -> None:
-        self._cursor.note(transitions.conversion_finished)
-        uncounted = sum(max(0, real - counted) for counted, real in rows.recounted.values())
-        self._context.shared.metrics.rows_accepted.labels(*self._context.lane.labels).inc(uncounted)
-
-    def _can_merge(self, statement: Statement) -> bool:
-        has_own_token = statement.shape.token or statement.doubt
-        is_small = statement.alone and statement.size <= MAX_MERGED_BODY
-        return _has_bodies(statement) and is_small and not (has_own_token or statement.format.merges)
-
-    def _columns_for(self, statement: Statement) -> tuple[Column, ...]:
-        """Those that its rows were sent for. Empty where `schema_changes` must judge the bodies whole."""
-        shape, versions = statement.shape, self._context.known.versions
-        if statement.renames or time.monotonic() < self._context.no_conversions_until:
+    def _columns_for(self, statement: Statement, target: Target) -> tuple[Column, ...]:
+        """The columns that its rows were sent for. Empty where `schema_changes` must judge bodies whole."""
+        shape, versions = statement.shape, target.versions
+        if statement.renames or time.monotonic() < self._denied_until:
             return ()
         if not schema_changes.may_concern(shape, statement.oldest, versions):
             return versions[-1].columns
@@ -172,13 +189,22 @@ class BodyReader:
         return ()
 
     async def _read(
-        self, plan: Conversion, most: int, *, whole: bool = False
+        self,
+        plan: Conversion,
+        own: Pieces,
+        others: Mapping[int, Statement],
+        inserter: Inserter,
+        *,
+        is_recorded: bool = False,
     ) -> tuple[RowStatement, Failure | None]:
-        """Stops at a body that cannot be read and, unless the plan must be read `whole`, at `MAX_BYTES`."""
-        context, statement = self._context, self._statement
-        converter = Converter(context.inserter, statement.shape, plan.columns)
-        rows = RowStatement(statement.epoch, converter, alone=statement.alone and not plan.merged)
-        others = dict(self._batch.after(self._cursor.intent)) if plan.merged else {}
+        """Stops at a body that cannot be read and, unless the plan is recorded already, at `MAX_BYTES`.
+
+        The conversion of the result names the bodies that were read.
+        """
+        statement = own.statement
+        converter = Converter(inserter, statement.shape, plan.columns)
+        rows = RowStatement(statement.epoch, converter, plan, alone=statement.alone and not plan.merged)
+        most = MAX_BYTES // _QUERIES_AT_ONCE if plan.merged and not is_recorded else MAX_BYTES
 
         async def convert(body: _Body) -> Converted | Failure:
             try:
@@ -186,44 +212,37 @@ class BodyReader:
             except ClickHouseError as error:
                 return error.failure
 
-        async with context.shared.unpacked.hold(context.tenant.server, MAX_BYTES, least=MAX_BYTES):
-            own = await offload(statement.size, Pieces, statement)
-            bodies = itertools.chain(
-                (_Body(own, number) for number in ranges.each(plan.pieces)),
-                (_Body(Pieces(others[place]), 0) for place in ranges.each(plan.merged)),
-            )
-            token = hashlib.sha256()
-            rows.source_token = own.token(plan.pieces)
-            while (whole or rows.size < MAX_BYTES) and (
-                some := [*itertools.islice(bodies, _QUERIES_AT_ONCE)]
-            ):
+        bodies = itertools.chain(
+            (_Body(own, number) for number in ranges.each(plan.pieces)),
+            (_Body(Pieces(others[place]), 0) for place in ranges.each(plan.merged)),
+        )
+        failure = None
+        tokens = hashlib.sha256()
+        async with self._memory.hold(self, MAX_BYTES, least=MAX_BYTES):
+            while not failure and (is_recorded or rows.size < MAX_BYTES):
+                some = list(itertools.islice(bodies, _QUERIES_AT_ONCE))
+                if not some:
+                    break
                 for body, result in zip(some, await asyncio.gather(*map(convert, some)), strict=True):
                     if isinstance(result, Failure):
-                        self._note_failure(result)
-                        return rows, result
+                        failure = result
+                        break
                     await offload(len(result.data), _add, rows, body, result)
-                    if plan.merged:
-                        token.update(body.pieces.statement.token().encode())
-                        rows.source_token = f"{own.token(plan.pieces)}-{token.hexdigest()[:16]}"
-        return rows, None
-
-    def _note_failure(self, failure: Failure) -> None:
-        if failure.code in codes.GRANT:
-            self._context.no_conversions_until = time.monotonic() + _NO_GRANT_SECONDS
-            self._context.warn_once(
-                Caveat(
-                    "bodies in binary formats are not merged, and one bad row costs its whole body",
-                    "GRANT CREATE TEMPORARY TABLE ON *.* to the login that delivers",
-                )
-            )
-
-    def _record(self, plan: Conversion, rows: RowStatement) -> RowStatement:
-        self._cursor.note(transitions.conversion_opened, replace(plan, rows=rows.rows))
-        return rows
+                    tokens.update(body.pieces.statement.token().encode())
+        if failure and failure.code in codes.GRANT:
+            self._denied_until = time.monotonic() + _NO_GRANT_SECONDS
+            self._warn(_NO_GRANT)
+        pieces = ranges.head(plan.pieces, len(rows.parts))
+        merged = ranges.head(plan.merged, len(rows.parts) - ranges.count(pieces))
+        rows.conversion = replace(plan, pieces=pieces, merged=merged, rows=rows.rows)
+        rows.source_token = own.token(pieces) + (f"-{tokens.hexdigest()[:16]}" if merged else "")
+        return rows, failure
 
 
-def _has_bodies(statement: Statement) -> bool:
-    return statement.format.is_binary and not statement.row_sizes
+def _can_merge(statement: Statement) -> bool:
+    has_own_token = statement.shape.token or statement.doubt
+    is_small = statement.alone and statement.size <= MAX_MERGED_BODY
+    return statement.has_bodies and is_small and not (has_own_token or statement.format.merges)
 
 
 def _add(rows: RowStatement, body: _Body, converted: Converted) -> None:

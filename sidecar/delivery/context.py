@@ -5,9 +5,8 @@ import weakref
 from dataclasses import dataclass, field
 
 import structlog
-from msgspec.structs import replace
 
-from sidecar.catalog import CachedSchema, Catalog
+from sidecar.catalog import Catalog
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.describe import Caveat, Definition
@@ -15,13 +14,17 @@ from sidecar.clickhouse.inserts import ANY_PARTITIONS, Inserter
 from sidecar.clickhouse.pipeline import deduplication_remedy
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.deadletters.worker import DeadLetterWorker
-from sidecar.deadletters.writer import DeadLetterWriter
+from sidecar.delivery.binary import BodyReader
+from sidecar.delivery.dedupe import Deduplicator
+from sidecar.delivery.errors import Interrupted, Stuck
+from sidecar.delivery.evidence import digest
+from sidecar.delivery.letters import DeadLetterWriter
+from sidecar.delivery.rows import Target
 from sidecar.delivery.servers import Server
 from sidecar.delivery.state import WorkerState
 from sidecar.lanes import transitions
 from sidecar.lanes.budget import Budget
 from sidecar.lanes.cursor import CursorOwner
-from sidecar.lanes.ids import IdLog
 from sidecar.lanes.lane import Lane
 from sidecar.lanes.namespace import Namespace
 from sidecar.lanes.stream import Pool
@@ -32,23 +35,6 @@ from sidecar.plugin import InsertError
 from sidecar.plugin_host.plugins import Plugins
 from sidecar.settings import TableSettings
 from sidecar.tenants import Tenant, Tenants
-
-
-class Stuck(Exception):
-    """The lane cannot go on for now, and must back off."""
-
-    def __init__(self, failure: Failure, why: str = "") -> None:
-        self.failure = (
-            replace(failure, message=f"{why}. ClickHouse said: {failure.message}") if why else failure
-        )
-
-
-class NoRoom(Stuck):
-    """A row must become a dead letter, and the dead letters are full."""
-
-
-class Interrupted(Exception):
-    """An order came, or the lane is to be handed over. All is recorded, so the batch can be left."""
 
 
 @dataclass
@@ -80,13 +66,10 @@ class LaneContext:
         self.letters = DeadLetterWorker(shared.dead_letters, lane)
         self.writer = DeadLetterWriter(self.letters, self.cursor)
         self.log = structlog.get_logger().bind(tenant=lane.key.tenant, table=str(lane.key.table))
-        self.known = CachedSchema()
+        self.bodies = BodyReader(shared.unpacked, self.warn_once)
+        self.deduplicator = Deduplicator(shared.namespace, lane)
         self.definition: Definition | None = None
         """As `describe` last found it."""
-        self.no_conversions_until = 0.0
-        """By the monotonic clock. Set when the login lacks the grant for `delivery.binary`."""
-        self.ids: IdLog | None = None
-        """Loaded when a table with `dedupe` first needs it, and dropped when the cursor is loaded again."""
         self._warned: set[Caveat] = set()
         self.take_settings()
 
@@ -97,12 +80,6 @@ class LaneContext:
     @property
     def budget(self) -> Budget:
         return self.shared.namespace.budget(self.tenant.name, Pool.QUEUE)
-
-    @property
-    def described(self) -> Definition:
-        """For code that runs only after `describe`."""
-        assert self.definition
-        return self.definition
 
     def take_settings(self) -> None:
         """Moves to the settings in force, which then hold until the next call."""
@@ -117,18 +94,27 @@ class LaneContext:
             settings = ANY_PARTITIONS | settings  # for a view that the login cannot see
         self.inserter = Inserter(self.tenant.client, key.table, settings, self.definition)
 
-    async def describe(self) -> Definition:
+    async def describe(self) -> Target:
         """The table as it is now. Raises `Stuck` if ClickHouse will not say."""
-        self.known = known = await self.shared.catalog.refresh(self.lane.key, at_once=True)
-        if known.failure:
-            self.count_failure(known.failure, 0)
-            raise Stuck(known.failure)
-        assert known.definition
-        if known.definition is not self.definition:
-            self.definition = known.definition
+        schema = await self.shared.catalog.refresh(self.lane.key, at_once=True)
+        if schema.failure:
+            self.count_failure(schema.failure, 0)
+            raise Stuck(schema.failure)
+        assert schema.definition
+        if schema.definition is not self.definition:
+            self.definition = schema.definition
             self.take_settings()
-            self._warn(known.definition)
-        return known.definition
+            self._warn(schema.definition)
+        own_settings = dict(sorted(self.table.settings.items()))
+        return Target(
+            definition=schema.definition,
+            versions=schema.versions,
+            settings=self.table,
+            inserter=self.inserter,
+            checker=schema.checker,
+            fingerprint=schema.definition.fingerprint + digest(own_settings)[:8],
+            statement_grace=self.tenant.settings.dead_letters.statement_grace,
+        )
 
     async def table_never_existed(self, failure: Failure) -> bool:
         """Whether the table has never existed, so that its rows were taken only as nobody could say so."""
@@ -175,6 +161,12 @@ class LaneContext:
     def count_delivery(self, rows: int) -> None:
         self.shared.metrics.rows_delivered.labels(*self.lane.labels).inc(rows)
         self.end_trouble()
+
+    def count_repeats(self, rows: int, warning: str, window: float) -> None:
+        if warning and self.cursor.value.dedupe_warning_until < time.time():
+            self.log.warning(warning, remedy="see `dedupe` in the manual")
+        self.cursor.note(transitions.rows_deduplicated, rows, warning, time.time() + window)
+        self.shared.metrics.rows_deduplicated.labels(*self.lane.labels).inc(rows)
 
     def end_trouble(self) -> None:
         if trouble := self.cursor.value.trouble:

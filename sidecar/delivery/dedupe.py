@@ -4,26 +4,25 @@ The choice depends only on the rows and on the ids that have landed, so a retry 
 """
 
 import asyncio
+import dataclasses
 import hashlib
 import itertools
-import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 from msgspec.structs import replace
 
 from sidecar import ranges
-from sidecar.clickhouse.describe import Caveat
-from sidecar.clickhouse.inserts import IN_ORDER, default_of, filled_columns, rows_of
+from sidecar.clickhouse import codes
+from sidecar.clickhouse.inserts import IN_ORDER, Inserter, default_of, filled_columns, rows_of
 from sidecar.delivery.binary import RowStatement
-from sidecar.delivery.context import LaneContext, Stuck
-from sidecar.delivery.pending import Frame
-from sidecar.formats.compression import decompress
+from sidecar.delivery.errors import Stuck
+from sidecar.delivery.pieces import Pieces
+from sidecar.delivery.rows import Rows, Target
 from sidecar.jetstream.errors import Refused
-from sidecar.lanes import transitions
-from sidecar.lanes.batch import Pieces
 from sidecar.lanes.chunk import Chunk
 from sidecar.lanes.ids import ID_BYTES, IdLog
+from sidecar.lanes.lane import Lane
+from sidecar.lanes.namespace import Namespace
 from sidecar.model import ClickHouseError, Column, Kind, Shape
 from sidecar.ranges import Ranges
 from sidecar.settings.types import DedupeSettings
@@ -39,18 +38,6 @@ _ROW_COST = 64
 _QUERIES_AT_ONCE = 3
 _SETTINGS = IN_ORDER | {"input_format_json_read_numbers_as_strings": 1}
 _NEVER_NULLABLE = ("Nullable", "Array", "Map", "Tuple", "Variant", "Dynamic", "JSON")
-
-
-class Choice(NamedTuple):
-    """Which rows of an attempt are sent."""
-
-    token: str
-    rows: Ranges
-    dropped: int = 0
-    ids: Mapping[bytes, float] = {}
-    """Of the rows that are sent and have one, each with when it came in."""
-    warning: str = ""
-    """Why repeats may be among them."""
 
 
 class _NoIds(Exception):
@@ -69,67 +56,65 @@ class _Seen:
         return seen is not None and abs(at - seen) < self._window
 
     def repeats(self, row_id: bytes, at: float) -> bool:
-        """A row that does not is chosen."""
+        """Records a new id. Returns True for a duplicate."""
         if not (found := self.has(row_id, at)):
             self.chosen[row_id] = at
         return found
 
 
-async def choose(
-    context: LaneContext,
-    settings: DedupeSettings,
-    pieces: Pieces,
-    which: Ranges,
-    token: str,
-    frames: list[Frame],
-    columns: tuple[Column, ...],
-) -> Choice:
-    """`frames` hold these rows, for a table of `columns`. Rows whose ids cannot be had are all sent."""
-    repeats = bytearray()
-    try:
-        seen = _Seen(await _load(context, settings), settings.window, token)
-        if settings.body:
-            await offload(_ROW_COST * ranges.count(which), repeats.extend, _by_request(seen, pieces, which))
-        else:
-            times = _times(pieces, which)
-            async for keys in _keys(context, settings.key, pieces, frames, columns):
-                await offload(_ROW_COST * len(keys), repeats.extend, _by_key(seen, settings.key, keys, times))
-    except (_NoIds, Refused) as why:
-        return Choice(token, which, warning=f"rows land without being deduplicated: {why}")
-    dropped = ranges.of(itertools.compress(ranges.each(which), repeats))
-    return Choice(token, ranges.minus(which, dropped), pieces.rows(dropped), seen.chosen)
+class Deduplicator:
+    """The stage of `prepare` for one lane, which holds the ids of the rows that have landed."""
 
+    def __init__(self, namespace: Namespace, lane: Lane) -> None:
+        self._namespace = namespace
+        self._lane = lane
+        self._log: IdLog | None = None
 
-async def record(context: LaneContext, choice: Choice) -> None:
-    """Once the chosen rows have landed, and before the cursor says so."""
-    settings, log, warning = context.table.dedupe, context.ids, choice.warning
-    if warning:
-        context.warn_once(Caveat(warning, "see `dedupe` in the manual"))
-    if settings and log and choice.ids:
-        newest = max(choice.ids.values())
+    def unload(self) -> None:
+        """The ids are read again when they are next needed, since another sidecar may have added some."""
+        self._log = None
+
+    async def drop_repeats(self, rows: Rows, target: Target) -> Rows:
+        """Rows whose ids cannot be had are all sent, with a warning."""
+        settings, pieces, attempt = target.settings.dedupe, rows.pieces, rows.attempt
+        assert settings
+        is_repeat = bytearray()
         try:
-            await log.add(choice.token, choice.ids)
-            if (cut := await log.forget(newest - settings.window, settings.max_ids)) is not None:
-                warning = (
-                    f"the window has shortened to {Duration(max(0, newest - cut))}: raise dedupe.max_ids"
-                )
-                context.warn_once(
-                    Caveat("dedupe holds fewer ids than its window needs", "raise dedupe.max_ids")
-                )
+            seen = _Seen(await self._load(settings), settings.window, pieces.token(attempt))
+            if settings.body:
+                found = _by_request(seen, pieces, attempt)
+                await offload(_ROW_COST * ranges.count(attempt), is_repeat.extend, found)
+            else:
+                times = _times(pieces, attempt)
+                async for keys in _keys(rows, target, settings.key):
+                    found = _by_key(seen, settings.key, keys, times)
+                    await offload(_ROW_COST * len(keys), is_repeat.extend, found)
+        except (_NoIds, Refused) as why:
+            return dataclasses.replace(rows, dedupe_warning=f"rows land without being deduplicated: {why}")
+        repeats = ranges.of(itertools.compress(ranges.each(attempt), is_repeat))
+        return dataclasses.replace(rows, repeats=repeats, ids=seen.chosen)
+
+    async def remember(self, rows: Rows, settings: DedupeSettings) -> str:
+        """Stores the ids of rows that have landed. Returns why repeats may land all the same, if they may."""
+        if not (self._log and rows.ids):
+            return rows.dedupe_warning
+        newest = max(rows.ids.values())
+        try:
+            await self._log.add(rows.pieces.token(rows.attempt), rows.ids)
+            oldest_kept = await self._log.forget(newest - settings.window, settings.max_ids)
         except Refused as error:
-            warning = f"ids cannot be stored, so later rows may repeat them: {error}"
-    until = time.time() + (settings.window if settings else 0)
-    context.cursor.note(transitions.rows_deduplicated, choice.dropped, warning, until)
-    context.shared.metrics.rows_deduplicated.labels(*context.lane.labels).inc(choice.dropped)
+            return f"ids cannot be stored, so later rows may repeat them: {error}"
+        if oldest_kept is None:
+            return ""
+        return f"the window has shortened to {Duration(max(0, newest - oldest_kept))}: raise dedupe.max_ids"
 
-
-async def _load(context: LaneContext, settings: DedupeSettings) -> IdLog:
-    if not (log := context.ids) or log.capacity < settings.max_ids:
-        namespace = context.shared.namespace
-        log = IdLog(namespace.jetstream, namespace.name, context.lane.id, settings.max_ids)
-        await log.load(context.lane.rows.info.config["num_replicas"] if context.lane.rows.info else 1)
-        context.ids = log
-    return log
+    async def _load(self, settings: DedupeSettings) -> IdLog:
+        if not self._log or self._log.capacity < settings.max_ids:
+            namespace, info = self._namespace, self._lane.rows.info
+            log = IdLog(namespace.jetstream, namespace.name, self._lane.id, settings.max_ids)
+            await log.load(info.config["num_replicas"] if info else 1)
+            self._log = log
+        return self._log
 
 
 def _by_key(seen: _Seen, name: str, keys: Iterable[str], times: Iterator[float]) -> Iterator[bool]:
@@ -158,11 +143,10 @@ def _by_request(seen: _Seen, pieces: Pieces, which: Ranges) -> Iterator[bool]:
             yield from (seen.repeats(_id(b"%s%d" % (request, n)), header.at) for n in places)
 
 
-async def _keys(
-    context: LaneContext, name: str, pieces: Pieces, frames: list[Frame], columns: tuple[Column, ...]
-) -> AsyncIterator[list[str]]:
+async def _keys(rows: Rows, target: Target, name: str) -> AsyncIterator[list[str]]:
     """Each row's key as ClickHouse reads it, so that all spellings of a value are one. Empty for none."""
-    shape = pieces.statement.shape
+    pieces, shape = rows.pieces, rows.pieces.statement.shape
+    columns = rows.change.old if rows.change else target.definition.columns
     if not (column := next((c for c in columns if c.name == name), None)):
         raise _NoIds(f"dedupe.key, {name!r}, is no column of the table")
     if column not in filled_columns(shape, columns):
@@ -173,39 +157,42 @@ async def _keys(
         raise _NoIds(f"their {shape.format} cannot be taken apart")
     key, kind = quote_name(name), column.type
 
-    async def read(frame: Frame, as_type: str, blank: str = "0") -> list[str]:
+    async def read(window: Ranges, as_type: str, blank: str = "0") -> list[str]:
         typed = [Column(c.name, as_type if c is column else c.type, c.default_kind) for c in columns]
         value = f"if({blank} OR toString({key}) = toString(toUUID('{'0' * 32}')), '', hex(toString({key})))"
-        source = rows_of(shape, typed, shape.header + decompress(frame.data))
-        keys = await _ask(context, shape, f"SELECT groupArray(ifNull({value}, '')) AS keys FROM {source}")
-        if len(keys) != frame.rows:
+        source = rows_of(shape, typed, rows.body(window))
+        keys = await _ask(
+            target.inserter, shape, f"SELECT groupArray(ifNull({value}, '')) AS keys FROM {source}"
+        )
+        if len(keys) != ranges.count(window):
             raise _NoIds(f"ClickHouse counts the rows of their {shape.format} differently")
         return keys
 
-    async def keys_in(frame: Frame) -> list[str]:
+    async def keys_in(window: Ranges) -> list[str]:
         if pieces.format.is_binary or "AndTypes" in shape.format or kind.startswith(_NEVER_NULLABLE):
             # Here a key that was left out cannot be told from its column's default.
             blank = f"{key} = {default_of(column)} OR {key} = defaultValueOfTypeName({quote_string(kind)})"
-            return await read(frame, kind, blank)
+            return await read(window, kind, blank)
         bare = kind.removeprefix("LowCardinality(").removesuffix(")") if kind.startswith("LowCard") else kind
-        keys = await read(frame, bare if bare.startswith("Nullable") else f"Nullable({bare})")
+        keys = await read(window, bare if bare.startswith("Nullable") else f"Nullable({bare})")
         if b"0".hex() not in keys:  # ClickHouse also reads empty text as the number 0
             return keys
         return [
-            text and found for text, found in zip(await read(frame, "Nullable(String)"), keys, strict=True)
+            text and found for text, found in zip(await read(window, "Nullable(String)"), keys, strict=True)
         ]
 
-    for start in range(0, len(frames), _QUERIES_AT_ONCE):
-        for keys in await asyncio.gather(*map(keys_in, frames[start : start + _QUERIES_AT_ONCE])):
+    windows = list(rows.windows(rows.attempt))
+    for start in range(0, len(windows), _QUERIES_AT_ONCE):
+        for keys in await asyncio.gather(*map(keys_in, windows[start : start + _QUERIES_AT_ONCE])):
             yield keys
 
 
-async def _ask(context: LaneContext, shape: Shape, query: str) -> list[str]:
+async def _ask(inserter: Inserter, shape: Shape, query: str) -> list[str]:
     try:
-        (found,) = await context.inserter.query(query, replace(shape, token=""), more=_SETTINGS)
+        (found,) = await inserter.query(query, replace(shape, token=""), more=_SETTINGS)
     except ClickHouseError as error:
-        if error.failure.kind is Kind.SERVER:
-            raise Stuck(error.failure) from None
+        if error.failure.kind in (Kind.SERVER, Kind.TOO_BIG) or error.failure.code in codes.UNWRITABLE:
+            raise Stuck(error.failure) from None  # it may pass, and sending the rows now would repeat some
         # If a row is the cause, the insert fails too, and the search for that row comes here again.
         advice = "the login needs GRANT CREATE TEMPORARY TABLE ON *.*"
         raise _NoIds(f"reading their keys failed with code {error.failure.code}; {advice}") from None

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
+from sidecar.delivery.batch import Batch
 from sidecar.delivery.context import LaneContext
-from sidecar.lanes.batch import Batch
 from sidecar.lanes.records import Intent
 from sidecar.tasks import cancel
 

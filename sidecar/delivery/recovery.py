@@ -1,5 +1,6 @@
 """A failing lane: how it backs off, what the plugins are told, and what proves that it has healed."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Literal
@@ -8,20 +9,26 @@ from msgspec.structs import replace
 
 from sidecar import backoff
 from sidecar.clickhouse import codes
-from sidecar.clickhouse.inserts import are_rows_apart
-from sidecar.delivery import late_check, schema_changes
-from sidecar.delivery.context import LaneContext, NoRoom, Stuck
+from sidecar.delivery import insert
+from sidecar.delivery.batch import Statement
+from sidecar.delivery.context import LaneContext
+from sidecar.delivery.errors import NoRoom, Stuck
+from sidecar.delivery.pieces import Pieces
+from sidecar.delivery.prepare import prepare
+from sidecar.delivery.rows import Rows, Target
+from sidecar.delivery.schema_changes import ReadingPlanner
+from sidecar.delivery.search import check_views
 from sidecar.delivery.state import TABLE_FAULTS
-from sidecar.formats.compression import compress
 from sidecar.lanes import transitions
-from sidecar.lanes.batch import Doubt
 from sidecar.lanes.lane import Signal
 from sidecar.lanes.records import Parking, Trouble
 from sidecar.logs import Throttle
-from sidecar.model import Failure, Kind
+from sidecar.model import DeadLetter, Failure, Kind
 from sidecar.plugin import BackoffOpen, Park
 from sidecar.plugin_host.calls import PluginFailed
+from sidecar.tasks import offload
 
+_LETTERS_TRIED = 8
 _MAY_ECHO_ROWS = (Kind.ROW, Kind.VIEW, Kind.STATEMENT)
 """Their messages can quote a row, so they are kept out of the log."""
 
@@ -38,6 +45,8 @@ class Recovery:
         self._cursor, self._state = context.cursor, context.state
         self._wake = wake
         self._complaints = Throttle(60)
+        self._parked_tried = ""
+        """The position of the last parked letter that a probe has tried."""
 
     async def check_server(self) -> None:
         """Raises `Stuck` while the server is known to be down. It costs nothing while the server is well."""
@@ -62,10 +71,11 @@ class Recovery:
             await self._cursor.save(transitions.abandoned)
             context.log.info("the table is missing, and no rows wait for it any more")
         elif parking := cursor.parking:
-            if parking.batch_in_doubt:
-                await self._insert_parked(parking.batch_in_doubt)
-            elif cursor.intent and cursor.trouble and cursor.trouble.kind is Kind.VIEW:
-                return  # the batch that failed is not parked yet, and its next try is the proof
+            view_failed = cursor.trouble and cursor.trouble.kind is Kind.VIEW
+            if view_failed and context.lane.has_backlog and not parking.batch_in_doubt:
+                return  # the rows that are not parked yet are tried next, which is the proof
+            if view_failed or parking.batch_in_doubt:
+                await self._try_parked_rows(parking.batch_in_doubt)
             context.end_trouble()
             await self._cursor.save(transitions.healed)
             rows = "return now" if parking.returns else "await a replay"
@@ -101,7 +111,8 @@ class Recovery:
         trouble = Trouble(scope, failure.kind, failure.code, failure.message, since, attempts)
         if isinstance(stuck, NoRoom):
             trouble = replace(trouble, needs_room=True)
-        if failure.kind is Kind.VIEW and context.definition and context.definition.retry_repeats_rows:
+        is_half_written = failure.kind is Kind.VIEW and not failure.refused
+        if is_half_written and context.definition and context.definition.retry_repeats_rows:
             trouble = replace(trouble, not_before=time.time() + backoff.costly_delay(settings, attempts))
         await self._cursor.save(transitions.backed_off, trouble)
         if not old:
@@ -169,41 +180,46 @@ class Recovery:
         }
         return tuple(sorted(map(str, failing - {self._context.lane.key.table})))
 
-    async def _insert_parked(self, letter_id: str) -> None:
-        """An empty insert runs no view. Only the parked batch itself, under its own token, can tell."""
+    async def _try_parked_rows(self, letter_id: str) -> None:
+        """Raises `Stuck` while a view refuses parked rows. The probe cannot tell, since it runs no view.
+
+        A batch in doubt, which `letter_id` names, is inserted under its own token. Of other letters a few
+        get a dry run, and the next probe takes the next few.
+        """
         context = self._context
         try:
-            letter = await context.letters.find_parked(letter_id)
+            letters = await context.letters.find_parked(letter_id, self._parked_tried, _LETTERS_TRIED)
         except PluginFailed as error:
-            context.log.warning("cannot read the parked batch, so new rows try the table", error=str(error))
+            context.log.warning("cannot read the parked rows, so new rows try the table", error=str(error))
             return
-        if not letter or not (doubt := Doubt.decode(letter.doubt)):
-            return
-        await context.describe()
-        if context.table.dedupe or schema_changes.may_concern(
-            letter.shape, letter.received_at, context.known.versions
-        ):
-            return  # which of its rows are sent, and how, is decided when it returns
-        shape, data = letter.shape, letter.payload
-        if shape.check is None:
-            frames = compress(shape.header + data)
-        else:
-            checked, rejects = await late_check.check(context, shape, data)
-            if rejects:
-                return
-            frames = b"".join(frame.data for frame in checked)
-        apart = are_rows_apart(context.described.isolation_for(shape.format), letter.rows)
-        if failure := await context.inserter.insert(shape, frames, doubt.token, rows_apart=apart):
-            context.count_failure(failure, letter.rows)
-            if failure.kind in (Kind.SERVER, Kind.TABLE, Kind.VIEW):
-                raise Stuck(failure)
-            return  # the table works, and the batch is judged when it returns
+        self._parked_tried = letters[-1].position if letters else ""
+        target, failure = await context.describe(), None
+        for letter in letters:
+            failure = await self._try_letter(letter, target)
+            if not failure or failure.kind not in (Kind.SERVER, Kind.TABLE, Kind.VIEW):
+                return  # the table works, and whatever else is wrong is judged when the rows return
+        if failure:
+            context.count_failure(failure, 0)
+            raise Stuck(failure)
+
+    async def _try_letter(self, letter: DeadLetter, target: Target) -> Failure | None:
+        context, statement = self._context, Statement.of_letter(letter)
+        pieces = await offload(statement.size, Pieces, statement)
+        planner = ReadingPlanner(context.checkpoint)
+        rows, prepared = await prepare(
+            Rows(pieces, pieces.all), target, planner, context.deduplicator, in_doubt=True
+        )
+        if not prepared or rows.attempt != pieces.all:
+            return None
+        if not statement.doubt or target.settings.dedupe:
+            return await check_views(rows, target, rows.attempt)
+        if failure := await insert.send(prepared, target):
+            return failure
         self._cursor.note(transitions.rows_delivered, letter.rows)
         context.count_delivery(letter.rows)
-        try:
+        with contextlib.suppress(PluginFailed):  # it then returns with the others, and its token drops it
             await context.letters.forget(letter)
-        except PluginFailed:
-            context.log.info("the parked batch stays a dead letter for now; its token prevents a repeat")
+        return None
 
 
 def _family(kind: Kind) -> Kind:

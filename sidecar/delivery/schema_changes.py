@@ -4,6 +4,7 @@ The catalog knows when each version of a table's columns was seen. A row that ca
 read by that version. A row from between two looks may be meant for either, so ClickHouse reads it both ways.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -15,8 +16,10 @@ from sidecar.catalog import CURRENT_SECONDS, Version
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.changes import Change, with_renamed
 from sidecar.clickhouse.inserts import IN_ORDER
-from sidecar.delivery.context import LaneContext, Stuck
-from sidecar.lanes.batch import Pieces
+from sidecar.delivery.batch import verdicts_within
+from sidecar.delivery.errors import Stuck
+from sidecar.delivery.pieces import Pieces
+from sidecar.delivery.rows import Rows, Target
 from sidecar.lanes.chunk import Cause
 from sidecar.lanes.records import Verdict
 from sidecar.model import ClickHouseError, Kind, Reason, Shape
@@ -86,15 +89,36 @@ def cause(change: object, detail: str, code: int = 0) -> Cause:
 
 
 class ReadingPlanner:
-    def __init__(self, context: LaneContext, pieces: Pieces) -> None:
-        self._context = context
+    """The stage of `prepare` for one statement. It asks ClickHouse once for each version of the table."""
+
+    def __init__(self, checkpoint: Callable[[], None]) -> None:
+        self._checkpoint = checkpoint
+        self._plan = Plan()
+        self._planned_for: float | None = None
+
+    async def read_as_they_came(self, rows: Rows, target: Target) -> Rows:
+        """Rejects the rows that would be misread, or shortens the attempt to rows that are read alike."""
+        if self._planned_for != target.versions[-1].since:
+            self._plan = await _Planning(rows.pieces, target, self._checkpoint).plan(rows.pieces.all)
+            self._planned_for = target.versions[-1].since
+        letters = verdicts_within(self._plan.letters, rows.attempt)
+        if letters:
+            return dataclasses.replace(rows, rejected=letters)
+        attempt, change = self._plan.first_run(rows.attempt)
+        return dataclasses.replace(rows, attempt=attempt, change=change)
+
+
+class _Planning:
+    def __init__(self, pieces: Pieces, target: Target, checkpoint: Callable[[], None]) -> None:
+        self._target = target
+        self._checkpoint = checkpoint
         self._pieces = pieces
         self._shape, self._renames = pieces.statement.shape, pieces.statement.renames
         # A replay's page is bounded, and each of its rows is owed a verdict of its own.
         self._queries = -_QUERIES_A_REPLAYED_ROW * ranges.count(pieces.replayed)
 
     async def plan(self, rows: Ranges) -> Plan:
-        plan, versions = Plan(), self._context.known.versions
+        plan, versions = Plan(), self._target.versions
         # A replay of an invalid row asks for it to be checked against the table as it is now.
         later = self._where(rows, lambda at, reason: reason == Reason.INVALID)
         if lost := self._where(ranges.minus(rows, later), lambda at, reason: at < versions[0].since):
@@ -134,7 +158,7 @@ class ReadingPlanner:
         return ranges.union(theirs, only_old), unclear
 
     async def _read_as(self, version: Version, rows: Ranges, plan: Plan) -> None:
-        versions = self._context.known.versions
+        versions = self._target.versions
         others = [column for each in reversed(versions) for column in each.columns]
         change = Change(self._shape, version.columns, versions[-1].columns, self._renames)
         if change.by_name or self._shape.columns:
@@ -188,10 +212,10 @@ class ReadingPlanner:
 
     async def _ask(self, query: str, settings: Mapping[str, int] = {}) -> list[Any] | None:
         """An answer for each row, or None if ClickHouse cannot read them all."""
-        self._context.checkpoint()
+        self._checkpoint()
         self._queries += 1
         try:
-            (found,) = await self._context.inserter.query(query, self._shape, more={**_LENIENT, **settings})
+            (found,) = await self._target.inserter.query(query, self._shape, more={**_LENIENT, **settings})
         except ClickHouseError as error:
             if error.failure.kind in (Kind.SERVER, Kind.TOO_BIG):
                 raise Stuck(error.failure) from None

@@ -1,278 +1,309 @@
-"""Sees one statement through, until each of its rows is in the table or among the dead letters."""
+"""Sees a batch through, until each of its rows is in the table or among the dead letters.
+
+Each attempt takes three steps: `prepare`, `insert` and `decide`. What an attempt covers is in the cursor
+before it is sent, so after a crash the same rows go under the same token.
+"""
 
 import contextlib
-import time
+import dataclasses
+from collections.abc import Iterator
 
-from msgspec.structs import replace
-
-from sidecar import ranges
-from sidecar.clickhouse import codes
-from sidecar.clickhouse.classify import as_own, is_unexplained
-from sidecar.clickhouse.pipeline import NULL
-from sidecar.delivery import bad_rows, dedupe, schema_changes
-from sidecar.delivery.attempts import Attempt, AttemptBuilder
-from sidecar.delivery.binary import BodyReader, RowStatement
-from sidecar.delivery.context import LaneContext, NoRoom, Stuck
-from sidecar.delivery.pending import PendingRows
-from sidecar.formats.compression import decompress
+from sidecar.delivery import bisection, insert, prepare
+from sidecar.delivery.batch import Batch, Doubt, Statement, verdicts_within
+from sidecar.delivery.binary import RowStatement
+from sidecar.delivery.context import LaneContext
+from sidecar.delivery.decide import (
+    Commit,
+    Evidence,
+    Reject,
+    Retry,
+    Split,
+    cause_of,
+    decide,
+    explained,
+    needs_evidence,
+    without_dead_letters,
+)
+from sidecar.delivery.errors import NoRoom, Stuck
+from sidecar.delivery.evidence import gather_evidence, with_bad_shape, without_bad_shape
+from sidecar.delivery.insert import Insert
+from sidecar.delivery.pieces import Pieces
+from sidecar.delivery.rows import Rows, Target
+from sidecar.delivery.schema_changes import ReadingPlanner
+from sidecar.delivery.search import MAX_BAD_ROWS, check_views
 from sidecar.jetstream.errors import Full, TooLarge
 from sidecar.lanes import transitions
-from sidecar.lanes.batch import Batch, Statement
 from sidecar.lanes.chunk import Cause
-from sidecar.lanes.records import Search
+from sidecar.lanes.records import NOTHING_LEFT, Search, Verdict
 from sidecar.model import Failure, Kind, Reason
-from sidecar.ranges import Ranges
-
-_STATEMENTS_POSTPONED = 8
-_DESCRIBED_SECONDS = 0.05
-"""Inserts of one statement that follow each other this closely share a look at the table."""
-_UNPARSED = Failure(Kind.ROW, 0, "the row holds text that is no value of its column's type")
+from sidecar.tasks import offload
 
 
-class _Postponed(Exception):
-    """Another statement of the batch is to go first."""
+async def send_batch(context: LaneContext, batch: Batch, set_aside: Cause | None = None) -> None:
+    """With `set_aside`, the rows become dead letters for that cause instead. Raises `Stuck`."""
+    cursor = context.cursor
+    converted: RowStatement | None = None
+    while stored := batch.next_statement(cursor.intent):
+        if cursor.intent.conversion and not converted:
+            converted = await context.bodies.resume(batch, cursor.intent, context.inserter)
+        async with contextlib.aclosing(Sender(context, batch, converted or stored)) as sender:
+            next_rows = await sender.send(set_aside)
+        if next_rows:
+            cursor.note(transitions.conversion_opened, next_rows.conversion)
+        elif converted:
+            cursor.note(transitions.conversion_finished)
+            context.shared.metrics.rows_accepted.labels(*context.lane.labels).inc(converted.uncounted)
+        else:
+            cursor.note(transitions.statement_finished)
+        converted = next_rows
 
 
 class Sender:
-    """What an attempt covers is in the cursor before it is sent, so after a crash the same is sent."""
+    """Sends the open statement of a batch, one attempt after another."""
 
     def __init__(self, context: LaneContext, batch: Batch, statement: Statement) -> None:
         self._context = context
-        self._cursor, self._writer = context.cursor, context.writer
-        self._batch, self._statement = batch, statement
-        self._finder = bad_rows.BadRowFinder(context, statement.shape)
-        self._bodies = BodyReader(context, batch, statement)
-        self._rows = PendingRows(context, statement)
-        self._attempts = AttemptBuilder(context, self._rows)
-        self._described = 0.0
+        self._cursor = context.cursor
+        self._batch = batch
+        self._statement = statement
+        self._planner = ReadingPlanner(context.checkpoint)
+        self._pieces: Pieces | None = None
+        self._memory = contextlib.AsyncExitStack()
 
-    async def send(self, set_aside: Cause | None = None) -> None:
-        """With `set_aside`, the rows become dead letters for that cause instead. Raises `Stuck`."""
-        try:
-            if conversion := self._cursor.intent.conversion:
-                await self._send_converted(await self._bodies.resume(conversion), set_aside)
-            await self._send_rows(set_aside)
-            self._cursor.note(transitions.statement_finished)
-        except _Postponed:
-            self._cursor.note(transitions.statement_postponed)
-        except (Full, TooLarge) as error:
+    async def send(self, set_aside: Cause | None) -> RowStatement | None:
+        """Returns early with the rows of binary bodies, if those are to be sent in the bodies' place."""
+        cursor, statement = self._cursor, self._statement
+        if statement.doubt and cursor.intent.search is None:
+            cursor.note(transitions.attempt_sent, statement.doubt.fingerprint)
+        await self._reject_invalid()
+        while cursor.intent.search is None or cursor.intent.search.rows:
             if set_aside:
-                raise
-            why = f"a row must wait, since the dead letters are full: {error}"
-            raise NoRoom(self._rows.last_failure, why) from None
+                await self._reject_rest(set_aside)
+            elif converted := await self._attempt():
+                return converted
+        return None
 
-    async def _send_rows(self, set_aside: Cause | None) -> None:
-        intent, statement = self._cursor.intent, self._statement
-        if statement.doubt and intent.search is None:
-            self._cursor.note(transitions.attempt_sent, statement.doubt.fingerprint)
-        async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(self._rows.release)
-            if intent.diversion:  # a crash cut it short
-                await self._writer.finish(await self._rows.pieces())
-            if isinstance(statement, RowStatement) and statement.unparsed:
-                await self._rows.divert_unparsed(statement.unparsed)
-            if statement.rejected:
-                await self._rows.divert_rejected()
-            elif set_aside:
-                await self._rows.divert_all(set_aside)
-            while (search := self._cursor.intent.search) is None or search.rows:
-                self._context.checkpoint()
-                if await self._describe():
-                    await self._advance(search)
+    async def aclose(self) -> None:
+        """Gives back the memory of the decompressed rows."""
+        self._pieces = None
+        await self._memory.aclose()
 
-    async def _advance(self, search: Search | None) -> None:
-        rows, settings = self._rows, self._context.table.dedupe
-        may_merge = not (search or rows.in_doubt or (settings and settings.body))
-        by_key = settings and settings.key
-        if search and not rows.in_doubt and bad_rows.is_hopeless(search):
-            await self._finder.give_up(await rows.pieces(), search.rows, search.bad, rows.last_failure)
-        elif may_merge and (merged := await self._bodies.merge()):
-            await self._send_converted(merged)
-        elif (by_key or self._is_lone_body_for_several_views) and await self._send_row_by_row(_UNPARSED):
-            pass  # only single rows can be left out, and a body that one view has taken cannot be split later
-        elif by_key and await self._halve():
-            pass  # fewer blocks may be small enough to take apart
-        elif attempt := await self._attempts.next():
-            await self._insert(attempt)
-
-    @property
-    def _is_lone_body_for_several_views(self) -> bool:
-        """Many Native blocks are sent as they are, since a query for each would slow a busy table."""
-        pipeline = self._context.described.pipeline
-        fans_out = pipeline.null_source is not None and not pipeline.is_all_or_nothing
-        return fans_out and len(self._statement.parts) == 1 and self._bodies.is_readable
-
-    async def _send_converted(self, rows: RowStatement, set_aside: Cause | None = None) -> None:
-        await Sender(self._context, self._batch, rows)._send_rows(set_aside)
-        self._bodies.finish(rows)
-
-    async def _send_row_by_row(self, failure: Failure) -> bool:
-        """For an attempt in a binary format, whose pieces hold many rows. Says whether it did."""
-        pieces, search = await self._rows.pieces(), await self._rows.search()
-        if self._rows.in_doubt or not self._bodies.can_split(pieces, bad_rows.attempt(search)):
-            return False
-        # Lanes that each held some memory while they waited for more could wait for ever.
-        await self._rows.release()
-        if rows := await self._bodies.split(pieces, search, bad_rows.cause_of(Reason.BAD_ROW, failure)):
-            await self._send_converted(rows)
-        return rows is not None
-
-    async def _halve(self) -> bool:
-        """Halves an attempt of several Native blocks, if it is one. Says whether it did."""
-        search = await self._rows.search()
-        half = ranges.count(bad_rows.attempt(search)) // 2
-        if self._rows.in_doubt or not (half and self._bodies.is_readable):
-            return False
-        self._cursor.note(transitions.attempt_changed, bad_rows.limited(search, half))
-        return True
-
-    async def _describe(self) -> bool:
-        """Looks at the table. False if it has never existed, and the rows have become dead letters."""
+    async def _attempt(self) -> RowStatement | None:
+        context, cursor = self._context, self._cursor
+        context.checkpoint()
         try:
-            if time.monotonic() - self._described > _DESCRIBED_SECONDS:
-                await self._context.describe()
-                self._described = time.monotonic()
+            target = await context.describe()
         except Stuck as stuck:
-            if not await self._context.table_never_existed(stuck.failure):
+            if not await context.table_never_existed(stuck.failure):
                 raise
-            await self._rows.divert_all(bad_rows.cause_of(Reason.BAD_STATEMENT, stuck.failure))
-            return False
-        return True
+            await self._reject_rest(cause_of(Reason.BAD_STATEMENT, stuck.failure))
+            return None
 
-    async def _has_changed(self) -> bool:
-        before, now = self._context.described, await self._context.describe()
-        self._described = time.monotonic()
-        return now.columns != before.columns
+        # 1. Prepare.
+        if converted := await self._convert_bodies(target):
+            return converted
+        rows, prepared = await self._prepare(target)
+        if not prepared:
+            return None
 
-    async def _insert(self, attempt: Attempt) -> None:
-        context, cursor, first_try = self._context, self._cursor, not self._rows.in_doubt
-        await cursor.save(transitions.attempt_sent, self._rows.fingerprint())
-        started = time.monotonic()
-        said = await attempt.send()
-        context.shared.metrics.insert_seconds.labels(context.tenant.name).observe(time.monotonic() - started)
-        if said and first_try and is_unexplained(self._interpret(said)):
-            # Had that try been written, this one would be dropped with an OK, or the fault would differ.
-            code, said = said.code, await attempt.send()
-            first_try = said is not None and said.code == code
-        if said:
-            context.count_failure(said, attempt.rows)
-            failure = self._interpret(said)
-            if first_try and (failure.refused or is_unexplained(failure)):
+        # 2. Insert.
+        failure = await self._insert(prepared, rows, target)
+
+        # 3. Decide.
+        evidence = None
+        if failure:
+            context.count_failure(failure, prepared.rows)
+            evidence = await self._evidence(failure, rows, target)
+        match decision := decide(evidence):
+            case Commit():
+                await self._commit(prepared, rows)
+            case Retry():
+                await self._retry(decision)
+            case Split():
                 cursor.note(transitions.doubt_cleared)
-            await self._react(failure, said)
-        else:
-            if attempt.choice:
-                await dedupe.record(context, attempt.choice)
-            self._rows.delivered(attempt.rows)
+                cursor.note(transitions.attempt_changed, decision.search)
+                return decision.converted
+            case Reject():
+                await self._reject(decision)
+                self._end_grace(decision.verdicts[0].cause)
+        return None
 
-    def _interpret(self, failure: Failure) -> Failure:
-        """What is known of the table and the attempt can say more than ClickHouse's words do."""
-        table = self._context.described
-        if failure.kind is Kind.VIEW and table.engine == NULL and table.pipeline.is_all_or_nothing:
-            return as_own(failure)
-        unreadable = (
-            failure.kind is Kind.STATEMENT or is_unexplained(failure) or "TEMPORARY" in failure.message
+    async def _convert_bodies(self, target: Target) -> RowStatement | None:
+        """Binary bodies become rows in order to share an insert, or so that `dedupe` can leave some out."""
+        intent, dedupe = self._cursor.intent, target.settings.dedupe
+        if self._in_doubt:
+            return None
+        if intent.search is None and not (dedupe and dedupe.body):
+            merged = await self._context.bodies.merge(self._batch, intent, target)
+            if merged:
+                return merged
+        if dedupe and dedupe.key:
+            failure = Failure(Kind.ROW, 0, "the row holds text that is no value of its column's type")
+            return await self._take_apart(target, failure)
+        return None
+
+    async def _take_apart(self, target: Target, failure: Failure) -> RowStatement | None:
+        if not self._statement.has_bodies:
+            return None
+        pieces, search = await self._unpack(), await self._search()
+        await self.aclose()  # lanes that each held some memory while they waited for more could wait for ever
+        return await self._context.bodies.take_apart(
+            pieces, search, target, cause_of(Reason.BAD_ROW, failure)
         )
-        if self._attempts.casts and unreadable:
-            return replace(failure, kind=Kind.ROW, refused=True)
+
+    async def _prepare(self, target: Target) -> tuple[Rows | None, Insert | None]:
+        """There are no rows if the statement goes as stored, and no insert if some rows were rejected."""
+        cursor = self._cursor
+        if cursor.intent.search is None and (whole := prepare.as_stored(self._statement, target)):
+            return None, whole
+        search = await self._search()
+        rows = Rows(await self._unpack(), search.attempt)
+        rows, prepared = await prepare.prepare(
+            rows, target, self._planner, self._context.deduplicator, in_doubt=self._in_doubt
+        )
+        if rows.rejected:
+            self._require_dead_letters(rows.rejected[0].cause)
+        if self._in_doubt and (rows.rejected or rows.attempt != search.attempt):
+            cause = Cause(Reason.IN_DOUBT, 0, "its table changed while its rows were coming")
+            if rows.rejected:
+                cause = Cause(Reason.IN_DOUBT, 0, rows.rejected[0].cause.error)
+            await self._reject(Reject((Verdict(search.attempt, cause),), may_be_written=True))
+            return rows, None
+        if rows.rejected:
+            await self._reject(Reject(rows.rejected))
+        elif not self._in_doubt:
+            cursor.note(transitions.attempt_changed, bisection.limited(search, rows.attempt))
+        if prepared and cursor.intent.token:
+            prepared = dataclasses.replace(prepared, token=cursor.intent.token)
+        return rows, prepared
+
+    async def _insert(self, prepared: Insert, rows: Rows | None, target: Target) -> Failure | None:
+        context, cursor, was_in_doubt = self._context, self._cursor, self._in_doubt
+        if rows and target.dry_runs_views and not was_in_doubt:
+            failure = await check_views(rows, target, rows.sent)
+            if failure:
+                return failure
+        await cursor.save(transitions.attempt_sent, target.fingerprint)
+        with context.shared.metrics.insert_seconds.labels(context.tenant.name).time():
+            failure = await insert.send(prepared, target)
+        if failure and failure.refused and not was_in_doubt:
+            cursor.note(transitions.doubt_cleared)
         return failure
 
-    async def _react(self, failure: Failure, said: Failure) -> None:
-        """`said` is the failure before it was interpreted."""
-        self._rows.last_failure = failure
-        if is_unexplained(failure):
-            if not await self._is_rows_fault(failure, said):
-                return None if await self._send_row_by_row(failure) else await self._try_other_rows(said)
-            failure = replace(failure, kind=Kind.ROW, refused=True)
-        if failure.kind is Kind.STATEMENT:
-            return await self._rows.divert_statement(failure)
-        if failure.kind is Kind.VIEW and await self._divert_refused_by_views(failure):
-            return None
-        if failure.kind not in (Kind.ROW, Kind.TOO_BIG):
-            raise Stuck(failure)
-        pieces, search = await self._rows.pieces(), await self._rows.search()
-        if failure.kind is Kind.ROW and not (failure.refused or await self._is_unparsable(failure)):
-            raise Stuck(replace(failure, kind=Kind.VIEW), "the error was cut short, and may be a view's")
-        if self._rows.in_doubt and failure.kind is Kind.TOO_BIG and failure.code != codes.TOO_MANY_PARTS:
-            raise Stuck(failure, "the batch cannot be split, since an earlier try may have been written")
-        if not await self._rows.clear_doubt():
-            return await self._rows.divert_changed(failure)
-        if await self._send_row_by_row(failure):
-            return None
-        if failure.kind is Kind.TOO_BIG:
-            return await self._split(failure)
-        if ranges.count(bad_rows.attempt(search)) == 1 and await self._has_changed():
-            return None  # since the look before this insert, so the row may only have to be read the old way
-        self._rows.require_dead_letters(failure)
-        cause = bad_rows.cause_of(Reason.BAD_ROW, failure)
-        if self._attempts.casts:
-            cause = schema_changes.cause(self._attempts.change, failure.message, failure.code)
-        return await self._finder.narrow_down(
-            pieces, search, failure, cause, dry_run=self._attempts.is_sent_as_stored
+    async def _evidence(self, failure: Failure, rows: Rows | None, before: Target) -> Evidence:
+        if not needs_evidence(failure):
+            return Evidence(failure)
+        target = await self._context.describe()
+        if target.definition.columns != before.definition.columns:
+            return Evidence(failure, columns_changed=True)
+        if not rows:
+            pieces = await self._unpack()
+            rows = Rows(pieces, pieces.all)
+        later = (statement for _, statement in self._batch.after(self._cursor.intent))
+        evidence = await gather_evidence(
+            failure, rows, target, self._cursor.value, later, self._context.checkpoint
         )
+        if evidence.probe_failure or failure.kind is Kind.STATEMENT:
+            return evidence
+        return dataclasses.replace(evidence, converted=await self._take_apart(target, failure))
 
-    async def _is_rows_fault(self, failure: Failure, said: Failure) -> bool:
-        """For a code that we do not know. False if other rows must be tried first; `Stuck` if none may be."""
-        if refusal := await self._context.inserter.probe():
-            raise Stuck(refusal)
-        if await self._is_unparsable(failure):
-            return True
-        if self._rows.in_doubt and not (said.kind is Kind.VIEW and await self._rows.clear_doubt()):
-            raise Stuck(said)
-        return self._cursor.intent.landed
+    async def _commit(self, prepared: Insert, rows: Rows | None) -> None:
+        context, cursor = self._context, self._cursor
+        rest = NOTHING_LEFT
+        if rows:
+            rest = bisection.without(await self._search(), rows.attempt)
+        if rows and context.table.dedupe:
+            warning = await context.deduplicator.remember(rows, context.table.dedupe)
+            context.count_repeats(rows.pieces.rows(rows.repeats), warning, context.table.dedupe.window)
+        cursor.note(transitions.attempt_delivered, prepared.rows, rest)
+        bad_shapes = without_bad_shape(cursor.value.bad_shapes, self._statement.shape)
+        cursor.note(transitions.bad_shapes_changed, bad_shapes)
+        context.count_delivery(prepared.rows)
 
-    async def _try_other_rows(self, failure: Failure) -> None:
-        """A row is bad only if the table takes others: of this statement, of this batch, or of the next."""
-        pieces, search, intent = await self._rows.pieces(), await self._rows.search(), self._cursor.intent
-        search = replace(search, singles=self._finder.another_row(search), suspects=0)
-        self._cursor.note(transitions.attempt_changed, search)
-        if search.singles:
+    async def _retry(self, retry: Retry) -> None:
+        cursor = self._cursor
+        if retry.from_start:
+            left = (await self._search()).rows
+            cursor.note(transitions.doubt_cleared)
+            cursor.note(transitions.attempt_changed, Search(left))
+            if cursor.intent.is_untouched and left == (await self._unpack()).all:
+                cursor.note(transitions.batch_withdrawn)
+        if retry.failure:
+            raise Stuck(retry.failure)
+
+    async def _reject_invalid(self) -> None:
+        """Finishes the letters that a crash has cut short, and adds the rows that are known to be invalid."""
+        if pending := self._cursor.intent.pending_letters:
+            with _needing_room(pending.verdicts[0].cause):
+                await self._context.writer.finish(await self._unpack())
+        invalid = self._statement.invalid_rows()
+        if not invalid:
             return
-        if intent.is_untouched and search.rows == pieces.all:
-            later = self._batch.statements[intent.first + 1 : _STATEMENTS_POSTPONED]
-            if later and not later[0].rejected:
-                raise _Postponed
-            self._cursor.note(transitions.batch_withdrawn)
-        raise Stuck(failure)
+        verdicts = verdicts_within(invalid, (await self._search()).rows)
+        if verdicts and not self._statement.rejected:
+            self._require_dead_letters(verdicts[0].cause)
+        if verdicts:
+            await self._reject(Reject(verdicts))
 
-    async def _divert_refused_by_views(self, failure: Failure) -> bool:
-        """For a Null table with several views or shards, where some may have the rows. True if it found any.
+    async def _reject_rest(self, cause: Cause) -> None:
+        await self._reject(Reject((Verdict((await self._search()).rows, cause),), self._in_doubt))
 
-        The other rows are then sent under the same token, which those targets drop and the others take.
-        """
-        pieces, search, own = await self._rows.pieces(), await self._rows.search(), as_own(failure)
-        may_be_a_row = own.kind in (Kind.ROW, Kind.TABLE)  # the latter for a code that we do not know
-        if not self._context.described.pipeline.null_source or self._attempts.change or not may_be_a_row:
-            return False
+    async def _reject(self, reject: Reject) -> None:
+        cursor, writer = self._cursor, self._context.writer
+        pieces, search, first = await self._unpack(), await self._search(), reject.verdicts[0]
+        with _needing_room(first.cause):
+            if reject.may_be_written:
+                assert cursor.intent.doubt is not None
+                doubt = Doubt(cursor.intent.token or pieces.token(search.attempt), cursor.intent.doubt)
+                await writer.write_whole(pieces, Verdict(search.attempt, first.cause), doubt)
+                return
+            if (
+                self._statement.shape.token
+                and first.rows == pieces.all
+                and first.cause.reason != Reason.BAD_ROW
+            ):
+                await writer.write_whole(pieces, first, None)  # a whole request keeps its client's token
+                return
+            await writer.write(pieces, reject.verdicts)
+        # The good rows among very many bad ones go next, or the cursor would have to list all the gaps.
+        search = await self._search()
+        if len(search.attempt) > MAX_BAD_ROWS // 2:
+            cursor.note(
+                transitions.attempt_changed, bisection.limited(search, search.attempt[: MAX_BAD_ROWS // 2])
+            )
+
+    def _end_grace(self, cause: Cause) -> None:
+        """A mistake that has held the lane for `statement_grace` has now cost its rows."""
+        if cause.reason == Reason.BAD_STATEMENT:
+            bad_shapes = with_bad_shape(self._cursor.value.bad_shapes, self._statement.shape, cause.error)
+            self._cursor.note(transitions.bad_shapes_changed, bad_shapes)
+        if cause.reason in (Reason.BAD_STATEMENT, Reason.IN_DOUBT):
+            self._context.end_trouble()
+
+    def _require_dead_letters(self, cause: Cause) -> None:
         if not self._context.table.dead_letters.enabled:
-            return False
+            raise Stuck(without_dead_letters(Failure(Kind.ROW, cause.code, cause.error)))
 
-        async def body(which: Ranges) -> bytes:
-            frames = await self._attempts.frames(which) if which else None
-            return self._statement.shape.header + b"".join(decompress(frame.data) for frame in frames or ())
+    @property
+    def _in_doubt(self) -> bool:
+        return self._cursor.intent.doubt is not None
 
-        tried = bad_rows.attempt(search)
-        count = ranges.count(tried)
-        # A row that is refused alone cannot wait for others, since its attempt is in doubt and must stay.
-        is_proved = own.kind is Kind.ROW or count == 1 or self._cursor.intent.landed
-        bad = await self._finder.refused_by_views(tried, body, others_must_pass=not is_proved)
-        if len(bad) == count:
-            self._cursor.note(transitions.doubt_cleared)
-            await self._writer.write_each(pieces, bad)
-        elif bad:
-            self._cursor.note(transitions.token_kept, self._rows.token(pieces, tried), search.rows, count)
-            await self._writer.write_each(pieces, bad, bad_rows.shortened)
-        return bool(bad)
+    async def _search(self) -> Search:
+        return self._cursor.intent.search or Search((await self._unpack()).all)
 
-    async def _is_unparsable(self, failure: Failure) -> bool:
-        """If the current attempt is, it cannot have reached the table."""
-        pieces, search = await self._rows.pieces(), await self._rows.search()
-        return self._attempts.is_sent_as_stored and await self._finder.is_unparsable(pieces, search, failure)
+    async def _unpack(self) -> Pieces:
+        """Decompresses the statement at the first call, which a statement that goes as stored never makes."""
+        if self._pieces is None:
+            size, limiter = self._statement.size, self._context.shared.unpacked
+            await self._memory.enter_async_context(limiter.hold(self._context.lane.id, size, least=size))
+            self._pieces = await offload(size, Pieces, self._statement)
+        return self._pieces
 
-    async def _split(self, failure: Failure) -> None:
-        search = await self._rows.search()
-        if ranges.count(bad_rows.attempt(search)) == 1:
-            # Size is not the cause, then. Once the fault has passed, the rows must not go one at a time.
-            self._cursor.note(transitions.attempt_changed, replace(search, ceiling=0))
-            raise Stuck(failure)
-        self._cursor.note(transitions.attempt_changed, bad_rows.too_big(search))
+
+@contextlib.contextmanager
+def _needing_room(cause: Cause) -> Iterator[None]:
+    try:
+        yield
+    except (Full, TooLarge) as error:
+        why = f"a row must wait, since the dead letters are full: {error}"
+        raise NoRoom(explained(Failure(Kind.ROW, cause.code, cause.error), why)) from None

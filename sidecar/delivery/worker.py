@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import time
 
-from sidecar.delivery.context import Interrupted, LaneContext, Stuck
+from sidecar.delivery.batch import Batch
+from sidecar.delivery.context import LaneContext
+from sidecar.delivery.errors import Interrupted, NoRoom, Stuck
 from sidecar.delivery.reader import BatchReader
 from sidecar.delivery.recovery import Recovery
-from sidecar.delivery.sender import Sender
+from sidecar.delivery.sender import send_batch
 from sidecar.delivery.state import (
     Deliver,
     Retry,
@@ -19,9 +21,8 @@ from sidecar.delivery.state import (
     next_action,
 )
 from sidecar.formats.compression import compress
-from sidecar.jetstream.errors import Conflict, Full, NatsAway, Refused, TooLarge, UnknownFormat
+from sidecar.jetstream.errors import Conflict, Full, NatsAway, Refused, UnknownFormat
 from sidecar.lanes import transitions
-from sidecar.lanes.batch import Batch
 from sidecar.lanes.chunk import Cause, Chunk, Header
 from sidecar.lanes.lane import Signal
 from sidecar.lanes.writer import note_keys
@@ -68,7 +69,7 @@ class Worker:
 
     async def _work(self) -> None:
         await self._cursor.load()
-        self._context.ids = None  # another sidecar may have added some
+        self._context.deduplicator.unload()
         self._state.orders_changed = self._must_ask = True
         while not self._state.retiring:
             try:
@@ -108,10 +109,9 @@ class Worker:
             if not await self._is_sendable(batch):
                 return
             # 2. Record the intent. It is saved together with the first attempt, before that is sent.
-            cursor.note(transitions.batch_opened, batch)
+            cursor.note(transitions.batch_opened, batch.new_intent())
             # 3. Insert, one statement for each shape.
-            while statement := batch.next_statement(cursor.intent):
-                await Sender(self._context, batch, statement).send(set_aside)
+            await send_batch(self._context, batch, set_aside)
         if not set_aside:
             self._context.end_trouble()
         # 4. Commit the cursor, and purge behind it.
@@ -131,7 +131,7 @@ class Worker:
         window = tenant.settings.queue.idempotency_window
         keys = {key: at + window for key, at in batch.keys.items()}
         await note_keys(shared.namespace, self._lane, batch.last, keys)
-        await self._cursor.commit(batch)
+        await self._cursor.commit(batch.end, more_waits=batch.is_cut)
         if batch.rows:
             shared.metrics.delivery_seconds.labels(tenant.name).observe(max(0, time.time() - batch.oldest))
 
@@ -187,10 +187,10 @@ class Worker:
     async def _set_aside(self, cause: Cause) -> None:
         try:
             await self._deliver(cause)
-        except (Full, TooLarge) as error:
+        except NoRoom:
             self._state.no_room = True
             await self._cursor.flush()
-            self._context.log.debug("rows stay in the lane: the dead letters are full", error=str(error))
+            self._context.log.debug("rows stay in the lane: the dead letters are full")
         except Stuck as stuck:  # bodies that are partly delivered have to be read by ClickHouse first
             await self._recovery.back_off(stuck)
             await self._sleep(Sleep(max(0, self._state.retry_at - time.monotonic())))

@@ -205,7 +205,7 @@ def true_rows(cursor: Cursor, first: int, counted: int) -> int:
 def refused_rows(cursor: Cursor, placement: Placement, rows: int) -> dict[int, Cause] | None:
     """Which of these delivered rows became dead letters, from 0. None if that is not known."""
     receipt, start = placement.receipt, placement.offset
-    if 0 < receipt.first <= cursor.forgotten or (receipt.duplicate and cursor.parking):
+    if 0 < receipt.first <= cursor.outcomes_expired_through or (receipt.duplicate and cursor.parking):
         return None
     return {
         row - start: outcome.cause

@@ -7,7 +7,7 @@ import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 import structlog
@@ -22,8 +22,6 @@ T = TypeVar("T")
 
 log = structlog.get_logger()
 
-VERSIONS = (1, 2)
-"""Those that can be read. A value is written as the first, unless it has a `version` that says otherwise."""
 _RESERVED_BYTES = 64 << 20
 _PACK_FROM = 1024
 _ESSENTIAL = ("lane.", "member.", "ledger.", "tenant.")
@@ -131,7 +129,7 @@ class State:
 
         Raises `Refused` if the bucket has no room for a key of this kind.
         """
-        data = msgspec.json.encode({"version": getattr(value, "version", VERSIONS[0]), "value": value})
+        data = msgspec.json.encode({"version": _version(type(value)), "value": value})
         if len(data) > _PACK_FROM:
             data = compress(data)
         if len(data) > self._jetstream.connection.max_payload - 512:  # NATS would close the connection for it
@@ -219,9 +217,17 @@ def _revision(message: Message | None) -> int:
 
 def decode(data: bytes, kind: type[T]) -> T:
     envelope = msgspec.json.decode(data if data.startswith(b"{") else decompress(data), type=_Envelope)
-    if envelope.version not in VERSIONS:
+    if envelope.version == _version(kind):
+        return msgspec.json.decode(envelope.value, type=kind)
+    if not 0 < envelope.version < _version(kind):
         raise UnknownFormat("a record in the KV bucket", envelope.version)
-    return msgspec.json.decode(envelope.value, type=kind)
+    fields = cast(Any, kind).migrate(msgspec.json.decode(envelope.value))
+    return msgspec.convert(fields, kind)
+
+
+def _version(kind: type) -> int:
+    """A record whose format has changed has a `version`, and a `migrate` for the fields of earlier ones."""
+    return getattr(kind, "version", 1)
 
 
 class Record(Generic[T]):

@@ -12,7 +12,6 @@ from sidecar.jetstream.api import StreamInfo
 from sidecar.jetstream.errors import Conflict
 from sidecar.lanes import transitions
 from sidecar.lanes.audit import CUT, Damage, audit, is_overwritten
-from sidecar.lanes.batch import Batch
 from sidecar.lanes.lane import Lane
 from sidecar.lanes.records import Cursor, Intent
 from sidecar.tasks import cancel
@@ -70,12 +69,12 @@ class CursorOwner:
         """Saves what was noted."""
         await self.save(lambda cursor: cursor)
 
-    async def commit(self, batch: Batch) -> None:
-        """Moves past the batch and purges it. In a backlog, the purge runs beside the next insert."""
+    async def commit(self, batch: transitions.BatchEnd, *, more_waits: bool) -> None:
+        """Moves past the batch and purges it. If more waits, the purge runs beside the next insert."""
         await self.purged()
         await self.save(transitions.batch_committed, batch, time.time())
         self._purging = asyncio.create_task(self._lane.rows.purge(self._value.epoch, batch.last))
-        if not batch.is_cut:
+        if not more_waits:
             await self.purged()
 
     async def purged(self) -> None:

@@ -1,9 +1,11 @@
 """What the KV bucket remembers of a lane. These are stored formats: see docs/storage.md."""
 
-from typing import Literal
+import sys
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct, field
 
+from sidecar import ranges
 from sidecar.lanes.chunk import Cause
 from sidecar.model import Column, Kind, LaneKey, Pairs, Reason, Selection
 from sidecar.ranges import Ranges
@@ -16,29 +18,24 @@ class _Fields(Struct, frozen=True, omit_defaults=True):
 
 
 class Search(_Fields, frozen=True):
-    """Progress through a statement that could not be inserted whole. `delivery.bad_rows` moves it."""
+    """Progress through a statement that is not inserted whole. `delivery.bisection` changes it."""
 
     rows: Ranges
-    """Neither inserted nor dead-lettered yet."""
-    window: int = 0
-    """The most rows to try at once; 0 for all."""
-    ceiling: int = 0
-    """A lasting bound on the window, from a batch that was too big."""
-    briefly: bool = False
-    """The ceiling is for the next attempt only."""
-    suspects: int = 0
-    """A bad row is among this many leading rows."""
-    stride: int = 0
-    singles: tuple[int, ...] = ()
-    """Rows to try alone, before anything else."""
-    sampling: bool = False
-    misled: bool = False
-    """A hint has proved false, so none is followed."""
-    tries: int = 0
-    inserts: int = 0
-    bad: int = 0
-    run: int = 0
-    """Bad rows since the last insert that succeeded."""
+    """The rows that are neither inserted nor dead letters yet."""
+    cuts: tuple[int, ...] = ()
+    """The row numbers at which the next attempts end, in ascending order."""
+    start: int = 0
+    """The next attempt leaves out the rows before this one, which wait for the table to take any other."""
+    refusals: int = 0
+    """How many inserts were refused for a row that ClickHouse could not name."""
+
+    @property
+    def attempt(self) -> Ranges:
+        """The rows of the next insert."""
+        return ranges.within(self.rows, self.start, self.cuts[0] if self.cuts else sys.maxsize)
+
+
+NOTHING_LEFT = Search(())
 
 
 class Verdict(_Fields, frozen=True):
@@ -46,8 +43,8 @@ class Verdict(_Fields, frozen=True):
     cause: Cause
 
 
-class Diversion(_Fields, frozen=True):
-    """Dead letters on their way. They will follow sequence `after` of their lane, from `ordinal` on."""
+class PendingDeadLetters(_Fields, frozen=True):
+    """Rows that are being appended to the dead-letter stream, after its sequence `after`."""
 
     verdicts: tuple[Verdict, ...]
     epoch: str
@@ -93,15 +90,15 @@ class Intent(_Fields, frozen=True):
     search: Search | None = None
     doubt: str | None = None
     """Set while the current attempt may have been written: the table's fingerprint when it was first sent."""
-    diversion: Diversion | None = None
+    pending_letters: PendingDeadLetters | None = field(default=None, name="diversion")
     token: str = ""
-    """If set, the token of the attempt in doubt, which has lost rows that a view refused."""
+    """If set, the attempt in doubt was sent under this token. Only version 2 wrote it."""
     first: int = 0
-    """The statement that goes first. Those before it were refused for no known reason, and go last."""
+    """The statement that goes first, so that those before it go last. Only version 2 wrote it."""
     landed: bool = False
     """The table has taken rows of this batch."""
     conversion: Conversion | None = None
-    """While it is set, `search`, `doubt`, `diversion` and `token` concern its rows."""
+    """While it is set, `search`, `doubt`, `pending_letters` and `token` concern its rows."""
     merged: Ranges = ()
     """The statements ahead that are finished already, as in `Conversion.merged`."""
 
@@ -168,6 +165,8 @@ class Retiring(_Fields, frozen=True):
 class Cursor(_Fields, frozen=True):
     """Changed only by the functions of `transitions`, which the lane's `CursorOwner` applies."""
 
+    version: ClassVar[int] = 3
+
     epoch: str = ""
     seq: int = 0
     """Everything through this sequence is in the table or among the dead letters."""
@@ -183,8 +182,8 @@ class Cursor(_Fields, frozen=True):
     bad_shapes: tuple[str, ...] = ()
     """Shapes that failed for longer than `statement_grace`, whose later rows become dead letters at once."""
     outcomes: tuple[Outcome, ...] = ()
-    forgotten: int = 0
-    """Outcomes through this sequence may have been dropped."""
+    outcomes_expired_through: int = field(default=0, name="forgotten")
+    """The outcomes of chunks up to this sequence may have been dropped."""
     dead_epoch: str = ""
     dead_rows: int = 0
     """The rows that the dead-letter lane has ever taken."""
@@ -207,11 +206,15 @@ class Cursor(_Fields, frozen=True):
     """Why repeats may land in spite of the table's `dedupe`. It holds until `dedupe_warning_until`."""
     dedupe_warning_until: float = 0
 
-    @property
-    def version(self) -> int:
-        """2 while a release that knows only version 1 would send other rows, so that it leaves the lane."""
-        intent = self.intent
-        return 2 if intent and (intent.token or intent.first or intent.conversion or intent.merged) else 1
+    @staticmethod
+    def migrate(old: dict[str, Any]) -> dict[str, Any]:
+        """Turns the fields of version 1 or 2 into those of today. Only their searches differ."""
+        intent = old.get("intent") or {}
+        if intent.get("search"):
+            intent["search"] = _migrated_search(intent["search"])
+        if intent.get("conversion"):
+            intent["conversion"]["rest"] = _migrated_search(intent["conversion"]["rest"])
+        return old
 
     @property
     def progress(self) -> object:
@@ -321,3 +324,18 @@ class Letters(_Fields, frozen=True):
 class Lease(_Fields, frozen=True):
     holder: str = ""
     """A member's id. The lease lasts as long as that member's heartbeat."""
+
+
+def _migrated_search(old: dict[str, Any]) -> dict[str, Any]:
+    """Keeps the rows of the next attempt exactly, since that attempt may be in the table already."""
+    rows = tuple((start, stop) for start, stop in old["rows"])
+    if old.get("singles"):
+        attempt = ranges.of(old["singles"][:1])
+    elif old.get("suspects"):
+        attempt = ranges.head(rows, max(1, old["suspects"] - old.get("stride", 0)))
+    else:
+        limits = [old[name] for name in ("window", "ceiling") if old.get(name)]
+        attempt = ranges.head(rows, min(limits, default=ranges.count(rows)))
+    if not attempt:
+        return {"rows": rows}
+    return {"rows": rows, "start": attempt[0][0], "cuts": [attempt[-1][1]]}

@@ -1,28 +1,36 @@
 """Every change that a lane's cursor can undergo, as a pure function from the old cursor to the new."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from sidecar import ranges
 from sidecar.lanes.audit import Damage
-from sidecar.lanes.batch import Batch
 from sidecar.lanes.records import (
     REPLAYS_REMEMBERED,
     Conversion,
     Cursor,
-    Diversion,
     Intent,
     Outcome,
     Parking,
+    PendingDeadLetters,
     Search,
     Trouble,
 )
-from sidecar.ranges import Ranges
 
 OUTCOME_SECONDS = 60
 MAX_OUTCOMES = 200
 """A waiting client must hear of its dead letters within these bounds, or it is told that time ran out."""
+
+
+class BatchEnd(NamedTuple):
+    """What the cursor must know of a batch in order to move past it."""
+
+    last: int
+    mark: int
+    rows: int
+    replayed: tuple[int, int]
 
 
 def open_intent(cursor: Cursor) -> Intent:
@@ -41,13 +49,15 @@ def stream_seen(cursor: Cursor, epoch: str, seq: int) -> Cursor:
 def damage_found(cursor: Cursor, damage: Damage, now: float) -> Cursor:
     """A client that waits for rows at or before the damage is not told that they were delivered."""
     if (damage.epoch, damage.seq) != (cursor.epoch, cursor.seq):  # all that it says of positions is void
-        cursor = replace(cursor, epoch=damage.epoch, seq=damage.seq, outcomes=(), forgotten=0, gaps=())
+        cursor = replace(
+            cursor, epoch=damage.epoch, seq=damage.seq, outcomes=(), outcomes_expired_through=0, gaps=()
+        )
     gaps = ranges.union(cursor.gaps, damage.gaps)
     return replace(
         cursor,
         intent=cursor.intent if damage.keeps_intent else None,
         gaps=gaps,
-        forgotten=max(cursor.forgotten, gaps[-1][1] - 1 if gaps else 0),
+        outcomes_expired_through=max(cursor.outcomes_expired_through, gaps[-1][1] - 1 if gaps else 0),
         lost=cursor.lost.plus(damage.rows, str(damage), now),
     )
 
@@ -59,9 +69,9 @@ def saved(cursor: Cursor, before: Cursor, now: float) -> Cursor:
 # A batch.
 
 
-def batch_opened(cursor: Cursor, batch: Batch) -> Cursor:
+def batch_opened(cursor: Cursor, intent: Intent) -> Cursor:
     """An intent that is there already stays, since it decides what each token covers."""
-    return replace(cursor, intent=cursor.intent or Intent(batch.last, batch.digest, batch.stored_bytes))
+    return replace(cursor, intent=cursor.intent or intent)
 
 
 def statement_finished(cursor: Cursor) -> Cursor:
@@ -85,22 +95,16 @@ def conversion_finished(cursor: Cursor) -> Cursor:
     return replace(cursor, intent=intent)
 
 
-def statement_postponed(cursor: Cursor) -> Cursor:
-    intent = open_intent(cursor)
-    assert intent.is_untouched
-    return replace(cursor, intent=replace(intent, first=intent.first + 1, search=None, conversion=None))
-
-
 def batch_withdrawn(cursor: Cursor) -> Cursor:
     """The next try forms the batch afresh, with the rows that have come since."""
     assert open_intent(cursor).is_untouched
     return replace(cursor, intent=None)
 
 
-def batch_committed(cursor: Cursor, batch: Batch, now: float) -> Cursor:
+def batch_committed(cursor: Cursor, batch: BatchEnd, now: float) -> Cursor:
     old = [o for o in cursor.outcomes if o.at < now - OUTCOME_SECONDS and o.seq <= cursor.seq]
     ahead = ranges.minus(cursor.gaps, ranges.span(0, batch.last + 1))
-    cursor = replace(_forget(cursor, old), passed=cursor.passed + batch.rows, gaps=ahead)
+    cursor = replace(_expire_outcomes(cursor, old), passed=cursor.passed + batch.rows, gaps=ahead)
     return replace(cursor, seq=batch.last, mark=batch.mark, intent=None, replayed=batch.replayed)
 
 
@@ -130,12 +134,6 @@ def attempt_delivered(cursor: Cursor, rows: int, rest: Search) -> Cursor:
     return rows_delivered(replace(cursor, intent=replace(intent, landed=intent.landed or rows > 0)), rows)
 
 
-def token_kept(cursor: Cursor, token: str, rows: Ranges, tried: int) -> Cursor:
-    """The attempt in doubt, the first `tried` of `rows`, keeps its token even if some become dead letters."""
-    search = Search(rows, ceiling=tried, briefly=True)
-    return replace(cursor, intent=replace(open_intent(cursor), token=token, search=search))
-
-
 def rows_delivered(cursor: Cursor, rows: int) -> Cursor:
     return replace(cursor, delivered_total=cursor.delivered_total + rows)
 
@@ -157,44 +155,38 @@ def bad_shapes_changed(cursor: Cursor, bad_shapes: tuple[str, ...]) -> Cursor:
 # Dead letters on their way.
 
 
-def without(search: Search, rows: Ranges) -> Search:
-    """The search after these rows have left it untried, which ends any narrowing down."""
-    return replace(search, rows=ranges.minus(search.rows, rows), suspects=0, singles=(), sampling=False)
-
-
-def diversion_recorded(cursor: Cursor, diversion: Diversion, rest: Search) -> Cursor:
+def letters_recorded(cursor: Cursor, pending: PendingDeadLetters, rest: Search) -> Cursor:
     """Rows leave the search in the same write that records them as dead letters to be."""
-    if diversion.doubt or not open_intent(cursor).token:
-        cursor = doubt_cleared(cursor)
-    return replace(cursor, intent=replace(open_intent(cursor), diversion=diversion, search=rest))
+    intent = open_intent(doubt_cleared(cursor))
+    return replace(cursor, intent=replace(intent, pending_letters=pending, search=rest))
 
 
-def diversion_moved(cursor: Cursor, diversion: Diversion) -> Cursor:
+def letters_moved(cursor: Cursor, pending: PendingDeadLetters) -> Cursor:
     """The dead-letter stream was lost, so the same letters go to the new one."""
-    return replace(cursor, intent=replace(open_intent(cursor), diversion=diversion))
+    return replace(cursor, intent=replace(open_intent(cursor), pending_letters=pending))
 
 
-def diversion_stored(
+def letters_stored(
     cursor: Cursor, rows: int, outcomes: Sequence[Outcome], first_id: str, replayed: Mapping[str, int] = {}
 ) -> Cursor:
     """`first_id` names the first of the letters. `replayed` counts their rows by replay."""
     failed = cursor.failed_again | {job: cursor.failed_again.get(job, 0) + n for job, n in replayed.items()}
     intent, parking = open_intent(cursor), cursor.parking
-    diversion = intent.diversion
-    assert diversion
-    if diversion.parks and diversion.doubt and parking and not parking.batch_in_doubt:
+    pending = intent.pending_letters
+    assert pending
+    if pending.parks and pending.doubt and parking and not parking.batch_in_doubt:
         parking = replace(parking, batch_in_doubt=first_id)
     cursor = replace(
         cursor,
-        intent=replace(intent, diversion=None),
+        intent=replace(intent, pending_letters=None),
         parking=parking,
-        dead_epoch=diversion.epoch,
+        dead_epoch=pending.epoch,
         failed_again=dict(list(failed.items())[-3 * REPLAYS_REMEMBERED :]),
-        dead_rows=diversion.ordinal + rows,
-        dead_lettered_total=cursor.dead_lettered_total + (0 if diversion.parks else rows),
+        dead_rows=pending.ordinal + rows,
+        dead_lettered_total=cursor.dead_lettered_total + (0 if pending.parks else rows),
         outcomes=(*cursor.outcomes, *outcomes),
     )
-    return _forget(cursor, cursor.outcomes[:-MAX_OUTCOMES])
+    return _expire_outcomes(cursor, cursor.outcomes[:-MAX_OUTCOMES])
 
 
 # The lane's health.
@@ -228,9 +220,9 @@ def pause_changed(cursor: Cursor, paused: bool) -> Cursor:
     return replace(cursor, paused=paused, trouble=None)
 
 
-def _forget(cursor: Cursor, old: Sequence[Outcome]) -> Cursor:
+def _expire_outcomes(cursor: Cursor, old: Sequence[Outcome]) -> Cursor:
     return replace(
         cursor,
         outcomes=tuple(outcome for outcome in cursor.outcomes if outcome not in old),
-        forgotten=max([cursor.forgotten, *(outcome.seq for outcome in old)]),
+        outcomes_expired_through=max([cursor.outcomes_expired_through, *(outcome.seq for outcome in old)]),
     )

@@ -31,6 +31,8 @@ PINNED = {
     # ClickHouse would drop rows, good ones too, and answer OK.
     "input_format_allow_errors_num": "0",
     "input_format_allow_errors_ratio": "0",
+    # A view would lose the whole batch for one row that it refuses.
+    "materialized_views_ignore_errors": "0",
 }
 """What the promises rest on: sent with every insert, and not open to settings or clients."""
 
@@ -289,6 +291,7 @@ class TableSettings(Struct, frozen=True):
     dead_letters: TableDeadLetterSettings = TableDeadLetterSettings()
     settings: InsertSettings = {}
     buffer: bool = True
+    check_views: bool = True
     wait: bool = False
     ignore_unknown: bool = False
     plugins: tuple[str, ...] = ()

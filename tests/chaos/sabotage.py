@@ -20,7 +20,7 @@ def without_intent():
 
     async def deliver_afresh(worker, *arguments):
         intent = worker._cursor.value.intent
-        if intent and not (intent.search or intent.diversion):  # a search for bad rows must still end
+        if intent and not (intent.search or intent.pending_letters):  # a search for bad rows must still end
             worker._cursor.note(lambda cursor: replace(cursor, intent=None))
         return await deliver(worker, *arguments)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sidecar.clickhouse.classify import MAX_MESSAGE, classify, row_hint
+from sidecar.clickhouse.classify import MAX_MESSAGE, classify
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.inserts import Inserter
 from sidecar.formats.compression import compress
@@ -152,13 +152,3 @@ def test_a_message_that_was_cut_short():
     """The embedded engine ends this one at a zero byte, so a view cannot be ruled out."""
     failure = classify(400, 675, "Code: 675. DB::Exception: Cannot parse IPv4 . (version 26.11.1.1)")
     assert (failure.kind, failure.refused) == ("row", False)
-
-
-async def test_row_hints(database, insert):
-    """They count records from 0, and are absent where the engine names no row."""
-    await database.create("t", "n UInt64, x Int64 MATERIALIZED intDiv(1, n), CONSTRAINT k CHECK n < 9")
-    assert row_hint(await insert("t", b'{"n":1}\n{"n":"(at row 7)"}\n')) == 1
-    assert row_hint(await insert("t", b"1\n2\nx\n", "CSV")) == 2
-    assert row_hint(await insert("t", b"1\n2\n3\n9\n", "TSV")) == 3
-    failure = await insert("t", b"1\n0\n", "TSV")
-    assert "Division by zero" in failure.message and row_hint(failure) is None

@@ -15,6 +15,8 @@ CHECKED = "n UInt64, ok UInt8 DEFAULT 1, CONSTRAINT is_ok CHECK ok = 1"
 """A table that refuses the rows which `lines` is told are `refused`."""
 NO_RETRY = {"initial": "1h", "max": "1h"}
 """A backoff under which a lane tries again only when the test says `resume`."""
+UNCHECKED_VIEWS = {"*.*": {"check_views": False}}
+"""For `tables`: a view then fails only after its source has stored the rows."""
 
 
 def lines(numbers, *, unparsable=(), refused=()):

@@ -60,6 +60,27 @@ async def test_1000_unparsable_rows_among_100_000(start_sidecar, database, recor
     assert await database.parts_written("t") < 100
 
 
+@pytest.mark.parametrize("format", ["JSONEachRow", "CSV", "TSV"])
+async def test_many_bad_rows_of_two_kinds(start_sidecar, database, proxy, format):
+    """Of 2,000 rows, a tenth cannot be parsed and a tenth break a constraint. A few queries name them all."""
+    unparsable, refused = set(range(3, 2000, 10)), set(range(4, 2000, 10))
+    body = lines(range(2000), unparsable=unparsable, refused=refused)
+    if format != "JSONEachRow":
+        cells = (f"{'x' * (n in unparsable)}{n},{int(n not in refused)}\n" for n in range(2000))
+        body = "".join(cells).replace(",", "," if format == "CSV" else "\t").encode()
+    await database.create("t", CHECKED)
+    sidecar = await start_sidecar(clickhouse={"url": proxy.url})
+    await store(sidecar, "t", body, format)
+    await drained(sidecar, "t")
+    assert len(proxy.requests) <= 40
+    assert await database.column("t") == without(range(2000), unparsable | refused)
+    assert await database.parts_written("t") == 1
+    letters = await sidecar.dead_letters()
+    violations = [letter for letter in letters if letter["code"] == 469]
+    assert (reasons_of(letters), len(violations)) == ({"bad_row": 400}, 200)
+    assert not any("x" in letter["payload"] for letter in violations)
+
+
 async def test_without_the_grant_for_a_dry_run(start_sidecar, tmp_path):
     """A login that may only read and insert still has its bad rows found, by real inserts."""
     bad = {7, 500, 998}
@@ -69,15 +90,17 @@ async def test_without_the_grant_for_a_dry_run(start_sidecar, tmp_path):
         sidecar = await start_sidecar(clickhouse={"url": proxy.url, "database": "default"})
         await store(sidecar, "t", lines(range(1000), unparsable=bad))
         await drained(sidecar, "t")
-        assert [sent.status for sent in proxy.requests if "FUNCTION null" in sent.query] == [403]
+        assert {sent.status for sent in proxy.requests if "FUNCTION null" in sent.query} == {403}
         assert await database.column("t") == without(range(1000), bad)
         assert numbers_in(await sidecar.dead_letters()) == sorted(bad)
         await sidecar.stop()
 
 
-@pytest.mark.parametrize(("how", "good"), [("unparsable", 0), ("refused", 0), ("unparsable", 5000)])
-async def test_a_bad_deploy(start_sidecar, database, proxy, how, good):
-    """When all rows from some point on are bad, the search stops early and the letters say so."""
+@pytest.mark.parametrize(
+    ("how", "good", "untried"), [("unparsable", 0, 9984), ("refused", 0, 0), ("unparsable", 5000, 0)]
+)
+async def test_a_bad_deploy(start_sidecar, database, proxy, how, good, untried):
+    """All rows from some point on are bad. Where none can be parsed, only a sample is tried alone."""
     await database.create("t", CHECKED)
     sidecar = await start_sidecar(clickhouse={"url": proxy.url})
     await store(sidecar, "t", lines(range(10_000), **{how: range(good, 10_000)}))
@@ -85,9 +108,8 @@ async def test_a_bad_deploy(start_sidecar, database, proxy, how, good):
     letters = await sidecar.dead_letters()
     assert await database.column("t") == list(range(good))
     assert numbers_in(letters) == list(range(good, 10_000))
-    assert reasons_of(letters)["mostly_bad"] >= 10_000 - good - 100
-    assert "not tried alone" in letters[-1]["error"]
-    assert sum(sent.query.startswith("INSERT") for sent in proxy.requests) in range(1, 200)
+    assert reasons_of(letters)["mostly_bad"] == untried
+    assert len(proxy.requests) <= 40
 
 
 @pytest.mark.parametrize("how", ["unparsable", "refused"])

@@ -19,6 +19,7 @@ from tests.api.protocol.support import fate, send
 from tests.delivery.support import (
     CHECKED,
     NO_RETRY,
+    UNCHECKED_VIEWS,
     ParkAtOnce,
     drained,
     numbers_in,
@@ -287,7 +288,8 @@ async def test_parking_rows_in_doubt(start_sidecar, database):
     """Merged rows that a view refused are parked under their token, and return without a repeat."""
     await database.create("t")
     await database.break_table("t", "view")
-    sidecar = await start_sidecar(with_plugins={"park": ParkAtOnce}, batch={"max_rows": 3, "max_wait": "1h"})
+    batch = {"max_rows": 3, "max_wait": "1h"}
+    sidecar = await start_sidecar(with_plugins={"park": ParkAtOnce}, batch=batch, tables=UNCHECKED_VIEWS)
     for n in range(3):
         await insert(sidecar, "Parquet", parquet(n=[n]))
     await eventually(lambda: sidecar.field("t", "dead_letters"), 3)

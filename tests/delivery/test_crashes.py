@@ -20,6 +20,7 @@ from sidecar.testing import eventually
 from tests.delivery.support import (
     CHECKED,
     NO_RETRY,
+    UNCHECKED_VIEWS,
     MemoryStore,
     ParkAtOnce,
     drained,
@@ -221,7 +222,7 @@ async def is_back(sidecar, table):
 
 async def test_parking(reaper, start, database):
     """Rows being parked from a failing view, and so in doubt, are parked once and return without a repeat."""
-    sidecar = await start(with_plugins={"park": ParkAtOnce})
+    sidecar = await start(with_plugins={"park": ParkAtOnce}, tables=UNCHECKED_VIEWS)
 
     async def prepare(table):
         await database.create(table)
@@ -241,7 +242,7 @@ async def test_parking(reaper, start, database):
 
 async def test_return_of_parked_rows(reaper, start, database):
     """A parked batch in doubt and the rows parked behind it return once each."""
-    sidecar = await start(with_plugins={"park": ParkAtOnce})
+    sidecar = await start(with_plugins={"park": ParkAtOnce}, tables=UNCHECKED_VIEWS)
 
     async def prepare(table):
         await database.create(table)

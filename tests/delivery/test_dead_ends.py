@@ -45,7 +45,7 @@ async def test_a_fault_of_the_worker(start_sidecar, database, monkeypatch):
     await database.create("t")
     sidecar = await start_sidecar(backoff=NO_RETRY)
     with monkeypatch.context() as patch:
-        patch.setattr(worker, "Sender", fault)
+        patch.setattr(worker, "send_batch", fault)
         await store(sidecar, "t", lines([1]))
         assert (await stuck(sidecar, "t")).attempts == 1
         error = await sidecar.field("t", "last_error")
@@ -74,7 +74,7 @@ async def test_a_fault_of_a_replay(start_sidecar, database, monkeypatch):
     assert await database.column("t") == [1]
 
 
-async def test_nats_fills_up_under_a_recorded_diversion(start_sidecar, database, monkeypatch):
+async def test_nats_fills_up_under_pending_letters(start_sidecar, database, monkeypatch):
     """The rows that it took out of the search still become dead letters."""
     await database.create("t", "n UInt8")
     sidecar = await start_sidecar(backoff=NO_RETRY)

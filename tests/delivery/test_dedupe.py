@@ -9,7 +9,7 @@ import uuid
 
 import pytest
 
-from sidecar.delivery import attempts, binary
+from sidecar.delivery import binary
 from sidecar.intake import group_commit
 from sidecar.lanes import ids
 from sidecar.settings import SettingsError, TableSettings, convert
@@ -32,12 +32,11 @@ from tests.servers import Login, own_engine, users
 
 @pytest.fixture
 def start(start_sidecar, database):
-    async def start(columns=CHECKED, dedupe=None, database=database, **sections):
+    async def start(columns=CHECKED, dedupe=None, database=database, check_views=True, **sections):
         if columns:
             await database.create("t", columns)
-        return await start_sidecar(
-            tables={f"{database.name}.t": {"dedupe": dedupe or {"key": "n"}}}, **sections
-        )
+        table = {"dedupe": dedupe or {"key": "n"}, "check_views": check_views}
+        return await start_sidecar(tables={f"{database.name}.t": table}, **sections)
 
     return start
 
@@ -112,7 +111,7 @@ async def test_a_retried_batch_is_the_same_batch(start, database, proxy):
 
 async def test_no_row_overtakes_a_batch_that_may_have_landed(start, database):
     """A failing view leaves its rows in the source. Were they parked, later twins would land before them."""
-    sidecar = await start(with_plugins={"park": ParkAtOnce})
+    sidecar = await start(with_plugins={"park": ParkAtOnce}, check_views=False)
     await database.break_table("t", "view")
     await sidecar.ingest("t", [{"n": 1}])
     await stuck(sidecar, "t", attempts=3)
@@ -180,7 +179,7 @@ async def test_more_native_blocks_than_can_be_read_at_once(start, database, monk
 
 async def test_keys_that_are_read_in_several_queries(start, database, monkeypatch):
     """Each query gets the header, and a repeat is found whichever query its twin was in."""
-    monkeypatch.setattr(attempts, "_FRAME_BYTES", 10)
+    monkeypatch.setattr("sidecar.delivery.rows.WINDOW_BYTES", 10)
     sidecar = await start()
     await deliver(sidecar, ("CSVWithNames", b"ok,n\n" + b"".join(b"1,%d\n" % (n % 7) for n in range(20))))
     assert await database.column("t") == list(range(7))

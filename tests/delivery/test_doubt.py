@@ -7,6 +7,7 @@ from sidecar.testing import Proxy, eventually
 from tests.delivery.support import (
     CHECKED,
     NO_RETRY,
+    UNCHECKED_VIEWS,
     ParkAtOnce,
     drained,
     lane_of,
@@ -121,8 +122,8 @@ async def test_failover_keeps_the_token(start_sidecar, database, proxy):
 
 async def test_a_failing_view(start_sidecar, database):
     """It holds the lane, makes no letters though its code is a row's, and repeats nothing in either table."""
-    await database.create("t")
-    await database.create("target", "n UInt64, CONSTRAINT small CHECK n < 5")
+    await database.create("t", deduplicates=False)
+    await database.create("target", "n UInt64, CONSTRAINT small CHECK n > 100", deduplicates=False)
     await database.query("CREATE MATERIALIZED VIEW v TO target AS SELECT n FROM t")
     sidecar = await start_sidecar()
     await store(sidecar, "t", lines(TEN))
@@ -138,7 +139,7 @@ async def test_a_failing_view_on_a_table_without_a_window(start_sidecar, databas
     await database.create("t", deduplicates=False)
     await database.create("other")
     await database.break_table("t", "view")
-    sidecar = await start_sidecar(backoff={"initial": "1ms", "max": "10m"})
+    sidecar = await start_sidecar(backoff={"initial": "1ms", "max": "10m"}, tables=UNCHECKED_VIEWS)
     await store(sidecar, "t", lines(TEN))
     trouble = await stuck(sidecar, "t", kind="view")
     assert trouble.not_before - trouble.since == pytest.approx(600, abs=30)
@@ -153,17 +154,16 @@ async def test_a_failing_view_on_a_table_without_a_window(start_sidecar, databas
 
 
 async def test_an_error_that_echoes_a_zero_byte(start_sidecar, database):
-    """Even if that cuts the message short, a bad row is found, and a failing view repeats nothing."""
+    """Even if that cuts the message short, the bad row is found, in a table and in a view."""
     await database.create("plain", "n UInt64, ip IPv4")
     await database.create("viewed", "n UInt64, ip String")
     await database.query("CREATE MATERIALIZED VIEW v ENGINE = Null AS SELECT toIPv4(ip) AS x FROM viewed")
     sidecar = await start_sidecar()
     for table in ("plain", "viewed"):
         await store(sidecar, table, b'{"n":1,"ip":"10.0.0.1"}\n{"n":2,"ip":"a\\u0000b"}\n')
-    await drained(sidecar, "plain")
-    await stuck(sidecar, "viewed", kind="view", attempts=2)
-    assert (await database.column("plain"), numbers_in(await sidecar.dead_letters())) == ([1], [2])
-    assert await database.column("viewed") == [1, 2]
+        await drained(sidecar, table)
+        assert await database.column(table) == [1]
+    assert numbers_in(await sidecar.dead_letters()) == [2, 2]
 
 
 async def test_the_warning_for_a_table_without_a_window(start_sidecar, database):
@@ -186,7 +186,7 @@ async def test_skip(start_sidecar, database):
     """The stuck batch becomes a letter that keeps its token, and the rows behind it flow."""
     await database.create("t")
     await database.query("CREATE MATERIALIZED VIEW v ENGINE = Null AS SELECT throwIf(n = 3) AS x FROM t")
-    sidecar = await start_sidecar()
+    sidecar = await start_sidecar(tables=UNCHECKED_VIEWS)
     await store(sidecar, "t", lines(TEN))
     await stuck(sidecar, "t", kind="view")
     await store(sidecar, "t", lines([10]))

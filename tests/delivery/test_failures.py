@@ -198,7 +198,7 @@ async def test_parked_rows_wait_for_a_failing_view(start_sidecar, database):
         await drained(sidecar, "t")
     await stuck(sidecar, "t", attempts=lane_of(sidecar, "t").cursor.value.trouble.attempts + 3)
     assert await sidecar.field("t", "state") == "parked"
-    assert (await database.column("t"), await sidecar.metric("sidecar_rows_replayed_total")) == ([0, 1], 0)
+    assert (await database.column("t"), await sidecar.metric("sidecar_rows_replayed_total")) == ([], 0)
     await sidecar.stop()
     await database.heal("t")
     await sidecar.start()

@@ -375,10 +375,10 @@ async def test_a_view_that_refuses_every_row(start_sidecar, database, null_into_
 
 @pytest.mark.parametrize(("body", "format"), [(lines([2]), "JSONEachRow"), (b"2,1\n", "CSV")])
 async def test_a_row_alone_waits_for_another(start_sidecar, database, null_into_views, body, format):
-    """Only a row that the table takes, of whichever shape, shows that the first is bad."""
-    await null_into_views("throwIf(NOT ok)")
+    """The view refuses a row of defaults too. Only a row that it takes shows that the first is bad."""
+    await null_into_views("throwIf(n < 2)")
     sidecar = await start_sidecar()
-    await store(sidecar, "t", lines([1], refused={1}))
+    await store(sidecar, "t", lines([1]))
     await stuck(sidecar, "t", code=395, attempts=2)
     assert await sidecar.dead_letters() == []
     await store(sidecar, "t", body, format)

@@ -6,7 +6,8 @@ import msgspec
 import pytest
 
 from sidecar import ranges
-from sidecar.delivery import bad_rows
+from sidecar.delivery import bisection
+from sidecar.delivery.batch import Batch
 from sidecar.delivery.state import (
     Deliver,
     Retry,
@@ -19,9 +20,17 @@ from sidecar.delivery.state import (
     next_action,
 )
 from sidecar.lanes import transitions as to
-from sidecar.lanes.batch import Batch
 from sidecar.lanes.chunk import Cause, Chunk, Header, Stored
-from sidecar.lanes.records import Cursor, Diversion, Intent, Orders, Parking, Search, Trouble, Verdict
+from sidecar.lanes.records import (
+    Cursor,
+    Intent,
+    Orders,
+    Parking,
+    PendingDeadLetters,
+    Search,
+    Trouble,
+    Verdict,
+)
 from sidecar.model import Kind, Shape
 from sidecar.plugin import Park
 
@@ -133,19 +142,21 @@ class Model:
         batch, first = Batch("", (0, 0)), self.cursor.seq + 1
         for seq in range(first, (self.cursor.intent.last if self.cursor.intent else self.last) + 1):
             batch.add(Stored(seq, seq, 0, Chunk(Header(shape=Shape(), rows=1, size=1, at=0), b""), 0, 1))
-        self.note(to.batch_opened, batch)
+        self.note(to.batch_opened, batch.new_intent())
         while True:
             self.store_letters()
             if not (search := self.cursor.intent.search or Search(((first, batch.last + 1),))).rows:
                 break
-            rows = bad_rows.attempt(search)
+            rows = search.attempt
             token = (first, batch.last, rows)
             if set_aside:
-                self.divert(rows, set_aside, to.without(search, rows), self.cursor.intent.doubt and token)
+                self.reject(
+                    rows, set_aside, bisection.without(search, rows), self.cursor.intent.doubt and token
+                )
             elif not self.insert(search, rows, token):
                 return
         self.note(to.statement_finished)
-        self.save(to.batch_committed, batch, 0)
+        self.save(to.batch_committed, batch.end, 0)
 
     def insert(self, search, rows, token):
         self.save(to.attempt_sent, "the table")
@@ -156,23 +167,25 @@ class Model:
             self.save(to.backed_off, Trouble("table", Kind.TABLE, 0, "", 0, 1))
             return False
         if not refused:
-            self.note(to.attempt_delivered, ranges.count(rows), bad_rows.inserted(search))
+            self.note(to.attempt_delivered, ranges.count(rows), bisection.without(search, rows))
         elif ranges.count(rows) == 1:
-            self.divert(rows, Cause("bad_row", 0, ""), bad_rows.found_bad(search), None)
+            self.reject(rows, Cause("bad_row", 0, ""), bisection.without(search, rows), None)
         else:
             self.note(to.doubt_cleared)
-            self.note(to.attempt_changed, bad_rows.refused(search, None))
+            self.note(to.attempt_changed, bisection.halved(search))
         return True
 
-    def divert(self, rows, cause, rest, token):
+    def reject(self, rows, cause, rest, token):
         doubt = msgspec.json.encode(token).decode() if token else ""
-        diversion = Diversion((Verdict(rows, cause),), "", 0, self.cursor.dead_rows, 0, bool(token), doubt)
-        self.save(to.diversion_recorded, diversion, rest)
+        pending = PendingDeadLetters(
+            (Verdict(rows, cause),), "", 0, self.cursor.dead_rows, 0, bool(token), doubt
+        )
+        self.save(to.letters_recorded, pending, rest)
 
     def store_letters(self):
-        if diversion := self.cursor.intent.diversion:
-            self.letters.setdefault(diversion.ordinal, diversion)
-            self.save(to.diversion_stored, ranges.count(diversion.verdicts[0].rows), [], "id")
+        if pending := self.cursor.intent.pending_letters:
+            self.letters.setdefault(pending.ordinal, pending)
+            self.save(to.letters_stored, ranges.count(pending.verdicts[0].rows), [], "id")
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -11,7 +11,7 @@ from sidecar.lanes import members as membership
 from sidecar.lanes.budget import Ledger
 from sidecar.lanes.lane import Signal
 from sidecar.lanes.members import Member, worker_for
-from sidecar.lanes.records import Cursor, Intent, Orders
+from sidecar.lanes.records import Cursor, Orders
 from sidecar.lanes.stream import identify
 from sidecar.model import LaneKey, Table
 from sidecar.testing import eventually
@@ -145,13 +145,20 @@ def test_a_newer_record_is_not_guessed_at():
         decode(b'{"version":3,"value":[]}', Orders)
 
 
-@pytest.mark.parametrize(("intent", "version"), [({}, 1), ({"first": 1}, 2), ({"merged": ((2, 3),)}, 2)])
-async def test_a_cursor_that_the_first_release_would_misread(namespace, intent, version):
-    """Only such a cursor has a version that makes that release leave the lane alone."""
-    cursor, bucket = Cursor(intent=Intent(9, "digest", 1, **intent)), f"sidecar_{namespace.name}"
-    await namespace.state.put("lane.x.cursor", cursor)
-    stored = await namespace.jetstream.get(f"KV_{bucket}", last_by_subj=f"$KV.{bucket}.lane.x.cursor")
-    assert (json.loads(stored.data)["version"], decode(stored.data, Cursor)) == (version, cursor)
+@pytest.mark.parametrize(
+    ("search", "attempt"),
+    [
+        ({}, ((2, 5), (7, 20))),
+        ({"window": 4}, ((2, 5), (7, 8))),
+        ({"suspects": 6, "stride": 4}, ((2, 4),)),
+        ({"singles": [9, 12]}, ((9, 10),)),
+    ],
+)
+def test_a_search_of_an_earlier_version_keeps_its_attempt(search, attempt):
+    """Those rows may be in the table under a token that is made from their numbers."""
+    intent = {"last": 9, "digest": "d", "size": 1, "search": {"rows": [[2, 5], [7, 20]], **search}}
+    cursor = decode(json.dumps({"version": 2, "value": {"intent": intent}}).encode(), Cursor)
+    assert (cursor.intent.search.rows, cursor.intent.search.attempt) == (((2, 5), (7, 20)), attempt)
 
 
 @pytest.mark.parametrize("how", ["released", "left", "silent", "silent, and the clock stepped back"])

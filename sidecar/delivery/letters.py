@@ -2,21 +2,23 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import structlog
 from msgspec.structs import replace
 
 from sidecar import ranges
 from sidecar.deadletters.worker import DeadLetterWorker
+from sidecar.delivery import bisection
+from sidecar.delivery.batch import Doubt
+from sidecar.delivery.pieces import Pieces
 from sidecar.formats.compression import compress
 from sidecar.jetstream.errors import Conflict, Full, TooLarge
 from sidecar.lanes import transitions
-from sidecar.lanes.batch import Doubt, Pieces
-from sidecar.lanes.chunk import Cause, Chunk, Entry, Header
+from sidecar.lanes.chunk import Chunk, Entry, Header
 from sidecar.lanes.cursor import CursorOwner
 from sidecar.lanes.lane import Signal
-from sidecar.lanes.records import Diversion, Outcome, Search, Verdict
+from sidecar.lanes.records import Outcome, PendingDeadLetters, Search, Verdict
 from sidecar.lanes.stream import Pool, Write
 from sidecar.logs import Throttle
 from sidecar.ranges import Ranges
@@ -29,12 +31,9 @@ _PORTION_BYTES = 2 << 20
 _PORTION_VERDICT_BYTES = 400_000
 """A portion's verdicts must fit in the cursor."""
 
-Advance = Callable[[Search, Ranges], Search]
-"""Takes the rows that become dead letters out of the search."""
-
 
 class DeadLetterWriter:
-    """Records the letters in the cursor, as a diversion, and then appends them to the dead-letter stream.
+    """Records the letters in the cursor, and then appends them to the dead-letter stream.
 
     The append is made only if that stream has not moved, and the lane's worker is its only writer. Each
     method raises `Full` or `TooLarge` when not even one more letter fits; what it had stored stays stored.
@@ -47,18 +46,7 @@ class DeadLetterWriter:
         self._budget = self._service.namespace.budget(self._lane.key.tenant, Pool.DEAD_LETTERS)
         self._complaints = Throttle(10)
 
-    async def write_each(
-        self, pieces: Pieces, rows: Iterable[tuple[int, Cause]], advance: Advance = transitions.without
-    ) -> None:
-        by_cause: dict[Cause, list[int]] = {}
-        for row, cause in rows:
-            by_cause.setdefault(cause, []).append(row)
-        verdicts = [Verdict(ranges.of(some), cause) for cause, some in by_cause.items()]
-        await self.write(pieces, verdicts, advance)
-
-    async def write(
-        self, pieces: Pieces, verdicts: Sequence[Verdict], advance: Advance = transitions.without
-    ) -> None:
+    async def write(self, pieces: Pieces, verdicts: Sequence[Verdict]) -> None:
         """A letter for each piece, in portions."""
         budget = self._budget.ledger.value.budget
         most = _PORTION_ROWS
@@ -72,9 +60,9 @@ class DeadLetterWriter:
             end = rows[-1][1]
             now = [replace(v, rows=ranges.within(v.rows, 0, end)) for v in first]
             try:
-                await self._store(pieces, [verdict for verdict in now if verdict.rows], advance)
+                await self._store(pieces, [verdict for verdict in now if verdict.rows])
             except (Full, TooLarge):
-                if count == 1 or self._cursor.intent.diversion:  # a recorded one must not be replaced
+                if count == 1 or self._cursor.intent.pending_letters:  # a recorded one must not be replaced
                     raise
                 most = count // 4 or 1
                 continue
@@ -84,56 +72,50 @@ class DeadLetterWriter:
     async def write_whole(self, pieces: Pieces, verdict: Verdict, doubt: Doubt | None) -> None:
         """One letter, for rows that must keep their bounds and token."""
         encoded = doubt.encode() if doubt else ""
-        await self._store(pieces, [verdict], transitions.without, whole=True, doubt=encoded)
+        await self._store(pieces, [verdict], whole=True, doubt=encoded)
 
     async def finish(self, pieces: Pieces, write: Write | None = None) -> None:
-        """Completes the recorded diversion."""
+        """Appends the letters that the cursor has recorded."""
         settings = self._service.tenants.by_name[self._lane.key.tenant].settings.queue
-        while diversion := self._cursor.intent.diversion:
-            write = write or await self._encode(pieces, diversion)
+        while pending := self._cursor.intent.pending_letters:
+            write = write or await self._encode(pieces, pending)
             info = await self._dead.refresh()
-            last = info.state.last_seq if info and self._dead.epoch == diversion.epoch else -1
-            if last > diversion.after and await self._is_stored(diversion, last):
+            last = info.state.last_seq if info and self._dead.epoch == pending.epoch else -1
+            if last > pending.after and await self._is_stored(pending, last):
                 break
             await self._budget.overdraw(self._dead, write.size, settings)
-            if last >= diversion.after:
+            if last >= pending.after:
                 with contextlib.suppress(Conflict):
                     await self._dead.append(write, after=last)
                     break
             else:  # the stream was lost meanwhile
-                await self._cursor.save(transitions.diversion_moved, await self._aim(diversion))
+                await self._cursor.save(transitions.letters_moved, await self._aim(pending))
                 write = None
-        assert diversion
-        await self._done(pieces, diversion)
+        assert pending
+        await self._done(pieces, pending)
 
-    async def _is_stored(self, diversion: Diversion, last: int) -> bool:
-        """Whether what was appended is this diversion, even if it has left since, and not a torn write."""
-        async with contextlib.aclosing(self._dead.read(diversion.after, last)) as chunks:
+    async def _is_stored(self, pending: PendingDeadLetters, last: int) -> bool:
+        """Whether what was appended is these letters, even if they have left since, and not a torn write."""
+        async with contextlib.aclosing(self._dead.read(pending.after, last)) as chunks:
             if await anext(chunks, None):
                 return True
-        letters, ordinal = await self._lane.letters.load(), diversion.ordinal
+        letters, ordinal = await self._lane.letters.load(), pending.ordinal
         left = letters.store.ordinal > ordinal or ranges.within(letters.gone, ordinal, ordinal + 1)
-        return letters.epoch == diversion.epoch and bool(left)
+        return letters.epoch == pending.epoch and bool(left)
 
     async def _store(
-        self,
-        pieces: Pieces,
-        verdicts: Sequence[Verdict],
-        advance: Advance,
-        *,
-        whole: bool = False,
-        doubt: str = "",
+        self, pieces: Pieces, verdicts: Sequence[Verdict], *, whole: bool = False, doubt: str = ""
     ) -> None:
-        diversion = await self._aim(Diversion(tuple(verdicts), "", 0, 0, time.time(), whole, doubt))
-        write = await self._encode(pieces, diversion)
-        # Room is found before the diversion is recorded, since it must then be completed in any case.
-        await self._worker.make_room(write.size, parking=diversion.parks)
-        rest = advance(self._cursor.intent.search or Search(pieces.all), _rows_in(verdicts))
-        diversion = replace(diversion, epoch=diversion.epoch or self._dead.epoch)
-        await self._cursor.save(transitions.diversion_recorded, diversion, rest)
+        pending = await self._aim(PendingDeadLetters(tuple(verdicts), "", 0, 0, time.time(), whole, doubt))
+        write = await self._encode(pieces, pending)
+        # Room is found before the letters are recorded, since they must then be appended in any case.
+        await self._worker.make_room(write.size, parking=pending.parks)
+        rest = bisection.without(self._cursor.intent.search or Search(pieces.all), _rows_in(verdicts))
+        pending = replace(pending, epoch=pending.epoch or self._dead.epoch)
+        await self._cursor.save(transitions.letters_recorded, pending, rest)
         await self.finish(pieces, write)
 
-    async def _aim(self, diversion: Diversion) -> Diversion:
+    async def _aim(self, pending: PendingDeadLetters) -> PendingDeadLetters:
         """Fills in where in the dead-letter stream the letters will go."""
         cursor, info = self._cursor.value, await self._dead.refresh()
         last = info.state.last_seq if info else 0
@@ -141,16 +123,16 @@ class DeadLetterWriter:
         if info and cursor.dead_epoch != self._dead.epoch:
             async for stored in self._dead.read(0, last):  # only if the cursor was lost
                 ordinal = stored.chunk.header.ordinal + stored.chunk.header.rows
-        return replace(diversion, epoch=self._dead.epoch, after=last, ordinal=ordinal)
+        return replace(pending, epoch=self._dead.epoch, after=last, ordinal=ordinal)
 
-    async def _encode(self, pieces: Pieces, diversion: Diversion) -> Write:
-        size = sum(pieces.size(verdict.rows) for verdict in diversion.verdicts)
-        chunk = await offload(size, _chunk, pieces, diversion)
-        return self._dead.encode(await pieces.statement.as_letters(chunk, _rows_in(diversion.verdicts)))
+    async def _encode(self, pieces: Pieces, pending: PendingDeadLetters) -> Write:
+        size = sum(pieces.size(verdict.rows) for verdict in pending.verdicts)
+        chunk = await offload(size, _chunk, pieces, pending)
+        return self._dead.encode(await pieces.statement.as_letters(chunk, _rows_in(pending.verdicts)))
 
-    async def _done(self, pieces: Pieces, diversion: Diversion) -> None:
+    async def _done(self, pieces: Pieces, pending: PendingDeadLetters) -> None:
         metrics, (tenant, table) = self._service.metrics, self._lane.labels
-        counts = [(verdict.cause, pieces.rows(verdict.rows)) for verdict in diversion.verdicts]
+        counts = [(verdict.cause, pieces.rows(verdict.rows)) for verdict in pending.verdicts]
         rows, cause = sum(count for _, count in counts), counts[0][0]
         totals = {seq: real for seq, (_, real) in pieces.statement.recounted.items()}
         outcomes = [
@@ -158,17 +140,17 @@ class DeadLetterWriter:
                 seq,
                 awaited,
                 replace(verdict.cause, error=verdict.cause.error[:300]),
-                diversion.at,
+                pending.at,
                 totals.get(seq, 0),
             )
-            for verdict in diversion.verdicts
+            for verdict in pending.verdicts
             for seq, awaited in pieces.awaited(verdict.rows).items()
         ]
-        first_id = _entries(pieces, diversion)[0].id if diversion.whole else ""
-        replayed = pieces.rows_by_job(_rows_in(diversion.verdicts))
-        await self._cursor.save(transitions.diversion_stored, rows, outcomes, first_id, replayed)
+        first_id = _entries(pieces, pending)[0].id if pending.whole else ""
+        replayed = pieces.rows_by_job(_rows_in(pending.verdicts))
+        await self._cursor.save(transitions.letters_stored, rows, outcomes, first_id, replayed)
         self._lane.tell(Signal.LETTERS)
-        if diversion.parks:
+        if pending.parks:
             metrics.rows_parked.labels(tenant, table).inc(rows)
             return
         for each, count in counts:
@@ -193,9 +175,9 @@ def _fitting(verdicts: Sequence[Verdict]) -> Sequence[Verdict]:
     return verdicts
 
 
-def _entries(pieces: Pieces, diversion: Diversion) -> list[Entry]:
-    parts, verdicts = pieces.statement.parts, diversion.verdicts
-    if not diversion.whole:
+def _entries(pieces: Pieces, pending: PendingDeadLetters) -> list[Entry]:
+    parts, verdicts = pieces.statement.parts, pending.verdicts
+    if not pending.whole:
         return [
             entry for cause, verdict in enumerate(verdicts) for entry in pieces.entries(verdict.rows, cause)
         ]
@@ -205,8 +187,8 @@ def _entries(pieces: Pieces, diversion: Diversion) -> list[Entry]:
     return [replace(entry, id=before[0].id) if is_same_letter else entry]
 
 
-def _chunk(pieces: Pieces, diversion: Diversion) -> Chunk:
-    statement, verdicts, entries = pieces.statement, diversion.verdicts, _entries(pieces, diversion)
+def _chunk(pieces: Pieces, pending: PendingDeadLetters) -> Chunk:
+    statement, verdicts, entries = pieces.statement, pending.verdicts, _entries(pieces, pending)
     data = b"".join(pieces.data(verdict.rows) for verdict in verdicts)
     rows = sum(pieces.rows(verdict.rows) for verdict in verdicts)
     # Only a whole request keeps the client's token. If parts shared it, ClickHouse would drop all but one.
@@ -215,10 +197,10 @@ def _chunk(pieces: Pieces, diversion: Diversion) -> Chunk:
         shape=statement.shape if is_request else replace(statement.shape, token=""),
         rows=rows,
         size=len(data),
-        at=diversion.at,
-        doubt=diversion.doubt,
+        at=pending.at,
+        doubt=pending.doubt,
         entries=entries,
         causes=[verdict.cause for verdict in verdicts],
-        ordinal=diversion.ordinal,
+        ordinal=pending.ordinal,
     )
     return Chunk(header, compress(data))

@@ -1,0 +1,60 @@
+"""The columns and constraints in a CREATE statement, as ClickHouse prints it. Pure."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sidecar.model import Column, Table
+from sidecar.sql import quote_name, split_call, split_label, tokenize
+
+_AFTER_DEFAULT = re.compile(r" (?:COMMENT '|CODEC\(|STATISTICS\(|TTL |SETTINGS \()")
+_DEFAULT = re.compile(r"(.*?) (DEFAULT|MATERIALIZED|EPHEMERAL|ALIAS)\b ?(.*)", re.DOTALL)
+
+
+class Constraint(NamedTuple):
+    table: Table
+    name: str
+    expression: str
+
+    @property
+    def error(self) -> str:
+        return f"Constraint {quote_name(self.name)} for table {self.table} is violated: {self.expression}"
+
+
+@functools.lru_cache(1024)
+def declared_columns(ddl: str) -> tuple[Column, ...]:
+    columns = []
+    for declaration in _declarations(ddl):
+        if declaration.startswith("`"):
+            name, rest = split_label(declaration)
+            rest = _AFTER_DEFAULT.split(rest)[0]
+            default = _DEFAULT.fullmatch(rest)
+            parts = default.groups() if default else [rest]
+            columns.append(Column(name or "", *parts))
+    return tuple(columns)
+
+
+@functools.lru_cache(1024)
+def declared_constraints(table: Table, ddl: str) -> tuple[Constraint, ...]:
+    constraints = []
+    for declaration in _declarations(ddl):
+        if declaration.startswith("CONSTRAINT "):
+            name, rest = split_label(declaration.removeprefix("CONSTRAINT "))
+            if name and rest.startswith("CHECK "):
+                constraints.append(Constraint(table, name, rest.removeprefix("CHECK ")))
+    return tuple(constraints)
+
+
+def violated_constraint(constraints: Sequence[Constraint]) -> str:
+    """SQL for the number, from 1, of the first constraint that a row violates; 0 for none."""
+    if not constraints:
+        return "0"
+    cases = (f"ifNull({each.expression}, 0) = 0, {number}" for number, each in enumerate(constraints, 1))
+    return f"multiIf({', '.join(cases)}, 0)"
+
+
+def _declarations(ddl: str) -> list[str]:
+    text = ddl.encode()
+    start = next((token.start for token in tokenize(text) if token.text == b"("), len(text))
+    return split_call(text[start:].decode())[1]

@@ -1,0 +1,130 @@
+"""What the steps of delivery hand to each other."""
+
+import itertools
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from sidecar import ranges
+from sidecar.catalog import Version
+from sidecar.clickhouse.changes import Change
+from sidecar.clickhouse.describe import Definition
+from sidecar.clickhouse.inserts import Inserter, rows_of, with_defaults
+from sidecar.clickhouse.views import needs_dry_run
+from sidecar.delivery.pieces import Pieces
+from sidecar.lanes.records import Verdict
+from sidecar.model import Shape
+from sidecar.ranges import Ranges
+from sidecar.schema.checker import Checker
+from sidecar.schema.options import Options
+from sidecar.settings import TableSettings
+
+WINDOW_BYTES = 1 << 20
+"""About how much of a statement is in memory at once as it is compressed, or goes into one query's text."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """The table as it was last described, and the way to reach it."""
+
+    definition: Definition
+    versions: tuple[Version, ...]
+    """The history of its columns, oldest first."""
+    settings: TableSettings
+    inserter: Inserter
+    checker: Callable[[Options], Checker | None]
+    fingerprint: str
+    """Changes with anything that decides whether the table refuses a row."""
+    statement_grace: float
+
+    @property
+    def dry_runs_views(self) -> bool:
+        return self.settings.check_views and needs_dry_run(self.definition.pipeline)
+
+
+class RewrittenRows:
+    """New text for some rows of a statement, under the numbers that the rows have there."""
+
+    def __init__(self) -> None:
+        self._data = bytearray()
+        self._offsets = array("Q", [0])
+
+    def add(self, numbers: Iterable[int], sizes: Iterable[int], data: bytes) -> None:
+        offsets = self._offsets
+        for size, number in zip(sizes, numbers, strict=False):
+            offsets.extend(itertools.repeat(offsets[-1], number + 1 - len(offsets)))
+            offsets.append(offsets[-1] + size)
+        self._data += data
+
+    def data(self, which: Ranges) -> bytes:
+        return b"".join(self._data[self._offsets[start] : self._offsets[stop]] for start, stop in which)
+
+    def records(self, which: Ranges) -> Iterator[bytes]:
+        return (self.data(ranges.span(row, row + 1)) for row in ranges.each(which))
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of one attempt. Each stage of `prepare` takes one of these and returns another."""
+
+    pieces: Pieces
+    attempt: Ranges
+    """The rows that the insert's token stands for."""
+    rejected: tuple[Verdict, ...] = ()
+    """Rows that must become dead letters before anything is sent."""
+    change: Change | None = None
+    """The change of the table that the rows came before, if it matters to them."""
+    rewritten: RewrittenRows | None = None
+    """Set once a late check has rewritten the rows."""
+    repeats: Ranges = ()
+    """The rows that `dedupe` leaves out."""
+    ids: Mapping[bytes, float] = field(default_factory=dict)
+    """For `dedupe`: the ids of the rows that are sent, each with the time at which its row came."""
+    dedupe_warning: str = ""
+    """Why repeats may be among the rows that are sent."""
+
+    @property
+    def sent(self) -> Ranges:
+        return ranges.minus(self.attempt, self.repeats)
+
+    @property
+    def cast(self) -> Change | None:
+        """The change, if the rows must be read by the old columns and then cast to the new."""
+        if self.change and not self.change.needs_only_a_list:
+            return self.change
+        return None
+
+    @property
+    def shape(self) -> Shape:
+        shape = self.pieces.statement.shape
+        if self.change and self.change.needs_only_a_list:
+            return replace(shape, columns=self.change.column_list())
+        return shape
+
+    def data(self, which: Ranges) -> bytes:
+        return (self.rewritten or self.pieces).data(which)
+
+    def records(self, which: Ranges) -> list[bytes]:
+        return list((self.rewritten or self.pieces).records(which))
+
+    def body(self, which: Ranges) -> bytes:
+        if not which:
+            return b""
+        return self.shape.header + self.data(which)
+
+    def as_subquery(self, which: Ranges, target: Target) -> str:
+        """SQL for these rows as the table would store them, with its defaults."""
+        if self.cast:
+            return with_defaults(*self.cast.old_values(self.body(which)), target.definition.columns)
+        return rows_of(self.shape, target.definition.columns, self.body(which))
+
+    def windows(self, which: Ranges, *, extra_bytes: int = 0) -> Iterator[Ranges]:
+        """Divides these rows into runs of about `WINDOW_BYTES`, if each row takes `extra_bytes` more."""
+        count = ranges.count(which)
+        step = max(1, count * WINDOW_BYTES // max(1, self.pieces.size(which) + count * extra_bytes))
+        while which:
+            window = ranges.head(which, step)
+            yield window
+            which = ranges.minus(which, window)
