@@ -37,7 +37,8 @@ def helm(*arguments, values=None, kubeconfig="/dev/null"):
     done = subprocess.run(
         [need("helm"), *arguments, *(["--values", "-"] if values else [])],
         input=json.dumps(values, ensure_ascii=False),
-        env={"KUBECONFIG": str(kubeconfig)},
+        # Without a folder for it, the cache of what the API server offers would go into the current one.
+        env={"KUBECONFIG": str(kubeconfig), "KUBECACHEDIR": f"{kubeconfig}.cache"},
         capture_output=True,
         text=True,
     )
