@@ -19,8 +19,10 @@ paths:
     post: &rows
       tags: [ingest]
       summary: Check rows against their table, and store them
-      security: [{}, {tenantKey: []}]
+      security: [{}, {tenantKey: []}, {tenantPassword: []}]
       parameters:
+        - {name: token, in: query, schema: {type: string}, description: A key or a JWT for senders that can set no header}
+        - {name: ignore_parameters, in: query, schema: {type: boolean}, description: Allow unknown parameters}
         - {name: wait, in: query, schema: {type: boolean}, description: Answer once ClickHouse has the rows}
         - {name: read_as, in: query, schema: {type: string}, description: "Have ClickHouse read the body, unchecked, as in `(a, b) FORMAT CSV`"}
         - {name: date_order, in: query, schema: {enum: [dmy, mdy]}}
@@ -61,7 +63,7 @@ paths:
     get:
       tags: [ingest]
       summary: What became of the rows that a receipt stands for
-      security: [{}, {tenantKey: []}]
+      security: [{}, {tenantKey: []}, {tenantPassword: []}]
       parameters:
         - {name: table, in: query, required: true, schema: {type: string}}
         - {name: id, in: query, required: true, schema: {type: string}, description: The receipt}
@@ -418,7 +420,8 @@ paths:
 
 components:
   securitySchemes:
-    tenantKey: {type: http, scheme: bearer, description: One of a tenant's keys}
+    tenantKey: {type: http, scheme: bearer, description: "One of a tenant's keys or, on /v1/ingest, a JWT"}
+    tenantPassword: {type: http, scheme: basic, description: The same as the password of any user}
     opsToken: {type: http, scheme: bearer, description: "server.ops_token, or else the file ops-token in server.data_dir"}
   responses:
     Refused:

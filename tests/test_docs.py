@@ -19,7 +19,9 @@ SECTIONS = {
     "plugins": types.PluginSettings,
     'tables."db.name"': types.TableSettings,
     "tenants.NAME": types.TenantSettings,
+    "tenants.NAME.jwt": types.JwtSettings,
 }
+NEEDED = {types.TenantSettings: {"clickhouse": {}}, types.JwtSettings: {"jwks_url": "https://login.example"}}
 PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md"), *ROOT.glob("plugins/*/README.md")]
 
 
@@ -33,7 +35,7 @@ def test_every_setting_is_documented_with_its_default(section):
     given = tomllib.loads(
         "\n".join(f"{key} = {v.strip('`')}" for key, v in listed.items() if v.startswith("`"))
     )
-    needed = {"clickhouse": {}} if kind is types.TenantSettings else {}
+    needed = NEEDED.get(kind, {})
     assert convert(given | needed, kind, section) == convert(needed, kind, section)
 
 

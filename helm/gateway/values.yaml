@@ -24,7 +24,8 @@ networkPolicy:
   # Who may reach each port, written as the `from` of a rule. Prometheus needs the ops port.
   ingestFrom: []
   opsFrom: []
-  # If there are any rules here, the pods reach nothing else. They need DNS, ClickHouse and any external NATS.
+  # If there are any rules here, the pods reach nothing else. They need DNS, ClickHouse, and any external
+  # NATS or jwks_url.
   egress: []
 
 imagePullSecrets: []
@@ -46,7 +47,7 @@ topologySpreadConstraints:
 extraContainers: []
 
 # helm/library/values.yaml has all of these. Three are required:
-#   image.repository, settings.clickhouse.url, and settings.tenants.default.keys or .allow_anonymous
+#   image.repository, settings.clickhouse.url, and settings.tenants.default.keys, .jwt or .allow_anonymous
 sidecar:
   settings:
     server:

@@ -4,7 +4,7 @@ import asyncio
 import io
 import math
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -53,6 +53,14 @@ class RequestBody:
         """As much as has been decoded."""
         return self._text if isinstance(self._text, bytes) else self._text.getvalue()
 
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return self._request.headers
+
+    def exact_body(self) -> bytes:
+        """What has been read, as it was sent. An encoded body needs `keep_raw`."""
+        return self.text if self._raw is None else b"".join(self._raw)
+
     def at_once(self) -> bytes | None:
         """The whole body, if it has arrived and has no Content-Encoding. Otherwise `start` and `read`."""
         content, encoded = self._request.content, "Content-Encoding" in self._request.headers
@@ -63,7 +71,7 @@ class RequestBody:
         return text
 
     def start(self, *, in_blocks: bool = False, keep_raw: bool = False) -> None:
-        """Raises `UnknownEncoding`. `in_blocks` is for `decompress=1`, and `keep_raw` for `as_sent`."""
+        """Raises `UnknownEncoding`. `in_blocks` is for `decompress=1`, and `keep_raw` keeps what is sent."""
         encodings = (self._request.headers.get("Content-Encoding"), in_blocks and "clickhouse")
         self._decoders = [decoder(name) for name in encodings if name]
         self._raw = deque() if keep_raw and self._decoders else None

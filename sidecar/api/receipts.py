@@ -5,6 +5,7 @@ import re
 from aiohttp import web
 
 from sidecar.api import access
+from sidecar.api.callers import Caller
 from sidecar.api.context import Context
 from sidecar.api.query import parameters
 from sidecar.api.refusals import Refusal, json_reply
@@ -13,7 +14,6 @@ from sidecar.intake.intake import are_parked, refused_rows, true_rows
 from sidecar.intake.rows import MAX_ERRORS
 from sidecar.lanes.writer import Receipt
 from sidecar.model import Table
-from sidecar.tenants import Tenant
 
 _RECEIPT = re.compile(r"(.+)" + r"\.([0-9]{1,19})" * 4)
 
@@ -24,9 +24,16 @@ def receipt_for(placement: Placement, rows: int) -> str:
     return f"{receipt.epoch}.{receipt.first}.{receipt.last}.{placement.offset}.{rows}"
 
 
-async def look_up(context: Context, tenant: Tenant, request: web.BaseRequest) -> web.Response:
+def refuse_jwt(caller: Caller) -> None:
+    """A receipt is no secret: whoever may ask about one can ask about any rows of the table."""
+    if caller.has_jwt:
+        raise Refusal(403, "a JWT may not use receipts: send the rows with wait=true instead")
+
+
+async def look_up(context: Context, caller: Caller, request: web.BaseRequest) -> web.Response:
     """Answers at once: 200 with the outcome, 202 while the rows wait, or 410 if it is not known."""
-    query = request.query
+    refuse_jwt(caller)
+    tenant, query = caller.tenant, request.query
     parameters(request, "id", "table")
     if not (found := _RECEIPT.fullmatch(query.get("id", ""))):
         raise Refusal(400, "id must be the receipt in a reply of /v1/ingest")

@@ -9,10 +9,12 @@ from aiohttp import web
 
 from sidecar.control.orders import NoSuchLane
 from sidecar.formats.compression import UnknownEncoding
+from sidecar.intake.claims import NoClaimedColumn
 from sidecar.intake.tables import MissingGrant, UnknownTable
 from sidecar.intake.validator import InvalidRows
 from sidecar.jetstream.errors import Conflict, Full, NatsAway, NoAnswer, TooLarge, TooManyTables
 from sidecar.model import UserError
+from sidecar.plugin import Unauthorized
 from sidecar.plugin_host.calls import PluginFailed
 from sidecar.schema.bodies import Swollen, UnsupportedType
 from sidecar.schema.checker import Reject
@@ -21,7 +23,9 @@ log = structlog.get_logger()
 _STATUSES: dict[type[Exception], int] = {
     UnknownTable: 404,
     NoSuchLane: 404,
+    Unauthorized: 401,
     MissingGrant: 403,
+    NoClaimedColumn: 403,
     TooManyTables: 403,
     TooLarge: 413,
     Swollen: 413,

@@ -35,6 +35,7 @@ class IngestRunner(web.ServerRunner):
 
     async def cleanup(self) -> None:
         await super().cleanup()
+        await self._ingest.close()
         await self._protocol.close()
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:

@@ -8,7 +8,7 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from sidecar.intake.intake import Accepted, Intake, fingerprint
-from sidecar.intake.rows import Document, Reservation, Rows
+from sidecar.intake.rows import Document, Rows, Upload
 from sidecar.model import LaneKey, RowSender
 from sidecar.tasks import offload
 from sidecar.tenants import Tenants
@@ -47,7 +47,7 @@ class Waiters:
         request: web.BaseRequest,
         key: LaneKey,
         rows: Rows | Document,
-        memory: Reservation,
+        memory: Upload,
         sender: RowSender,
     ) -> Accepted:
         """As `Intake.accept` with `wait`. After a client hangs up, the next equal body is its retry."""

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import hashlib
+import time
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -14,7 +15,7 @@ from sidecar.formats.base import Framed
 from sidecar.formats.registry import get_format
 from sidecar.intake.group_commit import GroupCommit, Placement
 from sidecar.intake.refused import RefusedRequests
-from sidecar.intake.rows import Document, Reservation, Rows
+from sidecar.intake.rows import Document, Rows, Upload
 from sidecar.intake.tables import TableLookup
 from sidecar.intake.validator import Validator, read_document
 from sidecar.jetstream.errors import NatsAway
@@ -23,6 +24,7 @@ from sidecar.lanes.namespace import Namespace
 from sidecar.lanes.records import Cursor
 from sidecar.metrics import Metrics
 from sidecar.model import LaneKey, Reason, RowSender, Shape
+from sidecar.plugin import BeforeStore
 from sidecar.plugin_host.before_store import RowHooks
 from sidecar.plugin_host.plugins import Plugins
 from sidecar.schema.checker import Reject
@@ -79,7 +81,7 @@ class Intake:
         self,
         key: LaneKey,
         rows: Rows | Document,
-        memory: Reservation,
+        upload: Upload,
         idempotency_key: str,
         wait: bool,
         traced: bool = False,
@@ -95,9 +97,9 @@ class Intake:
         write_id = idempotency_key and await offload(len(rows.data), fingerprint, idempotency_key, rows)
         # Every buffered row passes this point, as it was sent: it is not checked or written anywhere yet.
         if key in self._tenants.row_plugins:
-            rows = await self._through_plugins(key, rows, memory)
+            rows = await self._through_plugins(key, rows, upload)
         if isinstance(rows, Document):
-            rows = await self._validator.check(key, rows, memory)
+            rows = await self._validator.check(key, rows, upload)
         if not (rows.count or rows.invalid):
             return Accepted(refused={})
         definition = self.tables.get_and_schedule_refresh(key).definition
@@ -116,13 +118,11 @@ class Intake:
             accepted.invalid, accepted.rejects = rows.invalid.indexes, rows.invalid.first
         if wait:
             del rows
-            memory.release()
+            upload.release()
             accepted.rows, accepted.refused = await self.outcome(key, placement, accepted.rows)
         return accepted
 
-    async def _through_plugins(
-        self, key: LaneKey, rows: Rows | Document, memory: Reservation
-    ) -> Rows | Document:
+    async def _through_plugins(self, key: LaneKey, rows: Rows | Document, upload: Upload) -> Rows | Document:
         """What the table's `before_store` hooks make of the rows. A document is still to be checked."""
         known = await self.tables.require(key)
         columns, size = known.definition.columns if known.definition else (), len(rows.data)
@@ -133,8 +133,18 @@ class Intake:
             shape, framed = rows.shape, Framed(rows.data, rows.count)
         if not framed.rows:
             return rows
-        shape, framed = await self._hooks.apply(key, shape, framed, columns, isinstance(rows, Document))
-        memory.reserve(size + len(framed.data))
+        event = BeforeStore(
+            tenant=key.tenant,
+            table=str(key.table),
+            received_at=time.time(),
+            columns=tuple(columns),
+            rows=[],
+            checked=isinstance(rows, Document),
+            headers=upload.headers,
+            body=upload.exact_body(),
+        )
+        shape, framed = await self._hooks.apply(key, shape, framed, event)
+        upload.reserve(size + len(framed.data))
         if isinstance(rows, Document) and framed.rows:
             return Document(framed.data, "application/json; charset=utf-8", options)
         merges = get_format(shape.format, dict(shape.settings)).merges
@@ -226,5 +236,7 @@ def fingerprint(idempotency_key: str, rows: Rows | Document) -> str:
     """
     name = idempotency_key if isinstance(rows, Document) else f"{idempotency_key}\0{_spelled(rows.shape)}"
     digest = hashlib.sha256(name.encode(errors="surrogateescape") + b"\0")
+    if isinstance(rows, Document) and rows.claims:  # two users may send the same key and body
+        digest.update(rows.claims.record)
     digest.update(rows.data)
     return digest.hexdigest()[:32]

@@ -1,12 +1,13 @@
 """A request's rows, in the forms that they take on their way to a lane."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from msgspec import Struct
 
 from sidecar.formats.compression import compress
+from sidecar.intake.claims import Claims
 from sidecar.lanes.chunk import Cause, Entry
 from sidecar.model import Reason, RowSender, Shape
 from sidecar.schema.checker import Reject
@@ -27,12 +28,23 @@ class Reservation(Protocol):
     def release(self) -> None: ...
 
 
+class Upload(Reservation, Protocol):
+    """The request that has brought some rows."""
+
+    @property
+    def headers(self) -> Mapping[str, str]: ...
+
+    def exact_body(self) -> bytes:
+        """The whole body as it was sent, so still compressed if it has a Content-Encoding."""
+
+
 class Document(Struct, frozen=True, gc=False):
     """A body of /v1/ingest, not yet read or checked."""
 
     data: bytes
     content_type: str
     options: Options
+    claims: Claims | None = None
 
 
 class Spool:

@@ -56,8 +56,7 @@ class Validator:
             may_be_clean(document.content_type, options)
             and is_current
             and len(document.data) < THREAD_BYTES
-            and (checker := known.checker(options))
-            and (clean := checker.clean(document.data))
+            and (clean := _as_it_stands(document, known))
         ):
             return Rows(_shape(options, checked=True), clean.data, clean.rows, len(clean.data))
         rows = await self._check_against_latest(key, known, document, memory)
@@ -117,11 +116,37 @@ class Validator:
                 memory.reserve(size + step)
 
 
+def _as_it_stands(document: Document, table: CachedSchema) -> Framed | None:
+    """The rows with any claims set, if the body is JSON lines in which nothing else has to be rewritten."""
+    checker, claims = table.checker(document.options), document.claims
+    if not (checker and table.definition):
+        return None
+    clean = checker.clean(document.data)
+    if not (clean and claims):
+        return clean
+    if claims.growth(clean.rows) > THREAD_BYTES or not checker.clean(claims.record):
+        return None
+    return claims.set_in(clean, table.definition.columns)
+
+
 def read_document(
     document: Document, table: CachedSchema, max_body: int, *, is_current: bool
 ) -> tuple[Iterator[Framed | Cells], Options]:
-    """Columns that are not current can help to find the header of CSV, but cannot refuse it."""
+    """The rows, with any claims set, and the options to check them under."""
     max_bytes = min(64 * len(document.data) + (8 << 20), 4 * max_body)
+    pieces, options = _read_body(document, table, max_bytes, is_current=is_current)
+    if not document.claims:
+        return pieces, options
+    columns = table.definition.columns if table.definition else ()
+    if columns:
+        document.claims.require_columns(columns)
+    return document.claims.set_in_pieces(pieces, columns, max_bytes), options
+
+
+def _read_body(
+    document: Document, table: CachedSchema, max_bytes: int, *, is_current: bool
+) -> tuple[Iterator[Framed | Cells], Options]:
+    """Columns that are not current can help to find the header of CSV, but cannot refuse it."""
     read = functools.partial(
         read_in_pieces, document.data, document.content_type, document.options, max_bytes=max_bytes
     )

@@ -27,7 +27,7 @@ from sidecar.plugin.events import (
 )
 from sidecar.plugin.hooks import hookimpl
 from sidecar.plugin.host import ClickHouse, GroupingStore, Host, Store
-from sidecar.plugin.verdicts import Allow, Defer, Keep, Park, Refuse, ResizeVerdict, RowsRefused
+from sidecar.plugin.verdicts import Allow, Defer, Keep, Park, Refuse, ResizeVerdict, RowsRefused, Unauthorized
 from sidecar.schema.names import fold_name
 from sidecar.settings.patterns import best_match
 from sidecar.sql import quote_name, quote_string, quote_table
@@ -67,6 +67,7 @@ __all__ = [
     "Size",
     "Store",
     "Table",
+    "Unauthorized",
     "UserError",
     "best_match",
     "codes",

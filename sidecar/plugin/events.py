@@ -1,6 +1,7 @@
 """What hooks are told. Each is frozen and built by keyword, so a new field breaks no plugin."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sidecar.model import Column, DeadLetter, Kind, ReplayResult
@@ -18,6 +19,10 @@ class BeforeStore:
     """One request's rows. A number is an `int` or a `Decimal`, and a cell of CSV or TSV is text."""
     checked: bool = False
     """True on /v1/ingest, where the sidecar's check reads the values next. On `/`, only ClickHouse does."""
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The request's, credentials included. The case of a name does not count."""
+    body: bytes = field(default=b"", repr=False)
+    """The request's, byte for byte, so still compressed if it has a Content-Encoding."""
 
 
 @dataclass(frozen=True, kw_only=True)

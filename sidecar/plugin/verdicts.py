@@ -9,6 +9,10 @@ class RowsRefused(UserError):
     """Raised by `before_store` for a request that would fail again: it gets 400, with this message."""
 
 
+class Unauthorized(RowsRefused):
+    """Raised by `before_store` for a sender that it does not trust: the request gets 401."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Park:
     """Move the lane's waiting rows to the dead letters until the next probe, which asks again."""

@@ -1,14 +1,14 @@
 """Runs a request's rows through the `before_store` hooks of its table's plugins."""
 
 import asyncio
-import time
+import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from sidecar.formats.base import Framed, FramingError
 from sidecar.metrics import Metrics
-from sidecar.model import Column, LaneKey, Shape, UserError
+from sidecar.model import LaneKey, Shape, UserError
 from sidecar.plugin import BeforeStore, RowsRefused
 from sidecar.plugin_host.calls import ROW_HOOK, PluginFailed
 from sidecar.plugin_host.plugins import Plugins
@@ -32,9 +32,9 @@ class RowHooks:
         self._threads: defaultdict[LaneKey, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def apply(
-        self, key: LaneKey, shape: Shape, framed: Framed, columns: Sequence[Column], checked: bool = False
+        self, key: LaneKey, shape: Shape, framed: Framed, event: BeforeStore
     ) -> tuple[Shape, Framed]:
-        """The rows to store in place of these, which may be none.
+        """The rows to store in place of these, which may be none. `event` has all but the rows.
 
         Raises `RowsRefused` if the request is at fault, and `PluginFailed` if a plugin is.
         """
@@ -44,31 +44,23 @@ class RowHooks:
             raise PluginFailed(f"the plugins of {key.table} are behind with earlier requests")
         self._bytes_in_hooks[key] += size
         try:
-            return await self._apply(key, shape, framed, columns, checked)
+            return await self._apply(key, shape, framed, event)
         finally:
             self._bytes_in_hooks[key] -= size
 
     async def _apply(
-        self, key: LaneKey, shape: Shape, framed: Framed, columns: Sequence[Column], checked: bool
+        self, key: LaneKey, shape: Shape, framed: Framed, event: BeforeStore
     ) -> tuple[Shape, Framed]:
-        received_at, size = time.time(), _COST * len(framed.data)
+        size = _COST * len(framed.data)
         try:
-            codec = RowCodec(shape, columns)
+            codec = RowCodec(shape, event.columns)
             rows = await self._offload(key, size, codec.read, framed)
         except RowsRefused as error:
             raise RowsRefused(f"plugins must see every row of {key.table}, but {error}") from None
         if not (plugins := await self._plugins_of(key)):
             return shape, framed
         for plugin in plugins:
-            event = BeforeStore(
-                tenant=key.tenant,
-                table=str(key.table),
-                received_at=received_at,
-                columns=tuple(columns),
-                rows=rows,
-                checked=checked,
-            )
-            before, rows = len(rows), await _ask(plugin, key, event)
+            before, rows = len(rows), await _ask(plugin, key, dataclasses.replace(event, rows=rows))
             if len(rows) < before:
                 self._metrics.rows_removed.labels(key.tenant, event.table, plugin.name).inc(
                     before - len(rows)

@@ -157,6 +157,9 @@ def _tenant(top: Raw, own: Any, path: str, files: set[Path]) -> TenantSettings:
     tables = _layered(written, inherited)
     for pattern in tenant.allow_tables or ():
         _table(pattern, tenant, f"{path}.allow_tables")
+    if tenant.jwt:
+        for pattern in tenant.jwt.tables or ():
+            _table(pattern, tenant, f"{path}.jwt.tables")
     return structs.replace(tenant, tables=tables)
 
 
@@ -206,8 +209,15 @@ def check_tenants(settings: Settings) -> None:
             if owners.setdefault(key.value, name) != name:
                 raise SettingsError(f"tenants {owners[key.value]} and {name} share a key: give each its own")
         exposed = not settings.server.listen.is_loopback and settings.server.role != "deliver"
-        if exposed and not (tenant.keys or tenant.allow_anonymous):
+        if exposed and not (tenant.has_credentials or tenant.allow_anonymous):
             raise SettingsError(
                 f"server.listen is {settings.server.listen}, so anyone on the network could write as tenant "
                 f"{name}: set tenants.{name}.keys, or tenants.{name}.allow_anonymous = true if that is meant"
+            )
+    jwts = [(name, tenant.jwt) for name, tenant in settings.tenants.items() if tenant.jwt]
+    for (name, jwt), (other_name, other_jwt) in itertools.combinations(jwts, 2):
+        if jwt.overlaps(other_jwt):
+            raise SettingsError(
+                f"tenants {name} and {other_name} would take the same JWTs: give each its own key, "
+                "jwt.issuer or jwt.audience"
             )

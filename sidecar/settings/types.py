@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from msgspec import Meta, Struct
 
 from sidecar.model import LaneKey, Table
+from sidecar.settings.origins import origin_pattern
 from sidecar.settings.patterns import best_match
 from sidecar.units import Duration, Secret, Size
 
@@ -19,6 +20,10 @@ KiB, MiB, GiB = 2**10, 2**20, 2**30
 
 Positive = Annotated[int, Meta(gt=0)]
 InsertSettings = dict[str, str | int | float | bool]
+JwtAlgorithm = Literal[
+    "HS256", "HS384", "HS512", "RS256", "RS384", "RS512", "PS256", "PS384", "PS512",
+    "ES256", "ES384", "ES512", "EdDSA",
+]  # fmt: skip
 
 PINNED = {
     "async_insert": "0",
@@ -307,6 +312,38 @@ class TableSettings(Struct, frozen=True):
             raise ValueError("plugins names one twice, so it would change each row twice: name it once")
 
 
+class JwtSettings(Struct, frozen=True):
+    secret: Secret = Secret()
+    public_key: Secret = Secret()
+    """It is no secret. The type lets it be given as `public_key_file`."""
+    jwks_url: str = ""
+    algorithm: JwtAlgorithm | None = None
+    issuer: str = ""
+    audience: str = ""
+    claims: dict[str, str] = {}
+    tables: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, (self.secret, self.public_key, self.jwks_url))) != 1:
+            raise ValueError("needs exactly one of secret, public_key and jwks_url")
+        if not self.jwks_url:
+            # Imported here, so that the commands start without loading the cryptography.
+            from sidecar.settings.jwt_keys import configured_key
+
+            configured_key(self.secret, self.public_key, self.algorithm)
+        elif not _is_http(self.jwks_url):
+            raise ValueError('jwks_url must look like "https://login.example.com/.well-known/jwks.json"')
+        elif self.algorithm:
+            raise ValueError("the keys at jwks_url name their own algorithms: remove algorithm")
+
+    def overlaps(self, other: "JwtSettings") -> bool:
+        """Whether the tokens that are meant for one tenant would be taken for the other's."""
+        keys = (self.secret, self.public_key, self.jwks_url)
+        issuers_differ = self.issuer and other.issuer and self.issuer != other.issuer
+        has_same_keys = keys == (other.secret, other.public_key, other.jwks_url)
+        return has_same_keys and self.audience == other.audience and not issuers_differ
+
+
 class TenantSettings(Struct, frozen=True):
     """A tenant's settings, with what it leaves out filled in from the top level."""
 
@@ -315,6 +352,8 @@ class TenantSettings(Struct, frozen=True):
     dead_letters: DeadLetterSettings = DeadLetterSettings()
     tables: dict[str, TableSettings] = {}
     keys: tuple[Secret, ...] = ()
+    jwt: JwtSettings | None = None
+    origins: tuple[str, ...] = ()
     allow_anonymous: bool = False
     allow_tables: tuple[str, ...] | None = None
     databases: tuple[str, ...] | None = None
@@ -322,6 +361,16 @@ class TenantSettings(Struct, frozen=True):
     def __post_init__(self) -> None:
         if any(key.value.split() != [key.value] for key in self.keys):
             raise ValueError("keys must not be empty or hold white space: no client could send such a key")
+        origin_pattern(self.origins)
+
+    @property
+    def has_credentials(self) -> bool:
+        return bool(self.keys or self.jwt)
+
+    def lists(self, patterns: tuple[str, ...], table: Table) -> bool:
+        """Whether the table fits an entry of `allow_tables` or `jwt.tables`."""
+        listed = (Table.parse(pattern, self.clickhouse.database) for pattern in patterns)
+        return any(each.database == table.database and fnmatchcase(table.name, each.name) for each in listed)
 
 
 class PluginSettings(Struct, frozen=True):
@@ -366,8 +415,7 @@ class Settings(Struct, frozen=True):
         owner = self.tenants[tenant]
         home = owner.clickhouse.database
         if owner.allow_tables is not None:
-            patterns = (Table.parse(pattern, home) for pattern in owner.allow_tables)
-            return any(p.database == table.database and fnmatchcase(table.name, p.name) for p in patterns)
+            return owner.lists(owner.allow_tables, table)
         if table.database == home or table.database in (owner.databases or ()):
             return True
         if tenant != DEFAULT_TENANT or owner.databases is not None or table.database == "system":

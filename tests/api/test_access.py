@@ -1,15 +1,18 @@
 """Every route of both ports, taken from the routers, so that a new one is covered unasked."""
 
+import itertools
+
 import aiohttp
 import pytest
 
 from sidecar.api.server import ops_app
 from sidecar.testing import eventually
+from tests.api.tokens import SECRET, bearer, token
 from tests.servers import own_engine
 
 ROW = b'{"n":1}\n'
 INSERT = "INSERT INTO t FORMAT JSONEachRow"
-INGEST_ROUTES = [("POST", "/v1/ingest"), ("POST", "/v1/ingest/t")]
+INGEST_ROUTES = [("POST", "/v1/ingest"), ("POST", "/v1/ingest/t"), ("GET", "/v1/receipt")]
 INGEST_ROUTES += [(method, path) for method in ("GET", "POST") for path in ("/", "/play", "/v1/play")]
 PAGES = [
     {"Origin": "https://site.example"},
@@ -21,10 +24,6 @@ PAGES = [
     {"Host": "site.example:80", "Origin": "http://site.example:80", "Sec-Fetch-Site": "same-origin"},
     {"Host": "site.example:80", "User-Agent": "Mozilla/5.0"},
 ]
-
-
-def bearer(key):
-    return {"Authorization": f"Bearer {key}"}
 
 
 def basic(user, password):
@@ -65,6 +64,7 @@ async def test_the_ingest_port_needs_the_tenants_own_credential(start_sidecar, t
         )
         as_us = {"X-Tenant-ID": "default"}
         strangers = [{}, as_us, bearer(""), bearer("wrong"), bearer("our-ke"), basic("default", "wrong")]
+        strangers += [basic("", "other-key") | as_us, bearer(token()), {"Authorization": "Basic é"}]
         strangers += [bearer("other-key") | as_us, basic("other", "other-pw") | as_us]
         for method, path in INGEST_ROUTES:
             for headers in strangers:
@@ -100,10 +100,56 @@ async def test_the_ops_port_needs_its_token(start_sidecar, server):
     assert (await sidecar.ops("GET", "status")).status == 200
 
 
+async def test_a_jwt_opens_only_v1_ingest(start_sidecar, database):
+    """However it is sent. The tenant's ClickHouse user has no password, so only the sidecar is in the way."""
+    await database.create("t")
+    theirs = "another tenant's secret, of 32 bytes"
+    other = {"jwt": {"secret": theirs}, "clickhouse": {"database": "theirs"}}
+    sidecar = await start_sidecar(tenants={"default": {"jwt": {"secret": SECRET}}, "other": other})
+    good, table = token(), f"{database.name}.t"
+    bad = [
+        "",
+        "a.b.c",
+        good[:-2],
+        token(key="a secret that no tenant has, at all"),
+        token(exp=1),
+        token(key=theirs),
+    ]
+    ways = [
+        lambda credential: ({}, bearer(credential)),
+        lambda credential: ({}, basic("default", credential)),
+        lambda credential: ({}, basic(credential, "")),
+        lambda credential: ({"token": credential}, {}),
+    ]
+
+    async def statuses(base, method, path, credentials):
+        found = set()
+        for way, credential in itertools.product(ways, credentials):
+            params, headers = way(credential)
+            params |= (
+                {"table": table}
+                if path.startswith("/v1/")
+                else {"query": INSERT.replace(" t ", f" {table} ")}
+            )
+            reply = await sidecar.request(method, base + path, params=params, data=ROW, headers=headers)
+            found.add(reply.status)
+        return found
+
+    for path in ("/v1/ingest", f"/v1/ingest/{table}"):
+        assert await statuses(sidecar.url, "POST", path, bad) == {401, 403}
+    for method, path in [("GET", "/v1/receipt"), ("GET", "/"), ("POST", "/"), ("POST", "/query")]:
+        assert await statuses(sidecar.url, method, path, [*bad, good]) <= {401, 403}, (method, path)
+    for method, path in routes(ops_app(sidecar.app.context)):
+        if path.startswith("/v1/"):
+            assert await statuses(sidecar.ops_url, method, path, [good]) == {401}, (method, path)
+    assert (await database.count("t"), sidecar.app.context.namespace.lanes) == (0, {})
+    assert await statuses(sidecar.url, "POST", "/v1/ingest", [good]) == {200}
+
+
 async def test_web_pages_are_refused(start_sidecar, database):
     """A page in the user's browser can neither write to a loopback sidecar nor drive it. Its own page can."""
     await database.create("t")
-    sidecar = await start_sidecar()
+    sidecar = await start_sidecar(tenants={"default": {"origins": ["https://app.example"]}})
     context = sidecar.app.context
     private = [route for route in routes(ops_app(context)) if route[1].startswith("/v1/")]
     for base, found in ((sidecar.url, INGEST_ROUTES), (sidecar.ops_url, private)):

@@ -1,4 +1,5 @@
 import gzip
+import re
 from urllib.parse import quote
 
 import lz4.frame
@@ -8,6 +9,7 @@ from sidecar.formats.compression import compress
 from sidecar.model import Table
 from sidecar.testing import eventually
 from tests.intake.support import patient  # noqa: F401
+from tests.tools import ROOT
 
 NAMES = [
     "Ünï 表",
@@ -126,3 +128,14 @@ async def test_a_request_that_misses_the_route_is_told_the_way(start_sidecar, da
         assert reply.status == status and "POST rows to /v1/ingest/TABLE" in reply.json["error"]
     reply = await sidecar.request("POST", f"{sidecar.url}/v1/ingest/?table=t", data=b'{"n":1}')
     assert reply.json["accepted"] == 1
+
+
+async def test_the_manuals_null_table_routes_rows(start_sidecar, database):
+    statements = re.search(r"```sql\n(.*?);\n```", (ROOT / "docs/http-api.md").read_text(), re.DOTALL)[1]
+    for statement in statements.split(";"):
+        await database.query(statement)
+    sidecar = await start_sidecar()
+    rows = [{"kind": kind, "name": kind[0], "amount": 5} for kind in ("click", "order", "other")]
+    await sidecar.ingest("incoming", rows, wait=True)
+    assert await database.column("clicks", "name") == ["c"]
+    assert await database.column("orders", "(name, amount)") == [["o", 5]]

@@ -4,15 +4,12 @@ import json
 
 from sidecar.testing import eventually
 from sidecar.testing.ports import Port
+from tests.api.tokens import SECRET, bearer, token
 from tests.certificates import issue
 from tests.deploy.charts import CLAIM, GATEWAY, render, secret, settings
 from tests.deploy.pod import Pod
 
 PASSWORD = {"clickhouse": {"password": ""}}
-
-
-def bearer(key):
-    return {"Authorization": f"Bearer {key}"}
 
 
 async def test_a_gateway_pod_delivers_reloads_and_answers_kubectl_exec(tmp_path, database):
@@ -54,6 +51,20 @@ async def test_a_gateway_pod_speaks_tls_from_a_secret(tmp_path, database):
         drained = await pod.exec("sidecar", "drain")
         assert drained.returncode == 0, drained.stderr
     assert await database.column("events") == [1]
+
+
+async def test_a_gateway_pod_takes_jwts_in_place_of_keys(tmp_path, database):
+    table, pod = await database.create("events", "n UInt8, user_id String"), Pod(tmp_path)
+    jwt = {"secret": secret("ingest", "jwt"), "claims": {"user_id": "sub"}}
+    tenant = {"jwt": jwt, "origins": ["https://app.example"]}
+    own = settings(clickhouse={"url": database.url}, tenants={"default": tenant})
+    pod.mount(render("gateway", pod.listening("0.0.0.0"), own), {"ingest": {"jwt": SECRET}})
+    async with pod.run():
+        await eventually(lambda: pod.passes("readinessProbe"))
+        assert (await pod.post(table, [{"n": 0}])).status == 401
+        headers = bearer(token()) | {"Origin": "https://app.example"}
+        await pod.ingest(table, [{"n": 1}], headers=headers, wait=True)
+    assert await database.column("events", "user_id") == ["ann"]
 
 
 async def test_a_claim_carries_rows_to_the_next_pod(tmp_path, database, proxy):

@@ -18,7 +18,8 @@ from tests.tools import ROOT
 
 REFERENCE = (ROOT / "docs/plugins/hooks.md").read_text()
 SECTIONS = dict(re.findall(r"^### `(.+?)`\n(.*?)(?=^##|\Z)", REFERENCE, re.MULTILINE | re.DOTALL))
-IN_PROSE = {"ClickHouseError", "Duration", "RowsRefused", "Secret", "Size", "Table", "UserError"}
+IN_PROSE = {"ClickHouseError", "RowsRefused", "Unauthorized", "UserError"}
+IN_PROSE |= {"Duration", "Secret", "Size", "Table"}
 
 
 def signature(function):
@@ -92,5 +93,5 @@ def test_the_tutorial_works_as_written(tmp_path):
         return done.stdout
 
     run("-m", "pip", "install", "--no-build-isolation", "--no-index", ".")
-    (project / "ip_trim.py").unlink()  # only the installed copy can pass
+    (project / "github_webhook.py").unlink()  # only the installed copy can pass
     assert "1 passed" in run("-m", "pytest", f"--basetemp={tmp_path / 'pytest'}")

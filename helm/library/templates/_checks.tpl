@@ -43,7 +43,10 @@
   {{- if not (or (dig "clickhouse" "url" "" $tenant) (dig "clickhouse" "url" "" $settings)) -}}
     {{- fail "sidecar.settings.clickhouse.url is required" -}}
   {{- end -}}
-  {{- if and $exposed (not (or $tenant.keys $tenant.keys_file $tenant.allow_anonymous)) -}}
+  {{- if kindIs "string" (get ($tenant.jwt | default dict) "secret" | default nil) -}}
+    {{- fail (printf "sidecar.settings.tenants.%s.jwt.secret would be readable in a ConfigMap. Put it in a Secret, and write secret: {secretKeyRef: {name: NAME, key: KEY}}" $name) -}}
+  {{- end -}}
+  {{- if and $exposed (not (or $tenant.keys $tenant.keys_file $tenant.jwt $tenant.allow_anonymous)) -}}
     {{- fail (printf "any pod could write as tenant %s. Under sidecar.settings.tenants.%s, set keys: {secretKeyRef: {name: NAME, key: KEY}}, or allow_anonymous: true if that is meant" $name $name) -}}
   {{- end -}}
 {{- end -}}

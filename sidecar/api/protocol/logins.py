@@ -103,7 +103,7 @@ def _logins(tenant: Tenant) -> tuple[Login, ...]:
 
 
 def _is_closed(tenant: Tenant) -> bool:
-    return bool(tenant.settings.keys) and not tenant.settings.allow_anonymous
+    return tenant.settings.has_credentials and not tenant.settings.allow_anonymous
 
 
 def _digest(login: Login) -> bytes:
