@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Generic, TypeVar
 
 import structlog
 
@@ -34,6 +34,24 @@ class Tasks:
         self._tasks.discard(task)
         if not task.cancelled() and task.exception():
             log.error("a task failed", task=task.get_name(), exc_info=task.exception())
+
+
+class SharedCall(Generic[T]):
+    """Lets concurrent callers share one run of some work. Each gets a run that began after it asked."""
+
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
+        self._runs_begun = 0
+        self._latest: tuple[int, T] | None = None
+        """The number of the last run that has finished, and its result."""
+
+    async def run(self, work: Callable[[], Awaitable[T]]) -> T:
+        begun_before = self._runs_begun
+        async with self._lock:
+            if not self._latest or self._latest[0] <= begun_before:
+                self._runs_begun += 1
+                self._latest = (self._runs_begun, await work())
+            return self._latest[1]
 
 
 async def cancel(*tasks: asyncio.Task[Any]) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from itertools import takewhile
 from typing import Any
 
 from msgspec import Struct
@@ -119,7 +120,7 @@ async def trace(
     engine, ddl = facts["engine"], facts["create_table_query"]
     following = list(map(Table, facts["dependencies_database"], facts["dependencies_table"]))
     if engine == VIEW:
-        following.insert(0, _view_target(table, ddl, facts["uuid"]))
+        following.insert(0, view_target(table, ddl, facts["uuid"]))
     elif engine == DISTRIBUTED:
         cluster, database, name = map(unquote, split_call(facts["engine_full"])[1][:3])
         following.insert(0, Table(database or table.database, name))
@@ -143,11 +144,13 @@ async def _find(client: Client, table: Table, cluster: str) -> dict[str, Any] | 
     return None  # as for want of the REMOTE grant
 
 
-def _view_target(view: Table, statement: str, uuid: str) -> Table:
-    """From the statement as ClickHouse prints it: `CREATE MATERIALIZED VIEW db.view [TO db.table] …`."""
-    words = list(tokenize(statement.encode()))[6:10]
-    if words[0].text == b"TO" and words[2].text == b".":
-        return Table(words[1].value(), words[3].value())
+def view_target(view: Table, statement: str, uuid: str) -> Table:
+    """From the statement as ClickHouse prints it: `CREATE MATERIALIZED VIEW db.view … [TO db.table] (…`."""
+    head = list(takewhile(lambda token: token.text != b"(", tokenize(statement.encode())))
+    for at in range(len(head) - 3):
+        keyword, database, dot, name = head[at : at + 4]
+        if (keyword.text, dot.text) == (b"TO", b"."):
+            return Table(database.value(), name.value())
     return Table(view.database, f".inner_id.{uuid}" if uuid.strip("0-") else f".inner.{view.name}")
 
 

@@ -36,6 +36,9 @@ class Holding(NamedTuple):
     remedy: str
 
 
+NOT_YET_DELIVERED = Holding("rows that are not delivered yet", "wait longer")
+
+
 class Flushed(NamedTuple):
     held: Holding | None = None
     """Set if rows are not delivered."""
@@ -105,31 +108,33 @@ class LaneControl:
         """Rows that come meanwhile are not waited for, and neither is a paused lane.
 
         Parked rows and replays are waited for until they are in the table. Without `through_failures`, a
-        table that is failing or parked is not waited for.
+        lane that is failing or parked is not waited for.
         """
         deadline, before = time.monotonic() + seconds, (await lane.cursor.load()).dead_lettered_total
         ends: dict[tuple[str, int], int] = {}
         while True:
-            cursor, orders = await lane.cursor.load(), await lane.orders.load()
-            await lane.letters.load()
-            info = await lane.rows.refresh()
-            if not (held := _unaccounted(lane) or _set_aside(lane)) and info and lane.has_backlog:
-                # Parked rows return at the end of the stream, so each return moves the end to wait for.
-                end = ends.setdefault((lane.rows.epoch, cursor.healed), info.state.last_seq)
-                if cursor.epoch != lane.rows.epoch or cursor.seq < end:
-                    held = _waiting(lane)
-            failing = cursor.parking or (cursor.trouble and cursor.trouble.scope == "table")
-            hopeless = orders.paused or (failing and not through_failures)
-            if not held or hopeless or (left := deadline - time.monotonic()) <= 0:
+            held = await _held_through(lane, ends)
+            cursor, left = lane.cursor.value, deadline - time.monotonic()
+            is_failing = bool(cursor.parking or cursor.trouble)
+            gives_up = lane.orders.value.paused or (is_failing and not through_failures)
+            if not held or gives_up or left <= 0:
                 return Flushed(held, max(0, cursor.dead_lettered_total - before))
+
             self._namespace.signal(lane, Signal.HURRY)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(left, _POLL_SECONDS)):
-                    await lane.until(lambda now, seen=cursor.place: now.place != seen)  # type: ignore[misc]
+            await _until_changed(lane, cursor, min(left, _POLL_SECONDS))
+
+    async def retry(self, lane: Lane, seconds: float) -> bool:
+        """Has a failing lane tried now, unless that would repeat rows. Says whether it has recovered."""
+        cursor = await lane.cursor.load()
+        if not cursor.trouble or cursor.paused or cursor.trouble.not_before > time.time():
+            return False
+        self._namespace.signal(lane, Signal.RETRY)
+        await _until_changed(lane, cursor, seconds)
+        return not lane.cursor.value.trouble
 
     async def refresh(self, key: LaneKey) -> None:
         """Reads the table's columns anew, if ClickHouse answers, so that new rows are checked by them."""
-        await self._catalog.refresh(key, patience=_DESCRIBE_SECONDS)
+        await self._catalog.refresh(key, patience=_DESCRIBE_SECONDS, at_once=True)
 
     async def drain(self, seconds: float) -> dict[Lane, Holding]:
         """Waits until NATS holds no row or dead letter. Returns the lanes that still do in the end."""
@@ -185,6 +190,30 @@ class LaneControl:
         return False
 
 
+async def _held_through(lane: Lane, ends: dict[tuple[str, int], int]) -> Holding | None:
+    """What is left of the rows that the lane had at the first call with these `ends`."""
+    # The cursor is read twice, since rows can be parked or put back while the stream is looked at.
+    await asyncio.gather(lane.cursor.load(), lane.letters.load(), lane.orders.load())
+    set_aside = _set_aside(lane)
+    info = await lane.rows.refresh()
+    cursor = await lane.cursor.load()
+    held = _unaccounted(lane) or _set_aside(lane) or set_aside
+    if held or not (info and info.state.messages):
+        return held
+
+    # Parked rows return at the end of the stream, so each return moves the end to wait for.
+    epoch = info.config["metadata"]["epoch"]
+    end = ends.setdefault((epoch, cursor.healed), info.state.last_seq)
+    return _waiting(lane) if cursor.epoch != epoch or cursor.seq < end else None
+
+
+async def _until_changed(lane: Lane, seen: Cursor, seconds: float) -> None:
+    """Waits until the lane has delivered a batch, or failed to, or the time is up."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await lane.until(lambda now: (now.place, now.trouble) != (seen.place, seen.trouble))
+
+
 def holding(lane: Lane) -> Holding | None:
     if held := _unaccounted(lane):
         return held
@@ -222,4 +251,4 @@ def _waiting(lane: Lane) -> Holding:
             f"rows that ClickHouse is not taking: {trouble.message}",
             remedy(trouble, lane.key.table, lane.key.tenant),
         )
-    return Holding("rows that are not delivered yet", "wait longer")
+    return NOT_YET_DELIVERED

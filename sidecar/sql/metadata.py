@@ -1,7 +1,7 @@
 """Recognises the statements whose reply does not depend on any table's rows, nor on the time."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from sidecar.sql.lexer import Token, TokenKind, tokenize
@@ -50,7 +50,7 @@ class MetadataQuery(NamedTuple):
 def metadata_query(text: bytes, params: Mapping[str, str]) -> MetadataQuery | None:
     """None unless it asks only about the server or the catalog, or for the columns of a table and no row."""
     try:
-        tokens = [(token, token.value()) for token in tokenize(text)]
+        tokens = list(_without_other_functions(text))
         words = "".join(_word(token, value) + " " for token, value in tokens)
         table = None
         if _ABOUT_ONE_TABLE.fullmatch(words):
@@ -82,13 +82,23 @@ def created_if_absent(text: bytes, params: Mapping[str, str]) -> tuple[str, str]
         return None
 
 
+def _without_other_functions(text: bytes) -> Iterator[tuple[Token, str]]:
+    """Raises ValueError at the first call of a function that is not listed, where most reads end early."""
+    before = ""
+    for token in tokenize(text):
+        if token.text == b"(" and before not in _MAY_OPEN and re.fullmatch(r"[\w$]+|[)}]", before):
+            raise ValueError(f"{before} may depend on rows or on the time")
+        value = token.value()
+        before = _word(token, value)
+        yield token, value
+
+
 def _selects_metadata(words: str) -> bool:
     columns, has_source, source = words.removeprefix("SELECT").partition(" FROM ")
     rest = f"{columns} {source}"
     return (
         words.startswith("SELECT ")
         and bool(_SOURCE.fullmatch(source) if has_source else not _BARE_NAME.search(columns))
-        and _MAY_OPEN.issuperset(re.findall(r"([\w$]+|[)}]) (?=\( )", words))
         and not _NOT_ALLOWED.search(rest)
         and " ? " not in rest
         and " ; " not in rest.rstrip()

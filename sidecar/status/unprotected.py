@@ -26,7 +26,10 @@ _REMEDIES = _CANNOT_BE_BUFFERED | {
     "too_big": "send fewer rows at once, or raise server.max_body",
     "slow": "send the body faster, or raise server.body_timeout",
     "too_many_tables": "raise queue.max_tables",
-    "encoding": "compress with gzip, deflate, zstd or lz4",
+    "encoding": (
+        "leave a tool that reads over a second connection, such as dlt, as it is; "
+        "for any other, see Waiting for rows in docs/clients.md before you change its Content-Encoding"
+    ),
 }
 _USUAL_REMEDY = "find this reason under What passes through in docs/clients.md"
 

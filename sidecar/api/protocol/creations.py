@@ -1,16 +1,20 @@
 """Answers `CREATE … IF NOT EXISTS` during an outage, for what is known to exist."""
 
+import asyncio
 import secrets
 
 from aiohttp import web
 
 from sidecar.api.context import Context
-from sidecar.api.protocol import statements
+from sidecar.api.protocol import patience
+from sidecar.api.protocol.barrier import FlushBarrier
 from sidecar.api.protocol.calls import Call, Exchange
 from sidecar.api.protocol.handshakes import DefaultDatabases, HandshakeCache
 from sidecar.api.protocol.relay import Relay
 from sidecar.clickhouse import codes
-from sidecar.model import LaneKey, Table
+from sidecar.clickhouse.dependencies import table_exists
+from sidecar.model import ClickHouseError, LaneKey, Table
+from sidecar.sql.statements import Statement
 
 _GONE = b"gone"
 
@@ -19,14 +23,22 @@ class Creations:
     """Notes each name that such a statement has succeeded for, until one that removes it passes through."""
 
     def __init__(
-        self, context: Context, relay: Relay, handshakes: HandshakeCache, databases: DefaultDatabases
+        self,
+        context: Context,
+        relay: Relay,
+        barrier: FlushBarrier,
+        handshakes: HandshakeCache,
+        databases: DefaultDatabases,
     ) -> None:
         self._context = context
         self._relay = relay
+        self._barrier = barrier
         self._handshakes = handshakes
         self._databases = databases
 
-    async def create(self, exchange: Exchange, database: str, name: str) -> web.StreamResponse:
+    async def create(
+        self, exchange: Exchange, statement: Statement, database: str, name: str
+    ) -> web.StreamResponse:
         call = exchange.call
         table = await self._resolved(call, database, name)
         mark = b"exists " + await self._recall(call, "dropped", table.database)
@@ -34,19 +46,32 @@ class Creations:
         exists = noted == mark or (
             not noted and await self._is_in_use(LaneKey(call.identity.tenant.name, table))
         )
-        reply = await self._relay.forward_or_confirm(exchange, confirm=exists)
+        if (exists and not statement.touches_rows) or await self._changes_nothing(call, table, exists):
+            reply = await self._relay.forward_or_confirm(exchange, confirm=exists)
+        else:
+            reply = await self._barrier.forward(exchange, statement)
         if reply.status == 200 and "X-Sidecar-Remembered" not in reply.headers:
             await self._handshakes.put(("exists", call.identity.tenant.server, table), mark, {})
         return reply
 
-    async def forget(self, exchange: Exchange) -> None:
+    async def forget(self, call: Call, statement: Statement) -> None:
         """For a DROP, DETACH or RENAME. If that then fails, it costs only an answer in the next outage."""
-        call, server = exchange.call, exchange.call.identity.tenant.server
-        for database, name in statements.named_tables(call.lead + exchange.body.text, call.arguments):
-            table = await self._resolved(call, database, name)
+        server = call.identity.tenant.server
+        for reference in statement.redefines:
+            table = await self._resolved(call, reference.database or "", reference.name)
             await self._handshakes.put(("exists", server, table), _GONE, {})
-            if not name:  # A new mark makes every note on that database's tables void.
-                await self._handshakes.put(("dropped", server, database), secrets.token_bytes(8), {})
+            if not table.name:  # A new mark makes every note on that database's tables void.
+                await self._handshakes.put(("dropped", server, table.database), secrets.token_bytes(8), {})
+
+    async def _changes_nothing(self, call: Call, table: Table, is_remembered: bool) -> bool:
+        """Whether it is there already. Then a program's start must not wait for a failing table's rows."""
+        if not table.name:
+            return True  # A new database touches no rows.
+        try:
+            async with asyncio.timeout(patience.SECONDS):
+                return await table_exists(call.identity.tenant.client, table)
+        except (ClickHouseError, TimeoutError):
+            return is_remembered
 
     async def _resolved(self, call: Call, database: str, name: str) -> Table:
         return Table(database or call.database or await self._databases.of(call.identity), name)

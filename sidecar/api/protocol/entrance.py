@@ -1,6 +1,6 @@
 """Every path of the ingest port outside /v1/."""
 
-import contextlib
+import functools
 from urllib.parse import unquote_plus
 
 from aiohttp import web
@@ -8,25 +8,27 @@ from aiohttp import web
 from sidecar.api import access
 from sidecar.api.bodies import RequestBody
 from sidecar.api.context import Context
-from sidecar.api.protocol import patience, replies, statements
+from sidecar.api.protocol import outlines, patience, replies
+from sidecar.api.protocol.barrier import FlushBarrier
 from sidecar.api.protocol.calls import CallCache, Exchange
 from sidecar.api.protocol.creations import Creations
 from sidecar.api.protocol.handshakes import DefaultDatabases, HandshakeCache
-from sidecar.api.protocol.migrations import migrate
 from sidecar.api.protocol.parameters import cut
-from sidecar.api.protocol.plan import PassThrough, passing_on_failure
+from sidecar.api.protocol.plan import PassThrough
 from sidecar.api.protocol.planner import Planner
 from sidecar.api.protocol.plugin_tables import refuse_if_unseen
 from sidecar.api.protocol.probes import ShapeProbe
 from sidecar.api.protocol.relay import Relay
 from sidecar.api.protocol.sessions import AlteredSessions
+from sidecar.api.protocol.statements import RequestSql, analyze_request, read_sql
 from sidecar.api.refusals import Refusal
 from sidecar.api.senders import sender_of
 from sidecar.api.waiters import Waiters
 from sidecar.clickhouse.passthrough import NotSent, Passthrough
 from sidecar.jetstream.errors import TooLarge, TooManyTables
 from sidecar.model import LaneKey
-from sidecar.sql import MAX_STATEMENT_BYTES, created_if_absent, metadata_query
+from sidecar.sql import created_if_absent, metadata_query
+from sidecar.sql.statements import Statement
 from sidecar.tasks import THREAD_BYTES, Tasks, offload
 
 _STATEMENT_BYTES = 16 << 10
@@ -42,11 +44,12 @@ class Entrance:
         handshakes = HandshakeCache(context.namespace.state)
         self._calls = CallCache(context.tenants)
         self._sessions = AlteredSessions(context.namespace.state, context.workers)
-        databases = DefaultDatabases(passthrough, handshakes, tasks)
+        self._databases = databases = DefaultDatabases(passthrough, handshakes, tasks)
         self._planner = Planner(context.tenants, self._calls, self._sessions, databases)
         self._probe = ShapeProbe(context, tasks)
         self._relay = Relay(passthrough, handshakes)
-        self._creations = Creations(context, self._relay, handshakes, databases)
+        self._barrier = FlushBarrier(context, self._relay)
+        self._creations = Creations(context, self._relay, self._barrier, handshakes, databases)
         self._waiters = Waiters(context.intake, context.tenants)
         self._ids = replies.QueryIds()
 
@@ -121,14 +124,16 @@ class Entrance:
             await self._probe.require(call.identity.tenant, key, rows.shape, table)
         if not (rows.count or rows.merges):
             raise PassThrough("empty")
-        wait = plan.wait or headers.get("X-Sidecar-Wait") in ("1", "true")
+        wait = plan.wait or plan.at_once or headers.get("X-Sidecar-Wait") in ("1", "true")
         sender = sender_of(request, call.identity.login.user, query_id and unquote_plus(query_id))
-        if wait and "Idempotency-Key" not in headers:
+        idempotency_key = headers.get("Idempotency-Key", "")
+        if plan.at_once:
+            flush = functools.partial(self._barrier.flush_table, key)
+            accepting = self._waiters.accept(request, key, rows, body, sender, idempotency_key, flush)
+        elif wait and not idempotency_key:
             accepting = self._waiters.accept(request, key, rows, body, sender)
         else:
-            accepting = context.intake.accept(
-                key, rows, body, headers.get("Idempotency-Key", ""), wait, sender=sender
-            )
+            accepting = context.intake.accept(key, rows, body, idempotency_key, wait, sender=sender)
         del text, rows  # they no longer count against the allowance while delivery is awaited
         try:
             return replies.accepted(await accepting, wait)
@@ -157,46 +162,53 @@ class Entrance:
         self._context.metrics.passed_through.labels(exchange.call.identity.tenant.name, reason, table).inc()
 
     async def _forward(self, exchange: Exchange, reason: str, fault: str) -> web.StreamResponse:
-        request, call, session, body = exchange.request, exchange.call, exchange.session, exchange.body
+        request, call, session = exchange.request, exchange.call, exchange.session
         context, identity = self._context, call.identity
         if reason == "ping" and context.ready and (identity.known or identity.anonymous):
             return await self._relay.ping(exchange)
-        words, plain = "", False
-        if reason in ("query", "form", "encoding"):
-            whole = await _read_if_short(body, _STATEMENT_BYTES)
-            words = statements.outline(call.lead + body.text)
-            if session and statements.changes_session(words):
-                await self._sessions.note(session, moved=statements.changes_database(words))
-            plain = (
-                whole and request.path == "/" and identity.known and not self._sessions.is_altered(session)
-            )
+
+        sql = await read_sql(exchange, reason)
+        words = outlines.outline(sql.text) if reason in ("query", "form", "encoding") else ""
+        if session and outlines.changes_session(words):
+            await self._sessions.note(session, moved=outlines.changes_database(words))
+        is_short = sql.is_complete and len(sql.text) <= _STATEMENT_BYTES and reason == "query"
+        query = metadata_query(sql.text, sql.arguments) if is_short else None
+        may_remember = (
+            is_short and request.path == "/" and identity.known and not self._sessions.is_altered(session)
+        )
+
         try:
-            text = call.lead + body.text if plain else b""
-            if plain and (query := metadata_query(text, call.arguments)):
+            if query and may_remember:
                 key = query.table and await self._planner.described(call, query.table)
                 in_use = bool(key and await context.intake.tables.is_in_use(key))
                 return await self._relay.handshake(exchange, query, even_if_missing=in_use)
-            if request.method != "POST":
+            if query:
                 return await self._relay.forward(exchange)
-            if plain and (names := created_if_absent(text, call.arguments)):
-                return await self._creations.create(exchange, *names)
-            if statements.changes_tables(words):
-                await _read_if_short(body, MAX_STATEMENT_BYTES)
-                if identity.known and statements.removes_names(words):
-                    await self._creations.forget(exchange)
-                database = "" if self._sessions.has_moved(session) else call.database
-                return await migrate(context, self._relay, exchange, database)
-            return await self._relay.forward(exchange)
-        except NotSent:
+
+            analyze = functools.partial(self._analyze, exchange, sql)
+            if reason == "query" and outlines.begins_query(words):
+                return await self._barrier.forward_query(exchange, analyze)
+
+            statement = await analyze()
+            names = created_if_absent(sql.text, sql.arguments) if may_remember else None
+            if names and request.method == "POST":
+                return await self._creations.create(exchange, statement, *names)
+            if identity.known and request.method == "POST" and outlines.removes_names(words):
+                await self._creations.forget(call, statement)
+            return await self._barrier.forward(exchange, statement)
+        except NotSent as error:
             if fault:
                 raise Refusal(400, fault) from None
-            raise NotSent(
-                f"ClickHouse cannot be reached, and this request cannot be buffered ({reason}): try again"
-            ) from None
+            raise NotSent(f"{error}, and this request cannot be buffered ({reason}): try again") from None
 
+    async def _analyze(self, exchange: Exchange, sql: RequestSql) -> Statement:
+        return await analyze_request(exchange.request, sql, await self._current_database(exchange))
 
-async def _read_if_short(body: RequestBody, size: int) -> bool:
-    """Reads until there are `size` bytes. True if the body is then whole."""
-    with contextlib.suppress(PassThrough), passing_on_failure():
-        return await body.read(size)
-    return False
+    async def _current_database(self, exchange: Exchange) -> str | None:
+        """None if it may be any."""
+        call = exchange.call
+        if self._sessions.has_moved(exchange.session) or call.repeats:
+            return None
+        if call.database or not call.identity.known:
+            return call.database or None
+        return await self._databases.of(call.identity)

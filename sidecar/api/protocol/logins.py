@@ -30,6 +30,12 @@ class Identity(NamedTuple):
         return self.login == _NOBODY
 
     @property
+    def waits(self) -> bool:
+        """Whether its entry in `logins` has `wait = true`."""
+        entry = Login(self.login.user, self.login.password, wait=True)
+        return self.known and entry in self.tenant.settings.clickhouse.logins
+
+    @property
     def has_tenants_rights(self) -> bool:
         return self.known or _needs_no_password(self.tenant, self.login.user)
 

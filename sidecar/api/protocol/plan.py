@@ -47,11 +47,21 @@ def passing_on_failure() -> Iterator[None]:
 
 class InsertPlan:
     def __init__(
-        self, key: LaneKey, insert: Insert, lead: bytes, options: InsertOptions, arguments: Mapping[str, str]
+        self,
+        key: LaneKey,
+        insert: Insert,
+        lead: bytes,
+        options: InsertOptions,
+        arguments: Mapping[str, str],
+        *,
+        at_once: bool = False,
     ) -> None:
         """`lead` is the text that comes before the body, and `arguments` are the query's parameters."""
         self.key = key
         self.wait = options.wait
+        """The client has asked for its reply to wait for delivery."""
+        self.at_once = at_once
+        """The table or the login has `wait = true`."""
         self.skip = max(0, insert.data_offset - len(lead))
         """How much of the body is the statement."""
         is_walked = insert.format.startswith("RowBinary")

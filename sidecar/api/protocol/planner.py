@@ -95,7 +95,8 @@ class Planner:
             raise PassThrough("unbuffered")
         configured = reading_settings(tenant.settings.clickhouse.settings | table.settings)
         options = options._replace(settings=configured | options.settings)
-        plan = InsertPlan(key, parsed, call.lead, options, call.arguments)
+        at_once = table.wait or call.identity.waits
+        plan = InsertPlan(key, parsed, call.lead, options, call.arguments, at_once=at_once)
         self._calls.keep(call, body, parsed, plan)
         return plan
 

@@ -14,7 +14,7 @@ from sidecar.api.protocol.calls import Exchange
 from sidecar.api.protocol.handshakes import MAX_REPLY_BYTES, HandshakeCache
 from sidecar.api.protocol.parameters import INCIDENTAL
 from sidecar.clickhouse import codes
-from sidecar.clickhouse.passthrough import NoReply, Passthrough, RelayedReply
+from sidecar.clickhouse.passthrough import NoReply, NotSent, Passthrough, RelayedReply
 from sidecar.sql import MetadataQuery
 
 _AWAY = (502, 503, 504)
@@ -45,26 +45,32 @@ class Relay:
     async def forward(
         self, exchange: Exchange, headers: Mapping[str, str] = {}, when_done: _Callback | None = None
     ) -> web.StreamResponse:
-        """Adds `headers` to the reply. `when_done` runs after the statement, and before the reply ends."""
+        """Adds `headers` to the reply. If the statement succeeds, `when_done` runs before the reply ends."""
         with _while_client_stays(exchange.request):
             async with self._send(exchange) as reply:
                 reply.headers.update(headers)
+                if reply.status != 200:
+                    when_done = None
                 if when_done:
                     await when_done()
                 return await _stream(exchange.request, reply, b"", when_done)
 
-    async def accepts_login(self, exchange: Exchange) -> bool:
-        """Whether ClickHouse answers a query under the request's login."""
+    async def refuses_login(self, exchange: Exchange) -> bool:
+        """Whether ClickHouse says that the request's login is wrong."""
         call, sent = exchange.call, exchange.request.headers
         login: dict[str, str] = {
             name: call.params[name] for name in ("user", "password") if name in call.params
         }
         target = "/?" + urlencode({"query": "SELECT 1", **login}, errors="surrogateescape")
         headers = {name: sent[name] for name in _LOGIN_HEADERS if name in sent}
-        with _while_client_stays(exchange.request), contextlib.suppress(NoReply):
-            async with self._passthrough.send(call.identity.tenant.client, "GET", target, headers) as reply:
-                return reply.status == 200
-        return False
+        client = call.identity.tenant.client
+        try:
+            with _while_client_stays(exchange.request):
+                async with self._passthrough.send(client, "GET", target, headers) as reply:
+                    code = reply.headers.get("X-ClickHouse-Exception-Code")
+                    return reply.status in (401, 403) or code in set(map(str, codes.LOGIN))
+        except NoReply:
+            raise NotSent("ClickHouse cannot be reached to check the login") from None
 
     async def ping(self, exchange: Exchange) -> web.StreamResponse:
         """For when inserts can be buffered, which makes the answer "Ok." whatever ClickHouse says."""
@@ -159,7 +165,6 @@ def _while_client_stays(request: web.BaseRequest) -> Iterator[None]:
 
     def look() -> None:
         nonlocal timer
-        # Only our own port keeps a half-closed connection; under `Entrance.attach`, aiohttp drops it.
         if not request.transport or getattr(request.protocol, "half_closed", False):
             handler.cancel()
         else:

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from sidecar.api.connection import Acknowledgement
 from sidecar.api.refusals import refusal_for
+from sidecar.api.waiters import NotDelivered
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.passthrough import NoReply, NotSent
 from sidecar.intake.intake import Accepted
@@ -84,7 +85,7 @@ def failed(error: Exception) -> web.Response:
         return _error(status, codes.NETWORK_ERROR, _worded("NETWORK_ERROR", error))
     refusal = refusal_for(error)
     name = _ERROR_NAMES.get(refusal.status, "UNKNOWN_EXCEPTION")
-    if isinstance(error, NoAnswer):
+    if isinstance(error, NoAnswer | NotDelivered):
         name = "UNKNOWN_STATUS_OF_INSERT"
     # ClickHouse too answers a refused login with 403.
     status = 403 if refusal.status == 401 else refusal.status

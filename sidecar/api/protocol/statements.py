@@ -1,74 +1,106 @@
-"""The few kinds of statement, beside INSERT, that the sidecar must know when it sees them. Pure."""
+"""Finds the statement in a request that passes through: in the URL, the body or a multipart form."""
 
 import contextlib
-import re
 from collections.abc import Mapping
-from itertools import islice
+from email.parser import BytesParser
+from typing import NamedTuple
 
-from sidecar.sql import MAX_STATEMENT_BYTES, OutOfText, TokenKind, TokenReader, tokenize
+from aiohttp import web
 
-_MAX_TOKENS = 48
-_CHANGES_SESSION = re.compile(
-    r"(?:SET|USE|BEGIN|START TRANSACTION|EXECUTE AS|(?:CREATE (?:OR )?)?(?:REPLACE )?TEMPORARY) "
+from sidecar.api.bodies import RequestBody
+from sidecar.api.protocol.calls import Exchange
+from sidecar.api.protocol.plan import PassThrough, passing_on_failure
+from sidecar.sql import MAX_STATEMENT_BYTES
+from sidecar.sql.references import ANYTHING
+from sidecar.sql.statements import Effect, Statement, analyze, rows_follow
+from sidecar.tasks import offload
+
+_UNREADABLE = ("too_big", "slow", "malformed", "encoding")
+"""The reasons for passing a request through after which no more of its body can be decoded."""
+_THREAD_FROM_BYTES = 16 << 10
+_OWN_PAGES = (
+    "ping",
+    "play",
+    "dashboard",
+    "binary",
+    "merges",
+    "js",
+    "metrics",
+    "replicas_status",
+    "favicon.ico",
 )
-_CHANGES_DATABASE = re.compile(r"USE |SET (?:.* )?DATABASE ")
-_CHANGES_TABLES = re.compile(
-    r"(?:ALTER|RENAME|EXCHANGE|TRUNCATE|DELETE|UPDATE|DROP|DETACH|(?:CREATE OR )?REPLACE) "
-)
-_WHOLE_DATABASES = re.compile(r"\w+ (?:DATABASE|(?:ALL )?TABLES FROM) ")
-_BEFORE_KEYWORD = (b"TABLE", b"TABLES", b"DATABASE", b"FROM")
-_BEFORE_NAME = {
-    *_BEFORE_KEYWORD,
-    b"EXISTS",
-    b"EMPTY",
-    b"TO",
-    b"AND",
-    b",",
-    b"RENAME",
-    b"TRUNCATE",
-    b"UPDATE",
-    b"VIEW",
-}
 
 
-def outline(text: bytes) -> str:
-    """The first tokens in upper case, each followed by a space, with `_` for a quoted name."""
-    stand_ins = {TokenKind.NAME: b"_", TokenKind.ERROR: b"?"}
-    tokens = list(islice(tokenize(text, MAX_STATEMENT_BYTES), _MAX_TOKENS))
-    more = len(tokens) == _MAX_TOKENS or len(text) > MAX_STATEMENT_BYTES
-    words = b"".join(stand_ins.get(token.kind, token.text.upper()) + b" " for token in tokens)
-    return words.decode(errors="replace") + ("…" if more else "")
+class RequestSql(NamedTuple):
+    text: bytes
+    """Up to one byte more than the longest statement that is read."""
+    arguments: Mapping[str, str]
+    is_complete: bool
+    names_database: bool = False
+    """The form has a `database` field."""
 
 
-def changes_tables(words: str) -> bool:
-    return bool(_CHANGES_TABLES.match(words))
+async def read_sql(exchange: Exchange, reason: str) -> RequestSql:
+    """Reads as much of the body as may be SQL. `reason` is why the request passes through."""
+    call, body = exchange.call, exchange.body
+    if reason == "form":
+        return await _read_form(exchange)
+
+    is_complete = False
+    if reason == "query" or not (reason in _UNREADABLE or rows_follow(_start(exchange), call.arguments)):
+        is_complete = await _read_start(body)
+    return RequestSql(_start(exchange), call.arguments, is_complete)
 
 
-def removes_names(words: str) -> bool:
-    return words.startswith(("DROP ", "DETACH ", "RENAME "))
+async def analyze_request(request: web.BaseRequest, sql: RequestSql, database: str | None) -> Statement:
+    def analyze_text() -> Statement:
+        current = None if sql.names_database else database
+        return analyze(sql.text, sql.arguments, current, complete=sql.is_complete)
+
+    page = request.path.split("/")[1]
+    if page in _OWN_PAGES and not sql.text:
+        return Statement(Effect.READ)
+    statement = await offload(len(sql.text), analyze_text, thread_from=_THREAD_FROM_BYTES)
+    if request.method != "POST":  # For ClickHouse, any other method only reads.
+        statement = Statement(Effect.READ, statement.names)
+    if request.path not in ("/", "/query"):  # The server's configuration can give a path any query.
+        statement.names.tables.add(ANYTHING)
+    return statement
 
 
-def named_tables(text: bytes, params: Mapping[str, str]) -> set[tuple[str, str]]:
-    """The databases and tables that such a statement may concern. Either is empty where it is left open.
-
-    It takes each name that stands where a table can, so a column after a comma is among them.
-    """
-    reader, found = TokenReader(text, params, complete=True), set[tuple[str, str]]()
-    whole = bool(_WHOLE_DATABASES.match(outline(text)))
-    with contextlib.suppress(OutOfText):
-        while token := reader.next().text:
-            if token.upper() in _BEFORE_NAME and not reader.at(b"IF", *_BEFORE_KEYWORD):
-                with contextlib.suppress(ValueError):
-                    first = reader.name()
-                    found.add(
-                        (first, "") if whole else (first, reader.name()) if reader.take(b".") else ("", first)
-                    )
-    return found
+def _start(exchange: Exchange) -> bytes:
+    limit = MAX_STATEMENT_BYTES + 1
+    return (exchange.call.lead + exchange.body.text[:limit])[:limit]
 
 
-def changes_session(words: str) -> bool:
-    return bool(_CHANGES_SESSION.match(words))
+async def _read_start(body: RequestBody) -> bool:
+    """Reads as far as a statement can reach. True if that is the whole body."""
+    with contextlib.suppress(PassThrough), passing_on_failure():
+        return await body.read(MAX_STATEMENT_BYTES + 1)
+    return False
 
 
-def changes_database(words: str) -> bool:
-    return bool(_CHANGES_DATABASE.match(words))
+async def _read_form(exchange: Exchange) -> RequestSql:
+    """A form can hold the query and its parameters, beside the rows of external tables."""
+    call, body = exchange.call, exchange.body
+    with contextlib.suppress(PassThrough), passing_on_failure():
+        body.start(keep_raw=True)
+    is_whole = await _read_start(body)
+
+    header = f"Content-Type: {exchange.request.headers['Content-Type']}\r\n\r\n".encode(errors="replace")
+    form = BytesParser().parsebytes(header + body.text[:MAX_STATEMENT_BYTES])
+    parts = list(form.walk())[1:]
+    if not is_whole or len(body.text) > MAX_STATEMENT_BYTES:
+        parts = parts[:-1]
+
+    text, arguments, names_database = call.lead.removesuffix(b"\n"), dict(call.arguments), False
+    for part in parts:
+        name, value = str(part.get_param("name", header="Content-Disposition")), part.get_payload(decode=True)
+        if part.get_filename() or not isinstance(value, bytes):
+            continue
+        if name == "query":
+            text += value
+        elif name.startswith("param_"):
+            arguments[name.removeprefix("param_")] = value.decode(errors="replace")
+        names_database |= name == "database"
+    return RequestSql(text, arguments, is_whole or bool(text), names_database)

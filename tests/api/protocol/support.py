@@ -14,6 +14,8 @@ from sidecar.formats.compression import compress
 from sidecar.testing import eventually
 
 JSON = "INSERT INTO t FORMAT JSONEachRow"
+HOLD = {"max_wait": "1h"}
+"""As `batch`, it leaves rows in their lane until something asks for them."""
 ENCODERS = {"gzip": gzip.compress, "deflate": zlib.compress, "zstd": compress, "lz4": lz4.frame.compress}
 
 
@@ -32,6 +34,18 @@ async def send(sidecar, query="", body=b"", *, url=None, method="POST", headers=
 async def insert(sidecar, n, query=JSON, **options):
     """The fate of one row."""
     return fate(await send(sidecar, query, b'{"n":%d}' % n, **options))
+
+
+async def run(sidecar, *statements, **options):
+    """Sends each statement, which must succeed. Gives the text of the last reply."""
+    for statement in statements:
+        reply = await send(sidecar, body=statement.encode(), **options)
+        assert reply.status == 200, (statement, reply.body)
+    return reply.body.decode().strip()
+
+
+async def backlog(sidecar, table):
+    return await sidecar.field(table, "backlog_rows")
 
 
 def fate(reply):

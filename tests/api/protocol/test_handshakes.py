@@ -3,7 +3,7 @@
 import pytest
 
 from sidecar.api.protocol.handshakes import MAX_REPLY_BYTES, HandshakeCache
-from sidecar.api.protocol.statements import changes_database, changes_session, outline
+from sidecar.api.protocol.outlines import changes_database, changes_session, outline
 from tests.api.protocol.support import basic, fate, insert, lands, send
 from tests.servers import Login, engine_with
 

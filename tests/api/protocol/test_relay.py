@@ -12,7 +12,7 @@ from tests.api.protocol.support import fate, send
 from tests.servers import closed_port
 
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
-UPLOAD = b"POST /?query=INSERT+INTO+FUNCTION+null()+FORMAT+CSV HTTP/1.1\r\nHost: x\r\n"
+UPLOAD = b"POST /?database=d&query=INSERT+INTO+FUNCTION+null()+FORMAT+CSV HTTP/1.1\r\nHost: x\r\n"
 
 
 class Wire:

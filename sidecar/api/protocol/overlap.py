@@ -1,0 +1,116 @@
+"""Which of the lanes that hold rows a statement touches."""
+
+import asyncio
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from sidecar.api.protocol import patience
+from sidecar.api.protocol.logins import Identity
+from sidecar.clickhouse.client import Client
+from sidecar.clickhouse.dependencies import Dependencies, ServerFacts, any_names_table
+from sidecar.lanes.lane import Lane
+from sidecar.model import ClickHouseError, Kind, Table
+from sidecar.sql.references import ANYTHING, Reference
+from sidecar.sql.statements import Effect, Statement
+
+_READS, _FEEDS = attrgetter("reads"), attrgetter("feeds")
+
+
+@dataclass
+class Overlap:
+    touched: set[Lane] = field(default_factory=set)
+    """The lanes to flush before the statement."""
+    required: set[Lane] = field(default_factory=set)
+    """Those among them whose rows it would copy, delete or overtake."""
+    suspected: set[Lane] = field(default_factory=set)
+    """Those that are included only because of `doubt`."""
+    doubt: str = ""
+    """Why the statement's tables are not all known."""
+    server_is_down: bool = False
+
+
+class OverlapFinder:
+    def __init__(self) -> None:
+        self._facts = ServerFacts()
+
+    async def find(self, identity: Identity, statement: Statement, held: Collection[Lane]) -> Overlap:
+        """ClickHouse is asked only about the lanes that the statement does not name itself."""
+        overlap = Overlap()
+        for lane in held:
+            if any_names_table(statement.names.tables, lane.key.table):
+                overlap.touched.add(lane)
+                overlap.required.add(lane)
+
+        others = set(held) - overlap.touched
+        try:
+            if others:
+                async with asyncio.timeout(patience.SECONDS):
+                    await self._trace(identity.tenant.client, statement, others, overlap)
+        except TimeoutError:
+            overlap.doubt = "ClickHouse did not say in time which tables it touches"
+        except ClickHouseError as error:
+            overlap.doubt = "ClickHouse did not say which tables it touches"
+            overlap.server_is_down = error.failure.kind is Kind.SERVER
+
+        if overlap.doubt:
+            # A login that is no tenant's may be an administrator's, who reads every tenant's tables.
+            own = {lane for lane in others if lane.key.tenant == identity.tenant.name}
+            overlap.suspected = own - overlap.required
+            overlap.required |= own
+            overlap.touched |= own if identity.known else others
+        if statement.effect.is_harmless:
+            overlap.required.clear()
+        return overlap
+
+    async def _trace(self, client: Client, statement: Statement, lanes: set[Lane], overlap: Overlap) -> None:
+        """Adds the lanes whose rows flow into a table that the statement reaches."""
+        graph = Dependencies(client)
+        named = await self._facts.tables_of(client, statement.names)
+        if not named:
+            return
+        sources = {lane: Reference(lane.key.table.database, lane.key.table.name) for lane in lanes}
+        await graph.tables([*named, *sources.values()])  # One query, after which most walks need no other.
+
+        references = await _reached_by(statement, named, graph)
+        # A table that is missing, or hidden from our login, can have a lane all the same.
+        reached = await graph.tables(references) | {each.table for each in references if each.table}
+        at_stake = reached
+        if statement.effect in (Effect.DROP, Effect.RENAME):
+            at_stake = {table for table in await graph.tables(named) if not graph.links(table).is_view}
+
+        await graph.follow(sources.values(), _FEEDS)  # All at once, so that the lanes share their queries.
+        for lane, source in sources.items():
+            filled = {lane.key.table} | await graph.tables(await graph.follow([source], _FEEDS))
+            if filled & at_stake:
+                overlap.required.add(lane)
+            if lane in overlap.required or filled & reached or _changes_input(statement, filled, graph):
+                overlap.touched.add(lane)
+
+        overlap.doubt = await self._doubt(client, references)
+
+    async def _doubt(self, client: Client, references: set[Reference]) -> str:
+        if ANYTHING in references:
+            return "the sidecar cannot tell from its text which tables it touches"
+        for database in {reference.database for reference in references}:
+            if not await self._facts.sees_all_of(client, database):
+                return "the sidecar cannot tell until its own login has GRANT SHOW TABLES ON *.*"
+        return ""
+
+
+async def _reached_by(statement: Statement, named: set[Reference], graph: Dependencies) -> set[Reference]:
+    """All that it reads or changes. An insert also runs its table's views, and so reads what those join."""
+    start = set(named)
+    if statement.inserts_into:
+        start |= await graph.follow([statement.inserts_into], _FEEDS)
+        for table in await graph.tables(start - named):
+            start |= graph.links(table).consults
+    return await graph.follow(start, _READS)
+
+
+def _changes_input(statement: Statement, filled: set[Table], graph: Dependencies) -> bool:
+    """Whether it may change a table that is looked up when these tables take rows, as in a view's join."""
+    if statement.effect is Effect.READ:
+        return False
+    consulted = {reference.table for table in filled for reference in graph.links(table).consults}
+    return any(reference.table in consulted for reference in statement.names.tables if reference.table)
