@@ -174,8 +174,7 @@ class Catalog:
     async def _refresh(self, key: LaneKey, cached: CachedSchema) -> None:
         """Raises `ClickHouseError`."""
         name = f"catalog.{lane_id(self._namespace.name, key)}"
-        has_others = len(self._namespace.members.alive) > 1
-        if not cached.definition or (has_others and cached.refresh_began_at - cached.refreshed_at > 5):
+        if self._others_may_know_more(cached):
             await self._load(name, cached)
 
         tenant = self._tenants.by_name.get(key.tenant)
@@ -201,6 +200,12 @@ class Catalog:
             with contextlib.suppress(NatsAway, Conflict, TooLarge):
                 await self._namespace.state.put(name, record, revision)
                 cached.saved = record
+
+    def _others_may_know_more(self, cached: CachedSchema) -> bool:
+        """Where a replica can lag, another process may at any time have reached one that is further on."""
+        if not cached.definition or cached.definition.can_lag:
+            return True
+        return len(self._namespace.members.alive) > 1 and cached.refresh_began_at - cached.refreshed_at > 5
 
     async def _load(self, name: str, cached: CachedSchema) -> int | None:
         """Takes up what NATS holds, if that knows of a later version. Returns its revision."""

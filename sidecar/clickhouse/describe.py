@@ -103,6 +103,11 @@ class Definition(Struct, frozen=True):
         return Isolation.INSERTS if format == "Values" else Isolation.BLOCKS
 
     @property
+    def can_lag(self) -> bool:
+        """Whether it is a table that several servers may have, each applying an ALTER in its own time."""
+        return bool(self.revision.keeper_path) or self.engine in (DISTRIBUTED, NULL)
+
+    @property
     def retry_repeats_rows(self) -> bool:
         """Whether a table that took the rows before a view failed would take them again."""
         if self.engine != NULL or self.reached_twice:
