@@ -15,7 +15,6 @@ from sidecar.formats.registry import READING_SETTING
 from sidecar.intake.rows import Rows
 from sidecar.model import Kind, LaneKey
 from sidecar.sql import Insert, parse_insert
-from sidecar.tasks import offload
 from sidecar.tenants import Tenant
 
 
@@ -36,7 +35,7 @@ async def frame(context: Context, tenant: Tenant, key: LaneKey, read_as: str, bo
     configured = reading_settings(tenant.settings.clickhouse.settings | settings)
     plan = InsertPlan(key, insert, statement, options._replace(settings=configured | options.settings), {})
     try:
-        rows = await offload(plan.cost * len(body), plan.frame, body, known)
+        rows = await plan.rows(body, known, context.catalog)
     except PassThrough as error:
         problem = error.fault or f"it cannot be buffered ({error.reason}): insert it with a ClickHouse client"
         raise Refusal(400, f"the body is not taken as {insert.format}: {problem}") from None

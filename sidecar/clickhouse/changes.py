@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from sidecar.clickhouse.inserts import filled_columns, ignores_defaults, listed_names, rows_of
+from sidecar.clickhouse.inserts import column_list, filled_columns, ignores_defaults, listed_names, rows_of
 from sidecar.formats.binary import BINARY
 from sidecar.formats.registry import setting
 from sidecar.model import Column, Pairs, Shape
@@ -86,7 +86,7 @@ class Change:
         return "; ".join(self._phrases()) or "its columns are in another order"
 
     def column_list(self) -> str:
-        return f"({', '.join(map(quote_name, _names(self._given)))})"
+        return column_list(self._given)
 
     def old_values(self, body: bytes) -> tuple[dict[str, str], str]:
         """SQL for each column as if the rows had come before the change, and the subquery that it reads."""

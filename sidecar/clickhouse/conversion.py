@@ -1,14 +1,15 @@
-"""Has ClickHouse take a body apart into rows, each written in another format. Nothing is inserted."""
+"""Has ClickHouse take bodies apart into rows, each written in another format. Nothing is inserted."""
 
 import re
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from sidecar.clickhouse.inserts import IN_ORDER, Inserter, default_of, filled_columns, source_of
+from sidecar.clickhouse.inserts import IN_ORDER, Inserter, column_list, default_of, filled_columns, source_of
 from sidecar.formats.registry import setting
+from sidecar.formats.row_binary import LAYOUT, typed_header
 from sidecar.model import ClickHouseError, Column, Failure, Shape
 from sidecar.sql import quote_name, quote_string, split_call
 
@@ -46,16 +47,16 @@ class Converter:
         given = filled_columns(shape, columns)
         self._columns = [_self_contained(c, [x for x in columns if x not in given]) for c in given]
         settings, types = dict(shape.settings), " ".join(column.type for column in given)
+        settings.pop(LAYOUT, None)
         binary = {key: "0" for key in settings if key == "input_format_binary_decode_types_in_binary_format"}
         if re.search(r"\bJSON\b", types):  # older servers have neither the type nor the settings
             binary["input_format_binary_read_json_as_string"] = "0"
             binary["output_format_binary_write_json_as_string"] = "0"
         self._output = {key: value for key, value in binary.items() if key.startswith("output")}
-        names = [column.name for column in given]
         self.binary = Shape(
             "RowBinaryWithNamesAndTypes",
-            shape.columns or f"({', '.join(map(quote_name, names))})",
-            _varint(len(given)) + _strings([*names, *(_one_line(column.type) for column in given)]),
+            shape.columns or column_list(given),
+            typed_header(given),
             tuple(sorted((settings | binary).items())),
             shape.token,
         )
@@ -64,58 +65,69 @@ class Converter:
         self.text = Shape("JSONEachRow", shape.columns, b"", tuple(sorted((settings | text).items())))
         """How the rows of `to_text` are inserted."""
 
-    async def to_binary(self, body: bytes, most: int, *, lenient: bool = False) -> Converted:
-        """The values that an insert of `body` would store, defaults included, in at most `most` bytes.
+    async def to_binary(self, bodies: Sequence[bytes], most: int) -> list[Converted]:
+        """The values that an insert of each body would store, defaults included, in at most `most` bytes.
 
-        With `lenient`, text that its column cannot parse, such as "x" for a number, fails only its row.
+        They share a query, but each is parsed apart from the others.
         """
+        return await self._convert(self._shape, bodies, "RowBinary", most)
+
+    async def to_binary_leniently(self, body: bytes, most: int) -> list[Converted]:
+        """Text that its column cannot parse, such as "x" for a number, fails only its row."""
         as_text: list[Column] = []
         while True:
             try:
-                return await self._convert(self._shape, body, "RowBinary", most, as_text)
+                return await self._convert(self._shape, [body], "RowBinary", most, as_text)
             except ClickHouseError as error:
-                if not (lenient and (column := self._unparsed_column(error.failure, as_text))):
+                column = self._unparsed_column(error.failure, as_text)
+                if not column:
                     raise
                 as_text.append(column)
 
     async def to_text(self, rows: bytes, most: int) -> Converted | None:
         """Rows of `to_binary` as JSON. None unless ClickHouse reads that back as the very same values."""
-        body = self.binary.header + rows
-        text = await self._convert(self.binary, body, "JSONEachRow", most)
-        again = await self._convert(self.text, bytes(text.data), "RowBinary", most)
+        body = [self.binary.header + rows]
+        (text,) = await self._convert(self.binary, body, "JSONEachRow", most)
+        (again,) = await self._convert(self.text, [bytes(text.data)], "RowBinary", most)
         # A JSON column can write the same value in several ways, so both must have passed through a reading.
-        exact = again.data == rows or again == await self._convert(self.binary, body, "RowBinary", most)
+        exact = again.data == rows or [again] == await self._convert(self.binary, body, "RowBinary", most)
         return text if exact else None
 
     async def _convert(
-        self, shape: Shape, body: bytes, format: str, most: int, as_text: Sequence[Column] = ()
-    ) -> Converted:
+        self, shape: Shape, bodies: Sequence[bytes], format: str, most: int, as_text: Sequence[Column] = ()
+    ) -> list[Converted]:
         read = [Column(c.name, "Nullable(String)") if c in as_text else c for c in self._columns]
         values = ", ".join(_parsed(c) if c in as_text else quote_name(c.name) for c in self._columns)
         row, is_unparsed = f"formatRow('{format}', {values})", "0"
         if as_text:
             tests = (f"(isNotNull({quote_name(c.name)}) AND isNull({_or_null(c)}))" for c in as_text)
             is_unparsed = " OR ".join(tests)
-            row = f"if({is_unparsed}, formatRow('JSONEachRow', *), {row})"
+            names = ", ".join(quote_name(c.name) for c in read)
+            row = f"if({is_unparsed}, formatRow('JSONEachRow', {names}), {row})"
+        sources = " UNION ALL ".join(
+            f"SELECT *, toUInt32({number}) AS ` body` FROM {source_of(shape, read, body)}"
+            for number, body in enumerate(bodies)
+        )
         # The reply has a line for each thousand rows: a line for each row, or one for all, is slow to read.
         query = (
-            "SELECT groupArray(toUInt32(length(` row`))) AS sizes, "
+            "SELECT ` body`, groupArray(toUInt32(length(` row`))) AS sizes, "
             "groupArrayIf(toUInt32(` number`), ` unparsed`) AS unparsed, "
             "hex(arrayStringConcat(groupArray(` row`))) AS data "
-            f"FROM (SELECT {row} AS ` row`, {is_unparsed} AS ` unparsed`, "
-            f"rowNumberInAllBlocks() AS ` number` FROM {source_of(shape, read, body)}) "
-            "GROUP BY intDiv(` number`, 1000) AS part ORDER BY part"
+            f"FROM (SELECT {row} AS ` row`, {is_unparsed} AS ` unparsed`, ` body`, "
+            f"rowNumberInAllBlocks() AS ` number` FROM ({sources})) "
+            "GROUP BY ` body`, intDiv(` number`, 1000) AS part ORDER BY part"
         )
         settings = {**_SETTINGS, **self._output, "max_result_bytes": most * 2}
         lines = await self._inserter.query(query, replace(shape, token=""), more=settings)
-        converted = Converted()
+        results = [Converted() for _ in bodies]
         lines.reverse()
         while lines:
             line = lines.pop()
+            converted = results[line[" body"]]
             converted.data += bytes.fromhex(line["data"])
             converted.sizes.extend(line["sizes"])
             converted.unparsed += line["unparsed"]
-        return converted
+        return results
 
     def _unparsed_column(self, failure: Failure, known: Sequence[Column]) -> Column | None:
         """The column that the failure blames, if reading it as text leaves the other values as they are."""
@@ -143,11 +155,6 @@ def _self_contained(column: Column, unsent: Sequence[Column]) -> Column:
     return replace(column, default_expression=failing)
 
 
-def _one_line(kind: str) -> str:
-    """DESCRIBE puts each element of a named tuple on a line of its own."""
-    return re.sub(r"\n *", " ", re.sub(r"(?<=\()\n *", "", kind))
-
-
 def _or_null(column: Column) -> str:
     kind = column.type
     while wrapped := _WRAPPED.fullmatch(kind):
@@ -162,11 +169,3 @@ def _or_null(column: Column) -> str:
 def _parsed(column: Column) -> str:
     is_nullable = column.type.startswith(("Nullable(", "LowCardinality(Nullable("))
     return _or_null(column) if is_nullable else f"ifNull({_or_null(column)}, {default_of(column)})"
-
-
-def _strings(texts: Iterable[str]) -> bytes:
-    return b"".join(_varint(len(data)) + data for data in map(str.encode, texts))
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)

@@ -3,9 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.describe import DEDUPLICATE, JSON_SUBCOLUMNS, Definition
+from sidecar.formats.compression import compress
 from sidecar.formats.registry import setting
+from sidecar.formats.row_binary import LAYOUT, is_walked, layout_setting, typed_header
 from sidecar.model import ClickHouseError, Column, Failure, Shape, Table
 from sidecar.settings.types import PINNED
 from sidecar.sql import quote_name, quote_string, quote_table, split_call, unquote
@@ -51,6 +55,13 @@ class Inserter:
     ) -> Failure | None:
         """`frames` is the body as zstd frames. `rows_apart` has each row parsed in a block of its own."""
         settings = self._settings_for(shape, token) | ({"max_insert_block_size": 1} if rows_apart else {})
+        if self._definition and is_walked(shape) and not shape.header:
+            # The insert states what it expects. After an ALTER, joined rows could else be read as other rows.
+            filled = filled_columns(shape, self._definition.columns)
+            shape = replace(shape, columns=shape.columns or column_list(filled))
+            if shape.format == "RowBinary":
+                shape = replace(shape, format="RowBinaryWithNamesAndTypes")
+                frames = compress(typed_header(filled)) + frames
         return await self._post(quote_table(self._table), shape, frames, settings, "zstd")
 
     async def probe(self, shape: Shape | None = None) -> Failure | None:
@@ -101,7 +112,8 @@ class Inserter:
                 pinned |= _NO_DEDUPLICATION
             if DEDUPLICATE in table.newer_settings:  # it overrides insert_deduplicate
                 pinned[DEDUPLICATE] = "enable" if pinned["insert_deduplicate"] == "1" else "disable"
-        return {**defaults, **self._settings, **dict(shape.settings), **pinned}
+        own = {name: value for name, value in shape.settings if name != LAYOUT}
+        return {**defaults, **self._settings, **own, **pinned}
 
     async def _post(
         self, target: str, shape: Shape, body: bytes, settings: Mapping[str, Any], encoding: str = ""
@@ -128,6 +140,18 @@ def filled_columns(shape: Shape, columns: Sequence[Column]) -> list[Column]:
         return [column for column in columns if column.default_kind in ("", "DEFAULT")]
     by_name = {column.name: column for column in columns}
     return [by_name[name] for name in listed_names(shape) if name in by_name]
+
+
+def column_list(columns: Iterable[Column]) -> str:
+    return f"({', '.join(quote_name(column.name) for column in columns)})"
+
+
+def layout_for(shape: Shape, columns: Sequence[Column]) -> dict[str, str]:
+    """The setting by which RowBinary of this shape is walked, if the table has these columns."""
+    filled = filled_columns(shape, columns)
+    if shape.columns and len(filled) < len(listed_names(shape)):
+        filled = []
+    return layout_setting(shape.format, shape.header, filled)
 
 
 def rows_of(shape: Shape, columns: Sequence[Column], body: bytes) -> str:

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import math
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, Self
 
 import msgspec
@@ -70,6 +70,8 @@ class Statement:
         """Only for rows that were read out of binary bodies: for each part, the lengths of its rows."""
         self.recounted: dict[int, tuple[int, int]] = {}
         """For such a body that intake miscounted, by its first sequence: that count, and the true one."""
+        self.to_json: Callable[[Chunk], Awaitable[Chunk]] | None = None
+        """For binary rows whose columns are certain: makes their dead letters readable."""
         self._digest = hashlib.sha256()
 
     @classmethod
@@ -105,7 +107,7 @@ class Statement:
     @property
     def has_bodies(self) -> bool:
         """Whether it holds binary bodies or blocks, which only ClickHouse can take apart."""
-        return self.format.is_binary and not self.row_sizes
+        return self.format.is_binary and not (self.format.has_records or self.row_sizes)
 
     def invalid_rows(self) -> list[Verdict]:
         """The rows that were found invalid before delivery, and so are never sent."""
@@ -116,7 +118,7 @@ class Statement:
 
     async def as_letters(self, chunk: Chunk, rows: Ranges) -> Chunk:
         """`chunk` holds these rows as dead letters. Returns it in the form in which they are to be kept."""
-        return chunk
+        return await self.to_json(chunk) if self.to_json else chunk
 
     def frames(self) -> bytes:
         """The whole body, without a row being decompressed."""

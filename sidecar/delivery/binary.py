@@ -1,14 +1,14 @@
 """Turns bodies in binary formats into a statement of single rows, to merge them or to find a bad row.
 
-ClickHouse reads each body in a query of its own, so a broken one cannot change how another is read. The rows
+ClickHouse parses each body apart from the others, so a broken one cannot change how another is read. The rows
 are not stored. The intent records which bodies they came from, and after a crash those are read again.
 """
 
-import asyncio
+import functools
 import hashlib
 import itertools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -24,7 +24,9 @@ from sidecar.delivery.batch import Batch, Statement
 from sidecar.delivery.errors import Stuck
 from sidecar.delivery.pieces import Pieces
 from sidecar.delivery.rows import Target
+from sidecar.formats.binary import Binary
 from sidecar.formats.compression import compress
+from sidecar.formats.row_binary import is_walked
 from sidecar.lanes.chunk import Cause, Chunk, Header, Stored
 from sidecar.lanes.records import Conversion, Intent, Search, Verdict
 from sidecar.limiter import MemoryLimiter
@@ -37,11 +39,13 @@ MAX_BYTES = 32 << 20
 MAX_BODY = 16 << 20
 """Reading a body takes several times its size in memory, since it goes into the text of a query."""
 MAX_MERGED_BODY = 1 << 20
-"""A larger body is worth an insert of its own."""
+MAX_MERGED_BODY_ROWS = 10_000
+"""A body with more bytes or rows is a good batch already, and goes as it is."""
 MAX_MERGED_BYTES = 8 << 20
 MAX_BODIES = 1000
 
-_QUERIES_AT_ONCE = 4
+_BODIES_A_QUERY = 50
+"""Beyond this, ClickHouse takes longer for each body than it saves on queries."""
 _STATEMENTS_SEEN = 8 * MAX_BODIES
 _NO_GRANT_SECONDS = 60
 _NO_GRANT = Caveat(
@@ -62,6 +66,7 @@ class RowStatement(Statement):
         self.unparsed: Ranges = ()
         """Rows that ClickHouse could not read as the table's types. They are JSON already."""
         self.sources: dict[tuple[int, int, int], tuple[Chunk, int]] = {}
+        self.to_json = functools.partial(_as_json, converter)
         self._converter = converter
 
     def source(self, part: Stored) -> tuple[Chunk, int]:
@@ -80,22 +85,9 @@ class RowStatement(Statement):
         return self.source_token
 
     async def as_letters(self, chunk: Chunk, rows: Ranges) -> Chunk:
-        header, shape = chunk.header, self._converter.text
         if ranges.common(rows, self.unparsed):
-            return Chunk(replace(header, shape=shape), chunk.frame)
-        if header.doubt or header.shape.token or len(header.entries) != header.rows:
-            return chunk  # it must be sent again just as it is
-        try:
-            text = await self._converter.to_text(chunk.data(), MAX_BYTES)
-        except ClickHouseError as error:
-            if error.failure.kind is Kind.SERVER:
-                raise Stuck(error.failure) from None
-            return chunk
-        if not text:
-            return chunk
-        entries = [replace(entry, size=size) for entry, size in zip(header.entries, text.sizes, strict=True)]
-        header = replace(header, shape=shape, size=len(text.data), entries=entries)
-        return Chunk(header, compress(bytes(text.data)))
+            return Chunk(replace(chunk.header, shape=self._converter.text), chunk.frame)
+        return await super().as_letters(chunk, rows)
 
 
 class _Body(NamedTuple):
@@ -114,6 +106,15 @@ class BodyReader:
         self._memory = memory
         self._warn = warn
         self._denied_until = 0.0
+
+    def make_readable(self, statement: Statement, target: Target) -> None:
+        """Has the dead letters of RowBinary that intake has walked written as JSON, like those of bodies."""
+        if not (statement.format.is_binary and statement.format.has_records):
+            return
+        shape, columns = statement.shape, target.definition.columns
+        statement.to_json = None
+        if not (statement.renames or schema_changes.may_concern(shape, statement.oldest, target.versions)):
+            statement.to_json = lambda chunk: _as_json(Converter(target.inserter, shape, columns), chunk)
 
     async def merge(self, batch: Batch, intent: Intent, target: Target) -> RowStatement | None:
         """For an open statement that is not begun: its rows, and those of the later ones of its shape."""
@@ -204,14 +205,6 @@ class BodyReader:
         statement = own.statement
         converter = Converter(inserter, statement.shape, plan.columns)
         rows = RowStatement(statement.epoch, converter, plan, alone=statement.alone and not plan.merged)
-        most = MAX_BYTES // _QUERIES_AT_ONCE if plan.merged and not is_recorded else MAX_BYTES
-
-        async def convert(body: _Body) -> Converted | Failure:
-            try:
-                return await converter.to_binary(body.pieces.body(body.which), most, lenient=not plan.merged)
-            except ClickHouseError as error:
-                return error.failure
-
         bodies = itertools.chain(
             (_Body(own, number) for number in ranges.each(plan.pieces)),
             (_Body(Pieces(others[place]), 0) for place in ranges.each(plan.merged)),
@@ -219,16 +212,16 @@ class BodyReader:
         failure = None
         tokens = hashlib.sha256()
         async with self._memory.hold(self, MAX_BYTES, least=MAX_BYTES):
-            while not failure and (is_recorded or rows.size < MAX_BYTES):
-                some = list(itertools.islice(bodies, _QUERIES_AT_ONCE))
-                if not some:
-                    break
-                for body, result in zip(some, await asyncio.gather(*map(convert, some)), strict=True):
-                    if isinstance(result, Failure):
-                        failure = result
+            try:
+                for group in _groups(bodies):
+                    async for body, result in _convert(converter, group, lenient=not plan.merged):
+                        if is_recorded or rows.size < MAX_BYTES:
+                            await offload(len(result.data), _add, rows, body, result)
+                            tokens.update(body.pieces.statement.token().encode())
+                    if not is_recorded and rows.size >= MAX_BYTES:
                         break
-                    await offload(len(result.data), _add, rows, body, result)
-                    tokens.update(body.pieces.statement.token().encode())
+            except ClickHouseError as error:
+                failure = error.failure
         if failure and failure.code in codes.GRANT:
             self._denied_until = time.monotonic() + _NO_GRANT_SECONDS
             self._warn(_NO_GRANT)
@@ -242,7 +235,68 @@ class BodyReader:
 def _can_merge(statement: Statement) -> bool:
     has_own_token = statement.shape.token or statement.doubt
     is_small = statement.alone and statement.size <= MAX_MERGED_BODY
-    return statement.has_bodies and is_small and not (has_own_token or statement.format.merges)
+    if has_own_token or not (is_small and isinstance(statement.format, Binary)):
+        return False
+    rows = statement.rows
+    if rows == 1:  # intake does not believe a count that is far above the body's length
+        rows = statement.format.stated_rows(statement.parts[0].chunk.data())
+    return rows <= MAX_MERGED_BODY_ROWS
+
+
+def _groups(bodies: Iterator[_Body]) -> Iterator[list[_Body]]:
+    """The bodies of each query."""
+    group: list[_Body] = []
+    size = 0
+    for body in bodies:
+        group.append(body)
+        size += body.pieces.size(body.which)
+        if len(group) == _BODIES_A_QUERY or size >= MAX_MERGED_BODY:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+async def _convert(
+    converter: Converter, group: Sequence[_Body], *, lenient: bool
+) -> AsyncIterator[tuple[_Body, Converted]]:
+    """Raises `ClickHouseError` at the first body that cannot be read."""
+    data = [body.pieces.body(body.which) for body in group]
+    try:
+        if lenient and len(group) == 1:
+            results = await converter.to_binary_leniently(data[0], MAX_BYTES)
+        else:
+            results = await converter.to_binary(data, MAX_BYTES)
+    except ClickHouseError as error:
+        if len(group) == 1 or error.failure.kind is Kind.SERVER or error.failure.code in codes.GRANT:
+            raise
+        for half in (group[: len(group) // 2], group[len(group) // 2 :]):
+            async for pair in _convert(converter, half, lenient=lenient):
+                yield pair
+        return
+    for pair in zip(group, results, strict=True):
+        yield pair
+
+
+async def _as_json(converter: Converter, chunk: Chunk) -> Chunk:
+    """Dead letters of binary rows as JSON, if that holds their values exactly. Else they stay as they are."""
+    header, rows = chunk.header, chunk.data()
+    if header.doubt or header.shape.token or len(header.entries) != header.rows:
+        return chunk  # it must be sent again just as it is
+    try:
+        if is_walked(header.shape):
+            (converted,) = await converter.to_binary([header.shape.header + rows], MAX_BYTES)
+            rows = bytes(converted.data)
+        text = await converter.to_text(rows, MAX_BYTES)
+    except ClickHouseError as error:
+        if error.failure.kind is Kind.SERVER:
+            raise Stuck(error.failure) from None
+        return chunk
+    if not text or len(text.sizes) != header.rows:
+        return chunk
+    entries = [replace(entry, size=size) for entry, size in zip(header.entries, text.sizes, strict=True)]
+    header = replace(header, shape=converter.text, size=len(text.data), entries=entries)
+    return Chunk(header, compress(bytes(text.data)))
 
 
 def _add(rows: RowStatement, body: _Body, converted: Converted) -> None:
@@ -255,6 +309,7 @@ def _add(rows: RowStatement, body: _Body, converted: Converted) -> None:
         rows=count,
         size=len(converted.data),
         ordinal=offset,
+        requests=[],
         entries=[replace(entry, size=len(converted.data))],
         causes=[Cause(reason, 0, "")],
     )

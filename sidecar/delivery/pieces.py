@@ -101,6 +101,14 @@ class Pieces:
                 reason = header.causes[entry.cause].reason if header.causes else Reason.BAD_ROW
                 yield (start + first, start + bisect.bisect_left(offsets, end)), entry.received_at, reason
 
+    def requests(self) -> Iterator[tuple[int, int]]:
+        """The pieces of each of the statement's requests, in order, as a start and a stop."""
+        for number, part in enumerate(self.statement.parts):
+            header, offsets, base = part.chunk.header, self._offsets[number], self._starts[number]
+            sizes = [request.size for request in header.requests] or [header.size]
+            ends = itertools.accumulate(sizes, initial=0)
+            yield from itertools.pairwise(base + bisect.bisect_left(offsets, end) for end in ends)
+
     @property
     def replayed(self) -> Ranges:
         parts = zip(self.statement.parts, itertools.pairwise(self._starts), strict=True)

@@ -4,9 +4,9 @@ The catalog knows when each version of a table's columns was seen. A row that ca
 read by that version. A row from between two looks may be meant for either, so ClickHouse reads it both ways.
 """
 
+import bisect
 import dataclasses
 import itertools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,11 +15,12 @@ from sidecar import ranges
 from sidecar.catalog import CURRENT_SECONDS, Version
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.changes import Change, with_renamed
-from sidecar.clickhouse.inserts import IN_ORDER
+from sidecar.clickhouse.inserts import IN_ORDER, layout_for
 from sidecar.delivery.batch import verdicts_within
 from sidecar.delivery.errors import Stuck
 from sidecar.delivery.pieces import Pieces
 from sidecar.delivery.rows import Rows, Target
+from sidecar.formats.row_binary import is_walked, read_header
 from sidecar.lanes.chunk import Cause
 from sidecar.lanes.records import Verdict
 from sidecar.model import ClickHouseError, Kind, Reason, Shape
@@ -31,7 +32,7 @@ MAX_QUERIES = 400
 
 _QUERIES_A_REPLAYED_ROW = 8
 _CHECKED_LATE_SECONDS = 3 * CURRENT_SECONDS
-"""For this long after a change, a sidecar may still have checked rows against the old columns."""
+"""For this long after a change, a sidecar may still have checked or walked rows by the old columns."""
 _NEVER_TRIED = ("", Reason.PARKED, Reason.SKIPPED, Reason.IN_DOUBT)
 """Rows with another reason were refused, so their table may have been changed in order to take them."""
 _LENIENT = IN_ORDER | {"input_format_skip_unknown_fields": 1, "input_format_defaults_for_omitted_fields": 1}
@@ -67,8 +68,9 @@ class Plan:
 
 def may_concern(shape: Shape, oldest: float, versions: Sequence[Version]) -> bool:
     """Whether a change can matter to rows of this shape that came from `oldest` on."""
+    late = _CHECKED_LATE_SECONDS if is_walked(shape) else 0
     return oldest < versions[0].since or any(
-        oldest < new.since and not Change(shape, old.columns, versions[-1].columns).is_harmless
+        oldest < new.since + late and not Change(shape, old.columns, versions[-1].columns).is_harmless
         for old, new in itertools.pairwise(versions)
     )
 
@@ -116,6 +118,7 @@ class _Planning:
         self._shape, self._renames = pieces.statement.shape, pieces.statement.renames
         # A replay's page is bounded, and each of its rows is owed a verdict of its own.
         self._queries = -_QUERIES_A_REPLAYED_ROW * ranges.count(pieces.replayed)
+        self._starts = _starts_of_units(pieces)
 
     async def plan(self, rows: Ranges) -> Plan:
         plan, versions = Plan(), self._target.versions
@@ -146,7 +149,8 @@ class _Planning:
             return at < new.since if ordered else at <= old.until and reason in _NEVER_TRIED
 
         theirs = self._where(rows, is_certain)
-        unsure = self._where(ranges.minus(rows, theirs), lambda at, reason: at < new.since)
+        late = _CHECKED_LATE_SECONDS if _is_walked_only_by(old, new, self._shape) else 0
+        unsure = self._where(ranges.minus(rows, theirs), lambda at, reason: at < new.since + late)
         if step.gone and (step.by_name or self._shape.columns):  # only an old row names such a column
             naming = await self._naming_gone(unsure, step)
             theirs, unsure = ranges.union(theirs, naming), ranges.minus(unsure, naming)
@@ -176,12 +180,15 @@ class _Planning:
         """The rows that have a value for a column that is gone, or of which that cannot be ruled out."""
         if not rows or not change.by_name or self._shape.columns:
             return rows
+        if is_walked(self._shape):
+            _, names, _ = read_header(self._shape.format, self._shape.header)
+            return rows if set(names) & set(change.gone) else ()
         answers = await self._ask(change.presence(self._pieces.body(rows)), _AS_TEXT)
         if answers is not None and (marked := self._marked(rows, answers)) is not None:
             return marked
         if ranges.count(rows) == 1 or self._queries >= MAX_QUERIES:
             return rows
-        return ranges.union(*[await self._naming_gone(half, change) for half in _halves(rows)])
+        return ranges.union(*[await self._naming_gone(half, change) for half in self._halves(rows)])
 
     async def _compare(self, rows: Ranges, step: Change) -> tuple[Ranges, Ranges]:
         """The rows that only the old table reads, and those that both read, but differently."""
@@ -191,23 +198,21 @@ class _Planning:
         async def read(some: Ranges, *, as_new: bool, cast: bool = False) -> list[Any] | None:
             return await self._ask(step.digests(self._pieces.body(some), as_new=as_new, cast=cast))
 
-        count = ranges.count(rows)
-        first, last = ranges.head(rows, 1), ranges.of([ranges.nth(rows, count - 1)])
+        first, last = self._unit(rows, rows[0][0]), self._unit(rows, rows[-1][1] - 1)
+        is_one = first == last
         old, new = await read(rows, as_new=False), await read(rows, as_new=True, cast=True)
-        if old is not None and new is not None:
+        if old is not None and new is not None and (len(old) == len(new) or is_one):
             differs = [a != b for a, b in itertools.zip_longest(old, new)]
             if (marked := self._marked(rows, differs)) is not None:
-                return (), marked
+                return (), ranges.common(rows, ranges.union(map(self._span_of, ranges.each(marked))))
         # Rows are in the order in which they came, so all before an old one are old, and likewise after.
         all_old = old is not None and new is None and await read(last, as_new=True) is None
-        all_new = old is None and (
-            count == 1 or (new is not None and await read(first, as_new=False) is None)
-        )
+        all_new = old is None and (is_one or (new is not None and await read(first, as_new=False) is None))
         if self._queries >= MAX_QUERIES:
             return (), rows
-        if all_old or all_new or count == 1:
+        if all_old or all_new or is_one:
             return (rows, ()) if all_old else ((), () if all_new else rows)
-        results = [await self._compare(half, step) for half in _halves(rows)]
+        results = [await self._compare(half, step) for half in self._halves(rows)]
         return ranges.union(*(each[0] for each in results)), ranges.union(*(each[1] for each in results))
 
     async def _ask(self, query: str, settings: Mapping[str, int] = {}) -> list[Any] | None:
@@ -240,10 +245,39 @@ class _Planning:
             rows, ranges.union(span for span, at, reason in self._pieces.origins() if test(at, reason))
         )
 
+    def _span_of(self, row: int) -> tuple[int, int]:
+        """The start and the stop of the unit that holds this row."""
+        after = bisect.bisect_right(self._starts, row)
+        return self._starts[after - 1], self._starts[after]
 
-def _halves(rows: Ranges) -> tuple[Ranges, Ranges]:
-    half = ranges.head(rows, math.ceil(ranges.count(rows) / 2))
-    return half, ranges.minus(rows, half)
+    def _unit(self, rows: Ranges, row: int) -> Ranges:
+        return ranges.within(rows, *self._span_of(row))
+
+    def _halves(self, rows: Ranges) -> tuple[Ranges, Ranges]:
+        start, stop = self._span_of(ranges.nth(rows, (ranges.count(rows) - 1) // 2))
+        half = ranges.within(rows, 0, stop if stop < rows[-1][1] else start)
+        return half, ranges.minus(rows, half)
+
+
+def _starts_of_units(pieces: Pieces) -> Sequence[int]:
+    """Where each run of pieces begins that is judged as one, and where the last ends.
+
+    A piece is judged by itself, unless it is RowBinary: other columns would cut its request into other rows.
+    """
+    total = ranges.count(pieces.all)
+    if not is_walked(pieces.statement.shape):
+        return range(total + 1)
+    moments = itertools.groupby(pieces.origins(), lambda origin: origin[1])  # replayed rows have no request
+    starts = {next(origins)[0][0] for _, origins in moments}
+    return sorted({*starts, *(start for start, _ in pieces.requests()), total})
+
+
+def _is_walked_only_by(old: Version, new: Version, shape: Shape) -> bool:
+    """Whether the process that took these rows as RowBinary had seen `old`, and not yet `new`."""
+    if not is_walked(shape):
+        return False
+    by_old, by_new = layout_for(shape, old.columns), layout_for(shape, new.columns)
+    return bool(by_old) and by_old != by_new and by_old.items() <= dict(shape.settings).items()
 
 
 def _before(rows: Ranges, others: Ranges) -> Ranges:

@@ -131,6 +131,7 @@ class Sender:
     async def _convert_bodies(self, target: Target) -> RowStatement | None:
         """Binary bodies become rows in order to share an insert, or so that `dedupe` can leave some out."""
         intent, dedupe = self._cursor.intent, target.settings.dedupe
+        self._context.bodies.make_readable(self._statement, target)
         if self._in_doubt:
             return None
         if intent.search is None and not (dedupe and dedupe.body):

@@ -1,87 +1,39 @@
 """The binary formats whose bodies ClickHouse takes apart for delivery. To add one, name it in `BINARY`.
 
-Their rows are counted here, for replies, metrics and status. Nothing else rests on a count, so a body that
-cannot be counted, or is broken, is stored all the same and counts as one row.
+Their rows are counted here, for replies, metrics and status, and to tell whether a body is worth merging. No
+row's fate rests on a count, so a body that cannot be counted is stored all the same and counts as one row.
 """
 
 import struct
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable
 
-from sidecar.formats.base import Format
-from sidecar.formats.native import Layout, Reader, Unverifiable, layout_of
+from sidecar.formats.base import Format, Framed
+from sidecar.formats.compression import zstd
+from sidecar.formats.layout import Reader
+from sidecar.formats.row_binary import ROW_BINARY
 
+_MAX_FOOTER_BYTES = 1 << 20
 _MAX_PACKED_ROWS = 1 << 20
 """A count above both this and the body's length is not believed: a waiting client is owed a word on each."""
-
-Types = Sequence[tuple[str, str]]
-"""The names and types of the columns that a statement fills, in its order."""
 
 
 class Binary(Format):
     is_binary = True
 
-    def count_rows(self, body: bytes, columns: Types) -> int:
+    def frame(self, body: bytes) -> Framed:
+        rows = self.stated_rows(body)
+        return Framed(body, rows) if 0 < rows <= max(len(body), _MAX_PACKED_ROWS) else super().frame(body)
+
+    def stated_rows(self, body: bytes) -> int:
+        """How many rows the body says that it has, or 0."""
         try:
-            rows = BINARY[self.name](body, columns)
-        except (LookupError, ValueError, struct.error, RecursionError, Unverifiable):
-            rows = 0
-        return rows if 0 < rows <= max(len(body), _MAX_PACKED_ROWS) else min(1, len(body))
+            return BINARY[self.name](body)
+        except (LookupError, ValueError, struct.error, zlib.error, zstd.ZstdError, RecursionError):
+            return 0
 
 
-def _row_binary(*, headers: int = 0, defaults: bool = False) -> Callable[[bytes, Types], int]:
-    def count(body: bytes, columns: Types) -> int:
-        reader, known = Reader(body), dict(columns)
-        types = list(known.values())
-        if headers:
-            names = [reader.text() for _ in range(reader.varint())]
-            types = [reader.text() if headers > 1 else known[name] for name in names]
-        layouts = tuple(map(layout_of, types))
-        if defaults:  # a byte before each value says whether it is left out, just as for a NULL
-            layouts = tuple(Layout("nullable", 1, (layout,)) for layout in layouts)
-        if layouts and all(layout.kind == "fixed" for layout in layouts):
-            rows, rest = divmod(len(body) - reader.position, sum(layout.width for layout in layouts))
-            return 0 if rest else rows
-        skip, position, rows = _skipper(Layout("tuple", 0, layouts)), reader.position, 0
-        while layouts and position < len(body):
-            position, rows = skip(body, position), rows + 1
-        return rows if position == len(body) else 0
-
-    return count
-
-
-def _skipper(layout: Layout) -> Callable[[bytes, int], int]:
-    """A function from where a RowBinary value begins to where it ends."""
-    parts, width = [_skipper(part) for part in layout.parts], layout.width
-
-    def each(body: bytes, at: int) -> int:
-        for part in parts:
-            at = part(body, at)
-        return at
-
-    def repeated(body: bytes, at: int) -> int:
-        if (size := body[at]) < 0x80:
-            at += 1
-        else:
-            reader = Reader(body, at)
-            size, at = reader.varint(), reader.position
-        if not parts or size > len(body):
-            return at + size
-        for _ in range(size):
-            if (at := each(body, at)) > len(body):
-                break
-        return at
-
-    match layout.kind:
-        case "fixed":
-            return lambda body, at: at + width
-        case "nullable" | "nullable dictionary":
-            return lambda body, at: at + 1 if body[at] else each(body, at + 1)
-        case "string" | "array":
-            return repeated
-    return each
-
-
-def _arrow(body: bytes, _: Types) -> int:
+def _arrow(body: bytes) -> int:
     """Adds up the record batches. Each message is a FlatBuffer, followed by as many bytes as that says."""
 
     def number(code: str, at: int) -> int:
@@ -103,7 +55,7 @@ def _arrow(body: bytes, _: Types) -> int:
     return rows
 
 
-def _parquet(body: bytes, _: Types) -> int:
+def _parquet(body: bytes) -> int:
     """Reads `num_rows`, the third field of the footer, which is in Thrift's compact encoding."""
     reader = Reader(body, max(0, len(body) - 8 - int.from_bytes(body[-8:-4], "little")))
 
@@ -131,20 +83,60 @@ def _parquet(body: bytes, _: Types) -> int:
     return reader.varint() // 2 if reader.byte() == 0x16 else 0
 
 
-def _uncounted(body: bytes, _: Types) -> int:
+def _avro(body: bytes) -> int:
+    """Adds up the blocks, which follow a map of metadata. Each ends with the same 16 bytes as that does."""
+    reader, rows = Reader(body, 4), 0
+    while entries := reader.varint() // 2:
+        for _ in range(2 * entries):
+            reader.skip(reader.varint() // 2)
+    marker = body[reader.skip(16) : reader.position]
+    while reader.position < len(body):
+        rows += reader.varint() // 2
+        reader.skip(reader.varint() // 2)
+        if not body.startswith(marker, reader.skip(16)):
+            return 0
+    return rows
+
+
+def _orc(body: bytes) -> int:
+    """Reads the sixth field of the footer. A postscript says how long that is, and how it is compressed."""
+    end = len(body) - 1 - body[-1]
+    postscript = _protobuf_numbers(body[end:-1])
+    footer = body[end - postscript[1] : end]
+    if codec := postscript.get(2):
+        is_plain, footer = footer[0] & 1, footer[3:]
+        if not is_plain:
+            footer = _ORC_CODECS[codec](footer)
+    return _protobuf_numbers(footer)[6]
+
+
+def _protobuf_numbers(message: bytes) -> dict[int, int]:
+    reader, numbers = Reader(message), {}
+    while reader.position < len(message):
+        field, kind = divmod(reader.varint(), 8)
+        numbers[field] = reader.varint()
+        if kind == 2:  # that was the length of some bytes
+            reader.skip(numbers[field])
+    return numbers
+
+
+_ORC_CODECS: dict[int, Callable[[bytes], bytes]] = {
+    1: lambda data: zlib.decompressobj(-15).decompress(data, _MAX_FOOTER_BYTES),
+    5: lambda data: zstd.ZstdDecompressor().decompress(data, _MAX_FOOTER_BYTES),
+}
+
+
+def _uncounted(body: bytes) -> int:
     return 0
 
 
-BINARY: dict[str, Callable[[bytes, Types], int]] = {
-    "RowBinary": _row_binary(),
-    "RowBinaryWithNames": _row_binary(headers=1),
-    "RowBinaryWithNamesAndTypes": _row_binary(headers=2),
-    "RowBinaryWithDefaults": _row_binary(defaults=True),
+BINARY: dict[str, Callable[[bytes], int]] = {
+    **dict.fromkeys(ROW_BINARY, _uncounted),  # only where `row_binary` cannot find the rows
     "Arrow": _arrow,
     "ArrowStream": _arrow,
     "Parquet": _parquet,
     "Native": _uncounted,  # only where `native` cannot verify its blocks
-    "Avro": _uncounted,
-    "ORC": _uncounted,
+    "Avro": _avro,
+    "ORC": _orc,
 }
 """Each format with the function that counts a body's rows, which gives 0 if it cannot."""

@@ -14,9 +14,9 @@ from clickhouse_cityhash.cityhash import CityHash128
 from sidecar.model import UserError
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 MAX_PIECE_BYTES = 256 * 1024
 MAX_WINDOW_LOG = 25

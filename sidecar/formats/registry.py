@@ -8,6 +8,7 @@ from sidecar.formats.binary import BINARY, Binary
 from sidecar.formats.delimited import CSV, TSV
 from sidecar.formats.json_rows import JSONCompactEachRow, JSONEachRow
 from sidecar.formats.native import Native
+from sidecar.formats.row_binary import LAYOUT, ROW_BINARY, RowBinary
 from sidecar.formats.values import Values
 from sidecar.model import Pairs
 from sidecar.sql import canonical_format
@@ -49,6 +50,11 @@ _ASSUMED = {
         "input_format_tsv_skip_first_lines": "0",
         "input_format_tsv_skip_trailing_empty_lines": "0",
     },
+    "RowBinary": {
+        "input_format_binary_decode_types_in_binary_format": "0",
+        "input_format_with_names_use_header": "1",
+        "input_format_with_types_use_header": "1",
+    },
     "Native": {"input_format_native_decode_types_in_binary_format": "0"},
 }
 _DELIMITERS = frozenset(",;|^~#!@&\x01\x1e\x1f")
@@ -69,6 +75,12 @@ def setting(settings: Mapping[str, str], name: str, default: str) -> str:
     return {"true": "1", "false": "0"}.get(value.lower(), value)
 
 
+def has_usual_framing(name: str, settings: Mapping[str, str]) -> bool:
+    """Whether the settings leave this format's rows where they are looked for."""
+    assumed = _ALWAYS | _ASSUMED.get(name.partition("With")[0], {})
+    return all(setting(settings, key, value) == value for key, value in assumed.items())
+
+
 def _is_marked_unmergeable(name: str, settings: Mapping[str, str]) -> bool:
     if name not in UNMERGEABLE_MARKERS:
         return False
@@ -81,13 +93,12 @@ def _build(name: str, pairs: Pairs) -> Format:
     name, settings = canonical_format(name), dict(pairs)
     family = name.partition("With")[0]
     header = name.removeprefix(family)
-    assumed = _ALWAYS | _ASSUMED.get(family, {})
     opaque = Binary if name in BINARY else Format
-    if (
-        header not in _HEADER_ROWS
-        or any(setting(settings, key, value) != value for key, value in assumed.items())
-        or _is_marked_unmergeable(name, settings)
-    ):
+    if not has_usual_framing(name, settings):
+        return opaque(name)
+    if name in ROW_BINARY and LAYOUT in settings:
+        return RowBinary(name, settings[LAYOUT])
+    if header not in _HEADER_ROWS or _is_marked_unmergeable(name, settings):
         return opaque(name)
     if family == "CSV" and (delimiter := settings.get("format_csv_delimiter", ",")) in _DELIMITERS:
         return CSV(name, _HEADER_ROWS[header], delimiter.encode())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sidecar.formats.base import BOM, Framed, NotBufferable
 from sidecar.formats.delimited import CSV, TSV, Delimited
-from sidecar.formats.native import Unverifiable
+from sidecar.formats.layout import Unverifiable
 from sidecar.formats.parameters import bind
 from sidecar.formats.registry import UNMERGEABLE_MARKERS, get_format, setting
 from sidecar.formats.values import outline, quote_cast_numbers

@@ -11,9 +11,10 @@ from msgspec import Struct
 from prometheus_client import Counter
 
 from sidecar.formats.compression import compress
+from sidecar.formats.row_binary import is_walked
 from sidecar.intake.rows import Rows
 from sidecar.jetstream.errors import Full, NatsAway, TooLarge
-from sidecar.lanes.chunk import Chunk, Header
+from sidecar.lanes.chunk import Chunk, Header, Request
 from sidecar.lanes.lane import Lane
 from sidecar.lanes.namespace import Namespace
 from sidecar.lanes.stream import Pool
@@ -159,6 +160,7 @@ class GroupCommit:
             at=time.time(),
             origin=self._origin,
             senders=rows.senders,
+            requests=rows.requests,
         )
         if rows.compressed:
             return Chunk(header, rows.data)
@@ -179,6 +181,8 @@ class GroupCommit:
         runs = itertools.groupby(group.senders, key=itemgetter(1))
         senders = [(sum(map(itemgetter(0), run)), sender) for sender, run in runs]
         rows = Rows(shape, b"".join(group.bodies), group.rows, group.size, senders=senders)
+        if is_walked(shape):  # after a change of the table, each may have been meant for other columns
+            rows.requests = [Request(len(body)) for body in group.bodies]
         result: Receipt | Exception
         try:
             result = await self.write(rows, min(map(len, group.bodies)), group.awaited)

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from sidecar.formats.compression import compress
 from sidecar.intake.claims import Claims
-from sidecar.lanes.chunk import Cause, Entry
+from sidecar.lanes.chunk import Cause, Entry, Request
 from sidecar.model import Reason, RowSender, Shape
 from sidecar.schema.checker import Reject
 from sidecar.schema.options import Options
@@ -119,6 +119,7 @@ class Rows(Struct, gc=False):
     """The columns in which a time lost digits of its second."""
     senders: list[tuple[int, RowSender]] = []
     """The requests that brought them, each with its share of `size`."""
+    requests: list[Request] = []
 
 
 class Invalid(Struct, frozen=True):

@@ -38,6 +38,12 @@ class Entry(Struct, array_like=True, gc=False):
     sender: RowSender = RowSender()
 
 
+class Request(Struct, array_like=True, omit_defaults=True, gc=False):
+    """One request, whose rows are the next `size` bytes of its chunk's."""
+
+    size: int
+
+
 class Header(Struct, omit_defaults=True, kw_only=True):
     shape: Shape
     rows: int
@@ -67,6 +73,8 @@ class Header(Struct, omit_defaults=True, kw_only=True):
     """For replayed rows: the id of their replay."""
     senders: list[tuple[int, RowSender]] = []
     """Who sent the rows, in order, each with the number of bytes of its run."""
+    requests: list[Request] = []
+    """In order. It is empty if delivery has no need to tell them apart."""
 
 
 class Chunk(NamedTuple):

@@ -13,7 +13,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from sidecar.clickhouse.client import Client
 from sidecar.delivery import binary
+from sidecar.formats.binary import BINARY
 from sidecar.testing import eventually, own_engine
 from tests.api.protocol.support import fate, send
 from tests.delivery.support import (
@@ -102,7 +104,7 @@ async def test_forty_requests(start_sidecar, database, format):
     assert [await sidecar.metric(f"sidecar_rows_{name}_total") for name in names] == [400, 399, 1]
 
 
-@pytest.mark.parametrize("format", ["RowBinary", "Parquet", "ArrowStream"])
+@pytest.mark.parametrize("format", ["Parquet", "ArrowStream"])
 async def test_a_broken_body_is_alone(start_sidecar, database, format):
     """Two cut bodies that would make whole rows together are each a letter, and their neighbours land."""
     await database.create("t", CHECKED)
@@ -119,8 +121,107 @@ async def test_a_broken_body_is_alone(start_sidecar, database, format):
     assert [base64.b64decode(x.get("payload_base64", "")) or x["payload"].encode() for x in letters] == halves
 
 
+def bodies_read(proxy):
+    """For each query in which ClickHouse has read bodies, how many."""
+    counts = (sent.text.count(b"unhex(") for sent in proxy.requests)
+    return [count for count in counts if count]
+
+
+async def test_bodies_share_a_query(start_sidecar, database, proxy):
+    """Their rows keep their order, also around a body that has none."""
+    await database.create("t")
+    sidecar = await start_sidecar(clickhouse={"url": proxy.url}, **HELD)
+    for first in range(0, 1800, 30):
+        await insert(sidecar, "Parquet", parquet(n=range(first, first + 30)))
+    await insert(sidecar, "Parquet", parquet(n=pyarrow.array([], "int64")))
+    await insert(sidecar, "Parquet", parquet(n=range(1800, 4000)))
+    await delivered(sidecar)
+    assert [row["n"] for row in await database.query("SELECT n FROM t")] == list(range(4000))
+    assert (bodies_read(proxy), await database.parts_written("t")) == ([50, 12], 1)
+
+
+@pytest.mark.parametrize(("format", "rows"), [("Parquet", 1_500_000), ("Parquet", 10_001), ("ORC", 10_001)])
+async def test_a_good_batch_goes_as_it_is(start_sidecar, database, proxy, format, rows):
+    """However few bytes it has."""
+    await database.create("t")
+    sidecar = await start_sidecar(clickhouse={"url": proxy.url}, **HELD)
+    for n in range(2):
+        select = f"SELECT toUInt64({n}) AS n FROM numbers({rows})"
+        await insert(sidecar, format, await written(sidecar, database, select, format))
+    await delivered(sidecar)
+    assert (bodies_read(proxy), await database.count("t")) == ([], 2 * rows)
+
+
+@pytest.mark.parametrize("format", FORMATS[:4])
+async def test_row_binary_is_walked(start_sidecar, database, proxy, format):
+    """A cut body gets ClickHouse's own error at once, and the others need no query to share an insert."""
+    await database.create("t", CHECKED)
+    sidecar = await start_sidecar(clickhouse={"url": proxy.url}, **HELD)
+    bodies = [await checked_rows(sidecar, database, format, [2 * n, 2 * n + 1]) for n in range(5)]
+    await asyncio.gather(*(insert(sidecar, format, body) for body in bodies[1:]))
+    await delivered(sidecar)
+    reply = await send(sidecar, f"INSERT INTO t FORMAT {format}", bodies[0][:-3])
+    assert (reply.status != 200, "X-Sidecar-Buffered" in reply.headers) == (True, False)
+    assert await database.column("t") == list(range(2, 10))
+    assert (bodies_read(proxy), await database.parts_written("t")) == ([], 1)
+
+
+async def test_row_binary_for_columns_not_seen_yet(start_sidecar, database):
+    """A body that does not fit the columns last seen is not taken for a cut one."""
+    await database.create("t")
+    sidecar = await start_sidecar()
+    await insert(sidecar, "RowBinary", struct.pack("<Q", 0), wait_for_async_insert=1)
+    await database.query("ALTER TABLE t ADD COLUMN x UInt8")
+    assert await insert(sidecar, "RowBinary", struct.pack("<QB", 1, 7), wait_for_async_insert=1) == 1
+    assert await database.column("t", "(n, x)") == [[0, 0], [1, 7]]
+
+
+async def test_row_binary_that_fits_both_versions(start_sidecar, database):
+    """Two old rows are as long as a new one. No two requests become one row, nor one request two."""
+    await database.create("t")
+    sidecar = await start_sidecar(**HELD)
+    await insert(sidecar, "RowBinary", struct.pack("<Q", 0))
+    await asyncio.gather(*(insert(sidecar, "RowBinary", struct.pack("<Q", n)) for n in (1, 2, 3)))
+    await database.query("ALTER TABLE t ADD COLUMN x UInt64")
+    await insert(sidecar, "RowBinary", struct.pack("<QQ", 4, 77))
+    await delivered(sidecar)
+    letters = b"".join(letter["payload"].encode() for letter in await sidecar.dead_letters())
+    landed = await database.column("t", "(n, x)")
+    assert landed[:4] == [[0, 0], [1, 0], [2, 0], [3, 0]]
+    # Which of these it is depends on whether the sidecar had looked at the table again.
+    assert (landed[4:], letters) in [([], struct.pack("<QQ", 4, 77)), ([[4, 77]], b"")]
+
+
+@pytest.mark.parametrize("format", ["RowBinary", "RowBinaryWithDefaults"])
+async def test_a_change_between_the_look_and_the_insert(start_sidecar, database, monkeypatch, format):
+    """Joined rows are not read as half as many wider ones."""
+    await database.create("t")
+    sidecar, send_insert = await start_sidecar(**HELD), Client.insert
+    for n in range(2):
+        await insert(sidecar, format, b"\0" * (format != "RowBinary") + struct.pack("<Q", n))
+
+    async def change_first(client, *arguments):
+        await database.query("ALTER TABLE t ADD COLUMN IF NOT EXISTS x UInt64")
+        await send_insert(client, *arguments)
+
+    monkeypatch.setattr(Client, "insert", change_first)
+    await delivered(sidecar)
+    assert await database.column("t", "(n, x)") == [[0, 0], [1, 0]]
+
+
+async def test_parked_row_binary_returns_together(start_sidecar, database):
+    await database.create("t", "n UInt64, s String")
+    await database.break_table("t")
+    sidecar = await start_sidecar(with_plugins={"park": ParkAtOnce})
+    await insert(sidecar, "RowBinary", b"".join(struct.pack("<Q", n) + b"\1\xff" for n in range(50)))
+    await eventually(lambda: sidecar.field("t", "dead_letters"), 50)
+    await database.heal("t")
+    await returned(sidecar, "t")
+    assert (await database.column("t"), await database.parts_written("t")) == (list(range(50)), 1)
+
+
 async def test_shapes_in_turn(start_sidecar, database):
-    """Formats that alternate get an insert each, also ones whose rows intake cannot count."""
+    """Formats that alternate get an insert each."""
     await database.create("t", CHECKED)
     sidecar = await start_sidecar(**HELD)
     for n in range(12):
@@ -233,9 +334,13 @@ async def test_clickhouse_connect(start_sidecar, database):
     assert numbers_in(letters) == [31_337, 81_337, 131_337]
 
 
-@pytest.mark.parametrize("format", ["Native", "Avro"])
-async def test_a_waiting_client(start_sidecar, database, format):
+@pytest.mark.parametrize(
+    ("format", "is_counted"), [("Native", True), ("RowBinary", True), ("Avro", True), ("Avro", False)]
+)
+async def test_a_waiting_client(start_sidecar, database, monkeypatch, format, is_counted):
     """It hears how many of its rows landed, even if they could not be counted when they came."""
+    if not is_counted:
+        monkeypatch.setitem(BINARY, format, lambda body: 0)
     await database.create("t", CHECKED)
     sidecar = await start_sidecar()
     for bad in (0, 13):
@@ -276,7 +381,7 @@ async def test_an_intent_from_before_merging(start_sidecar, database, proxy, mon
     with monkeypatch.context() as patch:
         patch.setattr(binary, "MAX_MERGED_BODY", 0)
         for n in range(3):
-            await insert(sidecar, "RowBinary", struct.pack("<Q", n))
+            await insert(sidecar, "Parquet", parquet(n=[n]))
         await stuck(sidecar, "t")
     await sidecar.restart(backoff={"initial": "20ms"})
     await delivered(sidecar)
@@ -335,15 +440,16 @@ async def test_too_many_partitions(start_sidecar, database):
 
 
 async def test_without_the_grant(start_sidecar, tmp_path):
-    """A login that may not use table functions delivers each body by itself."""
+    """A login that may not use table functions delivers each body by itself. RowBinary needs none."""
     async with own_engine(tmp_path, "d") as (engine, database):
         await database.create("t", CHECKED)
         await engine.regrant("GRANT SELECT, INSERT ON d.*")
         sidecar = await start_sidecar(clickhouse={"url": engine.url, "database": "d"}, **HELD)
         for n in range(3):
-            body = await checked_rows(sidecar, database, "RowBinaryWithDefaults", [2 * n, 2 * n + 1], bad=[3])
-            await insert(sidecar, "RowBinaryWithDefaults", body)
+            await insert(sidecar, "Parquet", parquet(n=[2 * n, 2 * n + 1], ok=[1, int(n != 1)]))
+        body = await checked_rows(sidecar, database, "RowBinaryWithDefaults", [6, 7, 8], bad=[7])
+        await insert(sidecar, "RowBinaryWithDefaults", body)
         await delivered(sidecar)
-        assert await database.column("t") == [0, 1, 4, 5]
-        assert [letter["rows"] for letter in await sidecar.dead_letters()] == [2]
+        assert await database.column("t") == [0, 1, 4, 5, 6, 8]
+        assert [letter["rows"] for letter in await sidecar.dead_letters()] == [2, 1]
         await sidecar.stop()

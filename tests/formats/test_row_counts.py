@@ -5,6 +5,7 @@ import random
 
 import aiohttp
 import pyarrow
+import pyarrow.orc
 import pyarrow.parquet
 import pytest
 
@@ -21,9 +22,8 @@ COLUMNS = [
     ),
     ("t", "Tuple(a DateTime64(3), b LowCardinality(String))", "(number, 'b')"),
 ]
-TYPES = [(name, kind) for name, kind, _ in COLUMNS]
 SELECT = ", ".join(f"CAST({value} AS {kind}) AS {name}" for name, kind, value in COLUMNS)
-FORMATS = ["RowBinary", "RowBinaryWithNames", "RowBinaryWithNamesAndTypes", "Arrow", "ArrowStream", "Parquet"]
+FORMATS = ["Arrow", "ArrowStream", "Parquet", "Avro", "ORC"]
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -35,13 +35,13 @@ async def test_bodies_of_clickhouse(database, format):
         data=f"SELECT {SELECT} FROM numbers(40) SETTINGS max_block_size = 16 FORMAT {format}",
     ) as reply:
         body = await reply.read()
-    count, rng = get_format(format).count_rows, random.Random(format)
-    assert count(body, TYPES) == 40
+    frame, rng = get_format(format).frame, random.Random(format)
+    assert frame(body).rows == 40
     for _ in range(200):
         damaged = bytearray(body)
         for _ in range(8):
             damaged[rng.choice([1, -1]) * rng.randrange(600)] = rng.randrange(256)
-        assert count(bytes(damaged[: rng.choice([None, rng.randrange(1, len(body))])]), TYPES) >= 1
+        assert frame(bytes(damaged[: rng.choice([None, rng.randrange(1, len(body))])])).rows >= 1
 
 
 def test_bodies_of_pyarrow():
@@ -51,13 +51,13 @@ def test_bodies_of_pyarrow():
     for format, writer in [("Arrow", pyarrow.ipc.new_file), ("ArrowStream", pyarrow.ipc.new_stream)]:
         with writer(file := io.BytesIO(), table.schema) as batches:
             batches.write_table(table, 128)
-        assert get_format(format).count_rows(file.getvalue(), ()) == 300
+        assert get_format(format).frame(file.getvalue()).rows == 300
     pyarrow.parquet.write_table(table, file := io.BytesIO(), row_group_size=128)
-    assert get_format("Parquet").count_rows(file.getvalue(), ()) == 300
+    assert get_format("Parquet").frame(file.getvalue()).rows == 300
 
 
-def test_unknown_columns():
-    """RowBinary counts as one row if its types are not known, cannot be walked, or do not fit it."""
-    count = get_format("RowBinary").count_rows
-    kinds = [[], [("j", "JSON")], [("n", "UInt64")], [("n", "UInt32")]]
-    assert [count(bytes(12), columns) for columns in kinds] == [1, 1, 1, 3]
+@pytest.mark.parametrize("compression", ["uncompressed", "zlib", "zstd"])
+def test_orc_of_pyarrow(compression):
+    table = pyarrow.table({f"column_{i}": range(300) for i in range(20)})
+    pyarrow.orc.write_table(table, file := io.BytesIO(), compression=compression)
+    assert get_format("ORC").frame(file.getvalue()).rows == 300

@@ -8,7 +8,7 @@ from aiohttp import web
 from sidecar.api import access
 from sidecar.api.bodies import RequestBody
 from sidecar.api.context import Context
-from sidecar.api.protocol import outlines, patience, replies
+from sidecar.api.protocol import outlines, replies
 from sidecar.api.protocol.barrier import FlushBarrier
 from sidecar.api.protocol.calls import CallCache, Exchange
 from sidecar.api.protocol.creations import Creations
@@ -29,7 +29,7 @@ from sidecar.jetstream.errors import TooLarge, TooManyTables
 from sidecar.model import LaneKey
 from sidecar.sql import created_if_absent, metadata_query
 from sidecar.sql.statements import Statement
-from sidecar.tasks import THREAD_BYTES, Tasks, offload
+from sidecar.tasks import Tasks
 
 _STATEMENT_BYTES = 16 << 10
 
@@ -111,15 +111,10 @@ class Entrance:
             plan = known
         else:
             plan = await self._planner.plan(exchange)
-        key, size = plan.key, plan.cost * len(text)
-        exchange.key = key
+        key = exchange.key = plan.key
         context.require_intake()
         table = context.catalog.get_and_schedule_refresh(key)
-        if plan.needs_columns and not table.is_current:
-            await context.catalog.refresh_if_stale(key, patience.SECONDS)
-        rows = (
-            plan.frame(text, table) if size < THREAD_BYTES else await offload(size, plan.frame, text, table)
-        )
+        rows = await plan.rows(text, table, context.catalog)
         if not self._probe.has_passed(key, rows.shape, table):
             await self._probe.require(call.identity.tenant, key, rows.shape, table)
         if not (rows.count or rows.merges):

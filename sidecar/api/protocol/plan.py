@@ -2,25 +2,31 @@
 
 import contextlib
 import re
+import time
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from sidecar.api.bodies import BodyTimeout, BodyTooLarge
+from sidecar.api.protocol import patience
 from sidecar.api.protocol.parameters import InsertOptions
-from sidecar.catalog import CachedSchema
-from sidecar.clickhouse.inserts import filled_columns
+from sidecar.catalog import CachedSchema, Catalog
+from sidecar.clickhouse.inserts import layout_for
 from sidecar.formats.base import BOM, Format, FramingError, NotBufferable
-from sidecar.formats.binary import Binary
 from sidecar.formats.compression import CorruptBody, UnknownEncoding
 from sidecar.formats.delimited import Delimited
-from sidecar.formats.registry import get_format
+from sidecar.formats.registry import get_format, has_usual_framing
 from sidecar.formats.request import MAX_HEADER_BYTES, frame_request
+from sidecar.formats.row_binary import ROW_BINARY
 from sidecar.intake.rows import Rows
-from sidecar.model import LaneKey, Shape
+from sidecar.model import Column, LaneKey, Shape
 from sidecar.sql import Insert
+from sidecar.tasks import offload
 
 _ONE_SHAPE = ("JSONEachRow", "JSONCompactEachRow")
 """These have no header, so every body can be merged with others under the same shape."""
 _NAME = re.compile(r"[A-Za-z_\x80-\U0010ffff][\w .\x80-\U0010ffff-]*")
+_ROW_BINARY_COST = 4
+"""How long a byte takes to frame, beside one of JSON."""
 
 
 class PassThrough(Exception):
@@ -45,6 +51,14 @@ def passing_on_failure() -> Iterator[None]:
         raise PassThrough(reasons[type(error)]) from None
 
 
+class _KnownShape(NamedTuple):
+    """What holds for every body that begins with the shape's header, while the table has these columns."""
+
+    format: Format
+    shape: Shape
+    columns: tuple[Column, ...]
+
+
 class InsertPlan:
     def __init__(
         self,
@@ -64,38 +78,60 @@ class InsertPlan:
         """The table or the login has `wait = true`."""
         self.skip = max(0, insert.data_offset - len(lead))
         """How much of the body is the statement."""
-        is_walked = insert.format.startswith("RowBinary")
-        self.needs_columns = is_walked or (insert.format in ("CSV", "TSV") and not insert.columns)
-        self.cost = 16 if is_walked else 1
-        """How long a byte takes to frame, beside one of JSON."""
+        self._is_row_binary = insert.format in ROW_BINARY and has_usual_framing(
+            insert.format, options.settings
+        )
+        if self._is_row_binary:
+            self._needs_columns = not insert.format.endswith("AndTypes")
+        else:
+            self._needs_columns = insert.format in ("CSV", "TSV") and not insert.columns
         self._insert = insert
         self._in_url = lead[insert.data_offset :]
         self._options = options
         self._arguments = arguments
-        self._settled: tuple[Format, Shape] | None = None
-        """Set once it is known that no body can change the shape."""
+        self._known: _KnownShape | None = None
 
-    def frame(self, body: bytes, table: CachedSchema) -> Rows:
-        insert, options, data = self._insert, self._options, self._in_url + body[self.skip :]
+    async def rows(self, body: bytes, table: CachedSchema, catalog: Catalog) -> Rows:
+        """The body's rows, ready to be stored. `table` is the catalog's entry. Raises `PassThrough`."""
+        if self._needs_columns and not table.is_current:
+            await catalog.refresh_if_stale(self.key, patience.SECONDS)
+        data = self._in_url + body[self.skip :]
+        cost = len(data) * (_ROW_BINARY_COST if self._is_row_binary else 1)
         try:
-            if settled := self._settled:
-                framed = settled[0].frame_as_clickhouse(data)
-                return Rows(settled[1], framed.data, framed.rows, len(framed.data))
-            columns = self._columns(data, table) if self.needs_columns else None
-            name, settings, framed = frame_request(
-                insert.format, options.settings, data, insert.names or columns, self._arguments
-            )
+            try:
+                return await offload(cost, self._frame, data, table)
+            except FramingError:
+                if not (self._is_row_binary and self._needs_columns):
+                    raise
+            # The body is cut short, or else it is meant for columns that we have not seen yet.
+            if table.is_current:
+                asked = time.monotonic()
+                await catalog.refresh(self.key, patience=patience.SECONDS)
+                if table.refreshed_at >= asked and not table.failure:
+                    return await offload(cost, self._frame, data, table)
+            return self._frame(data, CachedSchema())
         except NotBufferable as error:
             raise PassThrough(error.reason) from None
         except FramingError as error:
             raise PassThrough("malformed", str(error)) from None
-        form = get_format(name, settings)
-        shape = Shape(name, insert.columns, framed.header, tuple(sorted(settings.items())), options.token)
-        if form.merges and name in _ONE_SHAPE:
-            self._settled = form, shape
-        if isinstance(form, Binary):
-            filled = filled_columns(shape, table.definition.columns if table.definition else ())
-            framed = framed._replace(rows=form.count_rows(data, [(c.name, c.type) for c in filled]))
+
+    def _frame(self, data: bytes, table: CachedSchema) -> Rows:
+        insert, options, known = self._insert, self._options, self._known
+        columns = table.definition.columns if table.definition else ()
+        if known and known.columns is columns and data.startswith(known.shape.header):
+            framed = known.format.frame_as_clickhouse(data)
+            return Rows(known.shape, framed.data, framed.rows, len(framed.data))
+        settings = options.settings
+        if self._is_row_binary:
+            settings = settings | layout_for(Shape(insert.format, insert.columns, data), columns)
+        names = self._columns(data, table) if self._needs_columns else None
+        name, stored, framed = frame_request(
+            insert.format, settings, data, insert.names or names, self._arguments
+        )
+        form = get_format(name, stored)
+        shape = Shape(name, insert.columns, framed.header, tuple(sorted(stored.items())), options.token)
+        if form.merges and (name in _ONE_SHAPE or self._is_row_binary):
+            self._known = _KnownShape(form, shape, columns)
         return Rows(shape, framed.data, framed.rows, len(framed.data), form.merges)
 
     def _columns(self, data: bytes, table: CachedSchema) -> list[str] | None:
