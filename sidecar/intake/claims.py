@@ -16,7 +16,8 @@ from sidecar.schema.cells import Cells
 from sidecar.schema.names import Names
 
 _JSON = JSONEachRow("JSONEachRow")
-_KEYS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_DECODER = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_ENCODER = msgspec.json.Encoder()
 _MAX_GROWTH = 8 << 20
 """What the claims may add to one piece of a body, which has about 256 KiB."""
 
@@ -26,17 +27,17 @@ class NoClaimedColumn(UserError):
 
 
 class Claims:
-    """Columns with their values. They become the first keys of each row.
+    """Columns with their values, which every row gets under the columns' exact names.
 
-    If a row still names such a column in some way, it names the column twice, and the check refuses it.
+    So a row that still gives such a column in some other way names it twice, and the check refuses the row.
     """
 
     def __init__(self, values: Mapping[str, object]) -> None:
-        self.record = dump(values).encode(errors="backslashreplace") + b"\n"
+        self.record = _as_json(values) + b"\n"
         """A row that holds these columns alone."""
-        self._columns = tuple(values)
+        self._values = {column: msgspec.Raw(_as_json(value)) for column, value in values.items()}
         self._opening = self.record.removesuffix(b"}\n") + b","
-        self._names, self._names_and_parents = _spellings(self._columns)
+        self._names, self._names_and_parents = _spellings(tuple(values))
 
     def growth(self, rows: int) -> int:
         """The most bytes that they add to this many rows."""
@@ -44,7 +45,7 @@ class Claims:
 
     def require_columns(self, columns: Sequence[Column]) -> None:
         """Or else `ignore_unknown` would drop a misspelt column, and the row's own value would land."""
-        missing = set(self._columns).difference(column.name for column in columns)
+        missing = set(self._values).difference(column.name for column in columns)
         if missing:
             raise NoClaimedColumn(
                 f"the table has no column {min(missing)}, which jwt.claims sets: add it, or correct its name"
@@ -62,21 +63,28 @@ class Claims:
 
     def set_in(self, piece: Framed, columns: Sequence[Column]) -> Framed:
         """`columns` are the table's, or empty if it has never been described."""
-        if self._only_need_adding(piece):  # a framed row of valid JSON is one line
-            data = self._opening + piece.data[1:].replace(b"\n{", b"\n" + self._opening)
-        else:
-            unclaimed = {column.name for column in columns}.difference(self._columns)
+        data = self._set_quickly(piece.data)
+        if not data:
+            unclaimed = {column.name for column in columns}.difference(self._values)
             data = b"".join([self._set_in_record(record, unclaimed) for record in _JSON.split(piece.data)])
         return Framed(data, piece.rows)
 
-    def _only_need_adding(self, piece: Framed) -> bool:
-        """Whether the rows are valid JSON, none is empty and none has a key like ours."""
+    def _set_quickly(self, data: bytes) -> bytes | None:
+        """Leaves the rows' values unread. None if a row is not valid, repeats a key or respells a column."""
         try:
-            rows = _KEYS.decode_lines(piece.data)
+            rows = _DECODER.decode_lines(data)
         except (ValueError, RecursionError):
-            return False
-        keys = set().union(*rows)
-        return bool(rows) and all(rows) and not any(map(self._names_and_parents.matches, keys))
+            return None
+        other_keys = set().union(*rows).difference(self._values)
+        if any(map(self._names_and_parents.matches, other_keys)):
+            return None
+        # The decoder keeps only the last of two equal keys, which shows as missing quotes.
+        as_read = _ENCODER.encode_lines(rows)
+        if as_read != data and as_read.count(b'"') != data.count(b'"'):
+            return None
+        for row in rows:
+            row.update(self._values)
+        return _ENCODER.encode_lines(rows)
 
     def _set_in_record(self, record: bytes, unclaimed: set[str]) -> bytes:
         # A row that cannot be read is left for the check to refuse. Its dead letter will name the writer.
@@ -86,7 +94,7 @@ class Claims:
             rest = self._without_claimed(row, unclaimed)
             if not rest:
                 return self.record
-            record = dump(rest).encode(errors="backslashreplace") + b"\n"
+            record = _as_json(rest) + b"\n"
         return self._opening + record[1:]
 
     def _without_claimed(self, row: Object, unclaimed: set[str], parent: str = "") -> Object:
@@ -100,6 +108,11 @@ class Claims:
                 value = self._without_claimed(value, unclaimed, f"{name}.")
             kept.append((key, value))
         return Object(kept)
+
+
+def _as_json(value: object) -> bytes:
+    """Half of a surrogate pair stays the escape that it came as, and the check names it."""
+    return dump(value).encode(errors="backslashreplace")
 
 
 @functools.lru_cache(256)

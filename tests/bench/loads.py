@@ -3,6 +3,7 @@
 import asyncio
 import csv
 import io
+import itertools
 import re
 from datetime import datetime
 from typing import NamedTuple
@@ -38,6 +39,10 @@ class Load(NamedTuple):
     """No row's `id` is ever sent twice."""
     patience: int = 1
     """Makes a turn longer, where the requests that are cut off at its end would be many of all."""
+    credentials: tuple[str, ...] = ()
+    """The requests take turns to send one as their Bearer."""
+    with_user: bool = True
+    """False leaves the column `user` out of the rows, for a claim to set."""
 
 
 SINGLE, BULK = Load(1, 64), Load(1000, 8)
@@ -55,9 +60,13 @@ async def requests(load, engine_url):
         bodies = [await _as_row_binary(body, engine_url) for body in bodies]
     elif load.new_ids:
         bodies = (re.sub(rb'-[0-9a-f]{12}"', f'-{MARK}"'.encode(), body) for body in bodies)
+    elif not load.with_user:
+        bodies = (re.sub(rb'"user":\d+,', b"", body) for body in bodies)
+    logins = itertools.cycle([{"Authorization": f"Bearer {each}"} for each in load.credentials] or [{}])
     tables = [f"events_{number}" for number in range(load.tables)] if load.tables > 1 else ["events"]
     return [
-        _post(load.target.format(tables[n % load.tables]), headers, body) for n, body in enumerate(bodies)
+        _post(load.target.format(tables[n % load.tables]), headers | next(logins), body)
+        for n, body in enumerate(bodies)
     ]
 
 

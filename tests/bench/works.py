@@ -14,6 +14,7 @@ from sidecar.formats.compression import compress
 from sidecar.settings.types import PINNED, QueueSettings
 from sidecar.tasks import cancel
 from sidecar.testing.ports import Port
+from tests.api.tokens import SECRET, token
 from tests.bench import rows
 from tests.bench.loads import BULK, INGEST, PROTOCOL, SINGLE, protocol
 from tests.bench.rig import Sample, drain, peak_memory, processes
@@ -112,6 +113,20 @@ def transform(rig, options):
     return _feature(
         rig, options, "`transform`", {}, plugins=own, tables={"events": {"plugins": ["transform"]}}
     )
+
+
+async def jwt(rig, options):
+    """The tokens of 1,000 users against one key. The table gets the same columns either way."""
+    tenant = {"keys": ["key"], "jwt": {"secret": SECRET, "claims": {"user": "sub"}}}
+    tokens = tuple(token(sub=10**9 + user) for user in range(1000))
+    async with rig.sidecar(rig.sink_url, tenants={"default": tenant}) as sidecar:
+        for load, title in ((SINGLE, "1 row a request"), (BULK, "1,000 JSON rows")):
+            by_key = load._replace(target=INGEST, credentials=("key",))
+            for with_user, which in ((False, "a JWT"), (True, "a JWT whose column the rows give too")):
+                by_jwt = by_key._replace(credentials=tokens, with_user=with_user)
+                measures = [await rig.warmed(sidecar, each, rig.sunk) for each in (by_jwt, by_key)]
+                async for pair in _in_turns(options, *measures):
+                    yield Result(f"{title}, `/v1/ingest`, with {which} against a key", *pair, 0.5)
 
 
 def dedupe(rig, options):
@@ -321,5 +336,5 @@ async def memory(rig, options):
 
 WORKS = TRAFFIC | {
     work.__name__: work
-    for work in (floor, peer, transform, dedupe, engine, backlog, broken, tables, memory, recovery)
+    for work in (floor, peer, transform, jwt, dedupe, engine, backlog, broken, tables, memory, recovery)
 }
