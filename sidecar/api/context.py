@@ -69,6 +69,8 @@ class Context:
 
     def require_open(self) -> None:
         if not self.opened:
+            if self.namespace.disk:
+                self.namespace.disk.require()
             raise NatsAway("NATS has not been reached yet")
 
     def require_intake(self) -> None:

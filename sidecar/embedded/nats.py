@@ -7,6 +7,7 @@ import re
 import secrets
 import shutil
 import subprocess
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -15,8 +16,11 @@ import structlog
 
 from sidecar.embedded import repair
 from sidecar.embedded.child import Child
+from sidecar.embedded.memory import MemoryWatch, soft_limit
+from sidecar.jetstream.disk import FOR_DELIVERY
 from sidecar.jetstream.version import check_version
 from sidecar.model import UserError
+from sidecar.units import Size
 
 log = structlog.get_logger()
 
@@ -41,6 +45,8 @@ _WEDGED = re.compile(
     r"will be DISABLED|disabling JetStream|[Cc]ritical write error"
     r"|(Error recreating stream|Failed restoring partial batch).*(no space left|quota exceeded)"
 )
+# The server has cut a block short, and would go on without the block's stream.
+_MET_DAMAGE = re.compile(r"Error recreating stream.*corrupt message.*")
 _READY = r"Listening for client connections on .*:(\d+)"
 _MEMORY_LIMIT = "192MiB"
 """Go then collects garbage, and with it NATS's cache of blocks, rather than grow. It is a soft limit."""
@@ -49,8 +55,9 @@ _MEMORY_LIMIT = "192MiB"
 class EmbeddedNats:
     """A nats-server on loopback that syncs every write, with a login that only this process knows.
 
-    Between `start` and `stop` a server that dies, or whose store stops taking writes, is replaced on the
-    same port and with the same login. Before each start, damaged files are repaired as far as they can be.
+    Between `start` and `stop` a server that dies, whose store stops taking writes or whose memory runs away
+    is replaced on the same port and with the same login. Before each start, damaged files are repaired as
+    far as they can be.
     """
 
     def __init__(self, directory: Path, *, binary: str = "", port: int = 0) -> None:
@@ -60,6 +67,8 @@ class EmbeddedNats:
         self._binary = binary
         self._port = port
         self._child: Child | None = None
+        self._suspects_damage = False
+        """The last server has shown signs of damage, so the next check is of every block."""
         self._supervisor: asyncio.Task[None] | None = None
 
     @property
@@ -92,18 +101,50 @@ class EmbeddedNats:
         binary = await asyncio.to_thread(_safe_binary, self._binary)
         _write_config(self._directory)
 
-        await self._repair(binary)
+        met: set[str] = set()
+        while True:
+            await self._repair(binary)
+            try:
+                return await self._start_server(binary, met)
+            except UserError:
+                if not self._suspects_damage:
+                    raise
+
+    async def _start_server(self, binary: str, met: set[str]) -> Child:
+        """Fails if the server meets a damaged block. One that it has `met` before is beyond repair."""
 
         def on_line(line: str) -> None:
             _relay(line)
-            if _WEDGED.search(line):
+            if damage := _MET_DAMAGE.search(line):
+                self._suspects_damage = damage[0] not in met
+                met.add(damage[0])
+                child.abort()
+            elif _WEDGED.search(line):
                 # Not SIGTERM: a clean shutdown would save an index of writes that never reached the disk.
                 child.abort()
 
-        child = Child("nats-server", self._directory, _READY, on_line)
+        def on_runaway(memory: int) -> None:
+            child.abort()
+            free = shutil.disk_usage(self._directory).free
+            self._suspects_damage = free > FOR_DELIVERY
+            log.error(
+                "embedded NATS's memory ran away, as it does when its disk is full or damaged",
+                memory=str(Size(memory)),
+                directory=str(self._directory),
+                free=str(Size(free)),
+                remedy="check that disk and its quota; if they are sound, raise GOMEMLIMIT",
+            )
+
+        child, environment = Child("nats-server", self._directory, _READY, on_line), self._environment()
         listening = await child.start(
-            [binary, "--config", "nats.conf", "--port", str(self._port or -1)], self._environment()
+            [binary, "--config", "nats.conf", "--port", str(self._port or -1)], environment
         )
+        watch = MemoryWatch(
+            soft_limit(environment["GOMEMLIMIT"]), lambda: repair.count_streams(self._directory)
+        )
+        threading.Thread(
+            target=watch.follow, args=(child.pid, on_runaway), name="nats memory", daemon=True
+        ).start()
         self._child, self._port = child, int(listening[1])
         return child
 
@@ -121,10 +162,11 @@ class EmbeddedNats:
         await (waiter := Child("nats-server", self._directory, "", _ignore)).start([binary, "--version"])
         await waiter.wait()
         scratch = self._directory / "scratch"
+        thorough, self._suspects_damage = self._suspects_damage, False
         try:
             for stream in repair.streams(self._directory):
                 await asyncio.to_thread(repair.mend_config, stream)
-            for blocks in await asyncio.to_thread(list, repair.block_groups(self._directory)):
+            for blocks in await asyncio.to_thread(list, repair.block_groups(self._directory, thorough)):
                 # The server can give up on a stream at its first damaged block, so the rest are tried again.
                 while damaged := await self._find_damage(binary, blocks, scratch):
                     for block in damaged:
@@ -147,8 +189,9 @@ class EmbeddedNats:
             checker = Child("nats-server", scratch, _READY, _ignore)
             await checker.start([binary, "--config", "nats.conf", "--port", "-1"], self._environment())
         except (OSError, UserError) as error:  # A full disk must not keep the backlog from being delivered.
-            log.warning("embedded NATS's files could not be checked for damage", error=str(error))
-            return []
+            log.warning("the checksums of embedded NATS's files could not be checked", error=str(error))
+            await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
+            return await asyncio.to_thread(repair.badly_framed, blocks)
         await checker.kill()
         return await asyncio.to_thread(repair.damaged_blocks, blocks, scratch)
 

@@ -39,12 +39,18 @@ _SUBJECT = re.compile(rb"[\w.$-]*", re.ASCII)
 _LANE = re.compile(r"sidecar_(.+)_[A-Za-z0-9-]+_([0-9a-f]{16})(_dead)?")
 _SECTOR = 512
 _GROUP_BYTES = 64 << 20
+_RECENT_BYTES = 128 << 20
+"""After a crash, so much of the lanes' older blocks is checked too. That is all of a usual backlog."""
 
 
 def streams(store: Path) -> list[Path]:
     """The folders of our streams and buckets."""
     folders = sorted(store.glob("jetstream/$G/streams/*"))
     return [path for path in folders if path.name.startswith("KV_sidecar_") or _LANE.fullmatch(path.name)]
+
+
+def count_streams(store: Path) -> int:
+    return sum(1 for _ in store.glob("jetstream/$G/streams/*"))
 
 
 def mend_config(stream: Path) -> None:
@@ -75,11 +81,11 @@ def _lane_config(stream: Path, lane: re.Match[str], old: bytes) -> dict[str, Any
     return stream_config(stream.name, base, epoch, key) | {"max_bytes": size}
 
 
-def block_groups(store: Path) -> Iterator[list[Path]]:
+def block_groups(store: Path, thorough: bool) -> Iterator[list[Path]]:
     """The blocks that need a check, in groups that are small enough to copy."""
     group: list[Path] = []
     size = 0
-    for block in (block for stream in streams(store) if not _is_safe(stream) for block in _blocks(stream)):
+    for block in _suspect_blocks(streams(store), thorough):
         if added := block.stat().st_size:
             group.append(block)
             size += added
@@ -90,19 +96,42 @@ def block_groups(store: Path) -> Iterator[list[Path]]:
         yield group
 
 
-def _is_safe(stream: Path) -> bool:
-    """Whether the server can take a lane's stream from its index, as after a clean stop.
+def _suspect_blocks(folders: Sequence[Path], thorough: bool) -> Iterator[Path]:
+    """The server can take a lane's stream from an index that is up to date, as it is after a clean stop.
 
-    It then cuts nothing off, and a message that fails its checksum later is a gap of one. The bucket is never
-    safe, since a key whose record is unreadable could not be written again.
+    It then cuts nothing off, and a message that fails its checksum later is a gap of one. The bucket is
+    always checked, since a key whose record is unreadable could not be written again.
     """
-    index, blocks = stream / "msgs" / "index.db", _blocks(stream)
-    return (
-        bool(_LANE.fullmatch(stream.name))
-        and index.exists()
-        and all(block.stat().st_mtime_ns <= index.stat().st_mtime_ns for block in blocks)
-        and all(_is_well_framed(block, consecutive=True) for block in blocks)
-    )
+    blocks = {stream: _blocks(stream) for stream in folders}
+    indexed = {stream for stream in folders if _is_indexed(stream, blocks[stream])}
+    lanes = [stream for stream in folders if _LANE.fullmatch(stream.name)]
+    has_crashed = len(indexed) < len(folders)
+    if has_crashed and not thorough:
+        cold = _cold_blocks([blocks[stream] for stream in lanes])
+        blocks = {stream: [block for block in blocks[stream] if block not in cold] for stream in folders}
+    safe = {
+        stream
+        for stream in indexed.intersection(lanes)
+        if all(_is_well_framed(block, consecutive=True) for block in blocks[stream])
+    }
+    for stream in folders:
+        if stream not in safe:
+            yield from blocks[stream]
+
+
+def _is_indexed(stream: Path, blocks: Sequence[Path]) -> bool:
+    index = stream / "msgs" / "index.db"
+    return index.exists() and all(block.stat().st_mtime_ns <= index.stat().st_mtime_ns for block in blocks)
+
+
+def _cold_blocks(lanes: Sequence[Sequence[Path]]) -> set[Path]:
+    """Those that a crash cannot have touched, since the server adds only to a stream's newest block."""
+    older = [(block.stat(), block) for blocks in lanes for block in blocks[:-1]]
+    older.sort(key=lambda pair: pair[0].st_mtime_ns)
+    recent = 0
+    while older and recent < _RECENT_BYTES:
+        recent += older.pop()[0].st_size
+    return {block for _, block in older}
 
 
 def copy_blocks(blocks: Sequence[Path], scratch: Path) -> None:
@@ -127,6 +156,11 @@ def damaged_blocks(blocks: Sequence[Path], scratch: Path) -> list[Path]:
         if _ending(scratch / str(number), size := block.stat().st_size) != _ending(block, size)
         or not _is_well_framed(block)
     ]
+
+
+def badly_framed(blocks: Sequence[Path]) -> list[Path]:
+    """Those whose damage shows without a checksum, as that of a write that was cut short does."""
+    return [block for block in blocks if not _is_well_framed(block)]
 
 
 def mend_block(block: Path) -> None:

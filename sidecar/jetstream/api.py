@@ -21,6 +21,7 @@ import msgspec
 from msgspec import Struct, field
 
 from sidecar.jetstream.connection import Connection, status
+from sidecar.jetstream.disk import FOR_NATS, Disk
 from sidecar.jetstream.errors import Conflict, InProgress, NatsAway, NoResponder, NoStream, Refused, Sealed
 
 T = TypeVar("T")
@@ -158,8 +159,10 @@ class _Streams(Struct):
 
 
 class JetStream:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, disk: Disk | None = None) -> None:
+        """With embedded NATS's `disk`, a write that it has no room for raises `DiskFull` and is not sent."""
         self.connection = connection
+        self.disk = disk
         self._reading = asyncio.Semaphore(_READS_AT_ONCE)
 
     async def account(self) -> Account:
@@ -178,6 +181,7 @@ class JetStream:
 
     async def create(self, config: dict[str, Any]) -> StreamInfo:
         """Makes the stream, or returns the one that has its name."""
+        self._require_room()
         try:
             return await self._api(f"STREAM.CREATE.{config['name']}", config, StreamInfo)
         except Refused as error:
@@ -198,6 +202,7 @@ class JetStream:
 
     async def update(self, config: dict[str, Any]) -> StreamInfo:
         """`config` must be whole: a field left out is reset, and the default discard policy deletes."""
+        self._require_room()
         return await self._api(f"STREAM.UPDATE.{config['name']}", config, StreamInfo)
 
     async def streams(self, subject: str) -> Listing:
@@ -227,6 +232,7 @@ class JetStream:
     async def purge(self, stream: str, through: int) -> None:
         """Removes messages up to `through`."""
         if through > 0:  # a bound of 0, and of 1 on older servers, means everything
+            self._require_room()
             await self._api(f"STREAM.PURGE.{stream}", {"seq": through + 1}, _ApiReply)
 
     async def purge_subject(self, stream: str, subject: str) -> None:
@@ -234,6 +240,7 @@ class JetStream:
         await self._api(f"STREAM.PURGE.{stream}", {"filter": subject}, _ApiReply)
 
     async def delete(self, stream: str, seq: int) -> None:
+        self._require_room()
         try:
             await self._api(f"STREAM.MSG.DELETE.{stream}", {"seq": seq, "no_erase": True}, _ApiReply)
         except Refused as error:
@@ -275,6 +282,7 @@ class JetStream:
         The last must be the largest. If the stream's limit falls while nats-server 2.12.8 commits a batch, it
         skips each message that no longer fits, and reports only on the last.
         """
+        self._require_room(messages)
         if len(messages) == 1:
             return _decode((await self.connection.request(*messages[0], first | last or None))[0].data, Ack)
         batch = secrets.token_hex(8)
@@ -292,6 +300,7 @@ class JetStream:
 
     async def publish_each(self, messages: Sequence[tuple[str, bytes, str]]) -> Ack:
         """An atomic batch of small messages, each with an id. As in `publish`, the largest goes last."""
+        self._require_room([(subject, data) for subject, data, _ in messages])
         batch = secrets.token_hex(8)
         for number, (subject, data, message_id) in enumerate(messages, 1):
             headers = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(number), "Nats-Msg-Id": message_id}
@@ -305,6 +314,7 @@ class JetStream:
 
         JetStream has no such call. But it checks a batch's ids first, and this batch fails the next check.
         """
+        self._require_room()
         headers = {
             "Nats-Batch-Id": secrets.token_hex(8),
             "Nats-Batch-Sequence": "1",
@@ -321,6 +331,11 @@ class JetStream:
                 raise
             return True
         return False
+
+    def _require_room(self, messages: Sequence[tuple[str, bytes]] = ()) -> None:
+        """NATS notes even a purge on its disk, and writes an atomic batch there twice."""
+        if self.disk:
+            self.disk.require(2 * sum(len(data) for _, data in messages), keep=FOR_NATS)
 
     async def _api(self, call: str, body: dict[str, Any], kind: type[T]) -> T:
         (reply,) = await self.connection.request(

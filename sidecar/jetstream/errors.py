@@ -52,6 +52,13 @@ class ReplicaAway(Refused):
         )
 
 
+class DiskFull(Refused):
+    """The disk under embedded NATS is nearly full, so the write was not sent."""
+
+    def __init__(self, description: str) -> None:
+        super().__init__(0, description, "make room on it, and delete nothing in that folder")
+
+
 class Conflict(Exception):
     """Someone else wrote first. Read again."""
 

@@ -1,11 +1,12 @@
 """A tenant's byte budget, shared out among its streams through one compare-and-set ledger."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from sidecar.jetstream.api import STORE_FULL
+from sidecar.jetstream.disk import FOR_DELIVERY, FOR_HEALTHY_TABLES, Disk
 from sidecar.jetstream.errors import Full, NoStorage, Refused, TooLarge, TooManyTables
 from sidecar.jetstream.state import BusyRecord, State
 from sidecar.lanes.stream import Pool, Stream
@@ -14,7 +15,6 @@ from sidecar.settings.types import QueueSettings
 from sidecar.units import Size
 
 _IDLE_SECONDS = 10
-_DISK_RESERVE = 128 << 20
 
 
 class Ledger(Struct, frozen=True, omit_defaults=True):
@@ -46,10 +46,10 @@ def allowed(ledger: Ledger, lane: str, *, delivering: bool, granted: int | None 
 
 
 class Budget:
-    def __init__(self, state: State, tenant: str, pool: Pool, free_disk: Callable[[], int] | None) -> None:
+    def __init__(self, state: State, tenant: str, pool: Pool, disk: Disk | None) -> None:
         self.ledger = BusyRecord(state, f"ledger.{tenant}.{pool}", Ledger())
         self._pool = pool
-        self._free_disk = free_disk
+        self._disk = disk
 
     async def grow(self, stream: Stream, size: int, settings: QueueSettings, *, delivering: bool) -> None:
         """Makes room for `size` more bytes in `stream`, creating it if need be, or raises `Full`."""
@@ -58,7 +58,7 @@ class Budget:
             need = stream.held + size
             if info and need <= info.max_bytes:
                 return
-            ceiling = self._disk_limit(stream, need)
+            ceiling = self._disk_limit(stream, need, delivering=delivering)
 
             def grant(ledger: Ledger) -> Ledger:
                 if stream.id not in ledger.grants and self._pool is Pool.QUEUE:
@@ -84,7 +84,7 @@ class Budget:
 
         async with stream.resizing:
             if (info := await stream.refresh()) and loan(self.ledger.value) > info.max_bytes:
-                self._disk_limit(stream, size)  # raises `Full` if the disk is
+                self._disk_limit(stream, size, delivering=True)  # raises `Full` if the disk is
                 if (granted := loan(await self.ledger.update(grant))) > info.max_bytes:
                     await self._reserve(stream, granted, settings)
 
@@ -128,14 +128,15 @@ class Budget:
             size = min(size, 2 * held)
         return max(size, least) if max(size, least) < info.max_bytes else 0
 
-    def _disk_limit(self, stream: Stream, need: int) -> int:
-        if not self._free_disk:
+    def _disk_limit(self, stream: Stream, need: int, *, delivering: bool) -> int:
+        """The most that the stream may reserve on embedded NATS's disk. Raises `Full` if `need` is more."""
+        if not self._disk:
             return 2 * need
-        free = self._free_disk()
-        ceiling = stream.held + max(0, free - _DISK_RESERVE) // 2
-        if need > max(ceiling, 64 << 10):
-            raise Full(f"the disk under server.data_dir has only {Size(free)} free: make room on it")
-        return ceiling
+        keep = FOR_DELIVERY if delivering else FOR_HEALTHY_TABLES
+        shortage = self._disk.shortage(2 * (need - stream.held), keep)
+        if shortage and need > 64 << 10:
+            raise Full(str(shortage))
+        return stream.held + max(0, self._disk.free() - FOR_HEALTHY_TABLES) // 2
 
     def _refusal(self, ledger: Ledger, stream: Stream, size: int) -> Exception:
         budget = f"{self._pool}.max_bytes ({Size(ledger.budget)})"

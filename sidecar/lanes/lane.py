@@ -70,8 +70,8 @@ class Lane:
         self, jetstream: JetStream, state: State, namespace: str, replicas: int, key: LaneKey
     ) -> None:
         self.key = key
-        self.rows = Stream(jetstream, namespace, replicas, key, Pool.QUEUE)
-        self.dead = Stream(jetstream, namespace, replicas, key, Pool.DEAD_LETTERS)
+        self.rows = Stream(jetstream, state, namespace, replicas, key, Pool.QUEUE)
+        self.dead = Stream(jetstream, state, namespace, replicas, key, Pool.DEAD_LETTERS)
         self.id = self.rows.id
         self.cursor = Record(state, f"lane.{self.id}.cursor", Cursor())
         self.orders = Record(state, f"lane.{self.id}.orders", Orders())

@@ -9,6 +9,7 @@ import msgspec
 
 from sidecar.jetstream.api import JetStream, Message
 from sidecar.jetstream.connection import Connection
+from sidecar.jetstream.disk import Disk
 from sidecar.jetstream.errors import NatsAway, NoResponder, Refused, UnknownFormat
 from sidecar.jetstream.state import Record, State, decode
 from sidecar.lanes.budget import Budget, floor
@@ -24,12 +25,12 @@ _SIGNAL_SECONDS = 0.02
 
 
 class Namespace:
-    def __init__(
-        self, settings: NatsSettings, me: Member, free_disk: Callable[[], int] | None = None
-    ) -> None:
+    def __init__(self, settings: NatsSettings, me: Member, disk: Disk | None = None) -> None:
+        self.disk = disk
+        """That of embedded NATS."""
         self.name = settings.namespace
         self.connection = Connection(settings, f"sidecar {me.name}")
-        self.jetstream = JetStream(self.connection)
+        self.jetstream = JetStream(self.connection, disk)
         self.state = State(self.jetstream, self.name, settings.replicas)
         self.members = Members(self.state, me)
         self.lanes: dict[LaneKey, Lane] = {}
@@ -41,7 +42,6 @@ class Namespace:
         """Called when a lane that was in use is forgotten, whichever sidecar retired it."""
         self.complaints = Throttle()
         self._replicas = settings.replicas
-        self._free_disk = free_disk
         self._by_id: dict[str, Lane] = {}
         self._epochs: dict[Lane, str] = {}
         """For each lane in use: the stream of rows that it had at the last survey."""
@@ -79,7 +79,7 @@ class Namespace:
 
     def budget(self, tenant: str, pool: Pool) -> Budget:
         if (tenant, pool) not in self._budgets:
-            self._budgets[tenant, pool] = Budget(self.state, tenant, pool, self._free_disk)
+            self._budgets[tenant, pool] = Budget(self.state, tenant, pool, self.disk)
         return self._budgets[tenant, pool]
 
     async def ensure(self, key: LaneKey, settings: QueueSettings) -> Lane:

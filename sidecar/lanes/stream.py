@@ -17,6 +17,7 @@ import msgspec
 
 from sidecar.jetstream.api import READ_BYTES, Ack, JetStream, Message, StreamInfo
 from sidecar.jetstream.errors import NatsAway, ReplicaAway, Sealed, TooLarge, UnknownFormat
+from sidecar.jetstream.state import State
 from sidecar.lanes import chunk as chunks
 from sidecar.lanes.chunk import Chunk, Stored
 from sidecar.model import LaneKey, Table
@@ -27,8 +28,10 @@ _MESSAGE_BYTES = 1 << 20
 _HEADER_ROOM = 512
 _MAX_MESSAGES = 1000
 """JetStream's limit on an atomic batch."""
-_SEQUENCES_A_SECOND = 1 << 16
-"""More messages than one stream can take. With Unix time, it fits a position's 12 hex digits until 2106."""
+_LATE_PURGE_SECONDS = 600
+"""How long a deleted stream's last sequence is remembered. NATS drops a silent connection within this."""
+_UNSEEN_MESSAGES = 1 << 16
+"""What other processes may have added to a stream between our last look and its deletion by hand."""
 _ELECTION_SECONDS = 10
 _PROBES = 12
 """Each reaches a replica at random. Of three, all 12 reach the leader once in 500,000 times."""
@@ -100,7 +103,9 @@ def _names(key: LaneKey | None) -> dict[str, str]:
 class Stream:
     """Nothing is deleted unasked: a full stream refuses, and a lowered limit only refuses more."""
 
-    def __init__(self, jetstream: JetStream, namespace: str, replicas: int, key: LaneKey, pool: Pool) -> None:
+    def __init__(
+        self, jetstream: JetStream, state: State, namespace: str, replicas: int, key: LaneKey, pool: Pool
+    ) -> None:
         self.key = key
         self.pool = pool
         self.id = lane_id(namespace, key)
@@ -119,8 +124,12 @@ class Stream:
         self.resizing = asyncio.Lock()
         """Held from a grant until the stream has it. Per stream, so a slow resize delays no other."""
         self._jetstream = jetstream
+        self._state = state
+        self._end_key = f"lane.{self.id}.{pool}-end"
         self._base = f"sidecar.{namespace}.{pool}.{self.id}"
         self._replicas = replicas
+        self._earlier_end = 0
+        """The last sequence that this process knows of in the stream's previous incarnation."""
         self._trusted_leader = ""
         self._first_seen = self._last_seen = (0, 0.0)
         """The first and the last sequence, each with the monotonic time at which it was first seen there."""
@@ -136,7 +145,11 @@ class Stream:
 
     def learn(self, info: StreamInfo | None) -> None:
         self.info, self.unavailable = info, False
-        self.epoch = info.config["metadata"]["epoch"] if info else ""
+        epoch = info.config["metadata"]["epoch"] if info else ""
+        if epoch != self.epoch:
+            if self.epoch:
+                self._earlier_end = max(self._last_seen[0], self.appended_through)
+            self.epoch, self.appended_through = epoch, 0
         self.held = info.state.bytes if info else 0
         if info:
             now, first = time.monotonic(), info.state.first_seq if info.state.messages else 0
@@ -157,11 +170,18 @@ class Stream:
             "num_replicas": self._replicas,
             "max_bytes": max_bytes,
             "duplicate_window": int(idempotency_window * 1e9),
-            # Above every sequence of an earlier stream of this name, so that a late purge of that one takes
-            # nothing from this one. The second term is for a clock that has stepped back.
-            "first_seq": max(int(time.time() * _SEQUENCES_A_SECOND), self._last_seen[0] + (1 << 24)),
+            "first_seq": await self._first_sequence(),
         }
         self.learn(await self._jetstream.create(config))
+
+    async def _first_sequence(self) -> int:
+        """Above those of a stream of this name that was just deleted, so that its late purges take nothing.
+
+        Otherwise it is as low as can be: after a short write, NATS can take 8 bytes for each lower sequence.
+        """
+        noted, _ = await self._state.get(self._end_key, int)
+        end = max(noted or 0, self._earlier_end)
+        return end + _UNSEEN_MESSAGES if end else 1
 
     async def configure(self, **changes: object) -> None:
         if (info := await self.refresh()) and any(
@@ -176,6 +196,8 @@ class Stream:
             await self._elect(self._followers[0])
 
     async def destroy(self) -> None:
+        if self.info:
+            await self._state.put(self._end_key, self.info.state.last_seq, ttl=_LATE_PURGE_SECONDS)
         await self._jetstream.destroy(self.name)
         self.learn(None)
 

@@ -60,12 +60,14 @@ class Writer:
     async def append(self, chunks: Sequence[Chunk], settings: QueueSettings, key: str = "") -> Receipt:
         """Raises `Full` or `NatsAway`. After `NoAnswer`, the write may be stored all the same."""
         try:
+            if disk := self._namespace.disk:
+                disk.require(sum(len(chunk.frame) for chunk in chunks))
             receipt = await self._append(chunks, settings, key)
         except (Refused, NoStorage) as error:
             self._lane.failed("intake", error)
             if self._namespace.complaints.allows(self._lane.id):
                 tenant, table = self._lane.labels
-                log.error("NATS refuses a table's rows", tenant=tenant, table=table, error=str(error))
+                log.error("a table's rows cannot be stored", tenant=tenant, table=table, error=str(error))
             raise
         except Full:
             self._lane.found_full()

@@ -38,6 +38,7 @@ def report(
     servers: Sequence[ServerStatus],
     unbuffered: Sequence[LaneStatus] = (),
     unprotected: UnprotectedInserts | None = None,
+    full_disk: str = "",
 ) -> dict[str, Any]:
     """The reply of `/v1/ops/status`. `unbuffered` are tables that have no lane, but something to tell."""
     own = [server for server in servers if not server.seen_by]
@@ -51,7 +52,8 @@ def report(
         tables.append(vars(lane) | {"condition": condition, "level": level, "notes": notes})
 
     # Each problem's words, with its level. Servers that fail in the same way share one.
-    problems = dict(_server_problems(servers, cut_off))
+    problems: dict[str, Level] = {full_disk: "error"} if full_disk else {}
+    problems.update(_server_problems(servers, cut_off))
     conditions = Counter(table["condition"] for table in tables)
     conditions["lost"] = sum(bool(lane.loss) for lane in lanes)  # also those that are failing or full
     for condition, count in conditions.items():

@@ -72,7 +72,8 @@ class Status:
             )
             for key in sorted(laneless)
         ]
-        return report(lanes, servers, refusing, unprotected)
+        shortage = self._namespace.disk and self._namespace.disk.shortage()
+        return report(lanes, servers, refusing, unprotected, shortage.description if shortage else "")
 
     async def lanes(self, *, recount: bool = False) -> Sequence[LaneStatus]:
         """As they are now. Raises `NatsAway`. Only with `recount` can it wake an idle ClickHouse."""

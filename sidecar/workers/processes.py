@@ -9,7 +9,6 @@ import contextlib
 import itertools
 import mmap
 import os
-import shutil
 import socket
 import sys
 import tempfile
@@ -20,6 +19,7 @@ from typing import Any, NamedTuple
 import structlog
 from msgspec.structs import replace
 
+from sidecar.jetstream.disk import Disk
 from sidecar.lanes.members import Member, worker_id
 from sidecar.lanes.namespace import Namespace
 from sidecar.limiter import MemoryLimiter
@@ -49,8 +49,7 @@ class Boot(NamedTuple):
 
     def namespace(self) -> Namespace:
         me = replace(self.me, id=worker_id(self.me.id, self.number)) if self.number else self.me
-        directory = self.data_dir
-        return Namespace(self.nats, me, (lambda: shutil.disk_usage(directory).free) if directory else None)
+        return Namespace(self.nats, me, Disk(self.data_dir) if self.data_dir else None)
 
 
 def map_usage(descriptor: int) -> memoryview:

@@ -24,11 +24,11 @@ def quick_rounds(monkeypatch):
 
 
 async def traces(sidecar, lane):
-    """All that NATS and this sidecar still have of a lane."""
+    """All that NATS and this sidecar still have of a lane, but for the notes that lapse by themselves."""
     namespace = sidecar.app.context.namespace
     listing = await namespace.jetstream.streams(f"sidecar.{namespace.name}.>")
     found = [info.config["name"] for info in listing.streams]
-    found += [item.subject for item in await namespace.state.scan(">")]
+    found += [item.subject for item in await namespace.state.scan(">") if not item.subject.endswith("-end")]
     for pool in Pool:
         found += (await namespace.budget("default", pool).ledger.load()).grants
     found += [known.id for known in namespace.lanes.values()]

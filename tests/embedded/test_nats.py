@@ -16,6 +16,7 @@ from structlog.testing import capture_logs
 from sidecar.embedded import EmbeddedNats, child
 from sidecar.model import UserError
 from sidecar.testing import eventually
+from tests import disks
 from tests.embedded.support import group_members
 from tests.servers import running
 
@@ -115,11 +116,8 @@ async def test_restarted_when_the_store_wedges(tmp_path):
 
 @pytest.fixture
 def small_disk(tmp_path):
-    mount = ["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", tmp_path]
-    if sys.platform != "linux" or subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("needs the right to mount a tmpfs")
-    yield tmp_path
-    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+    with disks.small_disk(tmp_path, "2m"):
+        yield tmp_path
 
 
 async def test_full_disk(small_disk):

@@ -61,14 +61,14 @@ def joined(server, name, **options):
 
 
 @asynccontextmanager
-async def joined_to(nats, *, budget=256 * MiB, free_disk=None):
+async def joined_to(nats, *, budget=256 * MiB, disk=None):
     """The same, for a sidecar's `[nats]`."""
     settings = (
         Source(None, environment={}, overrides={"nats": nats, "clickhouse": {"url": "http://unused"}})
         .load()
         .nats
     )
-    namespace = Namespace(settings, Member(secrets.token_hex(4), "test"), free_disk)
+    namespace = Namespace(settings, Member(secrets.token_hex(4), "test"), disk)
     await namespace.connection.connect()
     try:
         await namespace.state.create()

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sidecar.jetstream.errors import Full, TooLarge, TooManyTables
+from sidecar.jetstream.disk import Disk
+from sidecar.jetstream.errors import DiskFull, Full, TooLarge, TooManyTables
 from sidecar.lanes.budget import Ledger, allowed, floor, limit
 from sidecar.lanes.records import Orders
 from sidecar.lanes.stream import Pool
@@ -163,11 +164,20 @@ async def test_the_stores_own_limit(tmp_path):
         assert await grants(namespace) == {rows.id: rows.info.max_bytes}
 
 
-async def test_a_nearly_full_disk(nats_server):
-    """Embedded NATS is not let fill its disk."""
-    async with joined(nats_server, "test_small_disk", free_disk=lambda: 100 * MiB) as namespace:
+async def test_a_nearly_full_disk_is_kept_for_lanes_that_deliver(nats_server, tmp_path):
+    """And its very end for their cursors."""
+    disk = Disk(tmp_path)
+    disk.free = lambda: 100 * MiB
+    async with joined(nats_server, "test_small_disk", disk=disk) as namespace:
+        await namespace.lane(key("paused")).orders.write(Orders(paused=True), 0)
         with pytest.raises(Full, match=r"server\.data_dir"):
-            await writer(namespace).append([chunk(noise(MiB))], SETTINGS)
+            await writer(namespace, "paused").append([chunk(noise(MiB))], SETTINGS)
+        await writer(namespace).append([chunk(noise(MiB))], SETTINGS)
+
+        disk.free = lambda: 10 * MiB
+        with pytest.raises(DiskFull, match=str(tmp_path)):
+            await writer(namespace).append([chunk(b"row")], SETTINGS)
+        await namespace.lane(key()).orders.write(Orders(paused=True), 0)
 
 
 async def test_a_slow_stream_delays_no_other(namespace):

@@ -1,5 +1,6 @@
 """Embedded NATS, started on damaged files."""
 
+import errno
 import os
 import random
 import shutil
@@ -7,7 +8,7 @@ import shutil
 import pytest
 from structlog.testing import capture_logs
 
-from sidecar.embedded import EmbeddedNats
+from sidecar.embedded import EmbeddedNats, repair
 from sidecar.lanes.records import Orders
 from sidecar.lanes.stream import Pool
 from tests.lanes.support import SETTINGS, KiB, chunk, contents, flip, folder_of, joined, key, noise
@@ -146,3 +147,36 @@ async def test_a_lane_whose_name_is_lost_is_found_by_its_next_insert(tmp_path):
         async with joined(server, "n") as namespace:
             await namespace.survey()
             assert [await contents(lane.rows) for lane in namespace.existing()] == [[b"kept"]]
+
+
+async def test_after_a_crash_only_what_was_being_written_is_checked(store, monkeypatch):
+    """That is the bucket, and each stream's newest block."""
+    monkeypatch.setattr(repair, "_RECENT_BYTES", 0)
+    for index in store.glob("jetstream/*/streams/*/msgs/index.db"):
+        index.unlink()
+    blocks = [sorted(stream.glob("msgs/*.blk")) for stream in repair.streams(store)]
+    assert sum(map(len, blocks)) > 2 * len(blocks)
+    assert list(repair.block_groups(store, thorough=False)) == [[each[-1] for each in blocks]]
+
+
+async def test_damage_that_the_server_meets_first_costs_the_rest_of_one_block(store, monkeypatch):
+    """A server that gives up on the stream for that, as 2.12 does, is not let run without it."""
+    monkeypatch.setattr(repair, "_RECENT_BYTES", 0)
+    folder = folder_of(store, "page-views")
+    (folder / "msgs" / "index.db").unlink()
+    block, start, _ = record_of(folder, WRITES[3])
+    lost = [data for data in WRITES[3:] if data in block.read_bytes()]
+    flip(block, start + 600)
+    rows, dead, _ = await reopen(store)
+    assert rows == [data for data in WRITES if data not in lost] and dead == WRITES
+
+
+async def test_with_no_room_for_the_check_an_unfinished_write_is_still_removed(store, monkeypatch):
+    def no_room(blocks, scratch):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(repair, "copy_blocks", no_room)
+    newest = sorted(folder_of(store, "page-views").glob("msgs/*.blk"))[-1]
+    newest.write_bytes(newest.read_bytes() + bytes(100))
+    rows, _, log = await reopen(store)
+    assert rows == WRITES and any("unfinished" in line for line in log)

@@ -95,7 +95,7 @@ async def test_a_damaged_replica_costs_nothing(tmp_path, monkeypatch):
 
         async def search():
             with pytest.raises(NatsAway) as failure:
-                await rows.find_replica(1, 2)
+                await rows.find_replica(10**6, 10**6 + 1)
             return "bring n1 back" in str(failure.value)
 
         await cluster.kill("n1")

@@ -10,6 +10,7 @@ from sidecar.jetstream.errors import Conflict, Full, NoAnswer, Refused, UnknownF
 from sidecar.lanes import writer as writing
 from sidecar.lanes.stream import Pool
 from sidecar.lanes.writer import Writer, note_keys
+from sidecar.tasks import cancel
 from sidecar.testing import eventually
 from tests.lanes.support import (
     SETTINGS,
@@ -55,25 +56,45 @@ async def test_a_purge_takes_no_more_than_it_was_told(lane, writer):
     for data in (b"a", b"b", b"c"):
         await writer.append([chunk(data)], SETTINGS)
     first = lane.rows.origin + 1
-    for through, left in ((0, b"abc"), (1, b"abc"), (first, b"bc"), (first, b"bc"), (first + 2, b"")):
+    for through, left in ((0, b"abc"), (first, b"bc"), (first, b"bc"), (first + 2, b"")):
         await lane.rows.purge(lane.rows.epoch, through)
         assert b"".join(await contents(lane.rows)) == left
 
 
-@pytest.mark.parametrize("old_stream", ["usual", "starts at 1", "made before the clock stepped back"])
-async def test_a_stream_deleted_is_made_again(namespace, lane, writer, old_stream):
+@pytest.mark.parametrize("first", [1, 10**14], ids=["usual", "as release 0.2.0 made it"])
+@pytest.mark.parametrize("by", ["hand", "another sidecar"])
+async def test_a_stream_deleted_is_made_again(nats_server, namespace, lane, writer, first, by):
     """Writes go on under a new epoch, which a late purge leaves alone even if it was already on its way."""
     config = (await namespace.ensure(key(), SETTINGS)).rows.info.config
-    if old_stream != "usual":
-        await delete_stream(namespace, lane.rows)
-        first = 0 if old_stream == "starts at 1" else config["first_seq"] + (3600 << 16)
-        lane.rows.learn(await namespace.jetstream.create(config | {"first_seq": first}))
-    old = await writer.append([chunk(b"old")], SETTINGS)
     await delete_stream(namespace, lane.rows)
-    new = await writer.append([chunk(b"new")], SETTINGS)
+    lane.rows.learn(await namespace.jetstream.create(config | {"first_seq": first}))
+    old = await writer.append([chunk(b"old")], SETTINGS)
+    if by == "hand":
+        await delete_stream(namespace, lane.rows)
+        new = await writer.append([chunk(b"new")], SETTINGS)
+    else:
+        await lane.rows.refresh()
+        await lane.rows.destroy()
+        async with joined(nats_server, namespace.name) as newcomer:
+            new = await Writer(newcomer, newcomer.lane(key())).append([chunk(b"new")], SETTINGS)
     assert new.epoch != old.epoch and new.last < 16**12
     await namespace.jetstream.purge(lane.rows.name, old.last)
     assert await contents(lane.rows) == [b"new"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's prlimit")
+async def test_a_short_write_costs_an_external_server_no_memory(tmp_path):
+    """After a large first sequence, it would list every lower one as lost, before it logs the error."""
+    async with OwnNats(tmp_path) as server, joined(server, "n") as namespace:
+        rows = (await namespace.ensure(key(), SETTINGS)).rows
+        await rows.purge(rows.epoch, (await rows.append(rows.encode(chunk(b"delivered")))).seq)
+        process = psutil.Process(server.pid)
+        process.rlimit(psutil.RLIMIT_DATA, (1024 * MiB, 1024 * MiB))
+        process.rlimit(psutil.RLIMIT_FSIZE, (4 * KiB, 4 * KiB))
+        writing = asyncio.create_task(rows.append(rows.encode(chunk(noise(20 * KiB)))))
+        await eventually(lambda: "file too large" in (tmp_path / "nats.log").read_text())
+        await cancel(writing)
+        assert process.memory_info().rss < 100 * MiB
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's count of the bytes read")
