@@ -329,6 +329,7 @@ paths:
       - {name: until, in: query, schema: *time, description: Failed before then}
       - {name: id, in: query, schema: {type: array, items: {type: string}}}
       - {name: group, in: query, schema: {type: string}, description: "A cause or a sender, from stats"}
+      - {name: search, in: query, schema: {type: string, minLength: 1, maxLength: 1000}, description: "Text in the payload, the error or the id"}
     get:
       tags: [ops]
       summary: A page of dead letters, by table and then from the oldest
@@ -406,6 +407,7 @@ paths:
       parameters:
         - *dryRun
         - {name: all, in: query, schema: {type: boolean}, description: Needed if no filter is given}
+        - {name: at_most, in: query, schema: {type: integer}, description: "If more rows match, none is deleted and the answer is 409"}
       responses:
         "200":
           description: They are gone

@@ -190,6 +190,10 @@ class DeadLetter(Struct, frozen=True, kw_only=True, gc=False):
     def is_in(self, group: str) -> bool:
         return group == (self.cause_group if group[:1] == "c" else self.sender.group)
 
+    def holds(self, text: str) -> bool:
+        wanted = text.encode().lower()
+        return any(wanted in part.lower() for part in (self.payload, self.error.encode(), self.id.encode()))
+
 
 class LetterGroup(Struct, gc=False):
     """Dead letters that have the `cause_group` and the `sender.group` of their example."""
@@ -229,6 +233,8 @@ class Selection(Struct, frozen=True, kw_only=True):
     """`position` sorts before this."""
     group: str | None = None
     """Its `cause_group` or `sender.group`. A store may ignore this: the sidecar filters what it returns."""
+    search: str | None = None
+    """Its payload, error or id holds this text, in either ASCII case. A store may ignore this too."""
 
     def matches(self, letter: DeadLetter) -> bool:
         return (
@@ -241,6 +247,7 @@ class Selection(Struct, frozen=True, kw_only=True):
             and (self.ids is None or letter.id in self.ids)
             and self.after < letter.position < self.before
             and (self.group is None or letter.is_in(self.group))
+            and (self.search is None or letter.holds(self.search))
         )
 
 

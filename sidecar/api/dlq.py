@@ -17,8 +17,9 @@ from sidecar.deadletters.service import PAGE_BYTES, Counts
 from sidecar.model import DeadLetter, LetterGroup, Pairs, Reason, Selection, Table
 
 MAX_PAGE = 10_000
-_FILTERS = ("table", "reason", "code", "since", "until", "id", "group")
+_FILTERS = ("table", "reason", "code", "since", "until", "id", "group", "search")
 _MAX_RENAMES = 100
+_MAX_SEARCH = 1000
 
 
 class Dlq:
@@ -48,11 +49,11 @@ class Dlq:
     async def page(self, request: web.Request) -> web.Response:
         selection = self._selection(request, "limit", "next")
         limit = max(1, int(number(request, "limit", 100, MAX_PAGE)))
-        found, following = await self._dead_letters.browse(
-            selection, request.query.get("next", ""), limit, PAGE_BYTES
-        )
+        found = await self._dead_letters.browse(selection, request.query.get("next", ""), limit, PAGE_BYTES)
         warning = {"warning": found.warning} if found.warning else {}
-        return json_reply({"dead_letters": list(map(_describe, found.letters)), "next": following, **warning})
+        return json_reply(
+            {"dead_letters": list(map(_describe, found.letters)), "next": found.next, **warning}
+        )
 
     async def replay(self, request: web.Request) -> web.Response:
         selection, renames = self._selection(request, "dry_run", "rename", "drop"), _renames(request)
@@ -63,16 +64,20 @@ class Dlq:
         return _counted("queued", counts, replay=counts.replay if counts.tables else None)
 
     async def purge(self, request: web.Request) -> web.Response:
-        selection = self._selection(request, "dry_run", "all")
+        selection = self._selection(request, "dry_run", "all", "at_most")
         if flag(request, "dry_run"):
             return _counted("would_purge", await self._dead_letters.count(selection), purged=0)
         if not (flag(request, "all") or request.query.keys() & _FILTERS):
             raise Refusal(
                 400, "this would delete every dead letter of the tenant: give a filter, or all=true"
             )
-        counts = await self._dead_letters.purge(selection)
-        await self._context.status.letters_changed(selection.tenant)
-        return _counted("purged", counts)
+        if "at_most" in request.query:
+            agreed = int(number(request, "at_most", 0, 1e18))
+            matching = sum((await self._dead_letters.count(selection)).tables.values())
+            if matching > agreed:
+                why = f"{matching:,} rows match now, and only {agreed:,} were confirmed"
+                raise Refusal(409, f"nothing was deleted, since {why}: look at them again")
+        return _counted("purged", await self._dead_letters.purge(selection))
 
     def _selection(self, request: web.Request, *more: str) -> Selection:
         parameters(request, "tenant", *_FILTERS, *more, repeatable=("rename", "drop"))
@@ -81,6 +86,8 @@ class Dlq:
             raise Refusal(400, f"reason must be one of {', '.join(Reason)}")
         if "group" in query and not re.fullmatch(r"[cs]-[0-9a-f]{12}", query["group"]):
             raise Refusal(400, "group must be an id from `sidecar dlq stats --by cause` or `--by sender`")
+        if not 0 < len(query.get("search", "any")) <= _MAX_SEARCH:
+            raise Refusal(400, f"search must be a text of 1 to {_MAX_SEARCH:,} characters")
         database = tenant.settings.clickhouse.database
         return Selection(
             tenant=tenant.name,
@@ -91,6 +98,7 @@ class Dlq:
             until=_moment(request, "until"),
             ids=frozenset(query.getall("id")) if "id" in query else None,
             group=query.get("group"),
+            search=query.get("search"),
         )
 
 

@@ -21,6 +21,7 @@ Json = dict[str, Any]
 
 _NONE = "No dead letter matches."
 _PAGE = 5000
+_CAUSES_NAMED = 20
 _FAILED_AGAIN = 3
 """The exit status of `replay --strict` when a row is not delivered."""
 _POLL_SECONDS = 0.2
@@ -51,9 +52,10 @@ def _with_filters(command: Callable[..., None]) -> Callable[..., None]:
     )
     @click.option("--id", multiple=True, metavar="ID", help="May be repeated.")
     @click.option("--group", metavar="ID", help="A cause or a sender, from `stats --by`.")
+    @click.option("--search", metavar="TEXT", help="Text in the row, the error or the id.")
     @functools.wraps(command)
     def filtered(ops: OpsClient, **options: Any) -> None:
-        names = ("tenant", "table", "reason", "code", "since", "until", "id", "group")
+        names = ("tenant", "table", "reason", "code", "since", "until", "id", "group", "search")
         filters = {name: options.pop(name) for name in names}
         command(ops, filters, **options)
 
@@ -165,17 +167,20 @@ def replay(ops: OpsClient, filters: Json, dry_run: bool, wait: bool, strict: boo
     """Send them to their tables again, and say how many were delivered."""
     if strict and not wait:
         raise click.UsageError("--strict must wait for the result: leave out --no-wait")
-    reply, whole = ops.call("POST", "dlq/replay", "queued", **filters, **changes, dry_run=dry_run), True
+    reply = ops.call("POST", "dlq/replay", "queued", **filters, **changes, dry_run=dry_run)
     _show_counts(reply["tables"])
     if dry_run:
         say(f"{rows(reply['would_queue'])} would be replayed.")
-    elif reply["queued"] and wait:
-        results = _follow(ops, filters["tenant"], reply["tables"], reply.get("replay"))
-        whole = _report(results, reply)
-    elif reply["queued"]:
+    if not reply.get("replay"):
+        _require_whole(reply)
+        return
+    if "warning" in reply:
+        report("warning", f"the replay covers more than this count: {reply['warning']}", err=True)
+    if not wait:
         say(f"The replay of {rows(reply['queued'])} has begun: see `sidecar status`.")
-    _require_whole(reply)
-    if strict and not whole:
+        return
+    results = _follow(ops, filters["tenant"], reply["tables"], reply["replay"])
+    if not _report(results, reply) and strict:
         sys.exit(_FAILED_AGAIN)
 
 
@@ -185,19 +190,24 @@ def replay(ops: OpsClient, filters: Json, dry_run: bool, wait: bool, strict: boo
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 def purge(ops: OpsClient, filters: Json, dry_run: bool, yes: bool) -> None:
     """Delete them for good."""
+    agreed = None
     if dry_run or not yes:
         # Letters that arrive while the question is open were not asked about.
         filters["until"] = min(filter(None, (filters["until"], datetime.now(UTC))))
-        reply = ops.call("POST", "dlq/purge", "purged", **filters, dry_run=True)
-        _show_counts(reply["tables"])
-        _require_whole(reply)
-        if dry_run or not reply["would_purge"]:
+        found = ops.call("GET", "dlq/stats", "total", **filters, by="cause", limit=_CAUSES_NAMED)
+        _show_causes(found)
+        if dry_run or not found["total"]:
+            _require_whole(found)
             return
+        if "warning" in found:
+            report("warning", found["warning"], err=True)
+        agreed, tables = found["total"], list(found["tables"])
+        where = plain(tables[0]) if len(tables) == 1 else f"{len(tables):,} tables"
         try:
-            click.confirm(f"Delete {rows(reply['would_purge'])} for good?", abort=True)
+            click.confirm(f"Delete {rows(agreed)} of {where} for good?", abort=True)
         except click.Abort:
             raise UserError("nothing was deleted. Answer y, or give --yes") from None
-    reply = ops.call("POST", "dlq/purge", "purged", **filters, all=True)
+    reply = ops.call("POST", "dlq/purge", "purged", **filters, all=True, at_most=agreed)
     say(f"Deleted {rows(reply['purged'])}.")
     _require_whole(reply)
 
@@ -228,9 +238,19 @@ def _show_counts(tables: dict[str, int]) -> None:
     views.show(views.table(("Table", ">Rows"), lines) if lines else _NONE)
 
 
+def _show_causes(found: Json) -> None:
+    from sidecar.cli import views
+
+    lines = [(group["table"], views.cause_of(group), f"{group['rows']:,}") for group in found["groups"]]
+    if found["more_groups"]:
+        rest = found["total"] - sum(group["rows"] for group in found["groups"])
+        lines.append(("", f"{found['more_groups']:,} smaller causes", f"{rest:,}"))
+    views.show(views.table(("Table", "Cause", ">Rows"), lines) if lines else _NONE)
+
+
 def _report(results: list[Json], order: Json) -> bool:
     """Says how a replay ended, and returns whether every row is known to be delivered."""
-    if len(results) < len(order["tables"]):  # later replays have pushed it out, or the sidecar is older
+    if len(results) < len(order["tables"]):  # later replays have pushed it out
         say(f"Replayed {rows(order['queued'])}, with an unknown result: see `sidecar dlq stats`.")
         return False
     delivered, failed = (sum(result[name] for result in results) for name in ("delivered", "failed_again"))

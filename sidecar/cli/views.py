@@ -166,11 +166,14 @@ def letter_facts(letter: Json) -> RenderableType:
     return _labelled({name: value for name, value in facts.items() if not name.startswith(raw)})
 
 
+def cause_of(group: Json) -> str:
+    code = f"code {group['code']}" if group["code"] else ""
+    return ", ".join(filter(None, (group["reason"], code, group["problem"], group["column"])))
+
+
 def letter_group(group: Json) -> RenderableType:
     if "reason" in group:
-        code = f"code {group['code']}" if group["code"] else ""
-        cause = ", ".join(filter(None, (group["reason"], code, group["problem"], group["column"])))
-        what = f"{group['table']}: {cause}"
+        what = f"{group['table']}: {cause_of(group)}"
     else:
         what = _sender({name: group[name] for name in ("address", "user_agent", "login")}) or "unknown"
     failed = f"{_time(group['first_failed_at'])} to {_time(group['last_failed_at'])} UTC"

@@ -1,17 +1,14 @@
 """`drop_oldest`: the only code that deletes dead letters with no order. It never takes parked rows."""
 
 import bisect
-import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import structlog
-from msgspec.structs import replace
 
 from sidecar import ranges
 from sidecar.deadletters.positions import letters_in, rows_of
-from sidecar.deadletters.stream import DeadLetterStream, with_gone
-from sidecar.lanes.records import HandoverCursor, Letters
+from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.limiter import share
 from sidecar.metrics import Metrics
 from sidecar.model import Reason
@@ -67,52 +64,23 @@ async def choose(stream: DeadLetterStream, size: int) -> Drop:
 
 async def carry_out(drop: Drop, metrics: Metrics, observers: Collection[str]) -> int:
     """Returns the rows that went: fewer than were chosen if some have left by another way since."""
-    stream, key = drop.stream, drop.stream.lane.key
-    going: dict[int, Ranges] = {}
-
-    def mark(state: Letters) -> Letters:
-        going.clear()
-        if state.epoch == drop.epoch:
-            here = {
-                seq: ranges.minus(rows, state.gone)
-                for seq, rows in drop.chunks.items()
-                if seq > state.store.seq
-            }
-            going.update({seq: rows for seq, rows in here.items() if rows})
-        state = with_gone(state, itertools.chain(*going.values()), going)
-
-        # A failing plugin would keep these letters in NATS, so its hand-over starts again without them.
-        def reopened(cursor: HandoverCursor) -> HandoverCursor:
-            touched = any(cursor.seq < seq <= cursor.through for seq in going)
-            return HandoverCursor(cursor.seq, cursor.ordinal) if touched else cursor
-
-        return replace(
-            state, store=reopened(state.store), observers={n: reopened(c) for n, c in state.observers.items()}
-        )
-
-    if not drop.chunks:
+    stream, lane, dropped = drop.stream, drop.stream.lane, 0
+    if not drop.chunks or (await stream.state()).epoch != drop.epoch:
         return 0
-    # The ids for the log are read first, since any sidecar may delete a letter once it is marked.
-    ids: dict[int, list[str]] = {}
+    last = max(drop.chunks)
     async with stream.chunks(min(drop.chunks) - 1) as chunks:
         async for stored in chunks:
-            if stored.first in drop.chunks:
-                skip = ranges.minus(rows_of(stored), drop.chunks[stored.first])
-                ids[stored.first] = [letter.id for letter in letters_in(key, drop.epoch, stored, skip)]
-            if stored.first >= max(drop.chunks):
+            if stored.first > last:
                 break
-    await stream.change(mark)
-    rows = sum(map(ranges.count, going.values()))
-    metrics.rows_dropped.labels(*stream.lane.labels).inc(rows)
-    names = [name for seq in going for name in ids.get(seq, ())]
-    for start in range(0, len(names), _IDS_A_LINE):
-        some = names[start : start + _IDS_A_LINE]
-        log.warning(
-            "drop_oldest deleted dead letters",
-            tenant=key.tenant,
-            table=str(key.table),
-            letters=len(some),
-            ids=some,
-        )
+            chosen = ranges.minus(drop.chunks.get(stored.first, ()), lane.letters.value.gone)
+            letters = list(letters_in(lane.key, drop.epoch, stored, ranges.minus(rows_of(stored), chosen)))
+            if not letters or await stream.mark_gone(letters, for_room=True):  # the store has them by now
+                continue
+            dropped += ranges.count(chosen)
+            metrics.rows_dropped.labels(*lane.labels).inc(ranges.count(chosen))
+            for start in range(0, len(letters), _IDS_A_LINE):
+                ids = [letter.id for letter in letters[start : start + _IDS_A_LINE]]
+                where = {"tenant": lane.key.tenant, "table": str(lane.key.table)}
+                log.warning("drop_oldest deleted dead letters", **where, letters=len(ids), ids=ids)
     await stream.tidy(observers)
-    return rows
+    return dropped

@@ -11,7 +11,7 @@ import structlog
 from msgspec.structs import replace
 
 from sidecar.deadletters.positions import Position, end_of, start_of
-from sidecar.deadletters.service import PAGE_BYTES, PAGE_LETTERS, DeadLetterService
+from sidecar.deadletters.service import PAGE_BYTES, PAGE_LETTERS, STORE_IS_OFF, DeadLetterService
 from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.formats.compression import compress
 from sidecar.formats.registry import get_format
@@ -71,12 +71,11 @@ class Replayer:
         await self._stream.change(note)
 
     async def _move(self, job: Replay, state: Letters) -> None:
-        lane, page, staged_through, warning = self._lane, job.page, 0, ""
+        lane, page, staged_through = self._lane, job.page, 0
+        was_interrupted = page is not None
+        letters = await self._recorded_letters(job, page) if page else await self._next_letters(job)
         if not (page and page.staged):
-            letters, warning = await self._fetch(job)
             if not letters:
-                if warning:
-                    raise PluginFailed(warning)
                 await self._advance(job, None)
                 return
             number = page.number if page else max(state.pages, lane.cursor.value.replayed[0]) + 1
@@ -88,44 +87,36 @@ class Replayer:
             self._service.namespace.signal(lane, Signal.HURRY)
             self._service.metrics.rows_replayed.labels(*lane.labels).inc(sum(page.rows))
             job = await self._advance(job, replace(job, page=replace(page, staged=True), last_page=number))
-        await self._service.resolve(lane, page.positions, page.rows)
+        await self._service.remove(lane, letters)
         epoch = lane.rows.epoch
         await lane.until(
             lambda cursor: (
                 cursor.seq >= staged_through or cursor.epoch not in ("", epoch) or _needs_room(cursor)
             )
         )
-        # If the store did not answer, it may hold letters before this page, so the start does not move.
-        after = page.positions[-1] if staged_through and not warning else job.selection.after
+        # Release 0.2.0 could record a page while a store that was down held earlier letters.
+        after = job.selection.after if was_interrupted else page.positions[-1]
         done = replace(job, selection=replace(job.selection, after=after), done=job.done + sum(page.rows))
         await self._advance(job, replace(done, page=None, error=""))
 
-    async def _fetch(self, job: Replay) -> tuple[list[DeadLetter], str]:
-        if not job.page:
-            budget = self._service.namespace.budget(self._lane.key.tenant, Pool.QUEUE).ledger.value.budget
-            size = min(PAGE_BYTES, max(1, budget // 16))
-            letters, warning = await self._service.page(
-                self._lane, job.selection, min(PAGE_LETTERS, 1 + size // 64), size
-            )
-            failed = self._lane.cursor.value.failed_again.get(job.id, 0)
-            most = _SUSPECTS_A_PAGE if 10 * failed > job.done else max(_SUSPECTS_A_PAGE, job.done)
-            suspects = [n for n, letter in enumerate(letters) if letter.reason in _SEARCHED_FOR]
-            return letters[: suspects[most]] if len(suspects) > most else letters, warning
-        # This page was recorded before a crash and may be in the lane, so it must have the same letters.
-        wanted = set(job.page.positions)
-        found: list[DeadLetter] = []
-        first, last = Position.parse(job.page.positions[0]), job.page.positions[-1]
-        within = replace(job.selection, after=_just_before(first), before=f"{last}~")
-        while wanted:
-            letters, warning = await self._service.page(self._lane, within, PAGE_LETTERS, PAGE_BYTES)
-            found += (letter for letter in letters if letter.position in wanted)
-            wanted -= {letter.position for letter in letters}
-            if wanted and warning:
-                raise PluginFailed(warning)
-            if not letters:
-                break
-            within = replace(within, after=letters[-1].position)
-        return found, ""
+    async def _next_letters(self, job: Replay) -> list[DeadLetter]:
+        budget = self._service.namespace.budget(self._lane.key.tenant, Pool.QUEUE).ledger.value.budget
+        size = min(PAGE_BYTES, max(1, budget // 16))
+        letters = await self._service.page(self._lane, job.selection, min(PAGE_LETTERS, 1 + size // 64), size)
+        failed = self._lane.cursor.value.failed_again.get(job.id, 0)
+        most = _SUSPECTS_A_PAGE if 10 * failed > job.done else max(_SUSPECTS_A_PAGE, job.done)
+        suspects = [n for n, letter in enumerate(letters) if letter.reason in _SEARCHED_FOR]
+        return letters[: suspects[most]] if len(suspects) > most else letters
+
+    async def _recorded_letters(self, job: Replay, page: Page) -> list[DeadLetter]:
+        """What is left of an interrupted page. It may be in the lane, so it takes no other letters."""
+        first, state = Position.parse(page.positions[0]), self._lane.letters.value
+        if first.epoch == state.epoch and first.seq <= state.store.seq and not self._service.plugins.store:
+            raise PluginFailed(STORE_IS_OFF)
+        within = replace(job.selection, after=_just_before(first), before=f"{page.positions[-1]}~")
+        letters = await self._service.page(self._lane, within, 2 * PAGE_LETTERS, 2 * PAGE_BYTES)
+        wanted = set(page.positions)
+        return [letter for letter in letters if letter.position in wanted]
 
     async def _advance(self, old: Replay, new: Replay | None) -> Replay:
         """Replaces the first job; with None, ends it, or only its page if that turned out empty."""
@@ -153,7 +144,7 @@ class Replayer:
         if healed == state.returned:
             return state
         selection = parked_by(self._lane, state)
-        total = (await self._service.count(selection)).tables.get(self._lane.labels[1], 0)
+        total = self._stream.total(with_store=True).parked
 
         def order(now: Letters) -> Letters:
             if not now.epoch or any(job.selection.before == selection.before for job in now.replays):

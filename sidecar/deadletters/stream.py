@@ -1,4 +1,6 @@
-"""The dead letters that NATS holds for one lane.
+"""The dead letters that NATS holds for one lane: an outbox, which they leave from the front for the store.
+
+NATS answers for the letters ahead of the store's cursor, and the store for all others.
 
 A letter is marked gone by compare-and-set first, and its message is deleted afterwards, as clean-up only.
 So any sidecar may do any of this at any time.
@@ -6,24 +8,35 @@ So any sidecar may do any of this at any time.
 
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Sequence
+from typing import TypeVar
 
 import structlog
 from msgspec.structs import replace
 
 from sidecar import ranges
+from sidecar.deadletters import counts
+from sidecar.deadletters.counts import in_nats
 from sidecar.deadletters.positions import Position, end_of, letters_in, may_match, rows_of, start_of
 from sidecar.jetstream.errors import Conflict
 from sidecar.lanes.audit import DELETED, HOLES
 from sidecar.lanes.chunk import Stored
 from sidecar.lanes.lane import Lane
-from sidecar.lanes.records import HandoverCursor, Letters, Losses
-from sidecar.model import DeadLetter, Selection, UserError
+from sidecar.lanes.records import HandoverCursor, LetterCount, Letters, Losses
+from sidecar.model import DeadLetter, Reason, Selection, UserError
 from sidecar.ranges import Ranges
 
 log = structlog.get_logger()
 
+T = TypeVar("T")
+
 _MAX_GAPS = 50_000
+_MAX_PARKED_RANGES = 10_000
+"""Keeps the record small. Parked rows beyond these still return, but count as ordinary letters in NATS."""
+
+
+class _Overtaken(Exception):
+    """Letters left for the store before a reader had reached them."""
 
 
 class DeadLetterStream:
@@ -44,7 +57,7 @@ class DeadLetterStream:
             if letters.epoch not in (before.epoch, self._dead.epoch):
                 raise Conflict("the dead letters' stream has changed since it was looked at")
             before = letters
-            return change(self._current(letters))
+            return counts.without_departed(change(self._current(letters)))
 
         after = await self.lane.letters.update(apply)
         if after.lost != before.lost:
@@ -74,10 +87,27 @@ class DeadLetterStream:
         state = state or self._current(self.lane.letters.value)
         return ranges.count(self._owed(state)) if self._dead.held else 0
 
-    def count_among(self, rows: Ranges) -> int:
-        """How many of these rows `count` includes."""
-        owed = self._owed(self._current(self.lane.letters.value)) if self._dead.held else ()
-        return ranges.count(owed) - ranges.count(ranges.minus(owed, rows))
+    def total(self, *, with_store: bool) -> LetterCount:
+        """The lane's letters wherever they are, from one revision of its record."""
+        state = self._current(self.lane.letters.value)
+        stored = state.stored if with_store else LetterCount()
+        rows = ranges.count(ranges.union(self._owed(state), state.parked))
+        return LetterCount(rows + stored.rows, ranges.count(state.parked) + stored.parked)
+
+    async def note_parked(self, after: int = 0) -> None:
+        """Records which of the letters after this sequence are parked rows. It is safe to repeat."""
+        epoch, rows, first = (await self.state()).epoch, list[tuple[int, int]](), list[DeadLetter]()
+        async with self.chunks(after) as chunks:
+            async for stored in chunks:
+                if stored.chunk.header.causes[0].reason == Reason.PARKED:
+                    rows += rows_of(stored)
+                    first = first or [next(letters_in(self.lane.key, epoch, stored, ()))]
+
+        def note(now: Letters) -> Letters:
+            parked = ranges.union(now.parked, rows if now.epoch == epoch else ())[:_MAX_PARKED_RANGES]
+            return counts.with_first_parked(replace(now, parked=parked), first)
+
+        await self.change(note)
 
     def chunks(
         self, after: int, through: int | None = None
@@ -125,22 +155,32 @@ class DeadLetterStream:
     def _owed(self, state: Letters) -> Ranges:
         """The rows that the stream of `state`'s epoch should hold, by the records as last seen."""
         cursor = self.lane.cursor.value
-        return _held(state, ranges.span(0, cursor.dead_rows if cursor.dead_epoch == state.epoch else 0))
+        return in_nats(state, ranges.span(0, cursor.dead_rows if cursor.dead_epoch == state.epoch else 0))
 
     async def _missing(self, rows: Ranges) -> Ranges:
         """Those of these absent rows that nobody has deleted. A letter is marked before it is deleted."""
-        rows = _held(self._current(self.lane.letters.value), rows)
-        return rows and _held(self._current(await self.lane.letters.load()), rows)
+        rows = in_nats(self._current(self.lane.letters.value), rows)
+        return rows and in_nats(self._current(await self.lane.letters.load()), rows)
 
     async def _write_off(self, epoch: str, rows: Ranges) -> None:
         def write_off(state: Letters) -> Letters:
-            if state.epoch != epoch or not (lost := _held(state, rows)):
+            if state.epoch != epoch or not (lost := in_nats(state, rows)):
                 return state
             return replace(state, gone=ranges.union(state.gone, lost), lost=_plus(state, lost, HOLES))
 
         await self.change(write_off)
 
-    async def scan(self, selection: Selection, state: Letters) -> AsyncGenerator[DeadLetter, None]:
+    async def read(
+        self, selection: Selection, reader: Callable[[AsyncIterator[DeadLetter]], Awaitable[T]]
+    ) -> tuple[Letters, T]:
+        """Gives `reader` the matching letters in order, and returns the state that they belong to."""
+        while True:
+            state = await self.state()
+            with contextlib.suppress(_Overtaken):
+                async with contextlib.aclosing(self._scan(selection, state)) as letters:
+                    return state, await reader(letters)
+
+    async def _scan(self, selection: Selection, state: Letters) -> AsyncGenerator[DeadLetter, None]:
         after = state.store.seq
         if selection.after >= end_of(state.epoch) or selection.before <= start_of(state.epoch):
             return
@@ -148,38 +188,46 @@ class DeadLetterStream:
             after = max(after, Position.parse(selection.after).seq - 1)
         async with self.chunks(after) as chunks:
             async for stored in chunks:
+                if stored.first > after + 1:
+                    await self._require_ahead(state.epoch, after)
+                after = stored.last
                 if may_match(stored, selection):
                     for letter in letters_in(self.lane.key, state.epoch, stored, state.gone):
                         if selection.matches(letter):
                             yield letter
+        await self._require_ahead(state.epoch, after)
 
-    async def page(
-        self, selection: Selection, state: Letters, limit: int, max_bytes: int
-    ) -> list[DeadLetter]:
-        found: list[DeadLetter] = []
-        async with contextlib.aclosing(self.scan(selection, state)) as letters:
-            async for letter in letters:
-                found.append(letter)
-                max_bytes -= len(letter.payload)
-                if len(found) >= limit or max_bytes <= 0:
-                    break
-        return found
+    async def _require_ahead(self, epoch: str, seq: int) -> None:
+        now = await self.lane.letters.load()
+        if now.epoch == epoch == self._dead.epoch and now.store.seq > seq:
+            raise _Overtaken
 
-    async def mark_gone(self, positions: Sequence[str], rows: Sequence[int]) -> list[str]:
-        """Returns the positions that it cannot mark, because those letters have moved on to the store."""
-        parsed = list(map(Position.parse, positions))
+    async def mark_gone(self, letters: Sequence[DeadLetter], *, for_room: bool = False) -> list[DeadLetter]:
+        """Returns the letters that it cannot mark, because the store answers for them.
+
+        With `for_room`, no hand-over keeps their messages, and the store keeps any that it has taken.
+        """
+        placed = [(Position.parse(letter.position), letter) for letter in letters]
 
         def is_here(position: Position, state: Letters) -> bool:
             return position.epoch == state.epoch and position.seq > state.store.seq
 
         def mark(state: Letters) -> Letters:
-            here = [(at, count) for at, count in zip(parsed, rows, strict=True) if is_here(at, state)]
-            return with_gone(
-                state, ((at.ordinal, at.ordinal + n) for at, n in here), {at.seq for at, _ in here}
-            )
+            here = [(at, letter.rows) for at, letter in placed if is_here(at, state)]
+            rows = ranges.union((at.ordinal, at.ordinal + count) for at, count in here)
+            gone = ranges.union(state.gone, rows)
+            if len(gone) > max(_MAX_GAPS, len(state.gone)):
+                raise UserError(
+                    "the remaining dead letters are too scattered: replay or purge the oldest by time first"
+                )
+            if for_room:
+                observers = {name: leaving_out(cursor, rows) for name, cursor in state.observers.items()}
+                state = replace(state, store=leaving_out(state.store, rows), observers=observers)
+            untidy = ranges.union(state.untidy, ranges.of({at.seq for at, _ in here}))
+            return replace(state, gone=gone, untidy=untidy)
 
         state = await self.change(mark)
-        return [text for text, at in zip(positions, parsed, strict=True) if not is_here(at, state)]
+        return [letter for at, letter in placed if not is_here(at, state)]
 
     async def tidy(self, observers: Collection[str]) -> bool:
         """Deletes the messages that nobody needs any more, and says whether there were any."""
@@ -201,7 +249,7 @@ class DeadLetterStream:
                         continue
                     if any(_is_being_handed(stored, cursor) for cursor in cursors):
                         kept.append(stored.first)
-                    elif stored.first == first and not _held(state, ranges.span(0, rows_of(stored)[0][0])):
+                    elif stored.first == first and not in_nats(state, ranges.span(0, rows_of(stored)[0][0])):
                         prefix, first = stored.last, stored.last + 1
                     else:
                         scattered += range(stored.first, stored.last + 1)
@@ -227,13 +275,8 @@ class DeadLetterStream:
         if letters.epoch == self._dead.epoch:
             return letters
         lost = _plus(letters, owed, DELETED) if (owed := self._owed(letters)) else letters.lost
-        kept = Letters(replays=letters.replays, pages=letters.pages, returned=letters.returned, lost=lost)
-        return replace(kept, epoch=self._dead.epoch)
-
-
-def _held(state: Letters, rows: Ranges) -> Ranges:
-    """Those of `rows` that have neither gone nor moved on to the store."""
-    return rows and ranges.minus(ranges.minus(rows, ranges.span(0, state.store.ordinal)), state.gone)
+        positions = {"gone": (), "untidy": (), "parked": (), "store": HandoverCursor(), "observers": {}}
+        return replace(letters, epoch=self._dead.epoch, lost=lost, **positions)
 
 
 def _plus(state: Letters, rows: Ranges, cause: str) -> Losses:
@@ -241,13 +284,11 @@ def _plus(state: Letters, rows: Ranges, cause: str) -> Losses:
     return state.lost.plus(count, f"dead letters were lost, {count:,} rows in all: {cause}", time.time())
 
 
-def with_gone(state: Letters, rows: Iterable[tuple[int, int]], sequences: Iterable[int]) -> Letters:
-    gone = ranges.union(state.gone, rows)
-    if len(gone) > _MAX_GAPS and len(gone) > len(state.gone):
-        raise UserError(
-            "the dead letters that are left are too scattered: replay or purge the oldest by time first"
-        )
-    return replace(state, gone=gone, untidy=ranges.union(state.untidy, ranges.of(sequences)))
+def leaving_out(cursor: HandoverCursor, rows: Ranges) -> HandoverCursor:
+    """Takes gone rows out of a hand-over that keeps failing, so that their messages can be deleted."""
+    if cursor.through <= cursor.seq:
+        return cursor
+    return replace(cursor, skip=ranges.union(cursor.skip, rows))
 
 
 def _is_being_handed(stored: Stored, cursor: HandoverCursor) -> bool:

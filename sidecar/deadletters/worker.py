@@ -13,7 +13,7 @@ from sidecar.deadletters import dropping
 from sidecar.deadletters.handover import Handover
 from sidecar.deadletters.replay import Replayer, parked_by
 from sidecar.deadletters.service import DeadLetterService
-from sidecar.deadletters.stream import DeadLetterStream
+from sidecar.deadletters.stream import DeadLetterStream, leaving_out
 from sidecar.jetstream.errors import Conflict, Full, NatsAway, UnknownFormat
 from sidecar.lanes import budget as budgets
 from sidecar.lanes.lane import Lane, Signal
@@ -28,6 +28,7 @@ log = structlog.get_logger()
 _REPLAY = "<replay>"
 _TIDY = "<tidy>"
 _AUDIT = "<audit>"
+_INDEX = "<index>"
 _STORE_PATIENCE_SECONDS = 2
 _FORESEEN = (PluginFailed, NatsAway, Conflict, Full, UserError)
 
@@ -52,6 +53,8 @@ class DeadLetterWorker:
     async def run(self) -> None:
         lane, plugins = self.lane, self.service.plugins
         replayer = Replayer(self.service, self._stream)
+        if lane.dead.held and lane.has_parked and not lane.letters.value.first_parked:
+            self._start(_INDEX, self._stream.note_parked)  # which release 0.2.0 did not record
         try:
             while True:
                 letters = lane.letters.value
@@ -111,14 +114,12 @@ class DeadLetterWorker:
         found = await self.service.page(
             self.lane, replace(parked, ids=ids, after=after or parked.after), limit, 1 << 20
         )
-        if found.warning and not found.letters:
-            raise PluginFailed(found.warning)
-        if after and not found.letters:
+        if after and not found:
             return await self.find_parked(letter_id, "", limit)
-        return found.letters
+        return found
 
     async def forget(self, letter: DeadLetter) -> None:
-        await self.service.resolve(self.lane, [letter.position], [letter.rows])
+        await self.service.remove(self.lane, [letter])
 
     async def _hand_over(self, name: str) -> bool:
         plugin = self.service.plugins.running.get(name)
@@ -154,10 +155,8 @@ class DeadLetterWorker:
                     unseen = ranges.span(first, state.store.ordinal)
                     missed[name] = ranges.count(ranges.minus(unseen, state.gone))
                     moved[name] = HandoverCursor(state.store.seq, state.store.ordinal)
-                elif ranges.within(state.untidy, cursor.seq + 1, cursor.through + 1):
-                    moved[name] = HandoverCursor(
-                        cursor.seq, cursor.ordinal
-                    )  # it starts again, without those gone
+                else:
+                    moved[name] = leaving_out(cursor, state.gone)
             return replace(state, observers=state.observers | moved)
 
         if oldest:

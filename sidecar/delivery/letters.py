@@ -8,6 +8,7 @@ import structlog
 from msgspec.structs import replace
 
 from sidecar import ranges
+from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.deadletters.worker import DeadLetterWorker
 from sidecar.delivery import bisection
 from sidecar.delivery.batch import Doubt
@@ -92,6 +93,8 @@ class DeadLetterWriter:
                 await self._cursor.save(transitions.letters_moved, await self._aim(pending))
                 write = None
         assert pending
+        if pending.parks:
+            await DeadLetterStream(self._lane).note_parked(pending.after)
         await self._done(pieces, pending)
 
     async def _is_stored(self, pending: PendingDeadLetters, last: int) -> bool:

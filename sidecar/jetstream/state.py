@@ -26,7 +26,7 @@ _RESERVED_BYTES = 64 << 20
 _PACK_FROM = 1024
 _ESSENTIAL = ("lane.", "member.", "ledger.", "tenant.")
 """Delivery cannot go on without these keys, so all others together may take only half of the bucket."""
-_CACHES = ("catalog.", "counts.", "protocol.replies.")
+_CACHES = ("catalog.", "protocol.replies.")
 """These can be learned again. They get a quarter of the bucket, and are deleted when others need the room."""
 _GAPS_AT_ONCE = 64
 _RESTORED = ("lane.", "ledger.", "tenant.", "catalog.")

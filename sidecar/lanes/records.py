@@ -267,7 +267,18 @@ class HandoverCursor(_Fields, frozen=True):
     through: int = 0
     """If above `seq`: the letters being handed over end here."""
     skip: Ranges = ()
-    """Rows that were already gone when that hand-over began."""
+    """Rows that the hand-over leaves out: they had gone when it began, or their room was needed since."""
+
+
+class LetterCount(_Fields, frozen=True):
+    rows: int = 0
+    parked: int = 0
+    """The part of `rows` that is parked."""
+
+
+class FirstParked(_Fields, frozen=True):
+    received_at: float
+    parked_at: float
 
 
 class Page(_Fields, frozen=True):
@@ -319,6 +330,14 @@ class Letters(_Fields, frozen=True):
     returned: int = 0
     """The `Cursor.healed` for which a return of parked rows was last ordered."""
     lost: Losses = Losses()
+    stored: LetterCount = LetterCount()
+    """What the store holds. It rises in the same write that moves `store`, so each letter counts once."""
+    counted_at: float = 0
+    """When `stored` was last known to be right. The store's TTL deletes letters without telling us."""
+    parked: Ranges = ()
+    """The parked rows that are still in NATS."""
+    first_parked: FirstParked | None = None
+    """Set while there are parked rows, in NATS or in the store."""
 
 
 class Lease(_Fields, frozen=True):

@@ -32,6 +32,7 @@ from sidecar.tasks import Tasks
 
 _STRICTNESS = (Allow, Defer, Keep, Refuse)
 _RESIGN_SECONDS = 3
+_UNFILTERED_PAGE = 20_000
 
 
 @dataclass(frozen=True)
@@ -49,15 +50,17 @@ class GuardedStore:
         self.plugin = plugin
         self._store = store
 
-    async def page(self, selection: Selection, limit: int, max_bytes: int) -> Sequence[DeadLetter]:
-        return list(await self.plugin.caller.call("page", self._store.page, selection, limit, max_bytes))
-
-    async def pages(
-        self, selection: Selection, limit: int, max_bytes: int
-    ) -> AsyncIterator[Sequence[DeadLetter]]:
-        """Every page in turn. It ends early with a store that ignores `after`, which would never end."""
-        while (page := await self.page(selection, limit, max_bytes)) and page[-1].position > selection.after:
-            yield page
+    async def letters(self, selection: Selection, limit: int, max_bytes: int) -> AsyncIterator[DeadLetter]:
+        """One table's matching letters in order, read in pages that begin at this size."""
+        while selection.after < selection.before:
+            page = list(await self.plugin.caller.call("page", self._store.page, selection, limit, max_bytes))
+            if not page or page[-1].position <= selection.after:  # a store that ignores it would never end
+                return
+            wanted = [letter for letter in page if selection.matches(letter)]
+            for letter in wanted:
+                yield letter
+            if len(wanted) < len(page):  # it ignores the group or the search, so few may match
+                limit = max(limit, _UNFILTERED_PAGE)
             selection = structs.replace(selection, after=page[-1].position)
 
     async def count(self, selection: Selection) -> Mapping[str, int]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
+from sidecar.deadletters.recount import Recounter
 from sidecar.deadletters.replay import progress
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.deadletters.stream import DeadLetterStream
@@ -21,11 +22,9 @@ from sidecar.model import Reason
 from sidecar.plugin import LaneStatus
 from sidecar.status import history
 from sidecar.status.health import problem, unidentified
-from sidecar.status.parked import ParkedInNats
 from sidecar.status.remedies import command
 from sidecar.status.report import report
 from sidecar.status.servers import ServerWatch
-from sidecar.status.store_counts import StoreCounts
 from sidecar.status.unprotected import UnprotectedInserts
 from sidecar.tasks import Tasks
 from sidecar.tenants import Tenants
@@ -47,8 +46,8 @@ class Status:
         self._tenants = tenants
         self._refused = refused
         self._metrics = metrics
-        self._stored = StoreCounts(namespace, dead_letters)
-        self._parked = ParkedInNats()
+        self._plugins = dead_letters.plugins
+        self._recounter = Recounter(dead_letters)
         self._servers = ServerWatch(namespace, tenants)
         self._backlog: WeakKeyDictionary[Lane, tuple[object, int]] = WeakKeyDictionary()
         self._tasks = Tasks()
@@ -80,9 +79,7 @@ class Status:
         await self._namespace.survey()
         lanes = sorted(self._namespace.existing(), key=lambda lane: lane.key)
         await self._count_backlogs()
-        await asyncio.gather(
-            self._stored.refresh(self._tenants.by_name, recount=recount), self._parked.refresh(lanes)
-        )
+        await self._recounter.refresh(self._tenants.by_name, asked=recount)
         granted = {
             (tenant, pool): sum(self._ledger(tenant, pool).grants.values())
             for tenant in {lane.key.tenant for lane in lanes}
@@ -90,9 +87,6 @@ class Status:
         }
         described = [self._describe(lane, granted) for lane in lanes]
         return [*described, *map(unidentified, self._namespace.unidentified)]
-
-    async def letters_changed(self, tenant: str) -> None:
-        await self._stored.invalidate(tenant)
 
     async def export(self, *, nats_up: bool) -> None:
         """Sets the gauges. Only the sidecar that works a lane reports it, so that sums are true."""
@@ -142,7 +136,7 @@ class Status:
     async def stop(self) -> None:
         await self._tasks.stop()
         await self._servers.stop()
-        await self._stored.stop()
+        await self._recounter.stop()
 
     async def _keep_history(self) -> None:
         """Uses what the supervisor last read of the lanes, so it asks NATS nothing while no rows wait."""
@@ -194,23 +188,23 @@ class Status:
             state = "parked"
         replay, finished_replays = progress(lane)
         backlog = info if lane.has_backlog else None
-        table, stored = str(lane.key.table), self._stored.last(lane.key.tenant)
-        parked = [part for part in (stored.parked.get(table), self._parked.count(lane)) if part and part.rows]
+        letters = DeadLetterStream(lane).total(with_store=bool(self._plugins.store))
+        first_parked = lane.letters.value.first_parked if letters.parked else None
         returning = cursor.healed != lane.letters.value.returned or any(
             job.selection.reason == Reason.PARKED for job in lane.letters.value.replays
         )
         return LaneStatus(
             tenant=lane.key.tenant,
-            table=table,
+            table=str(lane.key.table),
             state=state,
             backlog_rows=self._backlog.get(lane, (None, 0))[1] if backlog else 0,
             backlog_bytes=backlog.state.bytes if backlog else 0,
             oldest_seconds=round(backlog.oldest_seconds, 3) if backlog else 0,
-            dead_letters=DeadLetterStream(lane).count() + stored.rows.get(table, 0),
-            dead_letters_stale=self._stored.is_stale(lane),
-            dead_letters_counted_at=stored.at or None,
-            parked_rows=sum(part.rows for part in parked),
-            parked_since=min((part.since for part in parked), default=None),
+            dead_letters=letters.rows,
+            dead_letters_stale=self._recounter.is_stale(lane),
+            dead_letters_counted_at=lane.letters.value.counted_at or None,
+            parked_rows=letters.parked,
+            parked_since=first_parked.parked_at if first_parked else None,
             parked_rows_return=cursor.parking.returns if cursor.parking else returning,
             full=lane.full or any(lane.id in member.full for member in members.values()),
             last_error=error,

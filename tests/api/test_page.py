@@ -5,8 +5,9 @@ import shlex
 import pytest
 from playwright.async_api import async_playwright, expect
 
+from sidecar.deadletters import recount
 from sidecar.lanes.audit import write_checkpoint
-from sidecar.status import history, servers, store_counts
+from sidecar.status import history, servers
 from sidecar.testing import eventually, writes_rows
 from tests.api.protocol.support import send
 from tests.cli.support import numbered
@@ -116,7 +117,7 @@ async def test_an_outage_and_a_hang_of_clickhouse_show(page, start_sidecar, data
     monkeypatch.setattr(servers, "PROBE_SECONDS", 0.1)
     monkeypatch.setattr(servers, "TIMEOUT_SECONDS", 1)
     monkeypatch.setattr(history, "STEP_SECONDS", 0.3)
-    monkeypatch.setattr(store_counts, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(recount, "RETRY_SECONDS", 0)
     await database.create("t")
     sidecar = await start_sidecar(defaults=True, clickhouse={"url": proxy.url})
     await sidecar.ingest("t", numbered(1, "x"), wait=True)

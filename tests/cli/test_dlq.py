@@ -1,5 +1,6 @@
 import base64
 import json
+import re
 
 import pytest
 
@@ -100,7 +101,8 @@ async def test_purge_deletes_only_what_it_asked_about(command, sidecar):
     await spoil(sidecar)
     assert "--yes" in (await command("dlq", "purge", status=1)).err
     async with command.running("dlq", "purge") as purge:
-        await purge.stdout.readuntil(b"Delete 2 rows for good?")
+        question = (await purge.stdout.readuntil(b"for good?")).decode()
+        assert re.search(r"\.t +invalid, wrong value, n +2\nDelete 2 rows of \w+\.t for good", question)
         await spoil(sidecar, rows=json.dumps(numbered(-1)[0]).encode())
         assert b"Deleted 2 rows" in (await purge.communicate(b"y\n"))[0]
     assert "Deleted 1 row." in (await command("dlq", "purge", "--yes")).out

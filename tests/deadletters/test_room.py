@@ -184,21 +184,19 @@ async def test_a_replay_during_a_hand_over_in_doubt(start_sidecar, database):
     assert (home.letters, await database.column("t")) == ({}, [1])
 
 
-async def test_a_hand_over_in_doubt_that_drop_oldest_reopens(start_sidecar, database):
-    """What was dropped or purged meanwhile does not come back from the store."""
+async def test_drop_oldest_while_the_store_takes_nothing(start_sidecar, database):
+    """The letters on offer to it make room like any others, and it gets only those that are left."""
     await database.create("t", HEAVY)
     home = MemoryStore()
-    home.loses_replies = True
+    home.is_down = True
     sidecar = await start_sidecar(
         with_plugins={"home": home}, dead_letters=SMALL | {"when_full": "drop_oldest"}
     )
     await store(sidecar, "t", heavy([0]))
-    (first,) = await eventually(lambda: list(home.letters))
+    await eventually(lambda: lane_of(sidecar, "t").letters.value.store.through)
     await store(sidecar, "t", heavy(range(1, 15)))
     await drained(sidecar, "t")
-    kept = numbers_in(await sidecar.dead_letters())
-    assert 0 not in kept
-    home.loses_replies = False
+    dropped = int(await sidecar.metric("sidecar_rows_dropped_total"))
+    home.is_down = False
     await eventually(lambda: lane_of(sidecar, "t").dead.held, 0)
-    assert first not in home.letters
-    assert numbers_in(await sidecar.dead_letters()) == kept
+    assert dropped and numbers_in(await sidecar.dead_letters()) == list(range(dropped, 15))

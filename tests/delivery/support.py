@@ -149,6 +149,7 @@ class MemoryStore:
         self.letters = {}
         self.tokens = {}
         self.loses_replies = False
+        self.is_down = False
         self._write = write
 
     @hookimpl
@@ -161,14 +162,17 @@ class MemoryStore:
             self.letters |= {letter.position: letter for letter in event.letters}
             self.tokens.setdefault(event.token, set()).add(event.letters)
 
+        self._require_up()
         await self._write(take)
         if self.loses_replies:
             raise RuntimeError("the reply was lost")
 
     async def page(self, selection, limit, max_bytes):
+        self._require_up()
         return sorted(filter(selection.matches, self.letters.values()), key=lambda x: x.position)[:limit]
 
     async def count(self, selection):
+        self._require_up()
         counts = Counter()
         for letter in filter(selection.matches, self.letters.values()):
             counts[letter.table] += letter.rows
@@ -179,4 +183,9 @@ class MemoryStore:
             for position in positions:
                 self.letters.pop(position, None)
 
+        self._require_up()
         await self._write(remove)
+
+    def _require_up(self):
+        if self.is_down:
+            raise ConnectionError("the store is down")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sidecar.status import store_counts
+from sidecar.deadletters import recount
 from sidecar.testing import eventually
 
 STORE = "sidecar_dead_letters"
@@ -11,8 +11,8 @@ STORE = "sidecar_dead_letters"
 @pytest.fixture
 async def sidecar(start_sidecar, database, proxy, monkeypatch):
     """With the default plugins and two letters in the store. Every count is old at once."""
-    monkeypatch.setattr(store_counts, "FRESH_SECONDS", 0)
-    monkeypatch.setattr(store_counts, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(recount, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(recount, "RETRY_SECONDS", 0)
     monkeypatch.setattr("sidecar.catalog.REFRESH_SECONDS", 0)
     await database.create("t")
     sidecar = await start_sidecar(
@@ -59,8 +59,7 @@ async def test_polling_sends_clickhouse_nothing(sidecar, database, proxy):
 async def test_a_store_that_fails_is_not_asked_for_ever(sidecar, database, proxy):
     """The last count stands meanwhile."""
     await database.query(f"DETACH TABLE {STORE}")
-    await eventually(lambda: sidecar.field("t", "dead_letters"), 2)
-    await eventually(lambda: sidecar.metric("sidecar_plugin_failures_total", {"hook": "count"}))
+    await eventually(lambda: sidecar.field("t", "dead_letters_stale"))
     await falls_silent(sidecar, proxy)
     assert await letters(sidecar) == 2
     await database.query(f"ATTACH TABLE {STORE}")

@@ -2,12 +2,16 @@ import secrets
 import shlex
 
 import pytest
+from msgspec.structs import replace
 
+from sidecar.deadletters import recount
+from sidecar.lanes.records import LetterCount
 from sidecar.model import Failure, Kind, Table
-from sidecar.status import history, store_counts
+from sidecar.status import history
 from sidecar.status.remedies import remedy
 from sidecar.testing import eventually
 from tests.cli.support import numbered
+from tests.delivery.support import MemoryStore, ParkAtOnce, lane_of
 
 
 async def test_the_remedy_for_a_read_only_table_mends_it(start_sidecar, database):
@@ -79,7 +83,7 @@ async def test_a_remedys_command_names_its_table_and_tenant(start_sidecar, datab
 
 async def test_a_count_that_the_store_cannot_give_is_marked(start_sidecar, database, proxy, monkeypatch):
     """After a restart in an outage it is the last count, marked as old; with no last count it is unknown."""
-    monkeypatch.setattr(store_counts, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(recount, "RETRY_SECONDS", 0)
     await database.create("t")
     sidecar = await start_sidecar(defaults=True, clickhouse={"url": proxy.url})
     await sidecar.ingest("t", [{"n": 1}, {"n": "x"}, {"n": "y"}], wait=True)
@@ -96,7 +100,8 @@ async def test_a_count_that_the_store_cannot_give_is_marked(start_sidecar, datab
     assert "The count is from 20" in (await notes(sidecar, "t"))["dead letters"]
     assert await sidecar.metric("sidecar_dead_letters_stale") == 1
 
-    await sidecar.app.context.namespace.state.delete("counts.default")
+    # Release 0.2.0 kept no count in the lane's record.
+    await lane_of(sidecar, "t").letters.update(lambda old: replace(old, stored=LetterCount(), counted_at=0))
     await sidecar.restart()
     assert await count() == (0, True, False)
     assert "unknown" in (await notes(sidecar, "t"))["dead letters"]
@@ -136,6 +141,48 @@ async def test_parked_rows_are_told_from_dead_letters(start_sidecar, database, s
     assert f"--reason parked --table {database.name}.t`" in (await notes(sidecar, "t"))["parked"]
     await sidecar.ops("POST", "dlq/replay", reason="parked")
     await eventually(counts, ("ok", 0, 1))
+
+
+async def test_counts_come_from_one_moment(start_sidecar, database):
+    """While rows are parked, move to the store and return, the one bad row is all that counts as bad."""
+    await database.create("t")
+    sidecar = await start_sidecar(defaults=True, with_plugins={"park": ParkAtOnce})
+    await sidecar.ingest("t", numbered(0, "x"), wait=True)
+    await database.break_table("t")
+    seen = []
+
+    async def parked():
+        lane = await sidecar.status("t")
+        seen.append((lane["dead_letters"] - lane["parked_rows"], lane["parked_rows"]))
+        return lane["parked_rows"]
+
+    for lot in range(1, 9):
+        await sidecar.ingest("t", numbered(*range(20 * lot, 20 * lot + 20)))
+        await eventually(parked, 20 * lot)
+    assert seen == sorted(seen)
+    await database.heal("t")
+    await eventually(parked, 0)
+    assert {bad for bad, _ in seen} == {1}
+    assert await sidecar.field("t", "parked_since") is None
+
+
+async def test_parked_rows_of_the_last_release_are_recognised(start_sidecar, database):
+    """It did not record which letters are parked, whether in NATS or in the store."""
+    await database.create("t")
+    await database.break_table("t")
+    home = MemoryStore()
+    sidecar = await start_sidecar(with_plugins={"park": ParkAtOnce, "home": home})
+    await sidecar.ingest("t", numbered(1, 2))
+    await eventually(lambda: lane_of(sidecar, "t").letters.value.stored.parked, 2)
+    home.loses_replies = True
+    await sidecar.ingest("t", numbered(3))
+    await eventually(lambda: lane_of(sidecar, "t").cursor.value.dead_rows, 3)
+    await eventually(lambda: len(home.letters), 3)
+    unknown = {"stored": LetterCount(), "counted_at": 0, "parked": (), "first_parked": None}
+    await lane_of(sidecar, "t").letters.update(lambda old: replace(old, **unknown))
+    await sidecar.restart()
+    await eventually(lambda: sidecar.field("t", "parked_rows"), 3)
+    assert await sidecar.field("t", "dead_letters") == 3 and await sidecar.field("t", "parked_since")
 
 
 async def test_every_sidecar_says_that_writers_are_refused(start_sidecar, database, monkeypatch):

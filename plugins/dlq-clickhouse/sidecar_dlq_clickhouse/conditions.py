@@ -32,6 +32,10 @@ def matching(selection: Selection, labels: bool = False) -> str:
         terms.append(f"id IN ({_listed(sorted(selection.ids))})" if selection.ids else "0")
     if selection.group and labels:
         terms.append(f"({quote_string(selection.group)} IN (cause, sender) OR cause = '')")
+    if selection.search:
+        text = quote_string(selection.search)
+        places = (f"positionCaseInsensitive({column}, {text})" for column in ("payload", "error", "id"))
+        terms.append(f"({' OR '.join(places)})")
     return " AND ".join(terms)
 
 

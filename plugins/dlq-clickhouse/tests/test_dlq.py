@@ -90,7 +90,7 @@ async def test_list_pages_and_stats(dlq, database):
 
 
 async def test_filters(dlq):
-    """List and stats select the same letters by table, reason, code, time and id."""
+    """List and stats select the same letters by table, reason, code, time, id and text."""
     await dlq.fail("a", rows(1, 100), total=1)
     await dlq.fail("a", rows(2, "x"), total=2)
     await dlq.fail("b", rows(3, 200), total=3)
@@ -107,6 +107,10 @@ async def test_filters(dlq):
         ({"id": [late["id"], early["id"]]}, [early, late]),
         ({"table": "b", "reason": "invalid"}, []),
         ({"id": "') OR 1 --\\"}, []),
+        ({"search": '"N":200'}, [late]),
+        ({"search": "constraint `SMALL`"}, [early, late]),
+        ({"search": invalid["id"]}, [invalid]),
+        ({"search": "%') OR 1 --\\"}, []),
     ]:
         assert await dlq.sidecar.dead_letters(**filters) == expected, filters
         assert await dlq.total(**filters) == len(expected), filters

@@ -61,7 +61,7 @@ async def test_a_restart_mid_drain(sidecar, proxy, stored, in_nats, drained):
 
 
 async def test_the_table_is_down(sidecar, database, stored, drained):
-    """NATS holds new letters, both places read as one, delivery goes on, and the drain makes no letters."""
+    """NATS holds new letters, both places are listed, delivery goes on, and the drain makes no letters."""
     await database.break_table(TABLE, "too_many_parts")
     await sidecar.ingest("t", [{"n": 1}, {"n": 101}])
     await eventually(lambda: failures(sidecar))
