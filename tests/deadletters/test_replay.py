@@ -28,7 +28,7 @@ async def replay(sidecar, **options):
 
 @pytest.mark.parametrize("bad", ["bad {}", "1{:03}"], ids=["unparsable", "constraint"])
 async def test_a_few_good_rows_among_many_bad_ones(start_sidecar, database, bad):
-    """They land, and each of the others ends with its own error, even if the first search gave up on it."""
+    """They land, and each of the others ends as a bad row of one cause, even if a search gave up on it."""
     table = await database.create("t", "n UInt64, s FixedString(2), CONSTRAINT small CHECK n < 100")
     sidecar = await start_sidecar()
     rows = [{"n": bad.format(n)} for n in range(200)]
@@ -36,14 +36,13 @@ async def test_a_few_good_rows_among_many_bad_ones(start_sidecar, database, bad)
         rows.insert(60 + 31 * n, {"n": n, "s": "long"})
     await insert(sidecar, table, "FORMAT JSONEachRow", json.dumps(rows))
     await eventually(lambda: sidecar.field("t", "dead_letters"), 205)
-    untried = await sidecar.dead_letters(reason="mostly_bad")
-    assert untried and not [letter for letter in untried if "DB::Exception" in letter["error"]]
 
     await database.query("ALTER TABLE t MODIFY COLUMN s String")
     assert await replay(sidecar) == (5, 200)
     assert await database.column("t") == list(range(5))
     letters = await sidecar.dead_letters()
-    assert len(letters) == 200 and all(json.loads(x["payload"])["n"] in x["error"] for x in letters)
+    assert [letter["reason"] for letter in letters] == ["bad_row"] * 200
+    assert len({letter["cause"] for letter in letters}) == 1
 
 
 async def test_the_command_reports_the_result(start_sidecar, database, tmp_path):
