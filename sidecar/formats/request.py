@@ -9,7 +9,7 @@ from sidecar.formats.delimited import CSV, TSV, Delimited
 from sidecar.formats.layout import Unverifiable
 from sidecar.formats.parameters import bind
 from sidecar.formats.registry import UNMERGEABLE_MARKERS, get_format, setting
-from sidecar.formats.values import outline, quote_cast_numbers
+from sidecar.formats.values import outline, spell_out_casts
 
 MAX_HEADER_BYTES = 64 * 1024
 
@@ -70,10 +70,10 @@ def _frame_values(settings: Mapping[str, str], body: bytes) -> FramedRequest:
     """How ClickHouse parses a value depends on the rows before it, so only some rows may be merged."""
     framed = get_format("Values").frame(body)
     bare = outline(framed.data) if b"::" in body or b"{" in body else b""
-    if b"]::" in bare or b")::" in bare:  # Each would use up a template: see `quote_cast_numbers`.
+    if b"]::" in bare or b")::" in bare:  # Each would use up a template: see `spell_out_casts`.
         return _unmergeable("Values", settings, framed.data)
     if b"::" in bare:
-        framed = framed._replace(data=quote_cast_numbers(framed.data))
+        framed = get_format("Values").frame(spell_out_casts(framed.data))  # again, as it now nests deeper
     if b"{" in bare:
         # ClickHouse refuses the literal {'a': 1} after map('a', 1) in the same column. This setting only
         # repeats its default, which gives rows with such literals an insert of their own.

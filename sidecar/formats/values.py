@@ -31,7 +31,8 @@ def _type(depth: int) -> bytes:
 
 
 TYPE = rb"[A-Za-z]\w*+(?:%s)?+" % _type(4)
-_STRING_OR_CAST_NUMBER = re.compile(rb"(?s)%s|(?<![\w.+])(-?[\d.]++(?:[eE][-+]?\d++)?+)(?=\s*+::)" % STRING)
+_NUMBER = rb"(?<![\w.+])-?[\d.]++(?:[eE][-+]?\d++)?+"
+_CAST_LITERAL_OR_STRING = re.compile(rb"(?s)(%s|%s)\s*+::\s*+(%s)|%s" % (STRING, _NUMBER, TYPE, STRING))
 
 
 @cache
@@ -50,14 +51,23 @@ def _row_or_rest() -> re.Pattern[bytes]:
     return re.compile(rb"(\(%s\))\s*+,?+\s*+|.+" % items(item), re.DOTALL)
 
 
-def quote_cast_numbers(data: bytes) -> bytes:
-    """Writes `1.5::T` as `'1.5'::T`, which is how ClickHouse reads it.
+def spell_out_casts(data: bytes) -> bytes:
+    """Writes `1.5::T` and `'1.5'::T` as `CAST('1.5' AS T)`, which is how ClickHouse reads them.
 
     ClickHouse makes a template of each expression in a column, with holes for its literals. After some 60
     templates that fit no other row, it converts by other rules: a DateTime goes into a String column as a
-    number. A bare number before `::` gets no hole, so each such row would use up one template.
+    number. A number before `::` gets no hole, nor on 24.8 a string, so each such row would use up a template.
     """
-    return _STRING_OR_CAST_NUMBER.sub(lambda found: b"'%s'" % found[1] if found[1] else found[0], data)
+
+    def spelt_out(found: re.Match[bytes]) -> bytes:
+        literal, kind = found.groups()
+        if literal is None:
+            return found[0]
+        if not literal.startswith(b"'"):
+            literal = b"'%s'" % literal
+        return b"CAST(%s AS %s)" % (literal, kind)
+
+    return _CAST_LITERAL_OR_STRING.sub(spelt_out, data)
 
 
 def outline(data: bytes) -> bytes:
