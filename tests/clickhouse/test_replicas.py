@@ -1,12 +1,14 @@
 """Tables that really replicate, on two whole servers."""
 
 import pytest
+from sidecar_dlq_clickhouse import schema
 
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.describe import describe
 from sidecar.model import ClickHouseError, Table
 from sidecar.settings import ClickHouseSettings
 from sidecar.testing import Proxy, eventually, running
+from tests.replicas import replicated_engine
 
 
 async def test_a_batch_whose_reply_was_lost_is_not_repeated_on_the_next_replica(start_sidecar, replicas):
@@ -84,3 +86,24 @@ async def test_a_table_that_is_created_again_is_believed(replicas, look):
         await replica.query("DROP TABLE t SYNC")
     await replicas.create("t")
     assert names(await look(replicas.second, replicas.first, known=known)) == ["n"]
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+async def test_dead_letters_reach_a_replicated_table(start_sidecar, replicas, copies):
+    """Each is on every replica before it leaves NATS, and a table with one replica waits for no other."""
+    await replicas.create("t")
+    holders, table = list(replicas)[:copies], "sidecar_dead_letters"
+    columns = ", ".join(f"{name} {kind}" for name, kind in schema.COLUMNS.items())
+    for replica in holders:
+        engine = replicated_engine(replicas.name, table)
+        await replica.query(f"CREATE TABLE {table} ({columns}) ENGINE = {engine} ORDER BY position")
+    sidecar = await start_sidecar(
+        clickhouse={"url": replicas.first.url, "database": replicas.name},
+        plugins={"enabled": ["dlq-clickhouse"]},
+    )
+    for sent, bad in enumerate("xy", 1):
+        await sidecar.ingest("t", [{"n": sent}, {"n": bad}], wait=True)
+        for replica in holders:
+            await eventually(lambda replica=replica: replica.count(table), sent)
+    await eventually(lambda: sidecar.metric("sidecar_budget_used_bytes"), 0)
+    assert (await sidecar.ops("POST", "dlq/purge", all=True)).json["purged"] == 2

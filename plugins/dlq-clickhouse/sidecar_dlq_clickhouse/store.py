@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sidecar.plugin import (
+    ClickHouse,
     ClickHouseError,
     DeadLetter,
     Host,
@@ -21,12 +22,12 @@ from . import rows
 from .conditions import between, matching, naming
 from .manager import TableManager, is_detached
 
-# These override the login's profile. A write is acknowledged only once most replicas have all of it. A read
+# These override the login's profile. A write is acknowledged only once two replicas have all of it. A read
 # is never cut short, and fails on a replica that lags. Tables that are not replicated ignore the quorum.
 _WRITE = {
     "async_insert": 0,
     "insert_deduplicate": 1,
-    "insert_quorum": "auto",
+    "insert_quorum": 2,
     "insert_quorum_parallel": 0,
     "input_format_allow_errors_num": 0,
     "input_format_allow_errors_ratio": 0,
@@ -80,9 +81,8 @@ class TableStore:
                     (x for x in letters if x.position not in held), self._host.namespace, labels
                 )
                 while body := await asyncio.to_thread(lambda: next(bodies, None)):
-                    settings = _WRITE | {"insert_deduplication_token": body.token}
                     statement = f"INSERT INTO {name} {rows.insert_clauses(labels)}"
-                    await clickhouse.insert(statement, body.gzipped, settings, "gzip")
+                    await _insert(clickhouse, statement, body.gzipped, body.token)
 
     async def page(self, selection: Selection, limit: int, max_bytes: int) -> Sequence[DeadLetter]:
         source, labels = await self._source(selection)
@@ -189,3 +189,15 @@ class TableStore:
 
     def _name(self, tenant: str) -> str:
         return quote_table(self._manager.table(self._host.clickhouse(tenant)))
+
+
+async def _insert(clickhouse: ClickHouse, statement: str, gzipped: bytes, token: str) -> None:
+    """With one replica, `insert_quorum = 'auto'` would wait for ever, and block all later inserts."""
+    settings = _WRITE | {"insert_deduplication_token": token}
+    try:
+        await clickhouse.insert(statement, gzipped, settings, "gzip")
+    except ClickHouseError as error:
+        has_one_replica = "less than requested quorum (2/1)" in error.failure.message
+        if not (error.failure.code == codes.TOO_FEW_LIVE_REPLICAS and has_one_replica):
+            raise
+        await clickhouse.insert(statement, gzipped, settings | {"insert_quorum": 0}, "gzip")

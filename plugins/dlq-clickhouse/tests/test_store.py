@@ -165,7 +165,7 @@ async def test_writes_are_synchronous_and_reads_see_them(open_store, letter, pro
     [insert] = [x.params for x in proxy.requests if x.query and x.body_length]
     assert (insert["async_insert"], insert["insert_quorum"], insert["insert_quorum_parallel"]) == (
         "0",
-        "auto",
+        "2",
         "0",
     )
     proxy.requests.clear()
