@@ -15,10 +15,15 @@ __all__ = [
     "Process",
     "closed_port",
     "engine_with",
+    "needs_json",
+    "needs_read_only",
     "own_engine",
     "running",
     "users",
 ]
+
+needs_json = pytest.mark.min_clickhouse("25.3", "the types JSON, Dynamic and Variant")
+needs_read_only = pytest.mark.min_clickhouse("26.3", "the setting table_readonly")
 
 
 @contextlib.contextmanager

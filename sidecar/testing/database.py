@@ -30,7 +30,7 @@ class Database:
 
     async def query(self, sql: str, **settings: Any) -> list[dict[str, Any]]:
         """Runs any statement in this database. 64-bit integers come back as integers."""
-        defaults = {"database": self.name, "output_format_json_quote_64bit_integers": 0}
+        defaults = {"database": self.name, "enable_named_columns_in_function_tuple": 0}  # it is on in 24.8
         return await self._client.query(sql, defaults | settings)
 
     async def is_at_least(self, version: str) -> bool:
@@ -97,8 +97,9 @@ class Database:
                 "too_many_parts": f"ALTER TABLE {name} MODIFY SETTING parts_to_throw_insert = 3000",
                 "missing": f"RENAME TABLE {self.quoted(f'{table}_away')} TO {name}",
                 "view": f"DROP VIEW {self.quoted(f'{table}_broken_view')}",
-            }[self._faults.pop(table)]
+            }[self._faults[table]]
         )
+        del self._faults[table]
 
     def quoted(self, table: str) -> str:
         return quote_table(Table(self.name, table))

@@ -69,13 +69,13 @@ async def test_each_part_that_is_wrong_is_named(check, database, tmp_path):
 async def test_a_table_matters_as_much_as_it_is_meant(check, database):
     """A fault is an error in a table that the settings name, and a warning in one that is merely there."""
     await database.create("frozen")
-    await database.break_table("frozen")
+    await database.break_table("frozen", "too_many_parts")
     found = await check(tables={"absent": {}}, queue={"max_bytes": "900TiB"})
     match(
         found,
         "warning disk.*lower queue.max_bytes",
         "error absent.*create",
-        "warning frozen.*table_readonly = 0",
+        "warning frozen.*merges are behind",
     )
 
 

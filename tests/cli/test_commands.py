@@ -47,12 +47,12 @@ async def test_status_shows_the_trouble_and_keeps_names_as_text(command, sidecar
     """A failing table has its backlog, error and remedy; markup and escapes in its name do nothing."""
     name = "[red]x\x1b[2J:smile:"
     await database.create(name)
-    await database.break_table(name)
+    await database.break_table(name, "too_many_parts")
     await sidecar.ingest(name, numbered(1, 2, 3))
     await eventually(lambda: sidecar.field(name, "state"), "backoff")
     out = (await command("status")).out
     assert re.search(r"\[red\]x\\x1b\[2J:smile: +backoff +3 ", out)
-    assert "Code: 774" in out and "table_readonly = 0" in out and "\x1b" not in out
+    assert "Code: 252" in out and "merges are behind" in out and "\x1b" not in out
     assert json.loads((await command("status", "--json")).out)["tables"][0]["backlog_rows"] == 3
 
 

@@ -7,6 +7,7 @@ from sidecar.clickhouse.describe import describe
 from sidecar.clickhouse.pipeline import deduplication_remedy
 from sidecar.model import Table
 from sidecar.settings import ClickHouseSettings
+from tests.servers import needs_json
 
 
 @pytest.fixture
@@ -56,7 +57,7 @@ async def test_the_fingerprint(database, look, alter, changes):
     assert ((await look("t")).fingerprint != before.fingerprint) is changes
 
 
-@pytest.mark.min_clickhouse("25.3", "the Dynamic type")
+@needs_json
 @pytest.mark.parametrize(
     ("target", "select", "isolation"),
     [

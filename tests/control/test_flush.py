@@ -49,13 +49,13 @@ async def test_it_says_what_holds_the_rows(start_sidecar, database, tmp_path):
     await sidecar.ops("POST", "pause", table="t")
     await sidecar.ingest("t", numbered(2))
     assert "sidecar resume" in (await command("flush", "t", "--timeout", "10m", status=1)).err
-    await database.break_table("t")
+    await database.break_table("t", "too_many_parts")
     await sidecar.ops("POST", "resume", table="t")
 
     async def blames_the_table():
         reply = await sidecar.ops("POST", "flush", table="t", timeout=0.05)
         assert (reply.status, reply.json["flushed"]) == (202, False)
-        return "Code: 774" in reply.json["held"]
+        return "Code: 252" in reply.json["held"]
 
     await eventually(blames_the_table)
     assert await database.column("t") == [1]

@@ -22,11 +22,15 @@ from tests.delivery.support import (
     store,
     stuck,
 )
+from tests.servers import needs_read_only
 
 NO_GRACE = {"statement_grace": "0s"}
 
 
-@pytest.mark.parametrize(("fault", "code"), [("read_only", 774), ("too_many_parts", 252), ("missing", 60)])
+@pytest.mark.parametrize(
+    ("fault", "code"),
+    [pytest.param("read_only", 774, marks=needs_read_only), ("too_many_parts", 252), ("missing", 60)],
+)
 async def test_a_broken_table(start_sidecar, database, fault, code):
     """It waits alone, makes no letters, and once healed takes its rows in order."""
     for table in ("t", "other"):

@@ -44,7 +44,7 @@ async def test_a_table_breaks_and_heals(start_sidecar, database):
         found = await database.query(
             "SELECT target_table, reason, error_code FROM sidecar_dead_letters FINAL"
         )
-        assert {tuple(row.values()) for row in found} <= {(events, "parked", "774")}
+        assert {tuple(row.values()) for row in found} <= {(events, "parked", "252")}
         return len(found)
 
     def bytes_in_nats():
@@ -60,7 +60,7 @@ async def test_a_table_breaks_and_heals(start_sidecar, database):
         producers.create_task(produce("clicks"))
         await eventually(lambda: database.count("events"))
 
-        await database.break_table("events")
+        await database.break_table("events", "too_many_parts")
         await eventually(lambda: told("firing"))
         await neighbour_moves()
         await eventually(in_dead_letter_table)

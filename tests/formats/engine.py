@@ -8,6 +8,8 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
+from sidecar.clickhouse.version import parse_version
+
 
 class EngineRefused(Exception):
     pass
@@ -18,6 +20,7 @@ class Engine:
         self.database = "default"
         self._url = url.rstrip("/")
         self._opener = build_opener(ProxyHandler({}))
+        self._version = parse_version(self.post("SELECT version()").decode())
 
     def post(self, body, **params):
         url = f"{self._url}/?{urlencode({'database': self.database, 'async_insert': 0, **params})}"
@@ -31,6 +34,9 @@ class Engine:
     def rows(self, sql):
         text = self.post(f"{sql} FORMAT JSONCompactEachRow").decode("latin-1")
         return [json.loads(line) for line in text.split("\n")[:-1]]
+
+    def is_at_least(self, version):
+        return self._version >= parse_version(version)
 
     def table(self, columns):
         name = f"t{secrets.token_hex(4)}"

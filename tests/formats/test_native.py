@@ -6,6 +6,7 @@ from clickhouse_connect.driver.transform import NativeTransform
 from sidecar.formats.base import Framed, FramingError
 from sidecar.formats.registry import get_format
 from sidecar.formats.request import frame_request
+from tests.servers import needs_json
 
 NATIVE = get_format("native")
 NUMBERS = [f"{sign}Int{bits}" for sign in ["", "U"] for bits in [8, 16, 32, 64, 128, 256]]
@@ -35,12 +36,13 @@ def block(engine, select):
 
 def test_blocks_of_every_type_merge(engine):
     """The engine's own blocks are counted and cut exactly, and end to end they insert every row."""
-    columns = ", ".join(f"c{number} {kind}" for number, kind in enumerate(TYPES))
+    kinds = [kind for kind in TYPES if kind != "BFloat16" or engine.is_at_least("26.1")]
+    columns = ", ".join(f"c{number} {kind}" for number, kind in enumerate(kinds))
     table = engine.table(columns)
     source = f"generateRandom($${columns}$$, 1, 200, 3)"
     blocks = [block(engine, f"* FROM {source} LIMIT {rows}") for rows in [1, 300, 2]]
     blocks.append(
-        block(engine, ", ".join(f"defaultValueOfTypeName($${t}$$) c{n}" for n, t in enumerate(TYPES)))
+        block(engine, ", ".join(f"defaultValueOfTypeName($${t}$$) c{n}" for n, t in enumerate(kinds)))
     )
     for body in blocks:
         engine.insert(table, "Native", body)
@@ -117,6 +119,7 @@ def test_empty_blocks_are_dropped():
     assert NATIVE.frame(b"\1\0\1a\4Int8" + full + b"\0\0") == Framed(full, 1)
 
 
+@needs_json
 def test_unverifiable_body_goes_alone(engine):
     """It is stored as it came, under settings that make it opaque and that the engine takes."""
     table, body = engine.table("c Dynamic"), block(engine, "'x'::Dynamic AS c")

@@ -19,6 +19,13 @@ def table(engine):
     return engine.table("a String, b String")
 
 
+def insert_directly(engine, table, name, body, settings=()):
+    """Older servers take a byte order mark for part of a first String. The sidecar never does."""
+    if not engine.is_at_least("26.1"):
+        body = body.removeprefix(BOM)
+    engine.insert(table, name, body, settings)
+
+
 def deliver(engine, table, requests, *, one_by_one=False):
     """Inserts as delivery does, knowing only what is stored. Returns the number of inserts."""
     shapes, inserts = {}, 0
@@ -75,7 +82,7 @@ def deliver(engine, table, requests, *, one_by_one=False):
 def test_merged_as_if_direct(engine, table, name, settings, inserts, bodies):
     """Merged, and split again into single rows, the bodies give the table that they give one at a time."""
     for body in bodies:
-        engine.insert(table, name, body, settings)
+        insert_directly(engine, table, name, body, settings)
     direct = engine.drain(table)
     requests = [frame_request(name, settings, body, COLUMNS) for body in bodies]
     assert deliver(engine, table, requests) == inserts
@@ -115,7 +122,7 @@ def test_random_bodies(engine, table, name, row, words):
         body = rng.choice([b"\n", b"\r\n"]).join(lines[: rng.randint(1, 2)]) + rng.choice([b"", b"\n"])
         try:
             request = frame_request(name, {}, body, COLUMNS)
-            engine.insert(table, name, body)
+            insert_directly(engine, table, name, body)
         except (FramingError, EngineRefused):
             continue
         requests.append(request)
@@ -142,8 +149,9 @@ def test_values_of_every_kind(engine):
     bodies = [
         b"([(-inf, TRUE), (.5, false)], {'k': null}, 1)",
         b"([], {}, 2.5)",
-        b"( [(nan,true)] , {'a':+1} , 'x', )",
     ]
+    if engine.is_at_least("26.1"):
+        bodies.append(b"( [(nan,true)] , {'a':+1} , 'x', )")
     for body in bodies:
         engine.insert(table, "Values", body)
     direct = engine.drain(table)

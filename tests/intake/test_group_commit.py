@@ -6,6 +6,7 @@ from sidecar.intake.rows import Rows
 from sidecar.model import LaneKey, Shape, Table
 from sidecar.testing import eventually
 from tests.intake.support import numbered
+from tests.servers import needs_json
 
 
 def store(sidecar, database, n, shape=None):
@@ -75,6 +76,7 @@ async def test_each_waiter_hears_of_its_own_rows(start_sidecar, database):
     assert await database.count("t") == 59
 
 
+@needs_json
 async def test_requests_whose_values_could_change_each_other_stay_apart(start_sidecar, database):
     """Each is one insert, as it would be directly: neither merged, nor cut into an insert for each row."""
     await database.create("t", "j String, p Dynamic MATERIALIZED JSONExtract(j, 'v', 'Dynamic')")

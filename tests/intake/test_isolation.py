@@ -8,7 +8,7 @@ from sidecar.lanes import writer
 from sidecar.lanes.stream import Pool
 from sidecar.testing import eventually
 from tests.intake.support import PADDED, fill, insist, numbered
-from tests.servers import own_engine, users
+from tests.servers import needs_read_only, own_engine, users
 
 BUDGET = {"max_bytes": "2MiB"}
 
@@ -44,7 +44,9 @@ async def fails_alone(sidecar, database, fail, heal, code):
     await insist(sidecar, "stuck", numbered(range(end, end + 500), pad=100))
 
 
-@pytest.mark.parametrize(("fault", "code"), [("read_only", 774), ("too_many_parts", 252)])
+@pytest.mark.parametrize(
+    ("fault", "code"), [pytest.param("read_only", 774, marks=needs_read_only), ("too_many_parts", 252)]
+)
 async def test_a_broken_table(start_sidecar, database, fault, code):
     """With 50,000 rows waiting it alone gets 503s; healed, it delivers every row once and in order."""
     sidecar = await start_sidecar(queue=BUDGET, batch={"max_rows": 20_000})

@@ -83,7 +83,7 @@ async def test_a_table_that_was_seen_is_no_typo(start_sidecar, database, insert)
 async def test_a_grant_on_something_else_is_not_blamed_on_the_name(start_sidecar, database, monkeypatch):
     """The table is there, so the answer is 403 with ClickHouse's words, and suggests no spelling."""
 
-    async def denied(client, table, known):
+    async def denied(*arguments, **options):
         raise ClickHouseError(Failure(Kind.TABLE, codes.ACCESS_DENIED, "needs SELECT ON system.settings"))
 
     monkeypatch.setattr("sidecar.catalog.describe", denied)

@@ -89,18 +89,18 @@ async def test_events_describe_the_failure(start_sidecar, database):
     sidecar = await start_sidecar(with_plugins={"watcher": watcher})
     names = [await database.create(table) for table in "tu"]
     for table in "tu":
-        await database.break_table(table)
+        await database.break_table(table, "too_many_parts")
         await sidecar.ingest(table, [{"n": 1}, {"n": 2}])
     await eventually(lambda: any(e.table == names[0] and e.other_tables == (names[1],) for e in backoffs))
     first = (await eventually(lambda: [event for event in errors if event.table == names[0]]))[0]
     assert (first.tenant, first.code, first.kind, first.attempt, first.rows) == (
         "default",
-        774,
+        252,
         Kind.TABLE,
         1,
         2,
     )
-    assert {(event.scope, event.code) for event in backoffs} == {("table", 774)}
+    assert {(event.scope, event.code) for event in backoffs} == {("table", 252)}
 
 
 async def test_a_slow_observer_misses_events(start_sidecar, database):

@@ -57,9 +57,17 @@ def decimals(precision, scale):
     return make
 
 
+FLOAT_STEPS = 0
+"""By how many floats a stored one may miss the nearest."""
+
+
 def floats(layout, largest_exponent):
     def nearest(number):
         return struct.pack(layout, float(number))
+
+    def steps_between(*numbers):
+        one, other = (int.from_bytes(nearest(number), "little") for number in numbers)
+        return abs(one - other)
 
     def make(rng):
         if rng.random() < 0.3:
@@ -68,7 +76,7 @@ def floats(layout, largest_exponent):
             return text, lambda stored: struct.unpack(layout, nearest(stored))[0] == whole
         plain = repr(rng.uniform(-9, 9)) + rng.choice(["", f"e{rng.randint(-30, largest_exponent + 9)}"])
         text = rng.choice([plain, f'"{plain}"'])
-        return text, lambda stored: "inf" not in stored and nearest(stored) == nearest(plain)
+        return text, lambda stored: "inf" not in stored and steps_between(stored, plain) <= FLOAT_STEPS
 
     return make
 

@@ -1,6 +1,8 @@
 """Whatever the check accepts, ClickHouse stores with the same value."""
 
+import contextlib
 import csv
+import functools
 import io
 import json
 import os
@@ -10,12 +12,12 @@ import urllib.error
 import urllib.parse
 import urllib.request
 import uuid
-from functools import partial
 from unittest import mock
 
 import pytest
 
 from sidecar.clickhouse.describe import JSON_SUBCOLUMNS
+from sidecar.clickhouse.version import parse_version
 from sidecar.formats.base import Framed
 from sidecar.formats.json_values import dump
 from sidecar.model import Column
@@ -23,6 +25,7 @@ from sidecar.schema import pieces
 from sidecar.schema.checker import INSERT_SETTINGS, Checked, Checker
 from sidecar.schema.options import Options
 from sidecar.schema.rules import rule_for
+from tests.schema import generators
 from tests.schema.generators import ENUM, TYPES, equivalent, holds, or_null, parse, some_type
 from tests.schema.support import read_rows
 
@@ -46,12 +49,40 @@ def ask(clickhouse_url):
     ask("DROP DATABASE $db")
 
 
+@pytest.fixture(autouse=True)
+def _older_float_parsers(ask, monkeypatch):
+    if not is_newest(ask):
+        monkeypatch.setattr(generators, "FLOAT_STEPS", 3)
+
+
+class NoSuchType(pytest.skip.Exception):
+    """This server lacks a type, or calls it experimental."""
+
+
 def create(ask, columns, **settings):
     """Makes the table t, and gives its columns as ClickHouse describes them."""
     lax = {f"allow_suspicious_{kind}_types": 1 for kind in ("variant", "low_cardinality")}
-    ask(f"CREATE OR REPLACE TABLE $db.t ({columns}) ENGINE = Memory", **lax, **settings)
+    try:
+        ask(f"CREATE OR REPLACE TABLE $db.t ({columns}) ENGINE = Memory", **lax, **settings)
+    except pytest.fail.Exception as refusal:
+        if is_newest(ask) or not re.search("UNKNOWN_TYPE|type is not allowed|types are not", str(refusal)):
+            raise
+        raise NoSuchType(str(refusal)[:120]) from None
     described = map(json.loads, ask("DESCRIBE TABLE $db.t FORMAT JSONEachRow").splitlines())
     return [Column(line["name"], line["type"], line["default_type"]) for line in described]
+
+
+@functools.cache
+def is_newest(ask):
+    return parse_version(ask("SELECT version()").decode()) >= parse_version("26.11")
+
+
+@functools.cache
+def delivery_settings(ask):
+    settings = dict(INSERT_SETTINGS)
+    if ask(f"SELECT 1 FROM system.settings WHERE name = '{JSON_SUBCOLUMNS}'"):
+        settings[JSON_SUBCOLUMNS] = 0
+    return settings
 
 
 def store(ask, columns, body, content_type="", **options):
@@ -79,8 +110,7 @@ def _checked_by_column(checker, *request):
 
 
 def _stored(ask, data):
-    settings = {**dict(INSERT_SETTINGS), JSON_SUBCOLUMNS: 0}  # as delivery adds it
-    ask("INSERT INTO $db.t FORMAT JSONEachRow", data, **settings)
+    ask("INSERT INTO $db.t FORMAT JSONEachRow", data, **delivery_settings(ask))
     lines = ask(
         "SELECT * FROM $db.t FORMAT JSONCompactEachRow",
         date_time_output_format="iso",
@@ -100,6 +130,8 @@ def as_cells(texts, delimiter):
 
 def round_trip(ask, type_name, make, rng, rows):
     """Asserts that no accepted value changed, as JSON or as a cell. Gives how many were accepted as JSON."""
+    if not is_newest(ask) and re.search(r"\b(Time|Time64|JSON|Geometry)\b", type_name):
+        raise NoSuchType("the rules for this type follow 26.11: see the limits in docs/checking.md")
     columns = create(ask, f"n UInt32, v {type_name}", flatten_nested=0)
     cases = [or_null(make, share=0.02)(rng) for _ in range(rows)]
     body = "".join(f'{{"n":{n},"v":{text}}}\n' for n, (text, _) in enumerate(cases)).encode()
@@ -123,7 +155,9 @@ def round_trip(ask, type_name, make, rng, rows):
         if "Variant" in type_name or "Geometry" in type_name:
             rows = {row["n"]: row.get("v") for row in map(parse, checked.data.splitlines())}
             changed = [
-                (rows[n], value) for n, value in stored if not holds(partial(equivalent, rows[n]), value)
+                (rows[n], value)
+                for n, value in stored
+                if not holds(functools.partial(equivalent, rows[n]), value)
             ]
         else:
             changed = [(sent[int(n)][0], value) for n, value in stored if not holds(sent[int(n)][1], value)]
@@ -142,8 +176,11 @@ def test_accepted_values_read_back_the_same(ask, type_name):
 
 def test_so_do_values_of_generated_types(ask):
     """The same holds for types that are nested at random. TYPE_SEEDS sets how many are tried."""
-    accepted = [round_trip(ask, *some_type(rng := random.Random(seed), 3), rng, 200) for seed in SEEDS]
-    assert sum(count >= 10 for count in accepted) > len(SEEDS) * 0.7
+    accepted = []
+    for rng in map(random.Random, SEEDS):
+        with contextlib.suppress(NoSuchType):
+            accepted.append(round_trip(ask, *some_type(rng, 3), rng, 200))
+    assert sum(count >= 10 for count in accepted) > len(accepted) * 0.7
 
 
 def test_every_family_of_types_has_a_rule(ask):

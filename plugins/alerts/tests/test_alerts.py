@@ -56,7 +56,7 @@ async def start(webhook, start_sidecar, database):
     return start
 
 
-async def fail(sidecar, database, fault="read_only"):
+async def fail(sidecar, database, fault="too_many_parts"):
     await database.break_table("t", fault)
     await sidecar.ingest("t", [{"n": 1}, {"n": 2}])
 
@@ -77,8 +77,8 @@ async def test_an_alert_reaches_log_metric_and_webhook(start, database, webhook)
         await database.heal("t")
         await eventually(webhook.story, ONCE)
     fired, resolved = webhook.taken
-    assert (fired["table"], fired["code"], fired["backlog_rows"]) == (f"{database.name}.t", 774, 2)
-    assert "readonly mode" in fired["error"] and "table_readonly = 0" in fired["remedy"]
+    assert (fired["table"], fired["code"], fired["backlog_rows"]) == (f"{database.name}.t", 252, 2)
+    assert "Too many parts" in fired["error"] and "merges are behind" in fired["remedy"]
     assert resolved["id"] == fired["id"] and resolved["resolved_at"] > fired["started_at"]
     assert (await firing(sidecar), webhook.authorization) == (0, "Bearer t0ken")
     own = [line for line in logs if line.get("plugin") == "alerts"]
@@ -184,7 +184,7 @@ async def test_slack_gets_text(start, database, webhook):
     """What ClickHouse echoes can mention no one, link nowhere and start no line."""
     echo = "<!channel> & <http://localhost|x>\\n[RESOLVED]"
     await database.query(
-        f"CREATE MATERIALIZED VIEW v ENGINE = Null AS SELECT throwIf(n > 0, '{echo}') AS x FROM t"
+        f"CREATE MATERIALIZED VIEW v ENGINE = Null AS SELECT throwIf(n >= 0, '{echo}') AS x FROM t"
     )
     sidecar = await start({"webhook_format": "slack"})
     await sidecar.ingest("t", [{"n": 1}])

@@ -124,7 +124,7 @@ async def test_a_typo_gets_clickhouses_own_error(sidecar, database):
         ("INSERT INTO t FORMAT CVS", b"1", {}),
         ("INSERT INTO t FORMAT Pretty", b"1", {}),
         (JSON, b'{"n":1}', {"max_treads": 1}),
-        (JSON, b'{"n":1}', {"max_threads": "many"}),
+        (JSON, b'{"n":1}', {"input_format_null_as_default": "maybe"}),
         ("INSERT INTO t FORMAT CSVWithNames", b"m\n1", {"input_format_skip_unknown_fields": 0}),
         ("INSERT t VALUES", b"(1)", {}),
         (JSON, b'{"n":1', {}),

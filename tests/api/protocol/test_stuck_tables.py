@@ -40,7 +40,7 @@ async def test_reads_go_ahead_and_copies_and_deletes_are_refused(start_sidecar, 
     if state == "paused":
         await sidecar.ops("POST", "pause", table="t")
     else:
-        await database.break_table("t")
+        await database.break_table("t", "too_many_parts")
     assert await insert(sidecar, 1) == "buffered"
     assert await read(sidecar, "t") == (0, "0")
     if state == "parked":
@@ -48,7 +48,7 @@ async def test_reads_go_ahead_and_copies_and_deletes_are_refused(start_sidecar, 
         await eventually(lambda: sidecar.field("t", "dead_letters"), 1)
 
     assert await read(sidecar, "target") == (0, "0")
-    reason = {"failing": "table_readonly = 0", "parked": "parked rows", "paused": "sidecar resume"}[state]
+    reason = {"failing": "merges are behind", "parked": "parked rows", "paused": "sidecar resume"}[state]
     for statement in COPIES_AND_DELETES:
         reply = await send(sidecar, statement)
         assert (reply.status, fate(reply)) == (503, 202), statement
@@ -71,9 +71,13 @@ async def test_reads_go_ahead_and_copies_and_deletes_are_refused(start_sidecar, 
 @pytest.mark.parametrize(
     ("fault", "repair"),
     [
-        ("read_only", "ALTER TABLE t MODIFY SETTING table_readonly = 0"),
+        ("too_many_parts", "ALTER TABLE t MODIFY SETTING parts_to_throw_insert = 3000"),
         ("missing", "RENAME TABLE t_away TO t"),
-        ("missing", "CREATE OR REPLACE TABLE t CLONE AS t_away"),
+        pytest.param(
+            "missing",
+            "CREATE OR REPLACE TABLE t CLONE AS t_away",
+            marks=pytest.mark.min_clickhouse("24.10", "CLONE AS"),
+        ),
         ("view", "DROP VIEW t_broken_view"),
         ("view", "DROP TABLE t_broken_view"),
     ],

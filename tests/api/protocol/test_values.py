@@ -18,7 +18,7 @@ async def test_fixed_values_are_buffered_and_a_bad_one_is_one_readable_letter(st
         "CAST('x', 'DateTime')",
         "toDateTime(1, 'Mars')",
         "toDate()",
-        "1::Nonsense",
+        "CAST('1' AS Nonsense)",
         "toDateTime64(1, 3, 4)",
     ]
     for n, value in enumerate(good * 2 + bad):
@@ -32,9 +32,7 @@ async def test_fixed_values_are_buffered_and_a_bad_one_is_one_readable_letter(st
     async def payloads():
         return sorted(letter["payload"] for letter in await sidecar.dead_letters())
 
-    expected = [
-        f"(CAST('{n}', 'UInt8'), {value})\n".replace("1::", "'1'::") for n, value in enumerate(bad, 6)
-    ]
+    expected = [f"(CAST('{n}', 'UInt8'), {value})\n" for n, value in enumerate(bad, 6)]
     await eventually(payloads, sorted(expected))
 
 
