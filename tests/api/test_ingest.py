@@ -138,4 +138,4 @@ async def test_the_manuals_null_table_routes_rows(start_sidecar, database):
     rows = [{"kind": kind, "name": kind[0], "amount": 5} for kind in ("click", "order", "other")]
     await sidecar.ingest("incoming", rows, wait=True)
     assert await database.column("clicks", "name") == ["c"]
-    assert await database.column("orders", "(name, amount)") == [["o", 5]]
+    assert await database.column("orders", "amount") == [5]

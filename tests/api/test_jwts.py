@@ -60,7 +60,9 @@ async def test_a_claim_replaces_whatever_the_row_says(start_sidecar, database):
     for body in bodies:
         for options in ({}, {"ignore_unknown": True}):
             assert (await sidecar.ingest("t", body, headers=bearer(token()), **options))["accepted"] == 1
-    await eventually(lambda: database.column("t", "(n, user_id)"), [[n // 2, "ann"] for n in range(20)])
+    await eventually(
+        lambda: database.column("t", "[toString(n), user_id]"), [[str(n // 2), "ann"] for n in range(20)]
+    )
 
 
 async def test_claims_are_set_while_the_table_is_not_known(start_sidecar, database, proxy):
@@ -70,7 +72,7 @@ async def test_claims_are_set_while_the_table_is_not_known(start_sidecar, databa
     sidecar = await start_sidecar(clickhouse={"url": proxy.url}, **with_jwt())
     await sidecar.ingest("t", b'{"n":1,"User ID":"bob"}\n{"n":2,"user_id":"bob",}', headers=bearer(token()))
     await proxy.start()
-    await eventually(lambda: database.column("t", "(n, user_id)"), [[1, "ann"]])
+    await eventually(lambda: database.column("t", "[toString(n), user_id]"), [["1", "ann"]])
     [letter] = await eventually(sidecar.dead_letters)
     assert letter["payload"].startswith('{"user_id":"ann",')
 

@@ -61,8 +61,8 @@ async def test_a_page_writes_under_a_jwt_over_tls(start_sidecar, database, tmp_p
         manual = re.search(r"```js\n(.*?)```", (ROOT / "docs/security.md").read_text(), re.DOTALL)[1]
         script = manual.replace("https://ingest.example.com", sidecar.url)
         await page.evaluate(f"async (jwt) => {{ {script} }}", ann)
-        expected = [[n, "ann"] for n in (0, 0, 1, 2, 3)]
-        await eventually(lambda: database.column("events", "(n, user_id)"), expected)
+        expected = [[n, "ann"] for n in "00123"]
+        await eventually(lambda: database.column("events", "[toString(n), user_id]"), expected)
         await browser.close()
 
 

@@ -12,6 +12,7 @@ from sidecar.api.protocol import outlines, replies
 from sidecar.api.protocol.barrier import FlushBarrier
 from sidecar.api.protocol.calls import CallCache, Exchange
 from sidecar.api.protocol.creations import Creations
+from sidecar.api.protocol.grants import LoginGrants
 from sidecar.api.protocol.handshakes import DefaultDatabases, HandshakeCache
 from sidecar.api.protocol.parameters import cut
 from sidecar.api.protocol.plan import PassThrough
@@ -47,6 +48,7 @@ class Entrance:
         self._databases = databases = DefaultDatabases(passthrough, handshakes, tasks)
         self._planner = Planner(context.tenants, self._calls, self._sessions, databases)
         self._probe = ShapeProbe(context, tasks)
+        self._grants = LoginGrants(passthrough, handshakes, tasks)
         self._relay = Relay(passthrough, handshakes)
         self._barrier = FlushBarrier(context, self._relay)
         self._creations = Creations(context, self._relay, self._barrier, handshakes, databases)
@@ -119,6 +121,8 @@ class Entrance:
             await self._probe.require(call.identity.tenant, key, rows.shape, table)
         if not (rows.count or rows.merges):
             raise PassThrough("empty")
+        if not call.identity.delivers:
+            await self._grants.require(call.identity, key.table, rows.shape.columns)
         wait = plan.wait or plan.at_once or headers.get("X-Sidecar-Wait") in ("1", "true")
         sender = sender_of(request, call.identity.login.user, query_id and unquote_plus(query_id))
         idempotency_key = headers.get("Idempotency-Key", "")

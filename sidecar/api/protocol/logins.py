@@ -30,6 +30,11 @@ class Identity(NamedTuple):
         return self.login == _NOBODY
 
     @property
+    def delivers(self) -> bool:
+        """Whether the tenant's rows are inserted under this login's user, and so with its grants."""
+        return self.known and self.login.user == self.tenant.settings.clickhouse.user
+
+    @property
     def waits(self) -> bool:
         """Whether its entry in `logins` has `wait = true`."""
         entry = Login(self.login.user, self.login.password, wait=True)
@@ -59,7 +64,7 @@ def identify(headers: Mapping[str, str], params: Mapping[str, str], tenants: Ten
         return Identity(tenant, login, refusal=(403, "name one of this login's tenants in X-Tenant-ID"))
     if any(_is_exposed(other, tenant, login) for other in tenants.by_name.values()):
         problem = (
-            "a tenant on this server has keys, so log in as a ClickHouse user that has a password, "
+            "a tenant on this server has keys or JWTs, so log in as a ClickHouse user that has a password, "
             "and list it in clickhouse.logins to have its inserts buffered"
         )
         return Identity(tenant, login, refusal=(401, problem))

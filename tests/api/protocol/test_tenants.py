@@ -66,7 +66,7 @@ async def test_keys_are_not_undone_by_a_login_without_a_password(start_sidecar, 
     """Neither by buffering nor by passing through, nor by way of another tenant on the same server."""
     await database.create("t")
     sidecar = await start_sidecar(
-        clickhouse={"logins": [{"user": "app", "password": "x"}]},
+        clickhouse={"logins": [{"user": "app", "password": "new"}]},
         tenants={
             "default": {"keys": ["k"]},
             "open": {"clickhouse": {"user": "o", "password": "o", "database": "o", "logins": []}},
@@ -77,7 +77,7 @@ async def test_keys_are_not_undone_by_a_login_without_a_password(start_sidecar, 
             assert fate(await send(sidecar, query, headers=headers)) == 516
         assert fate(await send(sidecar, "SELECT 1", method="GET", headers=headers)) == 516
     assert (await sidecar.request("GET", f"{sidecar.url}/ping")).body == b"Ok.\n"
-    assert await insert(sidecar, 2, headers=basic("app", "x")) == "buffered"
+    assert await insert(sidecar, 2, headers=basic("app", "new")) == "buffered"
     await lands(database, [2])
 
 

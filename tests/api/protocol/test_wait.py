@@ -6,6 +6,9 @@ import pytest
 
 from tests.api.protocol.support import HOLD, JSON, basic, fate, insert, send
 from tests.delivery.support import ParkAtOnce
+from tests.servers import Login, engine_with
+
+clickhouse_url = engine_with(loader=Login("pw"))
 
 
 @pytest.mark.parametrize("headers", [{}, {"Idempotency-Key": "k"}])
