@@ -13,7 +13,7 @@ _KEYWORDS = """
 """
 _FUNCTIONS = """
     VERSION REVISION TIMEZONE SERVERTIMEZONE DISPLAYNAME HOSTNAME CURRENTDATABASE DATABASE CURRENTUSER USER
-    TOSTRING LOWER UPPER IF MULTIIF COUNT
+    GETSETTING TOUINT8 TOSTRING LOWER UPPER IF MULTIIF COUNT
 """
 _MAY_OPEN = frozenset(f"SELECT WHERE AND OR NOT IN {_FUNCTIONS}".split())
 # A query is matched as its tokens, each followed by a space, with _ for an unusual name and ' for a string.
@@ -94,6 +94,7 @@ def _without_other_functions(text: bytes) -> Iterator[tuple[Token, str]]:
 
 
 def _selects_metadata(words: str) -> bool:
+    words = words.replace("GETSETTING ( ' ) ", "GETSETTING ( ) ")  # That string can only be a setting's name.
     columns, has_source, source = words.removeprefix("SELECT").partition(" FROM ")
     rest = f"{columns} {source}"
     return (

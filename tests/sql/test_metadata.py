@@ -10,6 +10,8 @@ from sidecar.sql import created_if_absent, metadata_query
         ("SELECT 'ping'", True),
         ("SELECT 'a secret'", False),
         ("SELECT displayName(), version(), revision(), timezone()", True),
+        ("SELECT serverTimezone(), toUInt8(getSetting('readonly'))", True),
+        ("SELECT getSetting('readonly'), 'a secret'", False),
         ("select 1 AS check\n FORMAT Native", True),
         ("SELECT name, value, readonly FROM system.settings LIMIT 10000\n FORMAT Native", True),
         ("/* c */ DESC `a b`.t;", True),
