@@ -14,7 +14,10 @@ MAX_GROWTH = 8
 """How many times the size of the body and its parameters the rows may take, beyond a first 64 KiB."""
 
 _STRING_OR_PARAMETER = re.compile(rb"(?s)%s|'.*|\{\s*+([A-Za-z_]\w*+)\s*+:\s*+(%s)\s*+\}" % (STRING, TYPE))
+_CONTAINER = re.compile(rb"[\[({](?:%s|[^'\t\n\r])*+" % STRING)
+"""An array, tuple or map. Outside its strings, a tab or a line end would end a parameter but not a cast."""
 _NUMBER = r"-?\d{1,78}(?:\.\d{1,78})?"
+_TEXT = r"(?:[^\\\t\n\r]|\\[^xN\t\n\r])*"
 _DAY = (
     r"(?:19[7-9]|20\d)\d-(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8]|(?<!02-)(?:29|30)|(?<=0[13578]-|1[02]-)31)"
     r"|20(?:[02468][048]|[13579][26])-02-29"
@@ -22,7 +25,7 @@ _DAY = (
 _TIME = rf"(?:{_DAY}) (?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d|[1-3]\d{{9}}"
 # CAST and ClickHouse's parser of parameters are two parsers. They agree on these spellings.
 _AGREED = {
-    r"U?Int\d+": r"-?\d{1,78}",
+    r"U?Int\d+": r"0|-?[1-9]\d{0,77}",
     r"Float\d+": rf"{_NUMBER}(?:[eE][-+]?\d{{1,3}})?|nan|-?inf",
     r"Decimal\d*": _NUMBER,
     "Bool": "true|false|0|1",
@@ -30,7 +33,8 @@ _AGREED = {
     "DateTime": _TIME,
     "DateTime64": rf"(?:{_TIME})(?:\.\d{{1,9}})?",
     "UUID|IPv4|IPv6": r"[\da-fA-F.:-]{2,45}",
-    r"String|FixedString|Enum\d*": r"(?:[^\\\t\n\r]|\\[^xN\t\n\r])*",
+    "String|FixedString": _TEXT,
+    r"Enum\d*": rf"(?![-+]?\d+\Z){_TEXT}",
 }
 
 
@@ -68,9 +72,7 @@ def _literal(text: str, type_name: str) -> str | None:
         agree = all(
             re.fullmatch(rf"'(?:{_DAY}|(?:{_TIME})(?:\.\d+)?)'".encode(), string) for string in strings
         )
-        is_plain = re.fullmatch(r"[\[({][^\t\n\r]*", text) and not re.search(
-            "JSON|Dynamic|Variant", type_name
-        )
+        is_plain = _CONTAINER.fullmatch(text.encode()) and not re.search("JSON|Dynamic|Variant", type_name)
         return quote_string(text) if agree and is_plain else None
     agreed = next((pattern for names, pattern in _AGREED.items() if re.fullmatch(names, family)), None)
     if agreed is None or not re.fullmatch(agreed, text, re.ASCII):

@@ -49,6 +49,9 @@ PARAMETERS = {
     "LowCardinality(Nullable(String))": [r"\N", "NULL", "x"],
     "Nullable(UInt8)": [r"\N", "1", "NULL"],
     "Array(Nullable(String))": [r"['a\'\\b\n',NULL]", "[]", "[1]", "[ 'a' ]"],
+    "Array(String)": ["['a\tb\r\n']", "['a',\t'b']", "['a']\n", "['a\t", "['a\\\n']"],
+    "Map(String, String)": ["{'\t':'\n'}"],
+    "Tuple(String, UInt8)": ["('a\t\n',1)"],
     "Array(DateTime)": [
         "['2026-01-01 10:00:00']",
         "[1767225600]",
