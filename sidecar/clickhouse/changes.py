@@ -44,7 +44,7 @@ class Change:
     @cached_property
     def gone(self) -> list[str]:
         """The columns that the rows may fill and that have nowhere to go. A rename looks like this too."""
-        kinds = ("", "DEFAULT", "EPHEMERAL") if self.shape.columns else ("", "DEFAULT")
+        kinds = ("", "DEFAULT", "EPHEMERAL") if listed_names(self.shape) else ("", "DEFAULT")
         kept = {"", *(column.name for column in self.new if column.default_kind in kinds)}
         return [column.name for column in self._given if self._target(column) not in kept]
 

@@ -12,7 +12,7 @@ from sidecar.formats.registry import setting
 from sidecar.formats.row_binary import LAYOUT, is_walked, layout_setting, typed_header
 from sidecar.model import ClickHouseError, Column, Failure, Shape, Table
 from sidecar.settings.types import PINNED
-from sidecar.sql import quote_name, quote_string, quote_table, split_call, unquote
+from sidecar.sql import parse_column_list, quote_name, quote_string, quote_table
 
 MAX_ROWS_IN_BLOCKS = 5000
 """Of an insert whose rows are each parsed in a block of their own, which costs the server 50 KB a row."""
@@ -58,7 +58,8 @@ class Inserter:
         if self._definition and is_walked(shape) and not shape.header:
             # The insert states what it expects. After an ALTER, joined rows could else be read as other rows.
             filled = filled_columns(shape, self._definition.columns)
-            shape = replace(shape, columns=shape.columns or column_list(filled))
+            if not listed_names(shape):
+                shape = replace(shape, columns=column_list(filled))
             if shape.format == "RowBinary":
                 shape = replace(shape, format="RowBinaryWithNamesAndTypes")
                 frames = compress(typed_header(filled)) + frames
@@ -127,7 +128,7 @@ class Inserter:
 
 
 def listed_names(shape: Shape) -> list[str]:
-    return [unquote(name) if name[0] in '`"' else name for name in split_call(shape.columns)[1]]
+    return list(parse_column_list(shape.columns).names)
 
 
 def ignores_defaults(shape: Shape) -> bool:
@@ -136,10 +137,11 @@ def ignores_defaults(shape: Shape) -> bool:
 
 def filled_columns(shape: Shape, columns: Sequence[Column]) -> list[Column]:
     """Those that an insert of this shape fills, in its order. A listed one that is not there is left out."""
-    if not shape.columns:
-        return [column for column in columns if column.default_kind in ("", "DEFAULT")]
+    listed = parse_column_list(shape.columns)
+    if not listed.names:
+        return [c for c in columns if c.default_kind in ("", "DEFAULT") and c.name not in listed.excluded]
     by_name = {column.name: column for column in columns}
-    return [by_name[name] for name in listed_names(shape) if name in by_name]
+    return [by_name[name] for name in listed.names if name in by_name]
 
 
 def column_list(columns: Iterable[Column]) -> str:
@@ -149,7 +151,7 @@ def column_list(columns: Iterable[Column]) -> str:
 def layout_for(shape: Shape, columns: Sequence[Column]) -> dict[str, str]:
     """The setting by which RowBinary of this shape is walked, if the table has these columns."""
     filled = filled_columns(shape, columns)
-    if shape.columns and len(filled) < len(listed_names(shape)):
+    if len(filled) < len(listed_names(shape)):
         filled = []
     return layout_setting(shape.format, shape.header, filled)
 

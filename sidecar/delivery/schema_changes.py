@@ -15,7 +15,7 @@ from sidecar import ranges
 from sidecar.catalog import CURRENT_SECONDS, Version
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.changes import Change, with_renamed
-from sidecar.clickhouse.inserts import IN_ORDER, layout_for
+from sidecar.clickhouse.inserts import IN_ORDER, layout_for, listed_names
 from sidecar.delivery.batch import verdicts_within
 from sidecar.delivery.errors import Stuck
 from sidecar.delivery.pieces import Pieces
@@ -151,7 +151,7 @@ class _Planning:
         theirs = self._where(rows, is_certain)
         late = _CHECKED_LATE_SECONDS if _is_walked_only_by(old, new, self._shape) else 0
         unsure = self._where(ranges.minus(rows, theirs), lambda at, reason: at < new.since + late)
-        if step.gone and (step.by_name or self._shape.columns):  # only an old row names such a column
+        if step.gone and (step.by_name or listed_names(self._shape)):  # only an old row names such a column
             naming = await self._naming_gone(unsure, step)
             theirs, unsure = ranges.union(theirs, naming), ranges.minus(unsure, naming)
         if step.by_name and step.misses_defaults:
@@ -165,7 +165,7 @@ class _Planning:
         versions = self._target.versions
         others = [column for each in reversed(versions) for column in each.columns]
         change = Change(self._shape, version.columns, versions[-1].columns, self._renames)
-        if change.by_name or self._shape.columns:
+        if change.by_name or listed_names(self._shape):
             columns = with_renamed(version.columns, self._renames, others)
             change = Change(self._shape, columns, change.new, self._renames)
         if not rows or change.is_harmless:
@@ -178,7 +178,7 @@ class _Planning:
 
     async def _naming_gone(self, rows: Ranges, change: Change) -> Ranges:
         """The rows that have a value for a column that is gone, or of which that cannot be ruled out."""
-        if not rows or not change.by_name or self._shape.columns:
+        if not rows or not change.by_name or listed_names(self._shape):
             return rows
         if is_walked(self._shape):
             _, names, _ = read_header(self._shape.format, self._shape.header)

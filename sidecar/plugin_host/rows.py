@@ -17,7 +17,7 @@ from sidecar.model import Column, Shape
 from sidecar.plugin import RowsRefused
 from sidecar.plugin_host.values import from_json, from_json_quickly, to_json_lines, to_text
 from sidecar.schema.names import Names
-from sidecar.sql import Insert, parse_insert, quote_name
+from sidecar.sql import parse_column_list, quote_name
 
 Row = dict[str, Any]
 
@@ -120,7 +120,9 @@ class RowCodec:
             self._cells = _CsvCells(form, settings)
         elif isinstance(form, TSV):
             self._cells = _TsvCells(form, settings)
-        self._listed = _listed_names(shape.columns)
+        self._listed = parse_column_list(shape.columns).names
+        if shape.columns and not self._listed:
+            raise RowsRefused("the column list holds a pattern: name each column, or none")
         self._columns = columns
         self._known = {column.name for column in columns}
         self._names = _names_of((*self._listed, *self._known))
@@ -222,13 +224,3 @@ def _problem(error: Exception) -> str:
 
 
 _names_of = functools.lru_cache(64)(Names)
-
-
-@functools.lru_cache(64)
-def _listed_names(columns: str) -> tuple[str, ...]:
-    if not columns:
-        return ()
-    insert = parse_insert(f"INSERT INTO t {columns} FORMAT CSV\n".encode())
-    if not (isinstance(insert, Insert) and insert.names):
-        raise RowsRefused("the column list holds a pattern: name each column, or none")
-    return insert.names

@@ -9,6 +9,7 @@ from sidecar.sql.insert import (
     Parsed,
     PassReason,
     Unbufferable,
+    parse_column_list,
     parse_insert,
 )
 from sidecar.sql.lexer import Token, TokenKind, tokenize
@@ -32,6 +33,7 @@ __all__ = [
     "canonical_format",
     "created_if_absent",
     "metadata_query",
+    "parse_column_list",
     "parse_insert",
     "quote_name",
     "quote_string",

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from enum import StrEnum
+from functools import lru_cache
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from sidecar.model import Pairs
 from sidecar.sql.format_names import canonical_format
 from sidecar.sql.lexer import TokenKind
-from sidecar.sql.quoting import quote_name, quote_string
+from sidecar.sql.quoting import quote_name
 from sidecar.sql.reader import MAX_STATEMENT_BYTES, OutOfText, TokenReader
 
 # In a URL these are not settings, so a SETTINGS clause must not be able to put them there.
@@ -53,6 +54,16 @@ class Unbufferable(Struct, frozen=True):
     """Empty if the statement names none, or could not be read that far."""
 
 
+class ColumnList(Struct, frozen=True):
+    """The columns that an insert fills. With no `names`, they are all the table's but the `excluded`."""
+
+    names: tuple[str, ...] = ()
+    """Unquoted. A nested column is `nest.a`, however it was spelt."""
+    excluded: tuple[str, ...] = ()
+    sql: str = ""
+    """In canonical spelling, with its parentheses."""
+
+
 class Insert(Struct, frozen=True):
     """An insert of data into a table."""
 
@@ -90,6 +101,14 @@ def parse_insert(text: bytes, params: Mapping[str, str] = {}, *, complete: bool 
         return Unbufferable(PassReason.UNPARSABLE)
 
 
+@lru_cache(64)
+def parse_column_list(sql: str) -> ColumnList:
+    """Reads `Insert.columns`. A stored list with any other matcher reads as a name that no table has."""
+    if not sql:
+        return ColumnList()
+    return _column_list(TokenReader(sql[1:].encode(), {}, complete=True)) or ColumnList((sql,))
+
+
 def _after_with(reader: TokenReader) -> Unbufferable | NotInsert:
     """The WITH clause of an INSERT ... SELECT may stand before the INSERT."""
     depth = 0
@@ -118,14 +137,14 @@ def _insert(reader: TokenReader) -> Insert | Unbufferable:
 
 
 def _into_table(reader: TokenReader, database: str | None, table: str) -> Insert | Unbufferable:
-    columns: list[tuple[str, str | None]] = []
+    columns = ColumnList()
     if reader.take(b"("):
         if reader.at(b"SELECT", b"WITH", b"("):
             return _skip_to_data(reader, PassReason.SELECT, depth=1)
-        while not columns or (reader.take(b",") and not reader.at(b")")):
-            columns.append(_column(reader))
-        if not reader.take(b")"):
+        listed = _column_list(reader)
+        if listed is None:
             return _skip_to_data(reader, PassReason.COLUMNS, depth=1)
+        columns = listed
 
     settings: dict[str, str] = {}
     while reader.take(b"," if settings else b"SETTINGS"):
@@ -142,51 +161,57 @@ def _into_table(reader: TokenReader, database: str | None, table: str) -> Insert
     if reader.at(b"SELECT", b"WITH", b"("):
         return _skip_to_data(reader, PassReason.SELECT)
     format_name, data_offset = _data(reader)
-    names = tuple(name for _, name in columns if name)
     return Insert(
         database,
         table,
-        f"({', '.join(sql for sql, _ in columns)})" if columns else "",
-        names if 0 < len(names) == len(columns) else None,
+        columns.sql,
+        columns.names or None,
         tuple(sorted(settings.items())),
         format_name,
         data_offset,
     )
 
 
-def _column(reader: TokenReader) -> tuple[str, str | None]:
-    """One element of the column list as SQL, and the column's name unless it is a matcher."""
+def _column_list(reader: TokenReader) -> ColumnList | None:
+    """Reads from after the opening parenthesis. None if only ClickHouse can tell which columns it means."""
     if reader.take(b"*"):
-        return "*" + _exceptions(reader), None
-    is_keyword = reader.at(b"COLUMNS")
-    parts = [reader.name()]
-    if is_keyword and reader.take(b"("):
-        matcher = f"COLUMNS({_pattern_or_names(reader, many=True)})"
-        reader.expect(b")")
-        return matcher + _exceptions(reader), None
-    while reader.take(b"."):
-        parts.append(reader.name())
-    return ".".join(map(quote_name, parts)), ".".join(parts)
+        return _asterisk(reader)
+    paths: list[list[str]] = []
+    while not paths or (reader.take(b",") and not reader.at(b")")):
+        if reader.at(b"*"):
+            return None
+        paths.append(_names(reader, b"."))
+    if not reader.take(b")"):
+        return None
+    spelt = ", ".join(".".join(map(quote_name, path)) for path in paths)
+    return ColumnList(names=tuple(map(".".join, paths)), sql=f"({spelt})")
 
 
-def _exceptions(reader: TokenReader) -> str:
-    sql = ""
-    while reader.take(b"EXCEPT"):
-        sql += " EXCEPT STRICT" if reader.take(b"STRICT") else " EXCEPT"
-        enclosed = reader.take(b"(")
-        sql += f" ({_pattern_or_names(reader, many=enclosed)})"
-        if enclosed:
+def _asterisk(reader: TokenReader) -> ColumnList | None:
+    """Reads what follows `*`, which may be `EXCEPT a` or `EXCEPT (a, b)`."""
+    if reader.take(b")"):
+        return ColumnList(sql="(*)")
+    if not reader.take(b"EXCEPT") or reader.at(b"STRICT") or reader.peek().kind is TokenKind.STRING:
+        return None
+    if reader.take(b"("):
+        if reader.peek().kind is TokenKind.STRING:
+            reader.next()
             reader.expect(b")")
-    return sql
+            return None
+        excluded = _names(reader, b",")
+        reader.expect(b")")
+    else:
+        excluded = [reader.name()]
+    if not reader.take(b")"):
+        return None
+    return ColumnList(excluded=tuple(excluded), sql=f"(* EXCEPT ({', '.join(map(quote_name, excluded))}))")
 
 
-def _pattern_or_names(reader: TokenReader, *, many: bool) -> str:
-    if reader.peek().kind is TokenKind.STRING:
-        return quote_string(reader.next().value())
+def _names(reader: TokenReader, separator: bytes) -> list[str]:
     names = [reader.name()]
-    while many and reader.take(b","):
+    while reader.take(separator):
         names.append(reader.name())
-    return ", ".join(map(quote_name, names))
+    return names
 
 
 def _setting_value(reader: TokenReader) -> str | None:

@@ -7,6 +7,7 @@ from sidecar.sql import (
     NotInsert,
     PassReason,
     Unbufferable,
+    parse_column_list,
     parse_insert,
 )
 from tests.formats.engine import EngineRefused
@@ -70,6 +71,11 @@ def test_where_data_begins(tail, data):
         (b"FUNCTION null('a Int8') SELECT * FROM values(1)", PassReason.FUNCTION, None),
         (b"t FROM INFILE 'a' FORMAT CSV", PassReason.INFILE, None),
         (b"t (* APPLY(f)) FORMAT CSV\n1", PassReason.COLUMNS, b"1"),
+        (b"t (* except a, b) FORMAT CSV\n1", PassReason.COLUMNS, b"1"),
+        (b"t (a, * EXCEPT a) FORMAT CSV\n1", PassReason.COLUMNS, b"1"),
+        (b"t (* EXCEPT STRICT (a, b) EXCEPT 'x') FORMAT CSV\n1", PassReason.COLUMNS, b"1"),
+        (b"t (* EXCEPT ('^a')) FORMAT CSV\n1", PassReason.COLUMNS, b"1"),
+        (b"t (n, COLUMNS('^a') EXCEPT (ab), COLUMNS(c, d)) FORMAT CSV\n1", PassReason.COLUMNS, b"1"),
         (b"t SETTINGS a = DEFAULT FORMAT CSV\n1", PassReason.SETTINGS, b"1"),
         (b"t SETTINGS a = {'b': 1} FORMAT CSV\n1", PassReason.SETTINGS, b"1"),
         (b"t SETTINGS a = 0x10 FORMAT CSV\n1", PassReason.SETTINGS, b"1"),
@@ -127,15 +133,31 @@ def test_limit_is_on_the_statement_alone():
         '`a\\x41\\q\\N`."b""\\""',
         "t (a.b.c, `a.b`, columns)",
         "t (* EXCEPT (s))",
-        "t (* except a, b)",
-        "t (* EXCEPT STRICT (a, b) EXCEPT 'x')",
-        "t (COLUMNS('^a') EXCEPT (ab), COLUMNS(c, d))",
+        "t (* except a)",
+        "t (* EXCEPT (a, `b c`))",
+        "t (*)",
     ],
 )
 def test_canonical_form_means_the_same(engine, target):
     """The engine reads our spelling of a table and its columns as it reads the client's."""
     text = f"insert into {target} format CSV".encode()
     assert formatted(engine, statements.render(parse_insert(text))) == formatted(engine, text)
+
+
+@pytest.mark.parametrize(
+    ("sql", "names", "excluded"),
+    [
+        ("", (), ()),
+        ("(`n`, `nest`.`a`, `nest.b`)", ("n", "nest.a", "nest.b"), ()),
+        ("(* EXCEPT (`a`, `b c`))", (), ("a", "b c")),
+        ("(`n`, COLUMNS('^a'))", ("(`n`, COLUMNS('^a'))",), ()),
+        ("(* EXCEPT ('^a'))", ("(* EXCEPT ('^a'))",), ()),
+    ],
+)
+def test_a_stored_column_list(sql, names, excluded):
+    """Release 0.2.0 buffered the last two. They must not be taken for a list of some of their columns."""
+    listed = parse_column_list(sql)
+    assert (listed.names, listed.excluded) == (names, excluded)
 
 
 def test_random_statements_agree_with_the_engine(engine):

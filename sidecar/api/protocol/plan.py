@@ -10,7 +10,7 @@ from sidecar.api.bodies import BodyTimeout, BodyTooLarge
 from sidecar.api.protocol import patience
 from sidecar.api.protocol.parameters import InsertOptions
 from sidecar.catalog import CachedSchema, Catalog
-from sidecar.clickhouse.inserts import layout_for
+from sidecar.clickhouse.inserts import filled_columns, layout_for
 from sidecar.formats.base import BOM, Format, FramingError, NotBufferable
 from sidecar.formats.compression import CorruptBody, UnknownEncoding
 from sidecar.formats.delimited import Delimited
@@ -84,7 +84,7 @@ class InsertPlan:
         if self._is_row_binary:
             self._needs_columns = not insert.format.endswith("AndTypes")
         else:
-            self._needs_columns = insert.format in ("CSV", "TSV") and not insert.columns
+            self._needs_columns = insert.format in ("CSV", "TSV") and not insert.names
         self._insert = insert
         self._in_url = lead[insert.data_offset :]
         self._options = options
@@ -135,7 +135,7 @@ class InsertPlan:
         return Rows(shape, framed.data, framed.rows, len(framed.data), form.merges)
 
     def _columns(self, data: bytes, table: CachedSchema) -> list[str] | None:
-        """Those that an insert without a column list fills, by which a header is told from a row.
+        """Those that an insert that lists no names fills, by which a header is told from a row.
 
         None if the first line may be a header of columns that we have not seen yet. The request then gets
         an insert of its own, in which ClickHouse decides.
@@ -143,7 +143,8 @@ class InsertPlan:
         form = get_format(self._insert.format, self._options.settings)
         if not (table.definition and isinstance(form, Delimited)):
             return None
-        names = [column.name for column in table.definition.columns if column.default_kind in ("", "DEFAULT")]
+        shape = Shape(columns=self._insert.columns)
+        names = [column.name for column in filled_columns(shape, table.definition.columns)]
         known = set(names)
         first = set(form.fields(form.head(data[:MAX_HEADER_BYTES].removeprefix(BOM) + b"\n", 1)[0]))
         if first <= known or known <= first:
