@@ -1,7 +1,6 @@
-"""Real clients work with nothing changed but the port, also when started while ClickHouse is away."""
+"""The Python and Node.js clients and curl need only another port, also to start while ClickHouse is away."""
 
 import asyncio
-import itertools
 import json
 import uuid
 from urllib.parse import urlsplit
@@ -12,11 +11,10 @@ import clickhouse_connect
 import pytest
 import sqlalchemy
 
-from tests.api.protocol.support import in_blocks, lands
-from tests.servers import OwnEngine
+from tests.api.protocol.support import lands
+from tests.clients.programs import PASSWORD, USER, run
 from tests.tools import TOOLS, missing, need
 
-USER, PASSWORD = "app", "s3cret"
 NODE = """
 const [module, url, database, username, password, first] = process.argv.slice(1);
 const rows = (n) => [{ n: +first + n, s: "it's" }];
@@ -34,14 +32,6 @@ const packed = require(module).createClient({ ...options, compression: { request
   await Promise.all([plain.close(), packed.close()]);
 })();
 """
-
-
-async def run(*command, given=None):
-    pipe = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, stderr=pipe)
-    out, errors = await process.communicate(given)
-    assert process.returncode == 0, (out, errors)
-    return out
 
 
 async def connect(url, database, first):
@@ -115,7 +105,6 @@ def as_read(*requests):
                 data = body.replace("$n", str(n)).replace("$db", database).encode() + b"".join(
                     row(n) for row in rows
                 )
-                data = in_blocks(data) if "decompress" in params else data
                 async with session.post(url, params=given, data=data) as reply:
                     assert reply.status == 200, await reply.text()
 
@@ -126,50 +115,11 @@ def row_binary(n):
     return n.to_bytes(8, "little") + b"\x01x"
 
 
-_GO_HELLO = (
-    {"default_format": "Native", "client_protocol_version": "54460"},
-    "SELECT displayName(), version(), revision(), timezone()",
-)
-_JAVA_HELLO = (
-    {"compress": "1"},
-    "SELECT currentUser() AS user, timezone() AS timezone, version() AS version LIMIT 1",
-)
 _NAMES_AND_TYPES = {"default_format": "RowBinaryWithNamesAndTypes"}
 READ = {
-    "go": as_read(_GO_HELLO, ({}, "INSERT INTO t VALUES ($n, toDateTime('2026-01-01 00:00:00', 'UTC'))")),
-    "go with parameters": as_read(
-        _GO_HELLO, ({"param_n": "$n", "async_insert": "1"}, "INSERT INTO t (n) VALUES ({n:UInt64})")
-    ),
-    "opentelemetry": as_read(
-        _GO_HELLO,
-        ({}, "CREATE DATABASE IF NOT EXISTS $db"),
-        ({}, "CREATE TABLE IF NOT EXISTS $db.unused (n UInt8) ENGINE = Memory"),
-        ({"default_format": "Native"}, "DESCRIBE TABLE $db.t"),
-        (
-            {"query": "INSERT INTO t FORMAT Native"},
-            "\x01\x01\x01n\x06UInt64",
-            lambda n: n.to_bytes(8, "little"),
-        ),
-    ),
-    "java": as_read(
-        _JAVA_HELLO,
-        ({"compress": "1"}, "DESCRIBE TABLE t FORMAT TSKV"),
-        ({"query": "INSERT INTO t \n FORMAT RowBinary", "compress": "1"}, "", row_binary),
-    ),
-    "jdbc": as_read(
-        _JAVA_HELLO, ({}, "INSERT INTO t VALUES ($n, fromUnixTimestamp64Nano(1767225600000000000))")
-    ),
     ".net": as_read(
         (_NAMES_AND_TYPES, "SELECT `n`,`s` FROM t WHERE 1=0"),
         (_NAMES_AND_TYPES, "INSERT INTO t (`n`, `s`) FORMAT RowBinary\n", row_binary),
-    ),
-    "rust": as_read(
-        (_NAMES_AND_TYPES | {"compress": "1"}, "DESCRIBE TABLE `t`"),
-        (
-            {"query": "INSERT INTO `t`(`n`,`s`) FORMAT RowBinaryWithNamesAndTypes", "decompress": "1"},
-            "\x02\x01n\x01s\x06UInt64\x06String",
-            row_binary,
-        ),
     ),
     "vector": as_read(
         ({"query": "SELECT 1"}, ""),
@@ -182,49 +132,16 @@ READ = {
 }
 
 
-@pytest.fixture(scope="module")
-def engine(background, tmp_path_factory):
-    """One that checks passwords, and may be stopped."""
-    server = OwnEngine(tmp_path_factory.mktemp("clients"), logins={"default": "", USER: PASSWORD})
-    background(server.start())
-    yield server
-    background(server.stop())
-
-
-@pytest.fixture
-def clickhouse_url(engine, background):
-    background(engine.start())
-    return engine.url
-
-
-@pytest.mark.parametrize("client", [connect, alchemy, aioch, node, curl])
-async def test_a_client_needs_only_the_port(client, engine, background, start_sidecar, database):
+@pytest.mark.parametrize(
+    "client", [connect, alchemy, aioch, node, curl, *(pytest.param(READ[name], id=name) for name in READ)]
+)
+async def test_a_client_needs_only_the_port(client, sidecar, database, outage):
     """Its inserts are buffered; with ClickHouse stopped and the sidecar restarted, a new client's are too."""
     await database.create("t", "n UInt64, s String")
-    sidecar = await start_sidecar(clickhouse={"user": USER, "password": PASSWORD})
     await client(sidecar.url, database.name, 0)
     await lands(database, [0, 1, 2])
     assert await sidecar.metric("sidecar_rows_accepted_total") == 3
 
-    await asyncio.to_thread(background, engine.stop())
-    await sidecar.restart()
-    await client(sidecar.url, database.name, 3)
-    await asyncio.to_thread(background, engine.start())
+    async with outage():
+        await client(sidecar.url, database.name, 3)
     await lands(database, list(range(6)))
-
-
-async def test_so_do_the_clients_whose_source_was_read(engine, background, start_sidecar, database):
-    """All that they ask before an insert is answered in an outage, and their inserts are buffered."""
-    await database.create("t", "n UInt64, s String")
-    sidecar, firsts = (
-        await start_sidecar(clickhouse={"user": USER, "password": PASSWORD}),
-        itertools.count(0, 3),
-    )
-    for client in READ.values():
-        await client(sidecar.url, database.name, next(firsts))
-    await asyncio.to_thread(background, engine.stop())
-    await sidecar.restart()
-    for client in READ.values():
-        await client(sidecar.url, database.name, next(firsts))
-    await asyncio.to_thread(background, engine.start())
-    await lands(database, list(range(next(firsts))))
