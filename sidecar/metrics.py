@@ -38,7 +38,7 @@ class Metrics:
 
         self.rows_accepted = counter("rows_accepted", "Rows stored in a lane by intake", *_LANE)
         self.rows_delivered = counter("rows_delivered", "Rows that ClickHouse acknowledged", *_LANE)
-        self.rows_deduplicated = counter("rows_deduplicated", "Rows that dedupe dropped as repeats", *_LANE)
+        self.rows_deduplicated = counter("rows_deduplicated", "Rows that were dropped as repeats", *_LANE)
         self.rows_dead_lettered = counter(
             "rows_dead_lettered", "Rows made dead letters, parked ones aside", *_LANE, "reason"
         )

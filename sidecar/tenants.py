@@ -84,7 +84,7 @@ class Tenants:
         return self.settings.table(key.tenant, key.table)
 
     def dedupes_requests(self, key: LaneKey) -> bool:
-        """If so, each request needs a chunk of its own, by which delivery recognises it."""
+        """If so, each request needs a digest, by which delivery recognises it."""
         dedupe = self.table(key).dedupe if key.tenant in self._deduping else None
         return bool(dedupe and dedupe.body)
 

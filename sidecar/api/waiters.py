@@ -9,7 +9,8 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from sidecar.api.refusals import Refusal
-from sidecar.intake.intake import Accepted, Intake, fingerprint
+from sidecar.intake.intake import Accepted, Intake
+from sidecar.intake.keys import fingerprint
 from sidecar.intake.rows import Document, Rows, Upload
 from sidecar.model import LaneKey, RowSender
 from sidecar.tasks import offload
@@ -53,7 +54,7 @@ class Waiters:
     def __init__(self, intake: Intake, tenants: Tenants) -> None:
         self._intake = intake
         self._tenants = tenants
-        self._waiters: LRUCache[tuple[LaneKey, str], list[_Waiter]] = LRUCache(_MAX_BODIES)
+        self._waiters: LRUCache[tuple[LaneKey, bytes], list[_Waiter]] = LRUCache(_MAX_BODIES)
 
     async def accept(
         self,

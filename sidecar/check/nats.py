@@ -106,7 +106,7 @@ async def _jetstream(jetstream: JetStream, settings: Settings, budgets: int) -> 
     if nats.replicas < 3 and stream.cluster.name:
         message = f"this is a cluster, but with nats.replicas = {nats.replicas} a lane stops with one server"
         findings.append(Finding("warning", "JetStream", message, "set nats.replicas = 3"))
-    ours = await jetstream.streams(f"sidecar.{nats.namespace}.>")
+    ours = await jetstream.streams(f"sidecar.{nats.namespace}.*.*.*.*")  # the streams of rows
     # A server does not tell an account its limit, so we try to make a stream of the size that is needed.
     wanted = max(1 << 16, budgets - sum(each.max_bytes for each in ours.streams))
     try:

@@ -16,7 +16,7 @@ from sidecar import ranges
 from sidecar.deadletters.replay import replay_chunks
 from sidecar.formats.compression import compress
 from sidecar.formats.registry import get_format
-from sidecar.lanes.chunk import Cause, Chunk, Header, Stored
+from sidecar.lanes.chunk import Cause, Chunk, Header, Request, Stored
 from sidecar.lanes.records import Intent, Replay, Verdict
 from sidecar.lanes.transitions import BatchEnd
 from sidecar.model import DeadLetter, Selection
@@ -63,6 +63,10 @@ class Statement:
         self.doubt = Doubt.decode(header.doubt)
         """Set if these rows were in doubt when they became a dead letter."""
         self.parts: list[Stored] = []
+        self.requests: list[tuple[float, Request]] = []
+        """Those of all its parts, each with the time at which it came."""
+        self.retries: set[int] = set()
+        """The places in `requests` of those whose idempotency key has been used before."""
         self.rows = self.size = 0
         self.oldest = math.inf
         """When the first of its rows came in, which for a replayed one is long before its chunk."""
@@ -85,6 +89,7 @@ class Statement:
     def add(self, part: Stored) -> None:
         header = part.chunk.header
         self.parts.append(part)
+        self.requests += ((header.at, request) for request in header.all_requests)
         self.rows += header.rows
         self.size += header.size
         self.oldest = min(self.oldest, header.at, *(e.received_at for e in header.entries if header.replay))
@@ -130,9 +135,11 @@ class Batch:
     def __init__(self, epoch: str, replayed: tuple[int, int]) -> None:
         self.statements: list[Statement] = []
         self.replayed = replayed
-        self.keys: dict[str, float] = {}
-        """Idempotency keys, with the times at which they came."""
-        self.chunks = self.rows = self.size = self.stored_bytes = self.last = self.mark = 0
+        self.keyed: list[tuple[Statement, int]] = []
+        """In the order in which they came, the requests with an idempotency key: where each one is."""
+        self.keys: dict[bytes, float] = {}
+        """The keys of those that are no retry, with the times at which they came."""
+        self.chunks = self.requests = self.rows = self.size = self.stored_bytes = self.last = self.mark = 0
         self.oldest = float("inf")
         self.is_cut = False
         """It ends at a limit, and more is waiting."""
@@ -176,12 +183,14 @@ class Batch:
         self.rows += header.rows
         self.size += header.size
         self.oldest = min(self.oldest, header.at)
-        if header.key:
-            self.keys[header.key] = header.at
+        self.requests += len(header.requests)
         group = (
             (part.first, part.number) if header.alone or header.rejected else (header.shape, header.renames)
         )
         if group not in self._open:
             self._open[group] = Statement(self._epoch, header)
             self.statements.append(self._open[group])
-        self._open[group].add(part)
+        statement = self._open[group]
+        places = enumerate(header.all_requests, len(statement.requests))
+        self.keyed += ((statement, place) for place, request in places if request.key)
+        statement.add(part)

@@ -23,11 +23,12 @@ from sidecar.delivery import bisection, schema_changes
 from sidecar.delivery.batch import Batch, Statement
 from sidecar.delivery.errors import Stuck
 from sidecar.delivery.pieces import Pieces
+from sidecar.delivery.repeats import digest_of_piece
 from sidecar.delivery.rows import Target
 from sidecar.formats.binary import Binary
 from sidecar.formats.compression import compress
 from sidecar.formats.row_binary import is_walked
-from sidecar.lanes.chunk import Cause, Chunk, Header, Stored
+from sidecar.lanes.chunk import Cause, Chunk, Header, Request
 from sidecar.lanes.records import Conversion, Intent, Search, Verdict
 from sidecar.limiter import MemoryLimiter
 from sidecar.model import ClickHouseError, Column, Failure, Kind
@@ -65,13 +66,8 @@ class RowStatement(Statement):
         """Made of the bodies' own tokens, since a default such as now() gives other rows at each reading."""
         self.unparsed: Ranges = ()
         """Rows that ClickHouse could not read as the table's types. They are JSON already."""
-        self.sources: dict[tuple[int, int, int], tuple[Chunk, int]] = {}
         self.to_json = functools.partial(_as_json, converter)
         self._converter = converter
-
-    def source(self, part: Stored) -> tuple[Chunk, int]:
-        """The stored chunk that the rows of this part came from, and which of its blocks held them."""
-        return self.sources[part.first, part.number, part.chunk.header.ordinal]
 
     @property
     def uncounted(self) -> int:
@@ -128,7 +124,7 @@ class BodyReader:
         others: dict[int, Statement] = {}
         size = statement.size
         for place, other in itertools.islice(batch.after(intent), _STATEMENTS_SEEN):
-            if other.shape != statement.shape:
+            if other.shape != statement.shape or other.retries:
                 continue
             size += other.size
             is_full = size > MAX_MERGED_BYTES or len(others) + 1 == MAX_BODIES
@@ -309,14 +305,13 @@ def _add(rows: RowStatement, body: _Body, converted: Converted) -> None:
         rows=count,
         size=len(converted.data),
         ordinal=offset,
-        requests=[],
+        key="",
+        requests=[Request(len(converted.data), digest=digest_of_piece(body.pieces, body.number))],
         entries=[replace(entry, size=len(converted.data))],
         causes=[Cause(reason, 0, "")],
     )
     if count != entry.rows and not old.replay:
         rows.recounted[part.first] = entry.rows, count
     rows.unparsed = ranges.union(rows.unparsed, ranges.of(rows.rows + row for row in converted.unparsed))
-    ((_, places),) = body.pieces.places(body.which)
-    rows.sources[part.first, part.number, offset] = part.chunk, places.start
     rows.row_sizes.append(converted.sizes)
     rows.add(part._replace(chunk=Chunk(header, compress(bytes(converted.data)))))

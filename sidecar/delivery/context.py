@@ -1,5 +1,6 @@
 """What the parts of delivery share: for all lanes, and for one lane while this sidecar works it."""
 
+import functools
 import time
 import weakref
 from dataclasses import dataclass, field
@@ -19,12 +20,14 @@ from sidecar.delivery.dedupe import Deduplicator
 from sidecar.delivery.errors import Interrupted, Stuck
 from sidecar.delivery.evidence import digest
 from sidecar.delivery.letters import DeadLetterWriter
+from sidecar.delivery.repeats import RepeatedRequests
 from sidecar.delivery.rows import Target
 from sidecar.delivery.servers import Server
 from sidecar.delivery.state import WorkerState
 from sidecar.lanes import transitions
 from sidecar.lanes.budget import Budget
 from sidecar.lanes.cursor import CursorOwner
+from sidecar.lanes.ids import IdLogs
 from sidecar.lanes.lane import Lane
 from sidecar.lanes.namespace import Namespace
 from sidecar.lanes.stream import Pool
@@ -67,7 +70,9 @@ class LaneContext:
         self.writer = DeadLetterWriter(self.letters, self.cursor)
         self.log = structlog.get_logger().bind(tenant=lane.key.tenant, table=str(lane.key.table))
         self.bodies = BodyReader(shared.unpacked, self.warn_once)
-        self.deduplicator = Deduplicator(shared.namespace, lane)
+        self.ids = IdLogs(shared.namespace, lane)
+        self.deduplicator = Deduplicator(self.ids)
+        self.repeats = RepeatedRequests(self.ids, functools.partial(self.count_repeats, 0))
         self.definition: Definition | None = None
         """As `describe` last found it."""
         self._warned: set[Caveat] = set()

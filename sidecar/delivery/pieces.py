@@ -101,13 +101,15 @@ class Pieces:
                 reason = header.causes[entry.cause].reason if header.causes else Reason.BAD_ROW
                 yield (start + first, start + bisect.bisect_left(offsets, end)), entry.received_at, reason
 
-    def requests(self) -> Iterator[tuple[int, int]]:
-        """The pieces of each of the statement's requests, in order, as a start and a stop."""
+    @functools.cached_property
+    def requests(self) -> list[tuple[int, int]]:
+        """The pieces of each of `statement.requests`, as a start and a stop."""
+        spans: list[tuple[int, int]] = []
         for number, part in enumerate(self.statement.parts):
-            header, offsets, base = part.chunk.header, self._offsets[number], self._starts[number]
-            sizes = [request.size for request in header.requests] or [header.size]
-            ends = itertools.accumulate(sizes, initial=0)
-            yield from itertools.pairwise(base + bisect.bisect_left(offsets, end) for end in ends)
+            offsets, base = self._offsets[number], self._starts[number]
+            ends = itertools.accumulate((each.size for each in part.chunk.header.all_requests), initial=0)
+            spans += itertools.pairwise(base + bisect.bisect_left(offsets, end) for end in ends)
+        return spans
 
     @property
     def replayed(self) -> Ranges:
@@ -140,10 +142,6 @@ class Pieces:
         """Its chunk, and how many rows of that come before it."""
         number = bisect.bisect_right(self._starts, piece) - 1
         return self.statement.parts[number], self.rows(ranges.span(self._starts[number], piece))
-
-    def places(self, which: Ranges) -> Iterator[tuple[Stored, range]]:
-        """The chunks of these pieces, each with their places in it."""
-        return ((self.statement.parts[number], range(a, b)) for number, a, b in self._by_part(which))
 
     def _by_part(self, which: Ranges) -> Iterator[tuple[int, int, int]]:
         for start, stop in which:

@@ -37,7 +37,7 @@ def as_stored(statement: Statement, target: Target) -> Insert | None:
         _came_before_a_change(statement, target)
         or _needs_check(statement, target)
         or _isolation(statement, target) is not Isolation.NONE
-        or target.settings.dedupe
+        or target.settings.dedupe_key
         or target.dry_runs_views
     )
     if needs_a_stage:
@@ -65,7 +65,7 @@ async def prepare(
         rows = await _check_late(rows, target)
     if rows.rejected:
         return rows, None
-    if target.settings.dedupe:
+    if target.settings.dedupe_key:
         rows = await deduplicator.drop_repeats(rows, target)
     return rows, await offload(rows.pieces.size(rows.sent), _encode, rows, target)
 
@@ -97,7 +97,7 @@ def _limit_size(rows: Rows, target: Target) -> Rows:
         most = MAX_ROWS_IN_BLOCKS
     elif isolation is not Isolation.NONE:
         most = 1
-    elif target.settings.dedupe:
+    elif target.settings.dedupe_key:
         most = dedupe.MAX_ROWS
     else:
         return rows

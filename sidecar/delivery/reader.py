@@ -10,6 +10,8 @@ from sidecar.lanes.records import Intent
 from sidecar.tasks import cancel
 
 _MAX_CHUNKS = 20_000
+_MAX_REQUESTS = 40_000
+"""If every other one is a repeat, the cursor must list each gap."""
 
 
 class BatchReader:
@@ -86,6 +88,7 @@ class BatchReader:
                     or batch.size + header.size > limits.max_bytes
                     or batch.stored_bytes >= granted
                     or batch.chunks >= _MAX_CHUNKS
+                    or batch.requests >= _MAX_REQUESTS
                 )
                 if full and batch.chunks and not intent and part.number == 0:  # never within a write
                     batch.is_cut = True

@@ -269,7 +269,7 @@ def _starts_of_units(pieces: Pieces) -> Sequence[int]:
         return range(total + 1)
     moments = itertools.groupby(pieces.origins(), lambda origin: origin[1])  # replayed rows have no request
     starts = {next(origins)[0][0] for _, origins in moments}
-    return sorted({*starts, *(start for start, _ in pieces.requests()), total})
+    return sorted({*starts, *(start for start, _ in pieces.requests), total})
 
 
 def _is_walked_only_by(old: Version, new: Version, shape: Shape) -> bool:

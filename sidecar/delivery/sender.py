@@ -6,8 +6,10 @@ before it is sent, so after a crash the same rows go under the same token.
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Iterator
 
+from sidecar import ranges
 from sidecar.delivery import bisection, insert, prepare
 from sidecar.delivery.batch import Batch, Doubt, Statement, verdicts_within
 from sidecar.delivery.binary import RowStatement
@@ -36,12 +38,15 @@ from sidecar.lanes import transitions
 from sidecar.lanes.chunk import Cause
 from sidecar.lanes.records import NOTHING_LEFT, Search, Verdict
 from sidecar.model import Failure, Kind, Reason
+from sidecar.ranges import Ranges
 from sidecar.tasks import offload
 
 
 async def send_batch(context: LaneContext, batch: Batch, set_aside: Cause | None = None) -> None:
     """With `set_aside`, the rows become dead letters for that cause instead. Raises `Stuck`."""
     cursor = context.cursor
+    window = context.tenant.settings.queue.idempotency_window
+    await context.repeats.mark_retries(batch, window)
     converted: RowStatement | None = None
     while stored := batch.next_statement(cursor.intent):
         if cursor.intent.conversion and not converted:
@@ -56,6 +61,7 @@ async def send_batch(context: LaneContext, batch: Batch, set_aside: Cause | None
         else:
             cursor.note(transitions.statement_finished)
         converted = next_rows
+    await context.repeats.remember_keys(batch, window)
 
 
 class Sender:
@@ -69,6 +75,9 @@ class Sender:
         self._planner = ReadingPlanner(context.checkpoint)
         self._pieces: Pieces | None = None
         self._memory = contextlib.AsyncExitStack()
+        self._landed: Ranges = ()
+        """The pieces that the table has taken, unless it took the statement as stored."""
+        self._landed_in: Target | None = None
 
     async def send(self, set_aside: Cause | None) -> RowStatement | None:
         """Returns early with the rows of binary bodies, if those are to be sent in the bodies' place."""
@@ -76,12 +85,15 @@ class Sender:
         if statement.doubt and cursor.intent.search is None:
             cursor.note(transitions.attempt_sent, statement.doubt.fingerprint)
         await self._reject_invalid()
-        while cursor.intent.search is None or cursor.intent.search.rows:
+        converted = None
+        while not converted and (cursor.intent.search is None or cursor.intent.search.rows):
             if set_aside:
                 await self._reject_rest(set_aside)
-            elif converted := await self._attempt():
-                return converted
-        return None
+            else:
+                converted = await self._attempt()
+        if self._landed_in:  # only now, so that a request that took several inserts still gets one id
+            await self._context.repeats.remember(statement, self._unpack, self._landed_in, self._landed)
+        return converted
 
     async def aclose(self) -> None:
         """Gives back the memory of the decompressed rows."""
@@ -100,6 +112,8 @@ class Sender:
             return None
 
         # 1. Prepare.
+        if await self._drop_repeats(target):
+            return None
         if converted := await self._convert_bodies(target):
             return converted
         rows, prepared = await self._prepare(target)
@@ -116,7 +130,7 @@ class Sender:
             evidence = await self._evidence(failure, rows, target)
         match decision := decide(evidence):
             case Commit():
-                await self._commit(prepared, rows)
+                await self._commit(prepared, rows, target)
             case Retry():
                 await self._retry(decision)
             case Split():
@@ -128,17 +142,32 @@ class Sender:
                 self._end_grace(decision.verdicts[0].cause)
         return None
 
+    async def _drop_repeats(self, target: Target | None) -> bool:
+        """Leaves repeated requests out of a statement that is not begun. Returns whether there were any."""
+        context, cursor = self._context, self._cursor
+        if cursor.intent.search is not None or self._in_doubt:
+            return False
+        repeats = await context.repeats.find(self._statement, self._unpack, target)
+        if not repeats:
+            return False
+        pieces = await self._unpack()
+        cursor.note(transitions.attempt_changed, Search(ranges.minus(pieces.all, repeats)))
+        context.count_repeats(pieces.rows(repeats), "", 0)
+        if cursor.value.parking:  # the first tries may be parked, so no client may hear of a delivery
+            cursor.note(transitions.retries_parked, pieces.awaited(repeats), time.time())
+        return True
+
     async def _convert_bodies(self, target: Target) -> RowStatement | None:
         """Binary bodies become rows in order to share an insert, or so that `dedupe` can leave some out."""
-        intent, dedupe = self._cursor.intent, target.settings.dedupe
+        intent = self._cursor.intent
         self._context.bodies.make_readable(self._statement, target)
         if self._in_doubt:
             return None
-        if intent.search is None and not (dedupe and dedupe.body):
+        if intent.search is None:
             merged = await self._context.bodies.merge(self._batch, intent, target)
             if merged:
                 return merged
-        if dedupe and dedupe.key:
+        if target.settings.dedupe_key:
             failure = Failure(Kind.ROW, 0, "the row holds text that is no value of its column's type")
             return await self._take_apart(target, failure)
         return None
@@ -208,7 +237,7 @@ class Sender:
             return evidence
         return dataclasses.replace(evidence, converted=await self._take_apart(target, failure))
 
-    async def _commit(self, prepared: Insert, rows: Rows | None) -> None:
+    async def _commit(self, prepared: Insert, rows: Rows | None, target: Target) -> None:
         context, cursor = self._context, self._cursor
         rest = NOTHING_LEFT
         if rows:
@@ -216,6 +245,9 @@ class Sender:
         if rows and context.table.dedupe:
             warning = await context.deduplicator.remember(rows, context.table.dedupe)
             context.count_repeats(rows.pieces.rows(rows.repeats), warning, context.table.dedupe.window)
+        self._landed_in = target
+        if rows:
+            self._landed = ranges.union(self._landed, rows.attempt)
         cursor.note(transitions.attempt_delivered, prepared.rows, rest)
         bad_shapes = without_bad_shape(cursor.value.bad_shapes, self._statement.shape)
         cursor.note(transitions.bad_shapes_changed, bad_shapes)
@@ -240,6 +272,8 @@ class Sender:
         invalid = self._statement.invalid_rows()
         if not invalid:
             return
+        if self._statement.rejected:
+            await self._drop_repeats(None)
         verdicts = verdicts_within(invalid, (await self._search()).rows)
         if verdicts and not self._statement.rejected:
             self._require_dead_letters(verdicts[0].cause)
@@ -247,7 +281,8 @@ class Sender:
             await self._reject(Reject(verdicts))
 
     async def _reject_rest(self, cause: Cause) -> None:
-        await self._reject(Reject((Verdict((await self._search()).rows, cause),), self._in_doubt))
+        if not await self._drop_repeats(None):
+            await self._reject(Reject((Verdict((await self._search()).rows, cause),), self._in_doubt))
 
     async def _reject(self, reject: Reject) -> None:
         cursor, writer = self._cursor, self._context.writer

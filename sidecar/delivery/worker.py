@@ -25,7 +25,6 @@ from sidecar.jetstream.errors import Conflict, Full, NatsAway, Refused, UnknownF
 from sidecar.lanes import transitions
 from sidecar.lanes.chunk import Cause, Chunk, Header
 from sidecar.lanes.lane import Signal
-from sidecar.lanes.writer import note_keys
 from sidecar.logs import Throttle
 from sidecar.model import Failure, Kind, Reason, Shape, own_fault
 from sidecar.tasks import wait_for_event
@@ -69,7 +68,7 @@ class Worker:
 
     async def _work(self) -> None:
         await self._cursor.load()
-        self._context.deduplicator.unload()
+        self._context.ids.unload()
         self._state.orders_changed = self._must_ask = True
         while not self._state.retiring:
             try:
@@ -128,9 +127,6 @@ class Worker:
 
     async def _commit(self, batch: Batch) -> None:
         shared, tenant = self._context.shared, self._context.tenant
-        window = tenant.settings.queue.idempotency_window
-        keys = {key: at + window for key, at in batch.keys.items()}
-        await note_keys(shared.namespace, self._lane, batch.last, keys)
         await self._cursor.commit(batch.end, more_waits=batch.is_cut)
         if batch.rows:
             shared.metrics.delivery_seconds.labels(tenant.name).observe(max(0, time.time() - batch.oldest))

@@ -109,6 +109,14 @@ def is_walked(shape: Shape) -> bool:
     return shape.format in ROW_BINARY and LAYOUT in dict(shape.settings)
 
 
+def as_sent(shape: Shape) -> tuple[Shape, bytes]:
+    """The shape that the request would have had unwalked, and the header that its body then begins with."""
+    if not is_walked(shape):
+        return shape, b""
+    settings = tuple(pair for pair in shape.settings if pair[0] != LAYOUT)
+    return msgspec.structs.replace(shape, header=b"", settings=settings), shape.header
+
+
 def typed_header(columns: Sequence[Column]) -> bytes:
     """That of RowBinaryWithNamesAndTypes, without the line breaks that DESCRIBE puts in a named tuple."""
     names = [column.name for column in columns]

@@ -51,10 +51,11 @@ class _LastRefusal(NamedTuple):
 
 
 class _PendingChunk:
-    __slots__ = ("awaited", "bodies", "rows", "senders", "size", "waiters")
+    __slots__ = ("awaited", "bodies", "requests", "rows", "senders", "size", "waiters")
 
     def __init__(self) -> None:
         self.bodies: list[bytes] = []
+        self.requests: list[Request | None] = []
         self.senders: list[tuple[int, RowSender]] = []
         self.rows = self.size = 0
         self.awaited = False
@@ -82,7 +83,7 @@ class GroupCommit:
         self._store_seconds = metrics.store_seconds.labels(lane.key.tenant)
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
-        self._writer = Writer(namespace, lane, tasks)
+        self._writer = Writer(namespace, lane)
         self._ledger = namespace.budget(lane.key.tenant, Pool.QUEUE).ledger
         self._waiting: dict[Shape, _PendingChunk | None] = {}
         """For each shape with a publish in flight: the group that goes next."""
@@ -99,8 +100,11 @@ class GroupCommit:
     def _conditions(self) -> tuple[int, int, bool]:
         return self._ledger.value.budget, self.lane.cursor.value.seq, self.lane.delivering
 
-    async def join(self, rows: Rows, awaited: bool) -> Placement:
-        """Adds uncompressed rows to the next chunk of their shape, and returns once that is stored."""
+    async def store(self, rows: Rows, awaited: bool) -> Placement:
+        """Adds a request's rows to the next chunk of their shape, if they can share one, and stores that."""
+        if rows.invalid or rows.compressed or rows.shape.token or not rows.merges:
+            size = rows.size + (rows.invalid.rows.size if rows.invalid else 0)
+            return Placement(await self._write(rows, size, awaited), 0)
         shape, limit = rows.shape, min(_GROUP_BYTES, self._ledger.value.budget // 32)
         if (group := self._waiting.get(shape)) is None:
             if shape not in self._waiting:
@@ -110,6 +114,7 @@ class GroupCommit:
             group = _PendingChunk()  # alone, so that its size cannot get the small ones refused
         offset = group.rows
         group.bodies.append(rows.data)
+        group.requests.append(rows.requests[0] if rows.requests else None)
         group.senders += rows.senders
         group.rows += rows.count
         group.size += rows.size
@@ -121,7 +126,7 @@ class GroupCommit:
             self._tasks.spawn(self._commit(shape, group), "group commit")
         return Placement(await waiter, offset)
 
-    async def write(self, rows: Rows, smallest: int, awaited: bool, write_id: str = "") -> Receipt:
+    async def _write(self, rows: Rows, smallest: int, awaited: bool) -> Receipt:
         """One write. `smallest` is the size of the smallest request in it."""
         tenant = self._tenants.by_name.get(self.lane.key.tenant)
         if not tenant:
@@ -134,17 +139,15 @@ class GroupCommit:
             chunks.append(chunk := await self._chunk(invalid.rows))
             header = chunk.header
             header.rejected, header.entries, header.causes = True, invalid.entries, invalid.causes
-        chunks[0].header.key = write_id
         started = time.monotonic()
         try:
-            receipt = await self._writer.append(chunks, tenant.settings.queue, write_id)
+            receipt = await self._writer.append(chunks, tenant.settings.queue)
         except Full as error:
             seconds = _FULL_SECONDS if self.lane.delivering else _STUCK_SECONDS
             self._full = _LastRefusal(time.monotonic() + seconds, self._conditions(), smallest, str(error))
             raise
         self._store_seconds.observe(time.monotonic() - started)
-        if not receipt.duplicate:
-            self._rows_accepted.inc(rows.count + (invalid.rows.count if invalid else 0))
+        self._rows_accepted.inc(rows.count + (invalid.rows.count if invalid else 0))
         return receipt
 
     @functools.cached_property
@@ -181,11 +184,13 @@ class GroupCommit:
         runs = itertools.groupby(group.senders, key=itemgetter(1))
         senders = [(sum(map(itemgetter(0), run)), sender) for sender, run in runs]
         rows = Rows(shape, b"".join(group.bodies), group.rows, group.size, senders=senders)
-        if is_walked(shape):  # after a change of the table, each may have been meant for other columns
-            rows.requests = [Request(len(body)) for body in group.bodies]
+        # After a change of the table, each request of RowBinary may have been meant for other columns.
+        if any(group.requests) or is_walked(shape):
+            pairs = zip(group.requests, group.bodies, strict=True)
+            rows.requests = [request or Request(len(body)) for request, body in pairs]
         result: Receipt | Exception
         try:
-            result = await self.write(rows, min(map(len, group.bodies)), group.awaited)
+            result = await self._write(rows, min(map(len, group.bodies)), group.awaited)
         except Exception as error:
             result = Full(str(error)) if isinstance(error, TooLarge) and len(group.bodies) > 1 else error
         group.answer(result)

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import hashlib
 import time
 from collections.abc import Sequence
 
@@ -12,14 +11,18 @@ from sidecar import ranges
 from sidecar.catalog import CachedSchema, Catalog
 from sidecar.clickhouse.describe import Isolation
 from sidecar.formats.base import Framed
+from sidecar.formats.compression import compress
 from sidecar.formats.registry import get_format
+from sidecar.formats.row_binary import as_sent
 from sidecar.intake.group_commit import GroupCommit, Placement
+from sidecar.intake.keys import RecentKeys, fingerprint
 from sidecar.intake.refused import RefusedRequests
 from sidecar.intake.rows import Document, Rows, Upload
 from sidecar.intake.tables import TableLookup
 from sidecar.intake.validator import Validator, read_document
 from sidecar.jetstream.errors import NatsAway
-from sidecar.lanes.chunk import Cause
+from sidecar.lanes.chunk import Cause, Request
+from sidecar.lanes.ids import body_id
 from sidecar.lanes.namespace import Namespace
 from sidecar.lanes.records import Cursor
 from sidecar.metrics import Metrics
@@ -34,7 +37,6 @@ from sidecar.tasks import Tasks, offload
 from sidecar.tenants import Tenants
 
 _UNKNOWN = RowSender()
-_spelled = functools.lru_cache(64)(repr)
 
 
 class Accepted(Struct, gc=False):
@@ -68,6 +70,7 @@ class Intake:
         self._tenants = tenants
         self._metrics = metrics
         self._commits: dict[LaneKey, GroupCommit] = {}
+        self._recent = RecentKeys()
         self._tasks = Tasks()
         self._waits: set[asyncio.Timeout] = set()
 
@@ -94,7 +97,9 @@ class Intake:
         """
         if rows.data:
             self.admit(key, len(rows.data), idempotency_key)
-        write_id = idempotency_key and await offload(len(rows.data), fingerprint, idempotency_key, rows)
+        request = Request(0)
+        if idempotency_key:
+            request.key = await offload(len(rows.data), fingerprint, idempotency_key, rows)
         # Every buffered row passes this point, as it was sent: it is not checked or written anywhere yet.
         if key in self._tenants.row_plugins:
             rows = await self._through_plugins(key, rows, upload)
@@ -106,9 +111,14 @@ class Intake:
         if definition and definition.isolation_for(rows.shape.format) is Isolation.INSERTS:
             rows.merges = False
         rows.senders = [(rows.size, sender)]
+        if self._tenants.dedupes_requests(key):
+            request.digest = await offload(rows.size, _body_id, rows)
+        if request.key or request.digest:
+            request.size, rows.requests = rows.size, [request]
         if rows.invalid:
             rows.invalid.rows.senders = [(rows.invalid.rows.size, sender)]
-        placement = await self.write(key, rows, write_id, wait or traced)
+            rows.invalid.rows.requests = [Request(rows.invalid.rows.size, request.key)]
+        placement = await self.write(key, rows, wait or traced)
         # The refresh tells delivery what the table was when the rows came.
         self.tables.get_and_schedule_refresh(key)
         accepted = Accepted(rows.count, rows.size, placement.receipt.duplicate, rows.truncated)
@@ -150,8 +160,8 @@ class Intake:
         merges = get_format(shape.format, dict(shape.settings)).merges
         return Rows(shape, framed.data, framed.rows, len(framed.data), merges)
 
-    async def write(self, key: LaneKey, rows: Rows, write_id: str = "", awaited: bool = False) -> Placement:
-        """Writes the rows and the invalid ones beside them, all or none, and once for each `write_id`."""
+    async def write(self, key: LaneKey, rows: Rows, awaited: bool = False) -> Placement:
+        """Writes the rows and the invalid ones beside them, all or none."""
         if (commit := self._commits.get(key)) is None or commit.lane is not self._namespace.lanes.get(key):
             commit = GroupCommit(
                 self._namespace, self._tenants, self._metrics, self._tasks, self._namespace.lane(key)
@@ -159,11 +169,10 @@ class Intake:
             self._commits[key] = commit
         try:
             with commit.lane.writers:
-                is_apart = write_id or rows.invalid or rows.compressed or rows.shape.token
-                if rows.merges and not (is_apart or self._tenants.dedupes_requests(key)):
-                    return await commit.join(rows, awaited)
-                size = rows.size + (rows.invalid.rows.size if rows.invalid else 0)
-                return Placement(await commit.write(rows, size, awaited, write_id), 0)
+                if not (rows.requests and rows.requests[0].key):
+                    return await commit.store(rows, awaited)
+                store = functools.partial(commit.store, rows, awaited)
+                return await self._recent.store_once(commit.lane, rows.requests[0].key, store)
         finally:
             if not commit.lane.rows.info and self._namespace.discard(commit.lane):
                 self._commits.pop(key, None)
@@ -207,6 +216,11 @@ def _read_whole(document: Document, known: CachedSchema, max_body: int) -> tuple
     return joined(pieces), options
 
 
+def _body_id(rows: Rows) -> bytes:
+    shape, header = as_sent(rows.shape)
+    return body_id(shape, rows.data if rows.compressed else compress(header + rows.data))
+
+
 def true_rows(cursor: Cursor, first: int, counted: int) -> int:
     """The rows of a delivered request, where delivery has found a bad one among more than were `counted`."""
     return next((outcome.of for outcome in cursor.outcomes if outcome.seq == first and outcome.of), counted)
@@ -227,16 +241,3 @@ def refused_rows(cursor: Cursor, placement: Placement, rows: int) -> dict[int, C
 
 def are_parked(refused: dict[int, Cause]) -> bool:
     return any(cause.reason == Reason.PARKED for cause in refused.values())
-
-
-def fingerprint(idempotency_key: str, rows: Rows | Document) -> str:
-    """The rows count too: a key used again for other rows must not have them dropped with a 200.
-
-    Fingerprints are stored, so a request must keep its own from one release to the next.
-    """
-    name = idempotency_key if isinstance(rows, Document) else f"{idempotency_key}\0{_spelled(rows.shape)}"
-    digest = hashlib.sha256(name.encode(errors="surrogateescape") + b"\0")
-    if isinstance(rows, Document) and rows.claims:  # two users may send the same key and body
-        digest.update(rows.claims.record)
-    digest.update(rows.data)
-    return digest.hexdigest()[:32]

@@ -120,6 +120,7 @@ class Rows(Struct, gc=False):
     senders: list[tuple[int, RowSender]] = []
     """The requests that brought them, each with its share of `size`."""
     requests: list[Request] = []
+    """Empty unless delivery must be able to tell them apart."""
 
 
 class Invalid(Struct, frozen=True):

@@ -22,7 +22,7 @@ from msgspec import Struct, field
 
 from sidecar.jetstream.connection import Connection, status
 from sidecar.jetstream.disk import FOR_NATS, Disk
-from sidecar.jetstream.errors import Conflict, InProgress, NatsAway, NoResponder, NoStream, Refused, Sealed
+from sidecar.jetstream.errors import Conflict, NatsAway, NoAnswer, NoResponder, NoStream, Refused, Sealed
 
 T = TypeVar("T")
 
@@ -298,17 +298,6 @@ class JetStream:
                 _decode(reply.data, _ApiReply)
         return _decode(reply.data, Ack)
 
-    async def publish_each(self, messages: Sequence[tuple[str, bytes, str]]) -> Ack:
-        """An atomic batch of small messages, each with an id. As in `publish`, the largest goes last."""
-        self._require_room([(subject, data) for subject, data, _ in messages])
-        batch = secrets.token_hex(8)
-        for number, (subject, data, message_id) in enumerate(messages, 1):
-            headers = {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(number), "Nats-Msg-Id": message_id}
-            if number < len(messages):
-                await self.connection.send(subject, data, headers)
-        (reply,) = await self.connection.request(subject, data, headers | {"Nats-Batch-Commit": "1"})
-        return _decode(reply.data, Ack)
-
     async def remembers(self, subject: str, message_id: str) -> bool:
         """Whether a message with this id was stored. It stores nothing, and a full stream answers too.
 
@@ -358,7 +347,7 @@ def _decode(data: bytes, kind: type[T]) -> T:
         if error.err_code == _SEALED:
             raise Sealed("the table's buffer is being retired, and a new one follows")
         if error.err_code == _DUPLICATE_IN_PROGRESS:
-            raise InProgress("an earlier try of this write is still being replicated")
+            raise NoAnswer("an earlier try of this write is still being replicated")
         if error.err_code in _TEMPORARY:
             raise NatsAway(f"JetStream is not available: {error.description} ({error.err_code})")
         remedy = _REMEDIES.get(error.err_code, "see the NATS server's log")

@@ -11,10 +11,6 @@ class NoAnswer(NatsAway):
     """The request went out and no reply came, so it may have taken effect."""
 
 
-class InProgress(NoAnswer):
-    """An earlier write with the same id is still being replicated. That one may yet be stored."""
-
-
 class NoResponder(NatsAway):
     """Nothing listens: the stream is gone or has no leader. The request had no effect."""
 

@@ -42,6 +42,10 @@ class Request(Struct, array_like=True, omit_defaults=True, gc=False):
     """One request, whose rows are the next `size` bytes of its chunk's."""
 
     size: int
+    key: bytes = b""
+    """The fingerprint of its idempotency key and its body."""
+    digest: bytes = b""
+    """Of its content, if a request that repeats that may have to be dropped."""
 
 
 class Header(Struct, omit_defaults=True, kw_only=True):
@@ -55,7 +59,7 @@ class Header(Struct, omit_defaults=True, kw_only=True):
     alone: bool = False
     """It is inserted in a statement of its own."""
     key: str = ""
-    """The digest of its request's idempotency key."""
+    """In place of `requests`, from releases up to 0.2.0: the fingerprint of its one request, in hex."""
     awaited: bool = False
     """A client is waiting to hear what became of it."""
     rejected: bool = False
@@ -75,6 +79,11 @@ class Header(Struct, omit_defaults=True, kw_only=True):
     """Who sent the rows, in order, each with the number of bytes of its run."""
     requests: list[Request] = []
     """In order. It is empty if delivery has no need to tell them apart."""
+
+    @property
+    def all_requests(self) -> list[Request]:
+        """A chunk that lists none counts as one."""
+        return self.requests or [Request(self.size, bytes.fromhex(self.key))]
 
 
 class Chunk(NamedTuple):

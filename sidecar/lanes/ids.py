@@ -1,78 +1,114 @@
-"""The ids of the rows that a table has taken lately. Their stream is a stored format: see docs/storage.md."""
+"""The ids of what a table has taken lately. Their streams are a stored format: see docs/storage.md."""
 
+import contextlib
+import hashlib
 import itertools
 import struct
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Mapping
+from enum import StrEnum
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
-from sidecar.jetstream.api import JetStream, Message
-from sidecar.jetstream.errors import UnknownFormat
+from sidecar.jetstream.api import Message
+from sidecar.jetstream.errors import NoStream, UnknownFormat
+from sidecar.jetstream.state import decode
+from sidecar.lanes.lane import Lane
+from sidecar.lanes.namespace import Namespace
+from sidecar.model import Shape
 
 VERSION = 1
 ID_BYTES = 16
 MAX_IDS_A_MESSAGE = 20_000
 
-_STORED_BYTES_AN_ID = 32
-"""An id, and its time or its share of a message's overhead."""
+_LEAST_STREAM_BYTES = 64 << 10
+_MESSAGE_OVERHEAD = 256
 _ID, _TIME = struct.Struct(f"{ID_BYTES}s"), struct.Struct("d")
 _IDS_A_BUCKET = 32
+
+
+class IdKind(StrEnum):
+    """Each has a stream of its own, since each is forgotten by other rules."""
+
+    DEDUPE = "dedupe"
+    """Rows or requests that have landed, for the table's `dedupe`."""
+    KEYS = "keys"
+    """Requests with an idempotency key, whatever became of their rows."""
 
 
 class _Block(Struct, array_like=True):
     version: int
     token: str
-    """Of the insert that took these rows."""
+    """Of the insert that took these rows, if they are the ids of rows."""
     runs: list[tuple[float, bytes]]
     """When rows came in, and their ids end to end."""
 
 
 class _Kept(NamedTuple):
     seq: int
+    size: int
     newest: float
     buckets: "array[int]"
     """The bucket of each of its ids."""
 
 
-def stream_name(namespace: str, lane: str) -> str:
-    return f"sidecar-ids_{namespace}_{lane}"
+def id_of(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=ID_BYTES).digest()
+
+
+def body_id(shape: Shape, frame: bytes) -> bytes:
+    """By which `dedupe = { body = true }` knows a request. `frame` is its rows, compressed by themselves."""
+    return id_of(repr(shape).encode() + frame)
+
+
+def stream_name(namespace: str, lane: str, kind: IdKind) -> str:
+    return f"sidecar-ids_{namespace}_{lane}" + ("" if kind is IdKind.DEDUPE else f"_{kind}")
+
+
+async def forget_rows(namespace: Namespace, lane: Lane) -> None:
+    """Rows have left the table, so none may be dropped for repeating them. Any process may call this."""
+    for kind in set(IdKind) - {IdKind.KEYS}:
+        name = stream_name(namespace.name, lane.id, kind)
+        info = await namespace.jetstream.info(name)
+        if info and info.state.messages:
+            await namespace.jetstream.purge(name, info.state.last_seq)
+
+
+async def destroy(namespace: Namespace, lane: Lane) -> None:
+    """For a lane that is retired. Keys that have not lapsed stay, for the table's next lane."""
+    for kind in IdKind:
+        name = stream_name(namespace.name, lane.id, kind)
+        info = await namespace.jetstream.info(name)
+        if info and (kind is not IdKind.KEYS or info.idle_seconds > lane.rows.idempotency_window):
+            await namespace.jetstream.destroy(name)
 
 
 class IdLog:
-    """Held by the lane's worker. An id is added only after its row has landed, so losing ids loses no row."""
+    """Held by the lane's worker. An id is added after its rows are delivered, so losing ids loses no row."""
 
-    def __init__(self, jetstream: JetStream, namespace: str, lane: str, capacity: int) -> None:
+    def __init__(self, namespace: Namespace, lane: Lane, kind: IdKind, capacity: int) -> None:
         self.capacity = capacity
-        self._jetstream = jetstream
-        self._name, self._subject = stream_name(namespace, lane), f"sidecar-ids.{namespace}.{lane}"
+        self._jetstream = namespace.jetstream
+        self._lane = lane
+        self._name = stream_name(namespace.name, lane.id, kind)
+        self._subject = f"sidecar.{namespace.name}.ids.{lane.id}.{kind}"
         self._buckets: defaultdict[int, bytes] = defaultdict(bytes)
         """Ids and their times end to end, oldest first. A dict would take over twice the memory."""
         self._bucket_count = capacity // _IDS_A_BUCKET + 1
         self._kept: deque[_Kept] = deque()
-        self._count = 0
+        self._count = self._size = 0
+        self._room = 0
+        """The stream's limit, once we have made sure of its config."""
         self._last_insert: list[_Block] = []
 
-    async def load(self, replicas: int) -> None:
-        """Makes the stream if need be, and reads it."""
-        config = {
-            "name": self._name,
-            "subjects": [self._subject],
-            "storage": "file",
-            "num_replicas": replicas,
-            "max_bytes": _STORED_BYTES_AN_ID * self.capacity + (8 << 20),
-            "discard": "old",
-            "allow_direct": True,
-        }
-        info = await self._jetstream.create(config)
-        if info.max_bytes != config["max_bytes"]:
-            await self._jetstream.update(info.config | {"max_bytes": config["max_bytes"]})
-        last = max(0, info.state.first_seq - 1)
-        while last < info.state.last_seq:
-            page = await self._jetstream.read(self._name, self._subject, last + 1, 1000)
+    async def load(self) -> None:
+        info = await self._jetstream.info(self._name)
+        last = max(0, info.state.first_seq - 1) if info else 0
+        while info and last < info.state.last_seq:
+            page = await self._jetstream.read(self._name, ">", last + 1, 1000)
             # A replica can lag or be damaged, so the leader is asked for what it leaves out.
             whole = [m for seq, m in enumerate(page, last + 1) if m.seq == seq]
             found: list[Message | None] = [*whole] or [await self._jetstream.get(self._name, seq=last + 1)]
@@ -81,10 +117,18 @@ class IdLog:
                 block = msgspec.msgpack.decode(message.data, type=_Block)
                 if block.version != VERSION:
                     raise UnknownFormat(f"stream {self._name}", block.version)
-                self._keep(message.seq, block)
+                self._keep(message.seq, len(message.data), block)
+
+    async def catch_up(self) -> None:
+        """Drops the ids that `forget_rows` has purged. It must come before any of them drops a row."""
+        if not self._kept:
+            return
+        info = await self._jetstream.info(self._name)
+        while self._kept and (not info or self._kept[0].seq < info.state.first_seq):
+            self._drop_oldest()
 
     def last_seen(self, row_id: bytes) -> float | None:
-        """When the row came in that has this id and has landed."""
+        """When the row or request came in that has this id."""
         bucket, latest, place = self._buckets.get(hash(row_id) % self._bucket_count, b""), None, 0
         # Not just the last one, since a replayed row can have come long before an earlier one with its id.
         while (place := bucket.find(row_id, place)) >= 0:
@@ -97,34 +141,91 @@ class IdLog:
         runs = (ids for block in self._last_insert if block.token == token for _, ids in block.runs)
         return {row_id for ids in runs for (row_id,) in _ID.iter_unpack(ids)}
 
-    async def add(self, token: str, ids: Mapping[bytes, float]) -> None:
+    async def add(self, ids: Mapping[bytes, float], token: str = "") -> None:
+        """Each id comes with its time of receipt. Raises `Refused` if NATS has no room."""
         own = self.added_by(token)
         new = itertools.filterfalse(own.__contains__, ids)
         while some := list(itertools.islice(new, MAX_IDS_A_MESSAGE)):
             runs = [(at, b"".join(run)) for at, run in itertools.groupby(some, ids.__getitem__)]
             block = _Block(VERSION, token, runs)
-            message = (self._subject, msgspec.msgpack.encode(block))
-            self._keep((await self._jetstream.publish([message], first={}, last={})).seq, block)
+            message = msgspec.msgpack.encode(block)
+            await self._make_room(self._size + len(message) + _MESSAGE_OVERHEAD)
+            ack = await self._jetstream.publish([(self._subject, message)], first={}, last={})
+            self._keep(ack.seq, len(message), block)
 
     async def forget(self, before: float, most: int) -> float | None:
         """Drops the ids from before this time. If more must go to leave `most`, returns the newest's time."""
         cut, through = None, 0
         while self._kept and (self._kept[0].newest < before or self._count > most):
-            through, newest, buckets = self._kept.popleft()
-            cut = newest if newest >= before else cut
-            self._count -= len(buckets)
-            for number in buckets:
-                self._buckets[number] = self._buckets[number][ID_BYTES + _TIME.size :]
-        await self._jetstream.purge(self._name, through)
+            dropped = self._drop_oldest()
+            through = dropped.seq
+            if dropped.newest >= before:
+                cut = dropped.newest
+        with contextlib.suppress(NoStream):
+            await self._jetstream.purge(self._name, through)
         return cut
 
-    def _keep(self, seq: int, block: _Block) -> None:
+    async def _make_room(self, size: int) -> None:
+        """JetStream reserves a stream's limit in full, so the stream starts small and grows."""
+        if size <= self._room:
+            return
+        rows = self._lane.rows.info
+        own = {"subjects": [self._subject], "max_bytes": max(_LEAST_STREAM_BYTES, 2 * size)}
+        replicas = rows.config["num_replicas"] if rows else 1
+        config = {"storage": "file", "num_replicas": replicas, "discard": "old", "allow_direct": True}
+        info = await self._jetstream.create({"name": self._name, **config, **own})
+        if info.config | own != info.config:
+            info = await self._jetstream.update(info.config | own)
+        self._room = info.max_bytes
+
+    def _keep(self, seq: int, size: int, block: _Block) -> None:
         numbers = array("I")
         for at, ids in block.runs:
             time = _TIME.pack(at)
             for (row_id,) in _ID.iter_unpack(ids):
                 numbers.append(number := hash(row_id) % self._bucket_count)
                 self._buckets[number] += row_id + time
-        self._kept.append(_Kept(seq, max(at for at, _ in block.runs), numbers))
+        self._kept.append(_Kept(seq, size + _MESSAGE_OVERHEAD, max(at for at, _ in block.runs), numbers))
         self._count += len(numbers)
-        self._last_insert = [*(other for other in self._last_insert if other.token == block.token), block]
+        self._size += self._kept[-1].size
+        if block.token:
+            self._last_insert = [*(other for other in self._last_insert if other.token == block.token), block]
+
+    def _drop_oldest(self) -> _Kept:
+        oldest = self._kept.popleft()
+        self._count -= len(oldest.buckets)
+        self._size -= oldest.size
+        for number in oldest.buckets:
+            self._buckets[number] = self._buckets[number][ID_BYTES + _TIME.size :]
+        if not self._kept:
+            self._buckets.clear()
+            self._last_insert = []
+        return oldest
+
+
+class IdLogs:
+    """A lane's logs. Each is read when it is first needed, and gets its stream with its first id."""
+
+    def __init__(self, namespace: Namespace, lane: Lane) -> None:
+        self._namespace = namespace
+        self._lane = lane
+        self._logs: dict[IdKind, IdLog] = {}
+
+    def unload(self) -> None:
+        """Another sidecar may have added ids."""
+        self._logs.clear()
+
+    async def get(self, kind: IdKind, capacity: int) -> IdLog:
+        log = self._logs.get(kind)
+        if not log or log.capacity < capacity:
+            log = IdLog(self._namespace, self._lane, kind, capacity)
+            await log.load()
+            self._logs[kind] = log
+        return log
+
+    async def migrate_keys(self, log: IdLog, window: float) -> None:
+        """Copies the keys that releases up to 0.2.0 kept in the KV bucket, where they lapse by themselves."""
+        for record in await self._namespace.state.scan(f"keys.{self._lane.id}.*"):
+            lapses = decode(record.data, dict[str, float])
+            keys = {bytes.fromhex(key): at - window for key, at in lapses.items()}
+            await log.add({key: at for key, at in keys.items() if log.last_seen(key) is None})

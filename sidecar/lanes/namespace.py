@@ -95,7 +95,7 @@ class Namespace:
 
     async def survey(self) -> None:
         """Brings what we know of every lane up to date."""
-        listing = await self.jetstream.streams(f"sidecar.{self.name}.>")
+        listing = await self.jetstream.streams(f"sidecar.{self.name}.*.*.*.*")  # no stream of ids
         listed, unidentified = set(), []
         available = {info.config["name"]: info for info in listing.streams}
         for name, info in (available | listing.unavailable).items():

@@ -56,7 +56,7 @@ async def remove(namespace: Namespace, lane: Lane, is_unused: Callable[[Lane], b
     if whole:
         require_claim()
         await lane.dead.destroy()
-        await namespace.jetstream.destroy(ids.stream_name(namespace.name, lane.id))
+        await ids.destroy(namespace, lane)
         for record, seen in others:
             await record.delete(seen)
     require_claim()

@@ -143,6 +143,11 @@ class Stream:
     def has_taken_rows(self) -> bool:
         return self.info is not None and (self.held > 0 or self.info.state.last_seq > self.origin)
 
+    @property
+    def idempotency_window(self) -> float:
+        """In seconds, as its config has it."""
+        return self.info.config["duplicate_window"] / 1e9 if self.info else 0
+
     def learn(self, info: StreamInfo | None) -> None:
         self.info, self.unavailable = info, False
         epoch = info.config["metadata"]["epoch"] if info else ""
@@ -235,15 +240,6 @@ class Stream:
         self.held += write.size
         self.appended_through = max(self.appended_through, ack.seq)
         return ack
-
-    async def append_each(self, writes: Sequence[tuple[Write, str]]) -> list[Ack]:
-        """Writes of one message each, with their ids, in one atomic batch. One used id refuses them all."""
-        base = f"{self._base}.{self.epoch}."
-        messages = [(f"{base}{write.rows}", write.messages[0], write_id) for write, write_id in writes]
-        last = await self._jetstream.publish_each(messages)
-        self.held += sum(write.size for write, _ in writes)
-        self.appended_through = max(self.appended_through, last.seq)
-        return [Ack(seq) for seq in range(last.seq - len(writes) + 1, last.seq + 1)]
 
     async def remembers(self, write_id: str) -> bool:
         return bool(self.info) and await self._jetstream.remembers(f"{self._base}.{self.epoch}.0", write_id)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from sidecar import ranges
 from sidecar.lanes.audit import Damage
+from sidecar.lanes.chunk import Cause
 from sidecar.lanes.records import (
     REPLAYS_REMEMBERED,
     Conversion,
@@ -18,6 +19,8 @@ from sidecar.lanes.records import (
     Search,
     Trouble,
 )
+from sidecar.model import Reason
+from sidecar.ranges import Ranges
 
 OUTCOME_SECONDS = 60
 MAX_OUTCOMES = 200
@@ -142,6 +145,13 @@ def rows_deduplicated(cursor: Cursor, rows: int, warning: str, until: float) -> 
     if warning:
         cursor = replace(cursor, dedupe_warning=warning, dedupe_warning_until=until)
     return replace(cursor, deduplicated_total=cursor.deduplicated_total + rows)
+
+
+def retries_parked(cursor: Cursor, awaited: Mapping[int, Ranges], now: float) -> Cursor:
+    """`awaited` has the rows of retries that were dropped, by the first sequence of their chunks."""
+    cause = Cause(Reason.PARKED, 0, "")
+    outcomes = (*cursor.outcomes, *(Outcome(seq, rows, cause, now) for seq, rows in awaited.items()))
+    return _expire_outcomes(replace(cursor, outcomes=outcomes), outcomes[:-MAX_OUTCOMES])
 
 
 def attempt_failed(cursor: Cursor) -> Cursor:

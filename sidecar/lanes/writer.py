@@ -11,17 +11,15 @@ from typing import NamedTuple
 
 import structlog
 
-from sidecar.jetstream.api import DUPLICATE_IN_BATCH, STORE_FULL, is_full
-from sidecar.jetstream.errors import Full, InProgress, NatsAway, NoAnswer, NoStorage, Refused, TooLarge
-from sidecar.jetstream.state import decode
+from sidecar.jetstream.api import DUPLICATE_IN_BATCH, STORE_FULL, Ack, is_full
+from sidecar.jetstream.errors import Full, NatsAway, NoAnswer, NoStorage, Refused, TooLarge
 from sidecar.lanes.chunk import Chunk
 from sidecar.lanes.lane import Lane, Signal
 from sidecar.lanes.namespace import Namespace
 from sidecar.lanes.records import Cursor
-from sidecar.lanes.rounds import Rounds
 from sidecar.lanes.stream import Pool, Write
 from sidecar.settings.types import QueueSettings
-from sidecar.tasks import Tasks, offload
+from sidecar.tasks import offload
 
 log = structlog.get_logger()
 
@@ -33,7 +31,9 @@ _MAX_LOST_RACES = 100
 _FINDING_ROOM_AT_ONCE = 16
 """A write that finds none asks for its id in an atomic batch, of which a stream lets 50 be in flight."""
 _ENTRY_BYTES = 50
-_KEYS_PER_RECORD = 2000
+_SMALL_BYTES = 16 << 10
+_LARGE_AT_ONCE = 16
+"""Well under the 50 atomic batches that a stream lets be in flight."""
 
 
 class Receipt(NamedTuple):
@@ -42,27 +42,24 @@ class Receipt(NamedTuple):
     """0 if the write was stored before, at a place that JetStream does not tell. `last` is then a bound."""
     last: int
     duplicate: bool = False
-    """Its key had been used, so nothing was added."""
+    """Intake knew the request by its idempotency key, so nothing was added."""
 
 
 class Writer:
-    def __init__(self, namespace: Namespace, lane: Lane, tasks: Tasks | None = None) -> None:
-        self._rounds = Rounds(lane.rows, tasks or Tasks())
+    def __init__(self, namespace: Namespace, lane: Lane) -> None:
+        self._large_writes = asyncio.Semaphore(_LARGE_AT_ONCE)
         self._finding_room = asyncio.Semaphore(_FINDING_ROOM_AT_ONCE)
-        self._recalling = asyncio.Lock()
         self._ids = map(f"{secrets.token_urlsafe(12)}{{:x}}".format, itertools.count())
         self._namespace = namespace
         self._lane = lane
-        self._used_keys: dict[str, float] = {}
-        self._recalled = (0, "")
         self._stalled_at: tuple[str, int] | None = None
 
-    async def append(self, chunks: Sequence[Chunk], settings: QueueSettings, key: str = "") -> Receipt:
+    async def append(self, chunks: Sequence[Chunk], settings: QueueSettings) -> Receipt:
         """Raises `Full` or `NatsAway`. After `NoAnswer`, the write may be stored all the same."""
         try:
             if disk := self._namespace.disk:
                 disk.require(sum(len(chunk.frame) for chunk in chunks))
-            receipt = await self._append(chunks, settings, key)
+            receipt = await self._append(chunks, settings)
         except (Refused, NoStorage) as error:
             self._lane.failed("intake", error)
             if self._namespace.complaints.allows(self._lane.id):
@@ -75,45 +72,39 @@ class Writer:
         self._lane.succeeded("intake")
         return receipt
 
-    async def _append(self, chunks: Sequence[Chunk], settings: QueueSettings, key: str) -> Receipt:
+    async def _append(self, chunks: Sequence[Chunk], settings: QueueSettings) -> Receipt:
         stream = self._lane.rows
         size = sum(len(chunk.frame) + _ENTRY_BYTES * len(chunk.header.entries) for chunk in chunks)
         write = await offload(size, stream.encode, *chunks)
-        write_id = key or next(self._ids)
+        write_id = next(self._ids)
         failed_at, lost_races, crowded, tried = 0.0, 0, False, ""
-        in_doubt = False  # The write may be stored, by this call or by an earlier request with its key.
-        may_be_ours = False  # If it is stored, this call may have stored it, so it is no duplicate.
+        in_doubt = False  # An earlier try may have stored the write.
         while True:
             try:
-                if key and await self._was_used(key):
-                    return await self._stored_before(duplicate=True)
                 if crowded or not stream.info or stream.held + write.size > stream.info.max_bytes:
                     async with self._finding_room:
                         try:
                             await self._make_room(write, settings)
                         except (Full, TooLarge):
                             # The lane may be full because an earlier try of this write was stored.
-                            if (key or in_doubt) and await stream.remembers(write_id):
-                                return await self._stored_before(duplicate=not may_be_ours)
+                            if in_doubt and await stream.remembers(write_id):
+                                return await self._stored_before()
                             raise
                 epoch = stream.epoch
-                if key and self._recalled[1] != epoch:  # the stream is new
-                    continue
                 if in_doubt and epoch != tried:  # this stream cannot tell whether the last took the write
                     failed_at = -math.inf
                     raise NoAnswer("the table's buffer was made anew")
                 tried = epoch
-                ack = await self._rounds.append(write, write_id)
+                ack = await self._send(write, write_id, epoch)
                 break
             except NatsAway as error:
                 code = error.code if isinstance(error, Refused) else 0
                 if code == DUPLICATE_IN_BATCH:
-                    return await self._stored_before(duplicate=not may_be_ours)
+                    return await self._stored_before()
                 if code in STORE_FULL and not in_doubt:
                     raise NoStorage("NATS is out of storage: raise its JetStream storage limit") from None
                 if isinstance(error, NoAnswer):
                     in_doubt = True
-                    may_be_ours |= not isinstance(error, InProgress)
                 # Another writer took the room. That is no fault: the budget decides whether there is more.
                 if crowded := is_full(error):
                     lost_races += 1
@@ -129,25 +120,22 @@ class Writer:
             self._lane.fresh_rows += chunk.header.rows
             self._lane.fresh_bytes += chunk.header.size
         self._namespace.signal(self._lane, Signal.ROWS)
-        return Receipt(epoch, ack.seq - len(write.messages) + 1, ack.seq, ack.duplicate and not may_be_ours)
+        return Receipt(epoch, ack.seq - len(write.messages) + 1, ack.seq)
 
-    async def _stored_before(self, *, duplicate: bool) -> Receipt:
+    async def _send(self, write: Write, write_id: str, epoch: str) -> Ack:
+        """Stores the write in the stream of this epoch, or not at all."""
+        if write.size <= _SMALL_BYTES:
+            return await self._lane.rows.append(write, write_id=write_id)
+        async with self._large_writes:
+            if epoch != self._lane.rows.epoch:
+                raise NatsAway("the table's buffer was made anew")
+            return await self._lane.rows.append(write, write_id=write_id)
+
+    async def _stored_before(self) -> Receipt:
         info = await self._lane.rows.refresh()
         last = info.state.last_seq if info else 0
         self._namespace.signal(self._lane, Signal.ROWS)
-        return Receipt(self._lane.rows.epoch, 0, last, duplicate)
-
-    async def _was_used(self, key: str) -> bool:
-        """A restarted NATS or a new stream lacks the ids of purged messages, so delivery notes their keys."""
-        source = (self._namespace.connection.generation, self._lane.rows.epoch)
-        if self._recalled != source:
-            async with self._recalling:
-                if self._recalled != source:
-                    notes = await self._namespace.state.scan(f"keys.{self._lane.id}.*")
-                    recalled = (decode(note.data, dict[str, float]) for note in notes)
-                    self._used_keys = {name: lapses for note in recalled for name, lapses in note.items()}
-                    self._recalled = source
-        return self._used_keys.get(key, 0) > time.time()
+        return Receipt(self._lane.rows.epoch, 0, last)
 
     async def _make_room(self, write: Write, settings: QueueSettings) -> None:
         """The budget's last tenth goes only to a lane that shows, now, that it is delivering."""
@@ -186,22 +174,3 @@ class Writer:
         if not cursor.trouble:  # the worker's own purge may be a moment away
             await self._lane.rows.purge(cursor.epoch, cursor.seq)
         return not cursor.trouble
-
-
-async def note_keys(namespace: Namespace, lane: Lane, seq: int, keys: dict[str, float]) -> None:
-    """Keeps idempotency keys, each with the time at which it lapses, past the purge of their chunks."""
-    if not keys or (ttl := max(keys.values()) - time.time()) <= 0:
-        return
-    items = list(keys.items())
-    try:
-        for start in range(0, len(items), _KEYS_PER_RECORD):
-            note = dict(items[start : start + _KEYS_PER_RECORD])
-            await namespace.state.put(f"keys.{lane.id}.{seq}-{start}", note, ttl=ttl)
-    except Refused as error:
-        if not is_full(error):
-            raise
-        if namespace.complaints.allows("keys"):
-            log.warning(
-                "too many idempotency keys to note: these will not outlast a restart of NATS",
-                remedy="shorten queue.idempotency_window",
-            )

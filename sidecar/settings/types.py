@@ -311,6 +311,11 @@ class TableSettings(Struct, frozen=True):
         if len(set(self.plugins)) < len(self.plugins):
             raise ValueError("plugins names one twice, so it would change each row twice: name it once")
 
+    @property
+    def dedupe_key(self) -> str:
+        """The column by which repeated rows are dropped, if any."""
+        return self.dedupe.key if self.dedupe else ""
+
 
 class JwtSettings(Struct, frozen=True):
     secret: Secret = Secret()

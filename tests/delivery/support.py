@@ -1,7 +1,10 @@
 """What the tests of delivery and of dead letters share."""
 
+import io
 import json
 from collections import Counter
+
+import pyarrow.parquet
 
 from sidecar.clickhouse.client import Client
 from sidecar.formats.registry import get_format
@@ -26,6 +29,11 @@ def lines(numbers, *, unparsable=(), refused=()):
         return b'{"n":%d,"ok":0}\n' % n if n in refused else b'{"n":%d}\n' % n
 
     return b"".join(map(line, numbers))
+
+
+def parquet(**columns):
+    pyarrow.parquet.write_table(pyarrow.table(columns), file := io.BytesIO())
+    return file.getvalue()
 
 
 def without(numbers, bad):

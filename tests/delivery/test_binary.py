@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import io
 import json
 import struct
 from urllib.parse import urlsplit
@@ -26,6 +25,7 @@ from tests.delivery.support import (
     drained,
     numbers_in,
     order,
+    parquet,
     replay,
     returned,
     stuck,
@@ -79,11 +79,6 @@ async def insert(sidecar, format, body, table="t", **options):
 async def delivered(sidecar):
     await order(sidecar, "flush", table="t")
     await drained(sidecar, "t")
-
-
-def parquet(**columns):
-    pyarrow.parquet.write_table(pyarrow.table(columns), file := io.BytesIO())
-    return file.getvalue()
 
 
 @pytest.mark.parametrize("format", FORMATS)

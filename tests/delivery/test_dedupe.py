@@ -7,11 +7,14 @@ import time
 import types
 import uuid
 
+import msgspec
 import pytest
 
 from sidecar.delivery import binary
+from sidecar.formats.compression import compress
 from sidecar.intake import group_commit
 from sidecar.lanes import ids
+from sidecar.model import Shape
 from sidecar.settings import SettingsError, TableSettings, convert
 from sidecar.testing import eventually
 from tests.api.protocol.support import fate, send
@@ -19,9 +22,11 @@ from tests.delivery.support import (
     CHECKED,
     ParkAtOnce,
     drained,
+    lane_of,
     lines,
     numbers_in,
     order,
+    parquet,
     replay,
     store,
     stuck,
@@ -293,6 +298,59 @@ async def test_requests_that_come_together_are_told_apart(start, database):
     assert await database.column("t") == list(range(10))
 
 
+async def test_bodies_still_share_an_insert(start, database):
+    """A body that is left out does not come between the others."""
+    sidecar = await start(dedupe={"body": True})
+    await deliver(sidecar, *(("Parquet", parquet(n=[n % 20])) for n in range(30)))
+    await deliver(sidecar, *(as_binary([n % 20 + 20]) for n in range(30)), ("Parquet", parquet(n=[3])))
+    assert (await database.column("t"), await database.parts_written("t")) == (list(range(40)), 2)
+
+
+async def test_a_request_that_takes_several_inserts_has_one_id(start, database):
+    await database.create("t", CHECKED, clauses="PARTITION BY n ORDER BY n")
+    limit = {"settings": {"max_partitions_per_insert_block": 2}}
+    sidecar = await start(None, {"body": True, "max_ids": 1}, clickhouse=limit)
+    for _ in range(2):
+        await deliver(sidecar, as_json(range(6)))
+    assert (await database.count("t"), await sidecar.field("t", "dedupe_warning")) == (6, None)
+
+
+async def test_ids_of_bodies_that_release_0_2_0_stored(start, database):
+    """It kept an id for each row of a request, in a stream with another subject."""
+    sidecar = await start(dedupe={"body": True})
+    namespace, lane = sidecar.app.context.namespace, lane_of(sidecar, "t")
+    request = ids.id_of(
+        repr(Shape("CSV", settings=(("input_format_csv_detect_header", "0"),))).encode()
+        + compress(b"1,1\n2,1\n")
+    )
+    subject = f"sidecar-ids.{namespace.name}.{lane.id}"
+    await namespace.jetstream.create(
+        {"name": f"sidecar-ids_{namespace.name}_{lane.id}", "subjects": [subject], "allow_direct": True}
+    )
+    block = [1, "token", [[time.time(), ids.id_of(request + b"0") + ids.id_of(request + b"1")]]]
+    await namespace.jetstream.publish([(subject, msgspec.msgpack.encode(block))], first={}, last={})
+    for body in (b"1,1\n2,1\n", b"3,1\n", b"3,1\n"):
+        await send(sidecar, "INSERT INTO t FORMAT CSV", body, wait_for_async_insert=1)
+    assert await database.column("t") == [3]
+
+
+@pytest.mark.parametrize("dedupe", [{"key": "n"}, {"body": True}], ids=["key", "body"])
+@pytest.mark.parametrize(
+    "statement", ["TRUNCATE TABLE t", "DELETE FROM t WHERE n < 3", "ALTER TABLE t DELETE WHERE n < 3"]
+)
+async def test_deleted_rows_can_be_loaded_again(start, database, dedupe, statement):
+    """Whichever sidecar the statement goes through, and they are deduplicated again afterwards."""
+    sidecar = await start(dedupe=dedupe)
+    await deliver(sidecar, as_json([1, 2]))
+    if "TRUNCATE" not in statement:
+        await deliver(sidecar, as_json([3]))
+    other = await start(None, dedupe, server={"role": "ingest"})
+    assert (await send(other, body=statement.encode(), mutations_sync=1)).status == 200
+    for _ in range(2):
+        await deliver(sidecar, as_json([1, 2]))
+    assert [n for n in await database.column("t") if n < 3] == [1, 2]
+
+
 async def test_against_a_model(start, database):
     """Whatever the formats and the bad rows, each id that has a good row is in the table once."""
     sidecar, dice, good = await start(), random.Random(16), set()
@@ -312,7 +370,7 @@ async def test_ids_go_with_a_retired_table(start, database):
     sidecar = await start()
     await deliver(sidecar, as_json([1]))
     namespace = sidecar.app.context.namespace
-    name = ids.stream_name(namespace.name, next(iter(namespace.lanes.values())).id)
+    name = ids.stream_name(namespace.name, next(iter(namespace.lanes.values())).id, ids.IdKind.DEDUPE)
     assert (await namespace.jetstream.info(name)).state.messages == 1
     await order(sidecar, "retire", table="t")
     assert await namespace.jetstream.info(name) is None

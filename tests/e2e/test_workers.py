@@ -50,7 +50,8 @@ async def test_one_sidecar_to_its_operator_and_clients(sidecar, database):
             assert (await post(sidecar, path, '{"n": 2}'))[0] == 200
             assert (await post(sidecar, path, '{"n": "x"}'))[0] == 400
     await eventually(lambda: database.column("t"), [1, 2, 2])
-    assert await sidecar.metric("sidecar_rows_accepted_total", {}) == 3
+    assert await sidecar.metric("sidecar_rows_accepted_total", {}) == 4
+    assert await sidecar.metric("sidecar_rows_deduplicated_total", {}) == 1
     assert await sidecar.field("t", "refused_total") == 2
 
     with frozen(sidecar.pid):  # an upload that stalls in the worker holds memory

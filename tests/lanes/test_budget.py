@@ -109,9 +109,7 @@ async def test_a_shrink_deletes_nothing(tmp_path):
         await server.start()
         async with joined(server, "n", budget=64 * KiB) as namespace:
             with pytest.raises(Full):
-                await writer(namespace).append(
-                    [chunk(b"more")], SETTINGS, "with a key, it reaches the stream"
-                )
+                await writer(namespace).append([chunk(b"more")], SETTINGS)
             assert await contents(namespace.lane(key()).rows) == taken
 
 

@@ -9,7 +9,7 @@ from sidecar.jetstream.api import STREAM_FULL
 from sidecar.jetstream.errors import Conflict, Full, NoAnswer, Refused, UnknownFormat
 from sidecar.lanes import writer as writing
 from sidecar.lanes.stream import Pool
-from sidecar.lanes.writer import Writer, note_keys
+from sidecar.lanes.writer import Writer
 from sidecar.tasks import cancel
 from sidecar.testing import eventually
 from tests.lanes.support import (
@@ -189,7 +189,7 @@ async def test_a_write_can_name_its_place(namespace, size):
 
 @SIZES
 async def test_a_lost_acknowledgement_repeats_nothing(lane, writer, size):
-    """The write is tried again under its id, and is not taken for the client's own retry."""
+    """The write is tried again under its id."""
     append, calls = lane.rows.append, []
 
     async def lossy(*arguments, **options):
@@ -202,23 +202,7 @@ async def test_a_lost_acknowledgement_repeats_nothing(lane, writer, size):
     lane.rows.append = lossy
     receipt = await writer.append([chunk(noise(size))], SETTINGS)
     assert await contents(lane.rows) == [noise(size)]
-    assert (len(calls), receipt.last, receipt.duplicate) == (2, lane.rows.info.state.last_seq, False)
-
-
-@SIZES
-async def test_a_key_is_honoured_on_a_full_lane(namespace, lane, writer, size, monkeypatch):
-    """A retry hears that it was stored; a new key is refused, and is not used up by that."""
-    monkeypatch.setattr(writing, "_PROOF_SECONDS", 0)
-    write = [chunk(noise(size))]
-    assert not (await writer.append(write, SETTINGS, "first")).duplicate
-    await set_budget(namespace, max(KiB, size * 7 // 4))
-    await lane.rows.configure(max_bytes=(await lane.rows.refresh()).state.bytes + 1)
-    assert (await writer.append(write, SETTINGS, "first")).duplicate
-    with pytest.raises(Full):
-        await writer.append(write, SETTINGS, "second")
-    await set_budget(namespace, 64 * MiB)
-    assert not (await writer.append(write, SETTINGS, "second")).duplicate
-    assert len(await contents(lane.rows)) == 2
+    assert (len(calls), receipt.last) == (2, lane.rows.info.state.last_seq)
 
 
 async def test_a_lost_acknowledgement_on_a_lane_that_it_filled(namespace, lane, writer, monkeypatch):
@@ -233,7 +217,7 @@ async def test_a_lost_acknowledgement_on_a_lane_that_it_filled(namespace, lane, 
         raise NoAnswer("lost")
 
     lane.rows.append = lossy
-    assert not (await writer.append([chunk(noise(2 * MiB))], SETTINGS)).duplicate
+    await writer.append([chunk(noise(2 * MiB))], SETTINGS)
     assert await contents(lane.rows) == [noise(2 * MiB)]
 
 
@@ -247,16 +231,6 @@ async def test_a_hung_lane_is_waited_for_once(namespace, lane, writer, monkeypat
         monkeypatch.setattr(writing, "_PROOF_SECONDS", patience)
         with pytest.raises(Full):
             await asyncio.wait_for(writer.append(write, SETTINGS), 60)
-
-
-async def test_noted_keys_leave_room_for_cursors(namespace, lane):
-    """However many keys a table brings, the bucket that every lane needs is never filled by them."""
-    bucket = await namespace.jetstream.info(f"KV_sidecar_{namespace.name}")
-    await namespace.jetstream.update(bucket.config | {"max_bytes": 512 * KiB})
-    for seq in range(20):
-        await note_keys(namespace, lane, seq, {noise(16, (seq << 16) + n).hex(): 3e9 for n in range(2500)})
-    assert (await namespace.jetstream.info(bucket.config["name"])).state.bytes < 400 * KiB
-    assert (await Writer(namespace, lane).append([chunk(b"a")], SETTINGS, noise(16, 2499).hex())).duplicate
 
 
 async def test_reads_writes_and_resizes_at_once(namespace, lane, writer):
@@ -281,17 +255,6 @@ async def test_reads_writes_and_resizes_at_once(namespace, lane, writer):
             if finished:
                 break
     assert sorted(found) == sorted(sent)
-
-
-async def test_a_shared_write_ends_with_its_largest_message(namespace, lane, writer):
-    """So a limit that keeps any of them out keeps out the one that NATS answers for."""
-    await writer.append([chunk(b"first")], SETTINGS)
-    sent = [noise(1000 - 20 * n, n) for n in range(20)]
-    receipts = await asyncio.gather(*(writer.append([chunk(data)], SETTINGS) for data in sent))
-    held = lane.rows.read(0, (await lane.rows.refresh()).state.last_seq)
-    found = {stored.last: stored.chunk.data() async for stored in held}
-    assert [found[receipt.last] for receipt in receipts] == sent
-    assert found[max(found)] == sent[1]  # the first went alone
 
 
 async def test_a_newer_stream_is_left_alone(namespace):

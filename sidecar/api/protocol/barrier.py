@@ -10,7 +10,7 @@ Every statement that passes through asks three things in turn, and most stop at 
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -28,6 +28,7 @@ from sidecar.clickhouse.dependencies import any_names_table, table_exists
 from sidecar.clickhouse.passthrough import NotSent
 from sidecar.control.orders import NOT_YET_DELIVERED, Holding
 from sidecar.jetstream.errors import NatsAway, UnknownFormat
+from sidecar.lanes import ids
 from sidecar.lanes.lane import Lane
 from sidecar.logs import Throttle
 from sidecar.model import ClickHouseError, LaneKey
@@ -206,6 +207,7 @@ class FlushBarrier:
     async def _catch_up(self, identity: Identity, statement: Statement, left_behind: Iterable[Lane]) -> None:
         """Follows a change of tables: reads their columns anew, and tries the rows that it may have freed."""
         orders = self._context.orders
+        await asyncio.gather(*map(self._forget_ids, self._lanes_emptied(identity, statement)))
         redefined = self._lanes_named(identity, statement.redefines)
         await asyncio.gather(*(orders.refresh(lane.key) for lane in redefined))
 
@@ -214,6 +216,30 @@ class FlushBarrier:
                 await orders.retry(lane, patience.SECONDS)
 
         await asyncio.gather(*map(retry, {*redefined, *left_behind}))
+
+    def _lanes_emptied(self, identity: Identity, statement: Statement) -> Iterator[Lane]:
+        """Those whose rows the statement may have deleted: in their own table, or where that sends them."""
+        if not statement.deletes_in:
+            return
+        for lane in self._on_server(identity, self._context.namespace.existing()):
+            definition = self._context.catalog.get_and_schedule_refresh(lane.key).definition
+            tables = [lane.key.table]
+            if definition and not definition.pipeline.stores_rows:
+                tables += (node.table for node in definition.pipeline.walk())
+            if any(any_names_table(statement.deletes_in, table) for table in tables):
+                yield lane
+
+    async def _forget_ids(self, lane: Lane) -> None:
+        """So that `dedupe` does not drop rows that are loaded again."""
+        try:
+            await ids.forget_rows(self._context.namespace, lane)
+        except NatsAway as error:
+            log.warning(
+                "rows were deleted, but their ids could not be, so the same rows may be dropped as repeats",
+                table=str(lane.key.table),
+                error=str(error),
+                remedy="run `sidecar retire` for the table before you load them again",
+            )
 
     def _lanes_named(self, identity: Identity, references: set[Reference]) -> list[Lane]:
         lanes = self._on_server(identity, self._context.namespace.existing())
