@@ -214,7 +214,7 @@ class Sidecar:
         context, namespace = self.context, self.context.namespace
         await namespace.state.create()
         await namespace.members.beat()  # to be seen by a sidecar that starts now with another ClickHouse
-        await namespace.survey()
+        await namespace.refresh_lanes()
         await context.reloader.start(plan)
         await context.supervisor.start()
         context.status.start()
@@ -245,7 +245,7 @@ class Sidecar:
         await asyncio.gather(self._finish_requests(seconds / 2), self.workers.finish(seconds * 0.6))
         if self.workers.channels:  # a signal about a worker's last rows may not have come
             with contextlib.suppress(NatsAway, TimeoutError):
-                await asyncio.wait_for(context.namespace.survey(), seconds / 10)
+                await asyncio.wait_for(context.namespace.refresh_lanes(), seconds / 10)
             context.supervisor.hurry()
         await self._plugins.resign()
         await context.supervisor.stop(deadline - time.monotonic())

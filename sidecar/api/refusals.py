@@ -16,7 +16,7 @@ from sidecar.jetstream.errors import Conflict, Full, NatsAway, NoAnswer, TooLarg
 from sidecar.model import UserError
 from sidecar.plugin import Unauthorized
 from sidecar.plugin_host.calls import PluginFailed
-from sidecar.schema.bodies import Swollen, UnsupportedType
+from sidecar.schema.bodies import GrowsTooLarge, UnsupportedType
 from sidecar.schema.checker import Reject
 
 log = structlog.get_logger()
@@ -28,7 +28,7 @@ _STATUSES: dict[type[Exception], int] = {
     NoClaimedColumn: 403,
     TooManyTables: 403,
     TooLarge: 413,
-    Swollen: 413,
+    GrowsTooLarge: 413,
     UnknownEncoding: 415,
     UnsupportedType: 415,
     UserError: 400,

@@ -32,7 +32,7 @@ class IntakeWorker(Sidecar):
         self.context = context = self._wire(boot.settings, namespace, delivers=False)
         context.memory.share_with(map_usage(boot.usage), boot.number)
         await namespace.connection.connect()
-        await namespace.survey()
+        await namespace.refresh_lanes()
         await context.supervisor.start()
         self._tasks.spawn(namespace.carry_signals(), "carry signals")
         context.opening.set()

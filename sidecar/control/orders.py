@@ -87,7 +87,7 @@ class LaneControl:
 
     async def acknowledge(self, key: LaneKey) -> bool:
         """Takes note of the losses so far, so that only a new one shows again. Their count stays."""
-        await self._namespace.survey()
+        await self._namespace.refresh_lanes()
         if not (lane := self._namespace.lanes.get(key)) or not any(lost.events for lost in lane.losses):
             raise UserError(f"{key.table} has lost nothing: see `sidecar status`")
         seen = (lane.cursor.value.lost.at, lane.letters.value.lost.at)
@@ -140,7 +140,7 @@ class LaneControl:
         """Waits until NATS holds no row or dead letter. Returns the lanes that still do in the end."""
         deadline = time.monotonic() + seconds
         while True:
-            await self._namespace.survey()
+            await self._namespace.refresh_lanes()
             waiting = {lane: held for lane in self._namespace.existing() if (held := holding(lane))}
             if not waiting and (names := self._namespace.unidentified):
                 raise NatsAway(f"stream {names[0]} may hold rows, and cannot be read: see `sidecar status`")
@@ -170,7 +170,7 @@ class LaneControl:
                 ) from None
 
     async def _find(self, key: LaneKey) -> Lane | None:
-        await self._namespace.survey()
+        await self._namespace.refresh_lanes()
         lane = self._namespace.lanes.get(key)
         return lane if lane and lane.exists else None
 
@@ -230,7 +230,7 @@ def holding(lane: Lane) -> Holding | None:
 def _unaccounted(lane: Lane) -> Holding | None:
     if lane.unavailable:
         return Holding("a stream that cannot be reached, and may hold rows", "bring its NATS server back")
-    if lane.checkpoint.value.covers(lane.cursor.value) and lane.contradicts(lane.cursor.value):
+    if lane.checkpoint.value.covers(lane.cursor.value) and lane.has_uncounted_loss(lane.cursor.value):
         return Holding("missing rows that are being looked for", "wait longer")
     return None
 

@@ -44,7 +44,7 @@ class Retirer:
 
     async def retire(self, key: LaneKey) -> bool:
         """Raises `UserError` if the lane holds anything. Says False if it will be finished later."""
-        await self._namespace.survey()
+        await self._namespace.refresh_lanes()
         if not (lane := self._namespace.lanes.get(key)) or not lane.exists:
             raise NoSuchLane(f"{key.table} has no buffer to retire: `sidecar status` lists the tables")
         await self._namespace.reload(lane)
@@ -81,7 +81,7 @@ class Retirer:
             await namespace.ensure(lane.key, settings)
             return False
         log.info("retired a table's buffer", tenant=lane.key.tenant, table=str(lane.key.table))
-        await namespace.review(lane)
+        await namespace.remove_if_retired(lane)
         for pool in Pool:
             if not lane.stream(pool).info:
                 await namespace.budget(lane.key.tenant, pool).forget([lane.id])
@@ -100,6 +100,6 @@ def _in_use(lane: Lane) -> str:
         return "dead letters that a plugin has not had yet: see `sidecar plugins`"
     if lane.orders.value.paused:
         return "a pause: `sidecar resume` it"
-    if lane.open_losses or lane.contradicts(lane.cursor.value) or DeadLetterStream(lane).is_short:
+    if lane.open_losses or lane.has_uncounted_loss(lane.cursor.value) or DeadLetterStream(lane).is_short:
         return "a loss of rows: see `sidecar status`, and `sidecar acknowledge` it"
     return "a format that only a newer release can read" if lane.unreadable else ""

@@ -159,7 +159,7 @@ class DeadLetterService:
         return found
 
     async def _streams(self, selection: Selection) -> list[tuple[str, DeadLetterStream]]:
-        await self.namespace.survey()
+        await self.namespace.refresh_lanes()
         held = (lane for lane in self.namespace.existing(selection.tenant) if lane.dead.held)
         streams = ((str(lane.key.table), DeadLetterStream(lane)) for lane in held)
         return [(table, stream) for table, stream in streams if selection.table in (None, table)]

@@ -74,7 +74,7 @@ class DeadLetterStream:
         """Counts the letters that NATS has lost, if it holds fewer than it should."""
         await self.lane.cursor.load()
         state = await self.change(lambda letters: letters)
-        if info := await self._dead.census():
+        if info := await self._dead.info_with_counts():
             if info.state.last_seq < state.store.seq:  # new letters would seem to be in the store
                 await self._dead.purge(state.epoch, state.store.seq)
             if info.state.rows < ranges.count(self._owed(await self.state())):

@@ -206,7 +206,7 @@ class LaneSupervisor:
         while True:
             await asyncio.sleep(max(_SURVEY_SECONDS, len(self._namespace.lanes) / _LANES_A_SECOND))
             with self._until_next_round():
-                await self._namespace.survey()
+                await self._namespace.refresh_lanes()
             for tenant in list(self._shared.tenants.by_name.values()):
                 with self._until_next_round():
                     await self._sweep_tenant(tenant)
@@ -219,7 +219,7 @@ class LaneSupervisor:
         if breaker.login_refused:  # with its lanes given up, nobody else would look
             self._tasks.spawn(breaker.check(tenant.client, backoff), "try the login again")
         for pool in Pool:
-            await self._namespace.settle(tenant.name, pool)
+            await self._namespace.release_unused_grants(tenant.name, pool)
 
     async def _sweep_lane(self, lane: Lane) -> None:
         cursor, letters = lane.cursor.value, lane.letters.value
@@ -231,7 +231,7 @@ class LaneSupervisor:
             return
         if lane.has_backlog:
             lane.tell(Signal.ROWS)
-        if lane.contradicts(cursor):
+        if lane.has_uncounted_loss(cursor):
             lane.tell(Signal.DAMAGE)
         elif needs_checkpoint(lane):
             with contextlib.suppress(Conflict):
@@ -240,7 +240,7 @@ class LaneSupervisor:
         if has_letters or letters.replays or letters.returned != cursor.healed:
             lane.tell(Signal.LETTERS)
         for stream in (lane.rows, lane.dead):
-            await stream.keep_up(tenant.settings.queue.idempotency_window)
+            await stream.update_config(tenant.settings.queue.idempotency_window)
             budget = self._namespace.budget(tenant.name, stream.pool)
             if budget.needs_trim(stream, delivering=lane.delivering):
                 await budget.trim(stream, delivering=lane.delivering)

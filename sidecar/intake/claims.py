@@ -11,7 +11,7 @@ from sidecar.formats.base import Framed
 from sidecar.formats.json_rows import JSONEachRow
 from sidecar.formats.json_values import Object, dump, load
 from sidecar.model import Column, UserError
-from sidecar.schema.bodies import Swollen
+from sidecar.schema.bodies import GrowsTooLarge
 from sidecar.schema.cells import Cells
 from sidecar.schema.names import Names
 
@@ -58,7 +58,9 @@ class Claims:
         for piece in pieces:
             rows += piece.rows
             if self.growth(rows) > max_growth or self.growth(piece.rows) > _MAX_GROWTH:
-                raise Swollen("with the token's claims on every row, the body is too large: send fewer rows")
+                raise GrowsTooLarge(
+                    "with the token's claims on every row, the body is too large: send fewer rows"
+                )
             yield self.set_in(Framed(piece.data, piece.rows), columns)
 
     def set_in(self, piece: Framed, columns: Sequence[Column]) -> Framed:

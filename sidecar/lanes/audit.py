@@ -55,7 +55,7 @@ def needs_checkpoint(lane: Lane) -> bool:
 async def write_checkpoint(lane: Lane) -> None:
     """Records how many rows wait and where they end, unless the stream may be damaged already."""
     stream, cursor, (old, revision) = lane.rows, lane.cursor.value, await lane.checkpoint.read()
-    if not (info := await stream.census()) or info.config["metadata"]["epoch"] != cursor.epoch:
+    if not (info := await stream.info_with_counts()) or info.config["metadata"]["epoch"] != cursor.epoch:
         return
     state = info.state
     if not (

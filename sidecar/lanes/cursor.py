@@ -96,7 +96,7 @@ class CursorOwner:
             await self._adopt(info)
         if self._value.retiring:
             return None
-        if self._met_gap or lane.contradicts(self._value) or await is_overwritten(lane, self._value):
+        if self._met_gap or lane.has_uncounted_loss(self._value) or await is_overwritten(lane, self._value):
             await self._require_current()
             await asyncio.sleep(_SECOND_LOOK_SECONDS)  # a deposed leader may have answered
             if damage := await audit(lane, self._value):

@@ -156,7 +156,7 @@ class Lane:
         counted = checkpoint.through if checkpoint.covers(cursor) else 0
         return max(cursor.intent.last if cursor.intent else cursor.seq, counted)
 
-    def contradicts(self, cursor: Cursor) -> bool:
+    def has_uncounted_loss(self, cursor: Cursor) -> bool:
         """Whether the stream of rows, as last seen, lacks something that is not counted as lost yet."""
         if not cursor.epoch or cursor.retiring or self.rows.unavailable:
             return False

@@ -37,14 +37,14 @@ class Namespace:
         self.unworked = asyncio.Event()
         """Set when a lane that nobody here works gets a signal, so that a worker can be assigned to it."""
         self.unidentified: list[str] = []
-        """Streams that may hold rows, but whose lane is not known: their names, as of the last survey."""
+        """Streams that may hold rows, but whose lane is not known: their names, as last listed."""
         self.on_retired: list[Callable[[LaneKey], None]] = []
         """Called when a lane that was in use is forgotten, whichever sidecar retired it."""
         self.complaints = Throttle()
         self._replicas = settings.replicas
         self._by_id: dict[str, Lane] = {}
         self._epochs: dict[Lane, str] = {}
-        """For each lane in use: the stream of rows that it had at the last survey."""
+        """For each lane in use: the stream of rows that it had at the last `refresh_lanes`."""
         self._budgets: dict[tuple[str, Pool], Budget] = {}
         self._unused_grants: dict[tuple[str, Pool], set[str]] = {}
         self._scanned = (0, 0)
@@ -93,7 +93,7 @@ class Namespace:
             self.discard(lane)
         return lane
 
-    async def survey(self) -> None:
+    async def refresh_lanes(self) -> None:
         """Brings what we know of every lane up to date."""
         listing = await self.jetstream.streams(f"sidecar.{self.name}.*.*.*.*")  # no stream of ids
         listed, unidentified = set(), []
@@ -119,7 +119,7 @@ class Namespace:
             known = self._epochs.get(lane)
             if known is not None and not lane.unavailable and (not known or known != lane.rows.epoch):
                 with contextlib.suppress(NatsAway, UnknownFormat):
-                    await self.review(lane)
+                    await self.remove_if_retired(lane)
             elif lane.exists or lane.announced:
                 self._epochs[lane] = lane.rows.epoch
 
@@ -159,7 +159,7 @@ class Namespace:
         await lane.dead.refresh()
         await lane.rows.refresh()
 
-    async def review(self, lane: Lane) -> None:
+    async def remove_if_retired(self, lane: Lane) -> None:
         """For a lane whose stream is gone or new. If it was retired, what is left of it is removed.
 
         No scan reports a deleted record, so they are all read again.
@@ -173,10 +173,10 @@ class Namespace:
                 for record, revision in records:
                     if revision and record in (lane.cursor, lane.lease, lane.checkpoint):
                         await record.delete(revision)
-                if lane.lease.revision:  # its worker gave it back just now, so the next survey deletes it
+                if lane.lease.revision:  # its worker gave it back just now, so the next refresh deletes it
                     return
             # It needs a worker to count a loss, or for a replay that was ordered as the lane went.
-            lane.announced |= lane.contradicts(lane.cursor.value) or bool(lane.letters.value.replays)
+            lane.announced |= lane.has_uncounted_loss(lane.cursor.value) or bool(lane.letters.value.replays)
         if not self.discard(lane) and lane in self._epochs:
             self._epochs[lane] = lane.rows.epoch
 
@@ -197,7 +197,7 @@ class Namespace:
             after = item.seq
             if not (lane := self._by_id.get(lane_id)):
                 if name == "tally":
-                    await self._recall(item)
+                    await self._restore_lane(item)
                 continue
             records = _records(lane)
             try:
@@ -207,18 +207,18 @@ class Namespace:
                 lane.unreadable = str(error)
         self._scanned = (generation, after)
 
-    async def _recall(self, checkpoint: Message) -> None:
+    async def _restore_lane(self, checkpoint: Message) -> None:
         """Takes up a lane that has no stream, although it had rows waiting once or was being retired."""
         with contextlib.suppress(UnknownFormat):
             if key := decode(checkpoint.data, BacklogCheckpoint).key:
                 lane = self.lane(key)
-                await self.review(lane)
+                await self.remove_if_retired(lane)
 
-    async def settle(self, tenant: str, pool: Pool) -> None:
+    async def release_unused_grants(self, tenant: str, pool: Pool) -> None:
         """Reads a ledger, and takes back the grants of streams that were deleted or never created.
 
-        Call it after a survey. A grant is recorded before its stream is created, so it is only taken back
-        when two calls in a row find no stream.
+        Call it after `refresh_lanes`. A grant is recorded before its stream is created, so it is only taken
+        back when two calls in a row find no stream.
         """
         budget = self.budget(tenant, pool)
         streams = [lane.stream(pool) for lane in self.existing(tenant)]

@@ -40,7 +40,7 @@ async def remove(namespace: Namespace, lane: Lane, is_unused: Callable[[Lane], b
     whole, done = is_unused(lane), cursor.seq if cursor.epoch == epoch else 0
     async with contextlib.aclosing(lane.rows.read(done, info.state.last_seq)) as waiting:
         undelivered = await anext(waiting, None)
-        if undelivered or cursor.intent or lane.contradicts(cursor):
+        if undelivered or cursor.intent or lane.has_uncounted_loss(cursor):
             raise Conflict("rows came as the table was being retired, and are not delivered yet")
 
     claimed, kept = time.monotonic(), Cursor() if whole else cursor

@@ -120,7 +120,7 @@ class Stream:
         self.appended_through = 0
         """The highest sequence that this process has written."""
         self.unavailable = False
-        """It exists, but had no leader at the last survey. `info` is then old, or None."""
+        """It exists, but had no leader when last listed. `info` is then old, or None."""
         self.resizing = asyncio.Lock()
         """Held from a grant until the stream has it. Per stream, so a slow resize delays no other."""
         self._jetstream = jetstream
@@ -206,7 +206,7 @@ class Stream:
         await self._jetstream.destroy(self.name)
         self.learn(None)
 
-    async def keep_up(self, idempotency_window: float) -> None:
+    async def update_config(self, idempotency_window: float) -> None:
         """Brings a stream that was made under other settings up to these. Replicas are only ever added."""
         if self.info:
             config = self.info.config
@@ -245,10 +245,10 @@ class Stream:
         return bool(self.info) and await self._jetstream.remembers(f"{self._base}.{self.epoch}.0", write_id)
 
     async def count_rows(self) -> int:
-        info = await self.census()
+        info = await self.info_with_counts()
         return info.state.rows if info else 0
 
-    async def census(self) -> StreamInfo | None:
+    async def info_with_counts(self) -> StreamInfo | None:
         """The leader's info, with the messages counted by subject."""
         return await self._jetstream.info(self.name, subjects=True)
 

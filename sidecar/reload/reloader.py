@@ -132,7 +132,7 @@ class Reloader:
         for tenant in new.tenants.values():
             tls_context(tenant.clickhouse)
         plan = self._plugins.plan(new)
-        await self._namespace.survey()
+        await self._namespace.refresh_lanes()
         await destinations.check(self._namespace, new)
         async with self._plugins.preview(new, self._services) as plugins:
             decisions = await self._resizer.decide(new, plugins, dry_run=dry_run)

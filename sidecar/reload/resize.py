@@ -61,7 +61,7 @@ class Resizer:
         decisions = []
         changes = [change async for change in self._changes(settings, only_deferred)]
         if changes:
-            await self._namespace.survey()
+            await self._namespace.refresh_lanes()
         for tenant, pool, old, new in changes:
             shrinks = pool is Pool.DEAD_LETTERS and new < old
             drops = await self._drops(settings, tenant, new) if shrinks else ()

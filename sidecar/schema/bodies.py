@@ -21,8 +21,8 @@ class UnsupportedType(UserError):
     """A content type or charset that is not read here."""
 
 
-class Swollen(UserError):
-    """CSV or TSV that grows too large as JSON, where every row repeats the header's names."""
+class GrowsTooLarge(UserError):
+    """A body that is too large once each row is JSON, with its columns' names and any claims in it."""
 
 
 def may_be_clean(content_type: str, options: Options) -> bool:

@@ -15,7 +15,7 @@ from sidecar.formats.base import BOM, Framed, FramingError
 from sidecar.formats.brackets import RowScanner
 from sidecar.formats.json_rows import JSONEachRow
 from sidecar.model import Column
-from sidecar.schema.bodies import Swollen, identify, undecodable
+from sidecar.schema.bodies import GrowsTooLarge, identify, undecodable
 from sidecar.schema.cells import Cells
 from sidecar.schema.checker import Checked, Checker
 from sidecar.schema.delimited import Row, Sheet
@@ -184,7 +184,7 @@ def _limited(pieces: Iterable[Cells], max_bytes: float) -> Iterator[Cells]:
     for piece in pieces:
         if size + piece.size > max_bytes:
             row = rows + min(piece.rows, piece.data.count(b"\n", 0, int(max_bytes) - size) + 1)
-            raise Swollen(
+            raise GrowsTooLarge(
                 f"with the header's names on every row, the body is over {max_bytes} bytes at row {row}: "
                 "send it in smaller pieces, as `sidecar send` does"
             )

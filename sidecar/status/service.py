@@ -76,7 +76,7 @@ class Status:
 
     async def lanes(self, *, recount: bool = False) -> Sequence[LaneStatus]:
         """As they are now. Raises `NatsAway`. Only with `recount` can it wake an idle ClickHouse."""
-        await self._namespace.survey()
+        await self._namespace.refresh_lanes()
         lanes = sorted(self._namespace.existing(), key=lambda lane: lane.key)
         await self._count_backlogs()
         await self._recounter.refresh(self._tenants.by_name, asked=recount)

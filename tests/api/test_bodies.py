@@ -48,7 +48,7 @@ async def sidecar(start_sidecar, database):
 async def assert_untouched(sidecar):
     context = sidecar.app.context
     await eventually(lambda: context.in_hand, 0)
-    await context.namespace.survey()
+    await context.namespace.refresh_lanes()
     assert (context.namespace.lanes, context.memory.used) == ({}, 0)
 
 

@@ -9,7 +9,7 @@ from sidecar.formats.base import Framed, FramingError
 from sidecar.formats.registry import get_format
 from sidecar.model import Column
 from sidecar.schema import pieces
-from sidecar.schema.bodies import Swollen
+from sidecar.schema.bodies import GrowsTooLarge
 from sidecar.schema.cells import Cells
 from sidecar.schema.checker import Checker
 from sidecar.schema.options import Options
@@ -37,7 +37,7 @@ def test_a_fault_far_into_a_body_is_named_by_its_place_in_the_body():
     start = b"s\n" + b"x\n" * 50_000
     with pytest.raises(FramingError, match=f"byte 0xe9 in position {len(start)}:"):
         read_rows(start + b"\xe9\nx\n", "", Options(), COLUMNS)
-    with pytest.raises(Swollen, match="at row 20001:"):
+    with pytest.raises(GrowsTooLarge, match="at row 20001:"):
         read_rows(start, "", Options(), COLUMNS, 20_000 * len(b'{"s":"x"}\n'))
 
 

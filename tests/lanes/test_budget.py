@@ -117,7 +117,7 @@ async def test_two_sidecars_share_one_ledger(nats_server, namespace):
     """Lanes that grow at once, from two processes, stay within the budget together."""
     async with joined(nats_server, namespace.name, budget=2 * MiB) as other:
         await asyncio.gather(*(fill((namespace, other)[n % 2], f"t{n}", 30 * KiB) for n in range(6)))
-        await namespace.survey()
+        await namespace.refresh_lanes()
     reserved = {lane.id: lane.rows.info.max_bytes for lane in namespace.existing()}
     assert reserved == await grants(namespace)
     assert MiB < sum(reserved.values()) < 2 * MiB
@@ -142,8 +142,8 @@ async def test_deleted_streams_free_their_place(nats_server, namespace):
     async with joined(nats_server, namespace.name) as later:
         for _ in range(2):
             assert lane.id in await grants(later)
-            await later.survey()
-            await later.settle("default", Pool.QUEUE)
+            await later.refresh_lanes()
+            await later.release_unused_grants("default", Pool.QUEUE)
         assert (await later.ensure(key("b"), one)).rows.info
 
 

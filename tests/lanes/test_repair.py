@@ -57,7 +57,7 @@ async def reopen(store):
     """What the lane then holds, and the log."""
     with capture_logs() as logs:
         async with embedded(store) as server, joined(server, "n") as namespace:
-            await namespace.survey()
+            await namespace.refresh_lanes()
             (lane,) = namespace.existing()
             assert lane.key == key("page_views") and lane.orders.value.paused
             found = await contents(lane.rows), await contents(lane.dead)
@@ -140,12 +140,12 @@ async def test_a_lane_whose_name_is_lost_is_found_by_its_next_insert(tmp_path):
     (folder_of(tmp_path, "gr-e") / "meta.inf").write_bytes(b"")
     async with embedded(tmp_path) as server:
         async with joined(server, "n") as namespace:
-            await namespace.survey()
+            await namespace.refresh_lanes()
             assert namespace.unidentified == [rows.name]
             rows = (await namespace.ensure(odd, SETTINGS)).rows
-            await rows.keep_up(120)
+            await rows.update_config(120)
         async with joined(server, "n") as namespace:
-            await namespace.survey()
+            await namespace.refresh_lanes()
             assert [await contents(lane.rows) for lane in namespace.existing()] == [[b"kept"]]
 
 

@@ -205,10 +205,10 @@ def test_lanes_are_spread_and_move_little():
 
 
 async def test_news_reaches_the_other_sidecar(namespace, other):
-    """A survey finds its lanes and orders, and a signal reaches the worker."""
+    """A refresh finds its lanes and orders, and a signal reaches the worker."""
     lane, heard = await namespace.ensure(key("ü.*>"), SETTINGS), []
     await lane.orders.update(lambda orders: Orders(paused=True))
-    await other.survey()
+    await other.refresh_lanes()
     (found,) = other.existing()
     assert (found.key, found.orders.value.paused) == (lane.key, True)
     found.listeners.append(heard.append)

@@ -126,7 +126,7 @@ async def test_a_message_from_the_future_still_ages(lane, writer):
     await writer.append([chunk(b"a")], SETTINGS)
 
     async def ages():
-        info = await lane.rows.census()
+        info = await lane.rows.info_with_counts()
         info.ts -= datetime.timedelta(hours=1)
         lane.rows.learn(info)
         return min(info.oldest_seconds, info.idle_seconds) > 0.05

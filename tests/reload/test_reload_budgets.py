@@ -22,7 +22,7 @@ def noise(count, **more):
 async def stored(sidecar):
     """Every chunk in the lane, as NATS holds it."""
     namespace = sidecar.app.context.namespace
-    await namespace.survey()
+    await namespace.refresh_lanes()
     (lane,) = namespace.existing()
     state = lane.rows.info.state
     return state.bytes, [(part.first, part.chunk) async for part in lane.rows.read(0, state.last_seq)]
