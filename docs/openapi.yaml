@@ -494,6 +494,7 @@ components:
         refused_total: {type: integer, description: Requests that this sidecar has refused since it started}
         last_refusal: {type: [string, "null"], description: "The status and error of the last, for ten minutes"}
         deduplicated_total: {type: integer, description: Rows that were dropped as repeats}
+        waits_for: {type: [string, "null"], description: The shared resource that it has been waiting for}
         dedupe_warning: {type: [string, "null"], description: Why repeats may have landed all the same}
         lost_rows_total: {type: integer, description: As far as they could be counted}
         replay:

@@ -26,13 +26,13 @@ from sidecar.intake.intake import Intake
 from sidecar.jetstream.errors import NatsAway
 from sidecar.lanes.members import Member
 from sidecar.lanes.namespace import Namespace
-from sidecar.limiter import MemoryLimiter
 from sidecar.logs import Throttle
 from sidecar.metrics import Metrics
 from sidecar.model import UserError
 from sidecar.plugin_host.plugins import PluginPlan, Plugins
 from sidecar.plugin_host.running import Services
 from sidecar.reload.reloader import Reloader
+from sidecar.resources import Resources
 from sidecar.settings import NatsSettings, Settings, Source, contact
 from sidecar.status.service import Status
 from sidecar.tasks import Tasks, cancel
@@ -147,16 +147,14 @@ class Sidecar:
         metrics, tenants, plugins, server = Metrics(), Tenants(settings), self._plugins, settings.server
         catalog = Catalog(namespace, tenants)
         dead_letters = DeadLetterService(namespace, tenants, plugins, metrics)
-        memory = MemoryLimiter(server.intake_memory)
-        batches, unpacked = MemoryLimiter(server.delivery_memory), MemoryLimiter(server.delivery_memory)
-        shared = Shared(namespace, tenants, catalog, dead_letters, plugins, metrics, batches, unpacked)
+        resources = Resources(server)
+        shared = Shared(namespace, tenants, catalog, dead_letters, plugins, metrics, resources)
         supervisor = LaneSupervisor(shared, delivers=delivers)
-        intake = Intake(namespace, tenants, catalog, metrics, plugins)
+        intake = Intake(namespace, tenants, catalog, metrics, plugins, resources)
         status = Status(namespace, tenants, dead_letters, intake.refused, metrics)
 
         async def adopted(new: Settings) -> None:
-            memory.total = new.server.intake_memory
-            batches.total = unpacked.total = new.server.delivery_memory
+            resources.resize(new.server)
             if new.nats.urls:
                 namespace.connection.use_login(new.nats)
             supervisor.settings_changed()
@@ -172,7 +170,7 @@ class Sidecar:
         namespace.on_retired += (metrics.forget, sums.forget, catalog.forget, intake.forget)
         orders = LaneControl(namespace, tenants, catalog)
         make_host = functools.partial(PluginHost, catalog, status, orders, dead_letters)
-        services = Services(namespace, tenants, metrics, make_host)
+        services = Services(namespace, tenants, metrics, resources.plugin_threads, make_host)
         return Context(
             tenants=tenants,
             namespace=namespace,
@@ -188,7 +186,7 @@ class Sidecar:
             metrics=metrics,
             sums=sums,
             workers=self.workers,
-            memory=memory,
+            resources=resources,
         )
 
     async def _stay_connected(self, plan: PluginPlan) -> None:
@@ -222,7 +220,7 @@ class Sidecar:
         self._tasks.spawn(context.reloader.watch(), "watch the settings")
         self._tasks.spawn(context.reloader.keep_asking(), "retry deferred budgets")
         self._tasks.spawn(context.retirer.run(), "retire idle lanes")
-        self.workers.start(self._current_boot, self._ingest.sockets, context.memory)
+        self.workers.start(self._current_boot, self._ingest.sockets, context.resources)
         context.opening.set()
 
     def _current_boot(self) -> Boot:

@@ -1,8 +1,32 @@
-"""Shares of a fixed amount: the rule behind both the byte budgets and the memory allowances."""
+"""Shares a fixed amount, such as memory or threads, among tables, so that those in trouble cannot take all.
+
+1. A table may hold twice what would then be left, so something always is.
+2. Half of the amount is kept for work that is likely to end. That is a table's oldest work, and up to
+   twice what the table has held while its work was ending promptly. All other work shares the other half.
+3. A table whose last work took very long is stalled. All of its work must fit in that other half.
+4. Whatever the others hold, a table may always have the floor, which is small.
+
+Nobody knows that work will hang before it does. So each table that begins to hang can pin what it was using
+before, once. The floor is what holds however many do that at the same time.
+"""
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Hashable
+from dataclasses import dataclass, field
+
+from sidecar.model import LaneKey
+
+PROMPT_SECONDS = 1.0
+STALLED_SECONDS = 5.0
+_FORGET_SECONDS = 60
+"""A table that has held nothing for this long starts afresh."""
+_POLL_SECONDS = 0.05
+"""Other processes do not tell a waiter when they give something back."""
+_USED, _UNPROVEN = range(2)
+COUNTERS = 2
+"""How many numbers each process has in the table that `Limiter.share_with` takes."""
 
 
 def share(total: int, others: int) -> int:
@@ -10,54 +34,218 @@ def share(total: int, others: int) -> int:
     return max(0, 2 * (total - others) // 3)
 
 
-class MemoryLimiter:
-    """Bytes in memory, counted by holder, of which no holder can take all."""
+@dataclass(slots=True)
+class _Holder:
+    """One table's use of a limiter in this process."""
 
-    def __init__(self, total: int) -> None:
+    grants: dict["Grant", None] = field(default_factory=dict)
+    """Oldest first."""
+    held: int = 0
+    unproven: int = 0
+    """The part of `held` that is in the half which all work may use."""
+    proven: int = 0
+    """The most that it has held when work ended promptly, since any work last ended slowly."""
+    is_stalled: bool = False
+    last_ended: float = 0
+
+
+@dataclass(slots=True)
+class _Waiter:
+    size: int
+    least: int
+    granted: asyncio.Event
+    since: float
+
+
+class Limiter:
+    def __init__(
+        self, name: str, total: int, *, floor: int = 0, stalled_after: float = STALLED_SECONDS
+    ) -> None:
+        self.name = name
+        """As an operator is told it, such as `delivery memory (server.delivery_memory)`."""
         self.total = total
-        self._usage: memoryview | list[int] = [0]
-        self._slot = 0
-        self._held: dict[Hashable, int] = {}
-        self._freed = asyncio.Event()
+        self.floor = floor
+        self._stalled_after = stalled_after
+        self._counters: memoryview | list[int] = [0] * COUNTERS
+        self._ours = 0
+        self._holders: dict[Hashable, _Holder] = {}
+        self._waiters: dict[Grant, _Waiter] = {}
+        self._forgotten_at = time.monotonic()
 
     @property
     def used(self) -> int:
-        return sum(self._usage)
+        return sum(self._counters[_USED::COUNTERS])
 
-    def share_with(self, usage: memoryview, slot: int) -> None:
-        """Counts what other processes hold too, each in its slot of `usage`. They do not wake `hold`."""
-        usage[slot] = self.used
-        self._usage, self._slot = usage, slot
+    def share_with(self, counters: memoryview, process: int) -> None:
+        """Counts what other processes hold too. Each writes only its own `COUNTERS` numbers."""
+        for kind in (_USED, _UNPROVEN):
+            counters[COUNTERS * process + kind] = self._counters[self._ours + kind]
+        self._counters, self._ours = counters, COUNTERS * process
 
-    def take(self, holder: Hashable, size: int) -> bool:
-        held = self._held.get(holder, 0)
-        if held + size > share(self.total, self.used - held):
-            return False
-        self._held[holder] = held + size
-        self._usage[self._slot] += size
-        return True
-
-    def give_back(self, holder: Hashable, size: int) -> None:
-        self._usage[self._slot] -= size
-        if left := self._held.pop(holder, 0) - size:
-            self._held[holder] = left
-        self._freed.set()
+    def grant(self, table: LaneKey | None, part: Hashable = None) -> "Grant":
+        """An empty grant. Work with another `part` is judged apart, as if it were another table's."""
+        return Grant(self, table, part)
 
     @contextlib.asynccontextmanager
-    async def hold(self, holder: Hashable, size: int, *, least: int = 0) -> AsyncIterator[int]:
-        """Waits for room and yields the grant: in a crowd less than `size`, but `least` if that can be."""
-        least = min(size, max(least, self.total // 256), self.total // 6)
-        while True:
-            held = self._held.get(holder, 0)
-            room = share(self.total, self.used - held) - held
-            # Half of the room, so that one hung insert leaves room for the holder's next.
-            granted = min(size, room // 2)
-            if granted >= least:
-                break
-            self._freed.clear()
-            await self._freed.wait()
-        self.take(holder, granted)
+    async def hold(self, table: LaneKey, size: int, *, least: int | None = None) -> AsyncIterator["Grant"]:
+        """Waits for a grant as `Grant.wait` does, and releases it at the end."""
+        grant = self.grant(table)
         try:
-            yield granted
+            await grant.wait(size, least=least)
+            yield grant
         finally:
-            self.give_back(holder, granted)
+            grant.release()
+
+    def room_for(self, table: LaneKey) -> int | None:
+        """About what the table's next work can have without a wait. None if it has not used this of late."""
+        if (table, None) not in self._holders:
+            return None
+        room, _ = self._room(self.grant(table))
+        return max(self.floor, room + self._holders[table, None].held)
+
+    def tables_waiting(self, seconds: float) -> set[LaneKey]:
+        """Those that have been waiting for at least this long."""
+        since = time.monotonic() - seconds
+        return {
+            grant.table for grant, waiter in self._waiters.items() if grant.table and waiter.since <= since
+        }
+
+    def _room(self, grant: "Grant") -> tuple[int, int]:
+        """How much more the grant may take: in all, and of that without touching the unproven half."""
+        holder, used = self._holder(grant), self.used
+        most = share(self.total, used - holder.held)
+        is_oldest = next(iter(holder.grants), grant) is grant
+        if holder.is_stalled:
+            trusted = 0
+        elif is_oldest:
+            trusted = most
+        else:  # A little needs no proof, or a table's first requests could not overlap.
+            trusted = min(most, max(2 * holder.proven, (self.total - used) // 32))
+        trusted_room = max(0, max(trusted, self.floor) - holder.held)
+
+        unproven = sum(self._counters[_UNPROVEN::COUNTERS])
+        unproven_room = max(0, share(self.total // 2, unproven - holder.unproven) - holder.unproven)
+        if is_oldest and unproven == grant.unproven:  # or a stalled table's large work could never go
+            unproven_room = most
+        return max(trusted_room, min(most - holder.held, trusted_room + unproven_room)), trusted_room
+
+    def _holder(self, grant: "Grant") -> _Holder:
+        if (holder := self._holders.get(grant.holder)) is None:
+            holder = self._holders[grant.holder] = _Holder()
+        return holder
+
+    def _take(self, grant: "Grant", size: int, *, force: bool = False) -> bool:
+        holder, unproven = self._holder(grant), 0
+        if holder.held + size > self.floor:
+            room, trusted_room = self._room(grant)
+            if size > room and not force:
+                return False
+            unproven = max(0, size - trusted_room)
+        if grant not in holder.grants:
+            holder.grants[grant] = None
+            grant.began = time.monotonic()
+        self._count(grant, holder, size, unproven)
+        return True
+
+    def _give_back(self, grant: "Grant", size: int) -> None:
+        holder = self._holder(grant)
+        self._count(grant, holder, -size, -min(size, grant.unproven))
+        if not grant.size:
+            holder.grants.pop(grant, None)
+        if self._waiters:
+            self._admit_waiters()
+
+    def _count(self, grant: "Grant", holder: _Holder, size: int, unproven: int) -> None:
+        grant.size += size
+        holder.held += size
+        self._counters[self._ours + _USED] += size
+        if unproven:
+            grant.unproven += unproven
+            holder.unproven += unproven
+            self._counters[self._ours + _UNPROVEN] += unproven
+
+    def _judge(self, grant: "Grant", proves: bool) -> None:
+        """Learns from how long the work took."""
+        holder, now = self._holder(grant), time.monotonic()
+        seconds, holder.last_ended = now - grant.began, now
+        if seconds >= self._stalled_after:
+            holder.is_stalled, holder.proven = True, 0
+        elif proves:
+            holder.is_stalled = False
+            holder.proven = max(holder.proven, holder.held) if seconds < PROMPT_SECONDS else 0
+        if now - self._forgotten_at > _FORGET_SECONDS:
+            self._forgotten_at, recently = now, now - _FORGET_SECONDS
+            holders = self._holders.items()
+            self._holders = {
+                name: each for name, each in holders if each.grants or each.last_ended > recently
+            }
+
+    def _offer(self, grant: "Grant", size: int, least: int) -> bool:
+        """Grants `size`, or in a crowd as little as `least`. What is over a third needs only a third free."""
+        room, _ = self._room(grant)
+        if room < min(least, max(1, self.total // 3)):
+            return False
+        return self._take(grant, min(size, max(least, room // 2, min(room, self.floor))), force=True)
+
+    def _admit_waiters(self) -> None:
+        """In the order in which they came. One that does not fit holds up no other."""
+        for grant, waiter in list(self._waiters.items()):
+            if not self.floor and self.used >= self.total - 1:  # no share is left for anyone
+                return
+            if self._offer(grant, waiter.size, waiter.least):
+                del self._waiters[grant]
+                waiter.granted.set()
+
+    async def _wait(self, grant: "Grant", waiter: _Waiter) -> None:
+        self._waiters[grant] = waiter
+        pause = _POLL_SECONDS if len(self._counters) > COUNTERS else None
+        try:
+            while not waiter.granted.is_set():
+                try:
+                    async with asyncio.timeout(pause):
+                        await waiter.granted.wait()
+                except TimeoutError:
+                    if not grant.size and self._offer(grant, waiter.size, waiter.least):
+                        return
+        finally:
+            self._waiters.pop(grant, None)
+
+
+class Grant:
+    """What one piece of work holds of a limiter. Its owner must `release` it, also after a cancelled wait."""
+
+    __slots__ = ("_limiter", "began", "holder", "size", "table", "unproven")
+
+    def __init__(self, limiter: Limiter, table: LaneKey | None, part: Hashable) -> None:
+        self._limiter = limiter
+        self.table = table
+        self.holder = (table, part)
+        self.size = self.unproven = 0
+        self.began = 0.0
+
+    def take(self, size: int) -> bool:
+        """Adds `size` if there is room now. Work that holds something must not wait for more."""
+        return self._limiter._take(self, size)
+
+    async def wait(self, size: int, *, least: int | None = None, event: asyncio.Event | None = None) -> None:
+        """Waits, holding nothing, until it has `size`. Work that can do with less gives the `least`.
+
+        Setting `event` ends the wait with nothing granted.
+        """
+        assert not self.size, "work that waits while it holds something could wait for ever"
+        least = size if least is None else min(size, max(1, least))
+        if size and not self._limiter._offer(self, size, least):
+            await self._limiter._wait(self, _Waiter(size, least, event or asyncio.Event(), time.monotonic()))
+
+    def resize(self, size: int) -> None:
+        """Counts what the work has turned out to hold, whether or not there is room."""
+        if size > self.size:
+            self._limiter._take(self, size - self.size, force=True)
+        elif size < self.size:
+            self._limiter._give_back(self, self.size - size)
+
+    def release(self, *, is_done: bool = True) -> None:
+        """Work that was refused or given up is not done, and its end says nothing good of its table."""
+        if self.size:
+            self._limiter._judge(self, is_done)
+            self._limiter._give_back(self, self.size)

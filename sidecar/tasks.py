@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 import structlog
@@ -73,4 +75,14 @@ async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
 
 async def offload(size: int, work: Callable[..., T], *args: Any, thread_from: int = THREAD_BYTES) -> T:
     """Runs CPU work on `size` bytes: in place if small, else in a thread."""
-    return work(*args) if size < thread_from else await asyncio.to_thread(work, *args)
+    return work(*args) if size < thread_from else await in_thread(work, *args)
+
+
+async def in_thread(work: Callable[..., T], *args: Any) -> T:
+    """As `asyncio.to_thread`, whose few threads are left to plugins: those can hang in all of them."""
+    return await asyncio.get_running_loop().run_in_executor(_threads(), work, *args)
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(thread_name_prefix="sidecar")

@@ -11,7 +11,8 @@ from aiohttp.http import HttpProcessingError
 
 from sidecar.api.refusals import Refusal
 from sidecar.formats.compression import Decoder, decoder
-from sidecar.limiter import MemoryLimiter, share
+from sidecar.limiter import Limiter, share
+from sidecar.model import LaneKey
 from sidecar.settings.types import ServerSettings
 
 _REQUEST_BYTES = 8 << 10
@@ -31,17 +32,18 @@ class BodyTimeout(Refusal):
 
 
 class RequestBody:
-    """Its bytes count against the allowance as they arrive, until `release`."""
+    """Its bytes count against the allowance as they arrive, until `release`: at first, as its tenant's."""
 
     def __init__(
-        self, request: web.BaseRequest, tenant: str, memory: MemoryLimiter, settings: ServerSettings
+        self, request: web.BaseRequest, tenant: str, memory: Limiter, settings: ServerSettings
     ) -> None:
         self._request = request
         self._memory = memory
         self._settings = settings
         # Bodies that have already arrived have a share of their own, which slow uploads cannot use up.
-        self._holder = (tenant, request.content.is_eof())
-        self._charged = self._sent = 0
+        self._part = (tenant, request.content.is_eof())
+        self._grant = memory.grant(None, self._part)
+        self._sent = 0
         self._deadline = 0.0
         self._decoders: list[Decoder] = []
         self._raw: deque[bytes] | None = None
@@ -117,13 +119,22 @@ class RequestBody:
         while data := await self._next_bytes():
             yield data
 
+    def assign(self, table: LaneKey) -> None:
+        """From now on it counts as this table's, so a table that hangs uses up only its own share."""
+        if self._grant.table != table:
+            size = self._grant.size
+            self._grant.release()
+            self._grant = self._memory.grant(table, self._part)
+            if size:
+                self._charge(size - _REQUEST_BYTES)
+
     def reserve(self, size: int) -> None:
         """Counts the request as holding `size` bytes, or `server.max_body` if that is less."""
         self._charge(min(size, self._settings.max_body))
 
     def release(self) -> None:
-        self._memory.give_back(self._holder, self._charged)
-        self._charged, self._raw, self._text = 0, None, b""
+        self._grant.release()
+        self._raw, self._text = None, b""
 
     async def _next_bytes(self) -> bytes:
         try:
@@ -158,9 +169,10 @@ class RequestBody:
         self._charge(held)
 
     def _charge(self, size: int) -> None:
-        if (more := _REQUEST_BYTES + size - self._charged) > 0:
-            if not self._memory.take(self._holder, more):
-                raise Refusal(
-                    503, "too many bytes are being uploaded at once (server.intake_memory): try again"
-                )
-            self._charged += more
+        more = _REQUEST_BYTES + size - self._grant.size
+        if more > 0 and not self._grant.take(more):
+            self._grant.release(is_done=False)
+            whose = self._grant.table.table if self._grant.table else "this tenant"
+            raise Refusal(
+                503, f"the requests for {whose} have used their share of {self._memory.name}: try again"
+            )

@@ -12,10 +12,10 @@ from sidecar.delivery.supervisor import LaneSupervisor
 from sidecar.intake.intake import Intake
 from sidecar.jetstream.errors import NatsAway
 from sidecar.lanes.namespace import Namespace
-from sidecar.limiter import MemoryLimiter
 from sidecar.metrics import Metrics
 from sidecar.plugin_host.plugins import Plugins
 from sidecar.reload.reloader import Reloader
+from sidecar.resources import Resources
 from sidecar.status.service import Status
 from sidecar.status.unprotected import UnprotectedInserts
 from sidecar.tenants import Tenants
@@ -42,8 +42,7 @@ class Context:
     metrics: Metrics
     sums: MetricSums
     workers: Workers
-    memory: MemoryLimiter
-    """For the bodies of requests in hand."""
+    resources: Resources
     opening: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once NATS has been reached, and the lanes, budgets and plugins are set up."""
     unprotected: UnprotectedInserts = field(default_factory=UnprotectedInserts)

@@ -98,7 +98,9 @@ class Ingest:
             context.require_intake()
             idempotency_key = headers.get("Idempotency-Key", "")
             context.intake.admit(key, request.content_length or 0, idempotency_key)  # before it is read
-            body = RequestBody(request, name, context.memory, server)
+            body = RequestBody(request, name, context.resources.bodies, server)
+            if context.intake.knows(key):
+                body.assign(key)
             if body.at_once() is None:
                 body.start(keep_raw=key in context.tenants.row_plugins)
                 await body.read()

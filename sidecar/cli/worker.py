@@ -30,7 +30,7 @@ class IntakeWorker(Sidecar):
         logs.configure(boot.settings.log)
         namespace = boot.namespace()
         self.context = context = self._wire(boot.settings, namespace, delivers=False)
-        context.memory.share_with(map_usage(boot.usage), boot.number)
+        context.resources.share_with(map_usage(boot.usage), boot.number)
         await namespace.connection.connect()
         await namespace.refresh_lanes()
         await context.supervisor.start()

@@ -30,8 +30,8 @@ from sidecar.formats.compression import compress
 from sidecar.formats.row_binary import is_walked
 from sidecar.lanes.chunk import Cause, Chunk, Header, Request
 from sidecar.lanes.records import Conversion, Intent, Search, Verdict
-from sidecar.limiter import MemoryLimiter
-from sidecar.model import ClickHouseError, Column, Failure, Kind
+from sidecar.limiter import Limiter
+from sidecar.model import ClickHouseError, Column, Failure, Kind, LaneKey
 from sidecar.ranges import Ranges
 from sidecar.tasks import offload
 
@@ -48,6 +48,8 @@ MAX_BODIES = 1000
 _BODIES_A_QUERY = 50
 """Beyond this, ClickHouse takes longer for each body than it saves on queries."""
 _STATEMENTS_SEEN = 8 * MAX_BODIES
+_USUAL_GROWTH = 4
+"""Rows take about so many times the size of the body that they are read from. The truth is counted later."""
 _NO_GRANT_SECONDS = 60
 _NO_GRANT = Caveat(
     "bodies in binary formats are not merged, and one bad row costs its whole body",
@@ -98,8 +100,9 @@ class _Body(NamedTuple):
 class BodyReader:
     """Reads the bodies of one lane. `warn` is told when the login lacks the grant for that."""
 
-    def __init__(self, memory: MemoryLimiter, warn: Callable[[Caveat], None]) -> None:
+    def __init__(self, memory: Limiter, table: LaneKey, warn: Callable[[Caveat], None]) -> None:
         self._memory = memory
+        self._table = table
         self._warn = warn
         self._denied_until = 0.0
 
@@ -207,12 +210,14 @@ class BodyReader:
         )
         failure = None
         tokens = hashlib.sha256()
-        async with self._memory.hold(self, MAX_BYTES, least=MAX_BYTES):
+        size = own.size(plan.pieces) + sum(others[place].size for place in ranges.each(plan.merged))
+        async with self._memory.hold(self._table, min(MAX_BYTES, _USUAL_GROWTH * size)) as memory:
             try:
                 for group in _groups(bodies):
                     async for body, result in _convert(converter, group, lenient=not plan.merged):
                         if is_recorded or rows.size < MAX_BYTES:
                             await offload(len(result.data), _add, rows, body, result)
+                            memory.resize(max(memory.size, rows.size))
                             tokens.update(body.pieces.statement.token().encode())
                     if not is_recorded and rows.size >= MAX_BYTES:
                         break

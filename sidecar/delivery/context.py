@@ -22,7 +22,7 @@ from sidecar.delivery.evidence import digest
 from sidecar.delivery.letters import DeadLetterWriter
 from sidecar.delivery.repeats import RepeatedRequests
 from sidecar.delivery.rows import Target
-from sidecar.delivery.servers import Server
+from sidecar.delivery.servers import CircuitBreaker
 from sidecar.delivery.state import WorkerState
 from sidecar.lanes import transitions
 from sidecar.lanes.budget import Budget
@@ -31,11 +31,11 @@ from sidecar.lanes.ids import IdLogs
 from sidecar.lanes.lane import Lane
 from sidecar.lanes.namespace import Namespace
 from sidecar.lanes.stream import Pool
-from sidecar.limiter import MemoryLimiter
 from sidecar.metrics import Metrics
 from sidecar.model import Failure, Kind
 from sidecar.plugin import InsertError
 from sidecar.plugin_host.plugins import Plugins
+from sidecar.resources import Resources
 from sidecar.settings import TableSettings
 from sidecar.tenants import Tenant, Tenants
 
@@ -48,16 +48,15 @@ class Shared:
     dead_letters: DeadLetterService
     plugins: Plugins
     metrics: Metrics
-    batches: MemoryLimiter
-    """For batches as stored."""
-    unpacked: MemoryLimiter
-    """For statements that have been decompressed, to be searched or dead-lettered."""
-    servers: weakref.WeakKeyDictionary[Client, Server] = field(default_factory=weakref.WeakKeyDictionary)
+    resources: Resources
+    breakers: weakref.WeakKeyDictionary[Client, CircuitBreaker] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
 
-    def server(self, client: Client) -> Server:
-        if client not in self.servers:
-            self.servers[client] = Server()
-        return self.servers[client]
+    def breaker(self, client: Client) -> CircuitBreaker:
+        if client not in self.breakers:
+            self.breakers[client] = CircuitBreaker()
+        return self.breakers[client]
 
 
 class LaneContext:
@@ -69,7 +68,7 @@ class LaneContext:
         self.letters = DeadLetterWorker(shared.dead_letters, lane)
         self.writer = DeadLetterWriter(self.letters, self.cursor)
         self.log = structlog.get_logger().bind(tenant=lane.key.tenant, table=str(lane.key.table))
-        self.bodies = BodyReader(shared.unpacked, self.warn_once)
+        self.bodies = BodyReader(shared.resources.unpacked, lane.key, self.warn_once)
         self.ids = IdLogs(shared.namespace, lane)
         self.deduplicator = Deduplicator(self.ids)
         self.repeats = RepeatedRequests(self.ids, functools.partial(self.count_repeats, 0))
@@ -79,8 +78,8 @@ class LaneContext:
         self.take_settings()
 
     @property
-    def server(self) -> Server:
-        return self.shared.server(self.tenant.client)
+    def breaker(self) -> CircuitBreaker:
+        return self.shared.breaker(self.tenant.client)
 
     @property
     def budget(self) -> Budget:

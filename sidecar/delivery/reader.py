@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import AsyncIterator
 
 from sidecar.delivery.batch import Batch
@@ -12,6 +13,8 @@ from sidecar.tasks import cancel
 _MAX_CHUNKS = 20_000
 _MAX_REQUESTS = 40_000
 """If every other one is a repeat, the cursor must list each gap."""
+_LEAST_BYTES = 16 << 10
+"""A batch is not cut below this for lack of memory."""
 
 
 class BatchReader:
@@ -71,22 +74,41 @@ class BatchReader:
     async def _read(
         self, after: int, replayed: tuple[int, int], intent: Intent | None, memory: contextlib.AsyncExitStack
     ) -> Batch:
+        context, stream = self._context, self._context.lane.rows
+        grant = context.shared.resources.batches.grant(context.lane.key)
+        memory.callback(grant.release)
+        size = intent.size if intent else min(stream.held, context.table.batch.max_bytes)
+        least = size if intent else min(size, _LEAST_BYTES)
+        await grant.wait(size, least=least)
+        batch = await self._read_within(after, replayed, intent, grant.size)
+        # A write is never divided, so the batch can be larger than the grant.
+        if batch.stored_bytes > grant.size and not grant.take(batch.stored_bytes - grant.size):
+            size = batch.stored_bytes
+            del batch
+            grant.release(is_done=False)
+            await grant.wait(size)
+            batch = await self._read_within(after, replayed, intent, size)
+        grant.resize(batch.stored_bytes)
+        return batch
+
+    async def _read_within(
+        self, after: int, replayed: tuple[int, int], intent: Intent | None, granted: int
+    ) -> Batch:
         context, stream, limits = self._context, self._context.lane.rows, self._context.table.batch
         batch = Batch(context.cursor.value.epoch, replayed)
-        # Failing lanes have a share of their own, since their inserts are the ones that hang.
-        holder = (context.tenant.server, context.cursor.value.trouble is not None)
-        size = intent.size if intent else min(stream.held, limits.max_bytes)
-        holding = context.shared.batches.hold(holder, size, least=size if intent else 0)
-        granted = await memory.enter_async_context(holding)
+        # A table whose batches get decompressed takes smaller ones while memory for that is short.
+        max_bytes = min(
+            limits.max_bytes, context.shared.resources.unpacked.room_for(context.lane.key) or math.inf
+        )
         through = intent.last if intent else stream.info.state.last_seq if stream.info else 0
-        reading = stream.read(after, through, max(granted, 1 << 16), context.cursor.on_gap)
+        reading = stream.read(after, through, max(granted, _LEAST_BYTES), context.cursor.on_gap)
         async with contextlib.aclosing(reading) as parts:
             async for part in parts:
                 header = part.chunk.header
                 full = (
                     batch.rows + header.rows > limits.max_rows
-                    or batch.size + header.size > limits.max_bytes
-                    or batch.stored_bytes >= granted
+                    or batch.size + header.size > max_bytes
+                    or batch.stored_bytes + part.stored_bytes > max(granted, _LEAST_BYTES)
                     or batch.chunks >= _MAX_CHUNKS
                     or batch.requests >= _MAX_REQUESTS
                 )

@@ -50,7 +50,7 @@ class Recovery:
 
     async def check_server(self) -> None:
         """Raises `Stuck` while the server is known to be down. It costs nothing while the server is well."""
-        context, breaker = self._context, self._context.server.breaker
+        context, breaker = self._context, self._context.breaker
         probed = await breaker.check(context.tenant.client, context.shared.tenants.settings.backoff)
         if breaker.failure:
             if probed:
@@ -89,7 +89,7 @@ class Recovery:
             await self._cursor.flush()
 
     async def back_off(self, stuck: Stuck) -> None:
-        context, failure, breaker = self._context, stuck.failure, self._context.server.breaker
+        context, failure, breaker = self._context, stuck.failure, self._context.breaker
         settings, old = context.shared.tenants.settings.backoff, self._cursor.value.trouble
         if isinstance(stuck, _ServerDown):
             probed = stuck.probed

@@ -330,8 +330,8 @@ class Sender:
     async def _unpack(self) -> Pieces:
         """Decompresses the statement at the first call, which a statement that goes as stored never makes."""
         if self._pieces is None:
-            size, limiter = self._statement.size, self._context.shared.unpacked
-            await self._memory.enter_async_context(limiter.hold(self._context.lane.id, size, least=size))
+            size, limiter = self._statement.size, self._context.shared.resources.unpacked
+            await self._memory.enter_async_context(limiter.hold(self._context.lane.key, size))
             self._pieces = await offload(size, Pieces, self._statement)
         return self._pieces
 

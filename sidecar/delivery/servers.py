@@ -5,16 +5,13 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 
+from sidecar import resources
 from sidecar.backoff import delay
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.client import Client
-from sidecar.model import Failure
+from sidecar.limiter import Limiter
+from sidecar.model import Failure, LaneKey
 from sidecar.settings import BackoffSettings
-
-AT_ONCE = 32
-"""Well under the 100 queries that older servers run at a time."""
-LONGEST_SECONDS = 1.0
-"""A batch that takes longer gives up its slot, so that hung tables cannot keep them all."""
 
 
 class CircuitBreaker:
@@ -50,45 +47,21 @@ class CircuitBreaker:
             return True
 
 
-class InsertLimiter:
-    """Keeps many lanes from inserting at the same moment. A lane that must wait gathers a larger batch."""
+@contextlib.asynccontextmanager
+async def turn(connections: Limiter, table: LaneKey, go: asyncio.Event) -> AsyncIterator[bool]:
+    """Keeps many lanes from inserting at the same moment. A lane that must wait gathers a larger batch.
 
-    def __init__(self) -> None:
-        self._waiting: dict[asyncio.Event, None] = {}
-        self._holding: set[asyncio.Event] = set()
-
-    @contextlib.asynccontextmanager
-    async def slot(self, go: asyncio.Event) -> AsyncIterator[bool]:
-        """Yields whether it had to wait. `go` is the lane's own, which it may set to go without a slot."""
-        self._waiting[go] = None
-        self._admit()
-        timer = None
-        try:
-            waited = not go.is_set()
-            await go.wait()
-            self._waiting.pop(go, None)
-            timer = asyncio.get_running_loop().call_later(LONGEST_SECONDS, self._leave, go)
-            yield waited
-        finally:
-            if timer:
-                timer.cancel()
-            go.clear()
-            self._leave(go)
-
-    def _leave(self, go: asyncio.Event) -> None:
-        self._waiting.pop(go, None)
-        self._holding.discard(go)
-        self._admit()
-
-    def _admit(self) -> None:
-        while self._waiting and len(self._holding) < AT_ONCE:
-            go = next(iter(self._waiting))
-            del self._waiting[go]
-            self._holding.add(go)
-            go.set()
-
-
-class Server:
-    def __init__(self) -> None:
-        self.breaker = CircuitBreaker()
-        self.inserts = InsertLimiter()
+    Yields whether it had to wait. `go` is the lane's own, which it may set to go out of turn.
+    """
+    grant, timer = connections.grant(table), None
+    try:
+        waits = not (grant.take(1) or go.is_set())
+        if waits:
+            await grant.wait(1, event=go)
+        timer = asyncio.get_running_loop().call_later(resources.INSERT_SECONDS, grant.release)
+        yield waits
+    finally:
+        if timer:
+            timer.cancel()
+        go.clear()
+        grant.release()

@@ -16,7 +16,7 @@ from sidecar.jetstream.errors import Conflict, NatsAway, UnknownFormat
 from sidecar.lanes.audit import needs_checkpoint, write_checkpoint
 from sidecar.lanes.lane import Lane, Signal
 from sidecar.lanes.members import Member, worker_for
-from sidecar.lanes.stream import Pool
+from sidecar.lanes.stream import Pool, lane_id
 from sidecar.logs import Throttle
 from sidecar.tasks import Tasks, cancel, wait_for_event
 from sidecar.tenants import Tenant
@@ -130,15 +130,17 @@ class LaneSupervisor:
     def _describe_me(self) -> None:
         shared, members = self._shared, self._namespace.members
         tenants = shared.tenants.by_name.values() if self._delivers else ()
-        refused = [tenant.name for tenant in tenants if shared.server(tenant.client).breaker.login_refused]
+        refused = [tenant.name for tenant in tenants if shared.breaker(tenant.client).login_refused]
         unreadable = [lane.id for lane in self._namespace.lanes.values() if lane.unreadable]
         faults = [(lane.id, fault) for lane in self._namespace.lanes.values() if (fault := lane.fault)]
+        waits = list(shared.resources.waits().items())
         members.me = members.alive[members.me.id] = replace(
             members.me,
             tenants=tuple(tenant.name for tenant in tenants),
             unable=(*refused, *unreadable),
             faults=dict(sorted(faults, key=lambda pair: not pair[1].remedy)[:_SHARED_FAULTS]),
             full=tuple(lane.id for lane in self._namespace.lanes.values() if lane.full),
+            waits={lane_id(self._namespace.name, key): name for key, name in waits[:_SHARED_FAULTS]},
             plugins=tuple(shared.plugins.running) if self._delivers else (),
         )
 
@@ -215,7 +217,7 @@ class LaneSupervisor:
                     await self._sweep_lane(lane)
 
     async def _sweep_tenant(self, tenant: Tenant) -> None:
-        breaker, backoff = self._shared.server(tenant.client).breaker, self._shared.tenants.settings.backoff
+        breaker, backoff = self._shared.breaker(tenant.client), self._shared.tenants.settings.backoff
         if breaker.login_refused:  # with its lanes given up, nobody else would look
             self._tasks.spawn(breaker.check(tenant.client, backoff), "try the login again")
         for pool in Pool:

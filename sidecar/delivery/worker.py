@@ -10,6 +10,7 @@ from sidecar.delivery.errors import Interrupted, NoRoom, Stuck
 from sidecar.delivery.reader import BatchReader
 from sidecar.delivery.recovery import Recovery
 from sidecar.delivery.sender import send_batch
+from sidecar.delivery.servers import turn
 from sidecar.delivery.state import (
     Deliver,
     Retry,
@@ -175,7 +176,8 @@ class Worker:
         return 0 if full else max(0, limits.max_wait - info.oldest_seconds)
 
     async def _deliver_in_turn(self) -> None:
-        async with self._context.server.inserts.slot(self._skip_the_line) as waited:
+        connections = self._context.shared.resources.connections(self._context.tenant.client)
+        async with turn(connections, self._lane.key, self._skip_the_line) as waited:
             if not waited or await self._due_in() is not None:  # which also sees the rows that came meanwhile
                 await self._recovery.check_server()
                 await self._deliver()
@@ -229,7 +231,7 @@ class Worker:
         cursor, sleep = self._cursor.value, self._sleeping
         self._state.hear(signal, cursor)
         if signal is Signal.RETRY:
-            self._context.server.breaker.retry_at = 0
+            self._context.breaker.retry_at = 0
             self._state.retry_now()
         if signal is Signal.CRAMPED:
             self._skip_the_line.set()

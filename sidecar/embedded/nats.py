@@ -20,6 +20,7 @@ from sidecar.embedded.memory import MemoryWatch, soft_limit
 from sidecar.jetstream.disk import FOR_DELIVERY
 from sidecar.jetstream.version import check_version
 from sidecar.model import UserError
+from sidecar.tasks import in_thread
 from sidecar.units import Size
 
 log = structlog.get_logger()
@@ -98,7 +99,7 @@ class EmbeddedNats:
 
     async def _launch(self) -> Child:
         # Checked at every launch, since the file may have been replaced since the last.
-        binary = await asyncio.to_thread(_safe_binary, self._binary)
+        binary = await in_thread(_safe_binary, self._binary)
         _write_config(self._directory)
 
         met: set[str] = set()
@@ -165,35 +166,35 @@ class EmbeddedNats:
         thorough, self._suspects_damage = self._suspects_damage, False
         try:
             for stream in repair.streams(self._directory):
-                await asyncio.to_thread(repair.mend_config, stream)
-            for blocks in await asyncio.to_thread(list, repair.block_groups(self._directory, thorough)):
+                await in_thread(repair.mend_config, stream)
+            for blocks in await in_thread(lambda: list(repair.block_groups(self._directory, thorough))):
                 # The server can give up on a stream at its first damaged block, so the rest are tried again.
                 while damaged := await self._find_damage(binary, blocks, scratch):
                     for block in damaged:
-                        await asyncio.to_thread(repair.mend_block, block)
+                        await in_thread(repair.mend_block, block)
                     blocks = [block for block in blocks if block not in damaged]
         except OSError as error:
             raise UserError(
                 f"cannot repair the files in {self._directory}: {error}. Mend that, and start again"
             ) from error
         finally:
-            await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
+            await in_thread(_remove, scratch)
 
     async def _find_damage(self, binary: str, blocks: list[Path], scratch: Path) -> list[Path]:
         """nats-server checks blocks far faster than we can, but truncates damaged ones, so it gets copies."""
         if not blocks:
             return []
         try:
-            await asyncio.to_thread(repair.copy_blocks, blocks, scratch)
+            await in_thread(repair.copy_blocks, blocks, scratch)
             (scratch / "nats.conf").write_text(_CONFIG.replace("sync_interval: always, ", ""))
             checker = Child("nats-server", scratch, _READY, _ignore)
             await checker.start([binary, "--config", "nats.conf", "--port", "-1"], self._environment())
         except (OSError, UserError) as error:  # A full disk must not keep the backlog from being delivered.
             log.warning("the checksums of embedded NATS's files could not be checked", error=str(error))
-            await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
-            return await asyncio.to_thread(repair.badly_framed, blocks)
+            await in_thread(_remove, scratch)
+            return await in_thread(repair.badly_framed, blocks)
         await checker.kill()
-        return await asyncio.to_thread(repair.damaged_blocks, blocks, scratch)
+        return await in_thread(repair.damaged_blocks, blocks, scratch)
 
     async def _supervise(self, child: Child) -> None:
         delay = FIRST_RESTART_SECONDS
@@ -224,6 +225,10 @@ def _write_config(directory: Path) -> None:
         raise UserError(
             f"cannot write {config}: {error.strerror}. Mend that, or choose another server.data_dir"
         ) from error
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _ignore(line: str) -> None:

@@ -30,6 +30,7 @@ from sidecar.model import LaneKey, Reason, RowSender, Shape
 from sidecar.plugin import BeforeStore
 from sidecar.plugin_host.before_store import RowHooks
 from sidecar.plugin_host.plugins import Plugins
+from sidecar.resources import Resources
 from sidecar.schema.checker import Reject
 from sidecar.schema.options import Options
 from sidecar.schema.pieces import joined
@@ -60,12 +61,18 @@ class Accepted(Struct, gc=False):
 
 class Intake:
     def __init__(
-        self, namespace: Namespace, tenants: Tenants, catalog: Catalog, metrics: Metrics, plugins: Plugins
+        self,
+        namespace: Namespace,
+        tenants: Tenants,
+        catalog: Catalog,
+        metrics: Metrics,
+        plugins: Plugins,
+        resources: Resources,
     ) -> None:
         self.tables = TableLookup(namespace, tenants, catalog)
         self.refused = RefusedRequests(namespace, tenants, catalog, metrics)
         self._validator = Validator(self.tables, tenants)
-        self._hooks = RowHooks(plugins, tenants, metrics)
+        self._hooks = RowHooks(plugins, tenants, metrics, resources.plugin_rows)
         self._namespace = namespace
         self._tenants = tenants
         self._metrics = metrics
@@ -73,6 +80,10 @@ class Intake:
         self._recent = RecentKeys()
         self._tasks = Tasks()
         self._waits: set[asyncio.Timeout] = set()
+
+    def knows(self, key: LaneKey) -> bool:
+        """Whether uploads count as the table's as they arrive. A made-up name gets no share of its own."""
+        return key in self._namespace.lanes or key in self._tenants.row_plugins
 
     def admit(self, key: LaneKey, size: int, idempotency_key: str) -> None:
         """Raises `Full` if a request of this size has just found no room, to save the work on another."""
@@ -95,6 +106,7 @@ class Intake:
         With `traced`, delivery records the rows' outcome as it does for `wait`, to be asked for later.
         Raises `UserError`, `Full` or `NatsAway`. Only after `NoAnswer` may rows be stored all the same.
         """
+        upload.assign(key)
         if rows.data:
             self.admit(key, len(rows.data), idempotency_key)
         request = Request(0)
@@ -153,8 +165,12 @@ class Intake:
             headers=upload.headers,
             body=upload.exact_body(),
         )
-        shape, framed = await self._hooks.apply(key, shape, framed, event)
-        upload.reserve(size + len(framed.data))
+        if isinstance(rows, Document) and framed.data is not rows.data:
+            size += len(framed.data)
+            upload.reserve(size)
+        shape, framed = await self._hooks.apply(
+            key, shape, framed, event, lambda written: upload.reserve(size + written)
+        )
         if isinstance(rows, Document) and framed.rows:
             return Document(framed.data, "application/json; charset=utf-8", options)
         merges = get_format(shape.format, dict(shape.settings)).merges

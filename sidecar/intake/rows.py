@@ -9,7 +9,7 @@ from msgspec import Struct
 from sidecar.formats.compression import compress
 from sidecar.intake.claims import Claims
 from sidecar.lanes.chunk import Cause, Entry, Request
-from sidecar.model import Reason, RowSender, Shape
+from sidecar.model import LaneKey, Reason, RowSender, Shape
 from sidecar.schema.checker import Reject
 from sidecar.schema.options import Options
 
@@ -33,6 +33,9 @@ class Upload(Reservation, Protocol):
 
     @property
     def headers(self) -> Mapping[str, str]: ...
+
+    def assign(self, table: LaneKey) -> None:
+        """Counts its memory as this table's, or refuses the request."""
 
     def exact_body(self) -> bytes:
         """The whole body as it was sent, so still compressed if it has a Content-Encoding."""

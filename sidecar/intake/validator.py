@@ -18,7 +18,7 @@ from sidecar.schema.cells import Cells
 from sidecar.schema.checker import INSERT_SETTINGS, Checked, Reject
 from sidecar.schema.options import Options
 from sidecar.schema.pieces import check_pieces, read_in_pieces
-from sidecar.tasks import THREAD_BYTES
+from sidecar.tasks import THREAD_BYTES, in_thread
 from sidecar.tenants import Tenants
 
 MAX_REJECTS = 200_000
@@ -109,7 +109,7 @@ class Validator:
         async with self._queues.setdefault((key, size >= THREAD_BYTES), asyncio.Lock()):
             while True:
                 async with self._thread:
-                    step = await asyncio.to_thread(_take_turn, steps)
+                    step = await in_thread(_take_turn, steps)
                 if isinstance(step, Rows):
                     memory.reserve(size + len(step.data))
                     return step

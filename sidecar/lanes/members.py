@@ -47,6 +47,8 @@ class Member(Struct, frozen=True, omit_defaults=True):
     """By lane id, for a few of the lanes that have one, so that any sidecar's status can show it."""
     full: tuple[str, ...] = ()
     """The ids of the lanes whose writers it is refusing for lack of room."""
+    waits: dict[str, str] = {}
+    """By lane id, for a few of the lanes that wait for a shared resource here: its name."""
     failing_servers: tuple[ServerStatus, ...] = ()
 
 

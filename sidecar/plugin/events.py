@@ -143,3 +143,5 @@ class LaneStatus:
     """Rows that the table's `dedupe` dropped as repeats. It survives restarts."""
     dedupe_warning: str | None = None
     """Why repeats may have landed all the same, within the last window."""
+    waits_for: str | None = None
+    """The shared resource that it has been waiting for, such as memory for delivery."""

@@ -12,15 +12,15 @@ from typing import Any
 import structlog
 
 from sidecar.jetstream.errors import NatsAway
+from sidecar.limiter import Grant, Limiter
 from sidecar.logs import Throttle
 from sidecar.metrics import Metrics
-from sidecar.model import ClickHouseError, UserError
+from sidecar.model import ClickHouseError, LaneKey, UserError
 from sidecar.plugin import RowsRefused
 
 log = structlog.get_logger()
 
 ROW_HOOK = "before_store"
-_MAX_THREADS = 16
 
 
 class PluginFailed(Exception):
@@ -30,18 +30,20 @@ class PluginFailed(Exception):
 class HookCaller:
     """Calls one plugin's functions under the timeout, and turns every fault into `PluginFailed`."""
 
-    def __init__(self, plugin: str, metrics: Metrics, timeout: Callable[[], float]) -> None:
+    def __init__(self, plugin: str, metrics: Metrics, timeout: Callable[[], float], threads: Limiter) -> None:
         self._plugin = plugin
         self._metrics = metrics
         self._timeout = timeout
         self._log_throttle = Throttle()
-        # Taken for as long as a thread lives, so that a hook that hangs cannot pile threads up.
-        self._threads = asyncio.Semaphore(_MAX_THREADS)
+        self._threads = threads
 
-    async def call(self, hook: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        seconds = self._timeout()
+    async def call(
+        self, hook: str, function: Callable[..., Any], *arguments: Any, table: LaneKey | None = None
+    ) -> Any:
+        """Each hook has a share of the threads for each `table`, so one that hangs holds up no other."""
+        seconds, thread = self._timeout(), self._threads.grant(table, (self, hook))
         # A task of its own, so that we go on even if it ignores its cancellation.
-        task = asyncio.create_task(self._run(function, arguments))
+        task = asyncio.create_task(self._run(function, arguments, thread))
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
         try:
             await asyncio.wait([task], timeout=seconds)
@@ -72,16 +74,18 @@ class HookCaller:
             )
         return PluginFailed(f"plugin {self._plugin} failed in {hook}: {text}")
 
-    async def _run(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    async def _run(self, function: Callable[..., Any], arguments: tuple[Any, ...], thread: Grant) -> Any:
         try:
             if inspect.iscoroutinefunction(function):
                 return await function(*arguments)
-            result = await self._in_thread(function, arguments)
+            result = await self._in_thread(function, arguments, thread)
             return await result if inspect.isawaitable(result) else result
         except (SystemExit, KeyboardInterrupt) as error:
             raise RuntimeError(f"it raised {error!r}") from None
 
-    async def _in_thread(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    async def _in_thread(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], thread: Grant
+    ) -> Any:
         """Uses a daemon thread, since a hung thread of a pool would keep the process from exiting."""
         loop = asyncio.get_running_loop()
         future: concurrent.futures.Future[Any] = concurrent.futures.Future()
@@ -95,8 +99,12 @@ class HookCaller:
                 plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
                 future.set_exception(error if plain else RuntimeError(f"it raised {error!r}"))
             with contextlib.suppress(RuntimeError):  # the loop may have closed meanwhile
-                loop.call_soon_threadsafe(self._threads.release)
+                loop.call_soon_threadsafe(thread.release)
 
-        await self._threads.acquire()
+        try:
+            await thread.wait(1)  # kept for as long as the thread lives, so that hung ones cannot pile up
+        except asyncio.CancelledError:
+            thread.release(is_done=False)
+            raise
         threading.Thread(target=work, name=f"plugin {self._plugin}", daemon=True).start()
         return await asyncio.wrap_future(future)

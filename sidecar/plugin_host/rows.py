@@ -6,7 +6,7 @@ CSV and TSV go back into their own format, because only ClickHouse knows what a 
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from sidecar.formats.base import Framed
 from sidecar.formats.delimited import CSV, TSV, unescape_tsv, unquote_csv
@@ -15,6 +15,7 @@ from sidecar.formats.registry import get_format, setting
 from sidecar.formats.request import frame_request
 from sidecar.model import Column, Shape
 from sidecar.plugin import RowsRefused
+from sidecar.plugin_host.pieces import RowPieces
 from sidecar.plugin_host.values import from_json, from_json_quickly, to_json_lines, to_text
 from sidecar.schema.names import Names
 from sidecar.sql import parse_column_list, quote_name
@@ -28,8 +29,6 @@ _CRLF = "input_format_tsv_crlf_end_of_line"
 _ABSENT = object()
 _QUICK_BYTES = 1 << 20
 """Up to this size JSON is decoded at once, since it cannot have too many values."""
-MAX_VALUES = 3_000_000
-"""Of one request, each row counting as one more. A value takes 100 to 200 bytes as a Python object."""
 
 
 class _Cell(str):
@@ -102,8 +101,16 @@ def _cell(reader: object, text: str, spelling: str) -> _Cell:
     return cell
 
 
+class _Written(NamedTuple):
+    """A piece as text. Lines of CSV and TSV have a cell for each of the `keys` that were known by then."""
+
+    data: bytes
+    rows: int
+    keys: int
+
+
 class RowCodec:
-    """Reads one request's rows, and writes what the plugins made of them."""
+    """Reads one request's rows and writes what the plugins made of them, a piece at a time."""
 
     def __init__(self, shape: Shape, columns: Sequence[Column]) -> None:
         """`columns` is empty if the table has never been seen. Raises `RowsRefused` for other formats."""
@@ -127,45 +134,64 @@ class RowCodec:
         self._known = {column.name for column in columns}
         self._names = _names_of((*self._listed, *self._known))
         self._keys_read: set[str] = set()
+        self._rows_read = 0
+        self._keys_written: dict[str, None] = {}
+        self._written: list[_Written] = []
 
-    def read(self, framed: Framed) -> list[Row]:
+    def pieces(self, framed: Framed) -> RowPieces:
+        return RowPieces(self._format, framed.data)
+
+    def read(self, piece: bytes) -> list[Row]:
         """Keys are spelt as the columns that they stand for. Raises `RowsRefused`."""
         rows: list[Row] = []
-        values = 0
         spellings: dict[tuple[str, ...], tuple[str, ...]] = {}
         try:
-            for row in self._rows(framed.data):
-                if (values := values + 1 + len(row)) > MAX_VALUES:
-                    raise RowsRefused(
-                        f"there are over {MAX_VALUES:,} values: send it in pieces, as `sidecar send` does"
-                    )
+            for row in self._rows(piece):
                 if (names := spellings.get(keys := tuple(row))) is None:
                     names = spellings[keys] = self._column_names(keys)
                 rows.append(row if names == keys else dict(zip(names, row.values(), strict=True)))
         except (ValueError, ArithmeticError, RecursionError) as error:
-            raise RowsRefused(f"row {len(rows) + 1} cannot be read ({_problem(error)}): correct it") from None
-        self._keys_read = {name for names in spellings.values() for name in names}
+            number = self._rows_read + len(rows) + 1
+            raise RowsRefused(f"row {number} cannot be read ({_problem(error)}): correct it") from None
+        self._rows_read += len(rows)
+        keys_read = {name for names in spellings.values() for name in names}
         if self._listed and setting(self._settings, _SKIP_UNKNOWN, "1") == "1":
             # ClickHouse would skip these. Left in, they would keep a plugin from filling the column.
-            for name in (self._keys_read & self._known).difference(self._listed):
-                self._keys_read.remove(name)
+            for name in (keys_read & self._known).difference(self._listed):
+                keys_read.remove(name)
                 for row in rows:
                     row.pop(name, None)
+        self._keys_read |= keys_read
         return rows
 
-    def write(self, rows: Sequence[Row]) -> tuple[Shape, Framed]:
-        """Raises TypeError, ValueError or RecursionError for a value that cannot be stored."""
-        keys = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
+    def write(self, rows: Sequence[Row]) -> int:
+        """Returns their size. Raises TypeError, ValueError or RecursionError for what cannot be stored."""
+        keys = self._keys_written
+        keys.update(dict.fromkeys(itertools.chain.from_iterable(rows)))
+        if self._cells:
+            data = self._lines([row.get(key, _ABSENT) for key in keys] for row in rows)
+        else:
+            data = to_json_lines(rows)
+        self._written.append(_Written(data, len(rows), len(keys)))
+        return len(data)
+
+    def finish(self) -> tuple[Shape, Framed]:
+        """All that was written. Raises as `write` does, and `FramingError`."""
+        keys, written, self._written = list(self._keys_written), self._written, []
+        if not written:
+            return self._shape, Framed(b"", 0)
         added = [key for key in keys if key not in self._keys_read]
         settings = {name: value for name, value in self._settings.items() if name not in (_USE_HEADER, _CRLF)}
         if added and self._known and self._keys_read.intersection(keys) <= self._known:
             settings[_SKIP_UNKNOWN] = "0"  # a plugin's misspelt key must not be skipped in silence
-        if (cells := self._cells) and keys:
-            lines: Iterable[Iterable[Any]] = ([row.get(key, _ABSENT) for key in keys] for row in rows)
-            text = "".join([cells.delimiter.join(map(cells.write, line)) + "\n" for line in (keys, *lines)])
-            name, data = self._format.name[:3] + "WithNames", text.encode(errors="surrogateescape")
+        if not keys:
+            name, data = "JSONEachRow", b"{}\n" * sum(piece.rows for piece in written)
+        elif self._cells:
+            name = self._format.name[:3] + "WithNames"
+            data = b"".join([self._lines([keys]), *map(self._with_every_key, written)])
         else:
-            name, data = "JSONEachRow", to_json_lines(rows)
+            name, data = "JSONEachRow", b"".join(piece.data for piece in written)
+        del written
         name, kept, framed = frame_request(name, settings, data)
         removed = self._keys_read.difference(keys)
         listed = dict.fromkeys([*(name for name in self._listed if name not in removed), *added])
@@ -173,6 +199,23 @@ class RowCodec:
             f"({', '.join(map(quote_name, listed))})" if self._listed and listed else self._shape.columns
         )
         return Shape(name, columns, framed.header, tuple(sorted(kept.items())), self._shape.token), framed
+
+    def _lines(self, lines: Iterable[Iterable[Any]]) -> bytes:
+        cells = self._cells
+        assert cells
+        text = "".join([cells.delimiter.join(map(cells.write, line)) + "\n" for line in lines])
+        return text.encode(errors="surrogateescape")
+
+    def _with_every_key(self, piece: _Written) -> bytes:
+        """Adds a cell to each line for each key that only a later piece has brought."""
+        missing = len(self._keys_written) - piece.keys
+        if not missing:
+            return piece.data
+        if not piece.keys:
+            return self._lines([[_ABSENT] * missing]) * piece.rows
+        assert self._cells
+        ending = self._cells.delimiter.encode() + self._lines([[_ABSENT] * missing])
+        return b"".join(line[:-1] + ending for line in self._format.split(piece.data))
 
     def _rows(self, data: bytes) -> Iterator[Row]:
         if not isinstance(self._format, JSONEachRow):

@@ -14,10 +14,11 @@ from sidecar.jetstream.state import Record
 from sidecar.lanes.members import choose
 from sidecar.lanes.namespace import Namespace
 from sidecar.lanes.records import Lease
+from sidecar.limiter import Limiter
 from sidecar.metrics import Metrics
-from sidecar.model import LaneKey, UserError
-from sidecar.plugin import BeforeStore, Host, InsertError, Store
-from sidecar.plugin_host.calls import ROW_HOOK, HookCaller, PluginFailed
+from sidecar.model import LaneKey, Table, UserError
+from sidecar.plugin import Host, InsertError, Store
+from sidecar.plugin_host.calls import HookCaller, PluginFailed
 from sidecar.plugin_host.discovery import Prepared
 from sidecar.tasks import Tasks, cancel
 from sidecar.tenants import Tenants
@@ -34,12 +35,23 @@ class Services:
     namespace: Namespace
     tenants: Tenants
     metrics: Metrics
+    threads: Limiter
     make_host: Callable[["Running", "Services"], Host]
     preview: bool = False
     """The plugin is set up only to be asked about a reload: it runs no task and remembers nothing."""
 
     def timeout(self) -> float:
         return self.tenants.settings.plugins.hook_timeout
+
+
+def _table_of(event: object) -> LaneKey | None:
+    """The table that a hook's event is about, if it is about one."""
+    tenant, table = getattr(event, "tenant", None), getattr(event, "table", None)
+    if not (isinstance(tenant, str) and isinstance(table, str)):
+        return None
+    with contextlib.suppress(UserError):
+        return LaneKey(tenant, Table.parse(table, ""))
+    return None
 
 
 class Running:
@@ -53,9 +65,8 @@ class Running:
         self.tables = prepared.tables
         self.store: Store | None = None
         self.closers: list[Callable[[], Awaitable[None]]] = []
-        self.caller = HookCaller(self.name, services.metrics, services.timeout)
+        self.caller = HookCaller(self.name, services.metrics, services.timeout, services.threads)
         self._services = services
-        self._row_callers: dict[LaneKey, HookCaller] = {}
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
         self._singletons = Tasks()
@@ -87,17 +98,10 @@ class Running:
                 await self.caller.call("stop", self._singletons.stop)
             await self._release_lease()
 
-    async def call(self, hook: str, argument: object, caller: HookCaller | None = None) -> Any:
+    async def call(self, hook: str, argument: object) -> Any:
         implementation = self.hooks[hook]
-        return await (caller or self.caller).call(
-            hook, implementation.function, *(argument for _ in implementation.argnames)
-        )
-
-    async def before_store(self, key: LaneKey, event: BeforeStore) -> Any:
-        """Each table has threads of its own, so a hook that hangs on one leaves the others theirs."""
-        if key not in self._row_callers:
-            self._row_callers[key] = HookCaller(self.name, self._services.metrics, self._services.timeout)
-        return await self.call(ROW_HOOK, event, self._row_callers[key])
+        arguments = (argument for _ in implementation.argnames)
+        return await self.caller.call(hook, implementation.function, *arguments, table=_table_of(argument))
 
     def notify(self, event: InsertError) -> None:
         """Queues the event for `on_insert_error`, or drops it if the plugin is too far behind."""

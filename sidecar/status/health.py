@@ -51,6 +51,8 @@ def _stall(lane: Lane, holder: Member | None, fault: Fault | None) -> tuple[str,
         return "no sidecar works it", "run a sidecar with this tenant under the role all or deliver"
     if fault:
         return f"it last met: {fault.message}", f"see NATS's log, and that of {holder.name}"
+    if resource := holder.waits.get(lane.id):
+        return f"it waits for {resource}", "mend the tables that are slow, or raise that limit"
     if lane.cursor.value.intent:
         return "an insert is under way", "look for an insert that hangs in system.processes"
     return "its worker has met no error", f"keep the log of {holder.name}, and restart it"

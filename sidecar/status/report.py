@@ -19,6 +19,7 @@ _LEVELS: dict[str, Level] = {
     "ok": "ok",
     "paused": "warning",
     "parked": "warning",
+    "queued": "warning",
     "rejecting": "warning",
     "repeating": "warning",
 }
@@ -28,6 +29,7 @@ _SUMMARIES = {
     "full": "full and refusing writers",
     "lost": "with lost rows",
     "waiting": "waiting for ClickHouse",
+    "queued": "waiting for a shared resource",
     "rejecting": "with recent refusals",
     "repeating": "not fully deduplicated",
 }
@@ -106,6 +108,8 @@ def _condition(lane: LaneStatus, cut_off: bool) -> str:
         return lane.state
     if cut_off and lane.backlog_rows:
         return "waiting"
+    if lane.waits_for:
+        return "queued"
     return "rejecting" if lane.last_refusal else "repeating" if lane.dedupe_warning else "ok"
 
 
@@ -120,6 +124,8 @@ def _notes(lane: LaneStatus) -> Iterator[tuple[str, str]]:
         yield "loss", lane.loss if lane.state == "lost" else f"{lane.loss}. Take note with {acknowledge}"
     if lane.remedy:
         yield "remedy", lane.remedy
+    if lane.waits_for:
+        yield "waits for", f"{lane.waits_for}, of which slow tables hold their share."
     if lane.parked_rows:
         yield "parked", _parked(lane)
     if lane.dead_letters_stale:

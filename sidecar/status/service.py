@@ -221,6 +221,7 @@ class Status:
             deduplicated_total=cursor.deduplicated_total,
             dedupe_warning=cursor.dedupe_warning if time.time() < cursor.dedupe_warning_until else None,
             stuck=stuck,
+            waits_for=next((each.waits[lane.id] for each in members.values() if lane.id in each.waits), None),
             loss=loss,
             refused_total=self._refused.total(lane.key),
             last_refusal=self._refused.recent(lane.key),

@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from sidecar.jetstream.disk import Disk
 from sidecar.lanes.members import Member, worker_id
 from sidecar.lanes.namespace import Namespace
-from sidecar.limiter import MemoryLimiter
+from sidecar.resources import SHARED_COUNTERS, Resources
 from sidecar.settings import NatsSettings, Settings
 from sidecar.tasks import Tasks
 from sidecar.workers.channel import Channel
@@ -45,7 +45,7 @@ class Boot(NamedTuple):
     number: int = 0
     sockets: tuple[int, ...] = ()
     usage: int = -1
-    """A file that has, for each process, the bytes of `server.intake_memory` that it holds."""
+    """A file that has, for each process, what it holds of `server.intake_memory`."""
 
     def namespace(self) -> Namespace:
         me = replace(self.me, id=worker_id(self.me.id, self.number)) if self.number else self.me
@@ -89,20 +89,20 @@ class Workers:
         for pid in asked.keys() - await self.ask(name, *arguments, patience=_ANSWER_SECONDS):
             asked[pid].closed.cancel()
 
-    def start(self, boot: Callable[[], Boot], sockets: Sequence[int], memory: MemoryLimiter) -> None:
+    def start(self, boot: Callable[[], Boot], sockets: Sequence[int], resources: Resources) -> None:
         """`boot` gives the settings in force."""
         if (count := boot().settings.server.workers) == 1 or not sockets:
             return
         file = self._exit.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        file.truncate(8 * count)
-        memory.share_with(usage := map_usage(file.fileno()), 0)
+        file.truncate(8 * SHARED_COUNTERS * count)
+        resources.share_with(usage := map_usage(file.fileno()), 0)
 
         async def keep(number: int) -> None:
             failures = 0
             while not self._stopping:
                 own = boot()._replace(number=number, sockets=tuple(sockets), usage=file.fileno())
                 failures = 0 if await self._run(own, boot) else min(failures + 1, 6)
-                usage[number] = 0
+                resources.forget_process(usage, number)
                 await asyncio.sleep(0 if self._stopping else 0.1 * 2**failures)
 
         for number in range(1, count):

@@ -49,7 +49,7 @@ async def assert_untouched(sidecar):
     context = sidecar.app.context
     await eventually(lambda: context.in_hand, 0)
     await context.namespace.refresh_lanes()
-    assert (context.namespace.lanes, context.memory.used) == ({}, 0)
+    assert (context.namespace.lanes, context.resources.bodies.used) == ({}, 0)
 
 
 async def test_bad_bodies(sidecar):
@@ -120,14 +120,14 @@ async def test_slow_clients_share_an_allowance(sidecar, encoding):
     uploads = [await Upload.begin(sidecar, "t", *headers, body=body) for _ in range(12)]
     answers = [asyncio.create_task(upload.answer()) for upload in uploads]
     await eventually(lambda: sum(answer.done() for answer in answers) >= 9)
-    assert context.memory.used <= 2 * MiB // 3
+    assert context.resources.bodies.used <= 2 * MiB // 3
     assert (await (await Upload.begin(sidecar, "t", "Content-Length: 8", body=ROW)).answer())[0] == 200
     for upload, answer in zip(uploads, answers, strict=True):
         if not answer.done():
             upload.writer.write_eof()
     refusals = [text for status, text in await asyncio.gather(*answers) if status == 503]
     assert len(refusals) >= 9 and all("server.intake_memory" in text for text in refusals)
-    await eventually(lambda: context.memory.used, 0)
+    await eventually(lambda: context.resources.bodies.used, 0)
 
 
 async def test_connections_are_bounded(sidecar):

@@ -142,7 +142,7 @@ async def test_a_server_outage(start_sidecar, database, proxy, monkeypatch):
     context = sidecar.app.context
     client = context.tenants.by_name["default"].client  # status probes with clients of its own
     monkeypatch.setattr(client, "ping", lambda: pings.append(1) or Client.ping(client))
-    breaker = context.supervisor._shared.server(client).breaker
+    breaker = context.supervisor._shared.breaker(client)
 
     async def end_window():
         breaker.retry_at = 0

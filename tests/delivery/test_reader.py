@@ -25,7 +25,7 @@ async def test_reading_ahead_keeps_order_through_failures(start_sidecar, databas
     rows = await database.query("SELECT n FROM t ORDER BY _block_number, n")
     assert [row["n"] for row in rows] == [n for n in range(200) if n != 55]
     assert len(set(await database.column("t", "_part"))) == 10
-    await eventually(lambda: sidecar.app.context.supervisor._shared.batches.used, 0)
+    await eventually(lambda: sidecar.app.context.resources.batches.used, 0)
 
 
 @pytest.fixture

@@ -4,8 +4,10 @@ import asyncio
 
 import pytest
 
+from sidecar import resources
 from sidecar.delivery import servers
 from sidecar.lanes import writer
+from sidecar.limiter import Limiter
 from sidecar.tasks import cancel
 from sidecar.testing import eventually
 from tests.delivery.support import hang_inserts, lines, store
@@ -21,8 +23,8 @@ async def crowded(start_sidecar, database, monkeypatch):
 
     async def start(longest_seconds, **sections):
         inserts = hang_inserts(monkeypatch, freed, lambda sent: "`slow_" in sent[-1])
-        monkeypatch.setattr(servers, "AT_ONCE", len(SLOW))
-        monkeypatch.setattr(servers, "LONGEST_SECONDS", longest_seconds)
+        monkeypatch.setattr(resources, "INSERTS_AT_ONCE", len(SLOW))
+        monkeypatch.setattr(resources, "INSERT_SECONDS", longest_seconds)
         for table in (*SLOW, "well"):
             await database.create(table)
         sidecar = await start_sidecar(batch={"max_wait": "0s"}, **sections)
@@ -40,6 +42,8 @@ async def test_a_lane_that_waits_its_turn_sends_all_that_came_meanwhile_as_one_b
     for n in range(20):
         await store(sidecar, "well", lines([n]))
         assert await database.count("well") == 0
+    await eventually(lambda: sidecar.field("well", "waits_for"), "a connection to ClickHouse")
+    assert await sidecar.field("well", "condition") == "queued"
     freed.set()
     await eventually(lambda: database.column("well"), list(range(20)))
     assert await database.parts_written("well") == 1
@@ -64,18 +68,20 @@ async def test_a_lane_whose_writer_needs_room_goes_out_of_turn(crowded, database
 
 async def test_no_turn_is_lost_or_doubled(monkeypatch):
     """Not by one that runs out, nor by a lane that goes out of turn or is cancelled while it waits."""
-    monkeypatch.setattr(servers, "AT_ONCE", 1)
-    queue, entered = servers.InsertLimiter(), []
+    only_one, entered = Limiter("a connection", 2), []
 
     async def lane(name, go):
-        async with queue.slot(go):
+        async with servers.turn(only_one, name, go):
             entered.append(name)
             await asyncio.Event().wait()
 
-    monkeypatch.setattr(servers, "LONGEST_SECONDS", 0)
-    async with queue.slot(asyncio.Event()) as first, queue.slot(asyncio.Event()) as second:
+    monkeypatch.setattr(resources, "INSERT_SECONDS", 0)
+    async with (
+        servers.turn(only_one, "y", asyncio.Event()) as first,
+        servers.turn(only_one, "z", asyncio.Event()) as second,
+    ):
         assert (first, second) == (False, True)
-    monkeypatch.setattr(servers, "LONGEST_SECONDS", 600)
+    monkeypatch.setattr(resources, "INSERT_SECONDS", 600)
     events = {name: asyncio.Event() for name in "abcde"}
     tasks = {name: asyncio.create_task(lane(name, go)) for name, go in events.items()}
     events["d"].set()

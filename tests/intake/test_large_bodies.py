@@ -37,7 +37,7 @@ async def test_a_fault_in_the_last_piece_stores_nothing(start_sidecar, database,
     sidecar = await start_sidecar()
     reply = await sidecar.post("t", head + row % 1 * 40_000 + b'{"n":1,"')
     assert (reply.status, reply.json["maybe_stored"]) == (400, False)
-    assert (sidecar.app.context.namespace.lanes, sidecar.app.context.memory.used) == ({}, 0)
+    assert (sidecar.app.context.namespace.lanes, sidecar.app.context.resources.bodies.used) == ({}, 0)
 
 
 @BODIES

@@ -272,7 +272,7 @@ async def test_what_it_cannot_be_shown_is_refused(start, database, insert, proxy
         assert not [
             sent
             for sent in proxy.requests[before:]
-            if b"secret" in sent.text or sent.body_length == len(body)
+            if b"secret" in sent.text or (sent.body_length == len(body) and b"SELECT" not in sent.text)
         ]
     assert (await sidecar.post("t", row + b'\n{"s":"secret",}')).status == 400
     assert (await database.count("t"), await sidecar.dead_letters()) == (0, [])
@@ -338,16 +338,19 @@ async def test_a_hook_that_hangs_holds_up_only_its_table(start, database):
     sidecar = await start(hang, tables={"other": {"plugins": ["p0"]}}, server=server)
     try:
         hung = [asyncio.create_task(sidecar.post("t", [{"n": 1}])) for _ in range(17)]
-        await eventually(lambda: len(waiting), 16)
-        assert b"behind" in (await sidecar.post("t", [{"s": "x" * 300_000}])).body
+        await eventually(lambda: len(waiting), 17)
+        large = [asyncio.create_task(sidecar.post("t", [{"n": 1, "s": "x" * 400_000}])) for _ in range(2)]
+        (refused,), pending = await asyncio.wait(large, return_when=asyncio.FIRST_COMPLETED)
+        assert b"server.intake_memory" in refused.result().body
+        hung += pending
         await sidecar.ingest("other", [{"n": 1}], wait=True)
         await sidecar.reload(plugins={"hook_timeout": "100ms"})
         late = await sidecar.post("t", [{"n": 2}])
-        assert late.status == 503 and b"no answer within" in late.body
+        assert late.status == 503 and b"behind with earlier requests" in late.body
     finally:
         released.set()
     assert {reply.status for reply in await asyncio.gather(*hung)} == {200}
-    await eventually(lambda: database.column("t"), [1] * 17)
+    await eventually(lambda: database.column("t"), [1] * 18)
 
 
 async def test_a_plugin_that_is_off_lets_nothing_through(start_sidecar, database):
@@ -406,10 +409,44 @@ async def test_settings_that_would_let_rows_by_stop_the_start(start_sidecar, sec
         await start_sidecar(**sections)
 
 
-async def test_a_request_with_too_many_values_is_refused(start, monkeypatch):
-    """Since each becomes a Python object, however few bytes it has."""
-    monkeypatch.setattr("sidecar.plugin_host.rows.MAX_VALUES", 6)
+async def test_a_row_with_too_many_values_is_refused(start, monkeypatch):
+    """Since each becomes a Python object, however deep it lies. Commas in a text are no values."""
+    monkeypatch.setattr("sidecar.plugin_host.pieces.MAX_VALUES", 6000)
     sidecar = await start(hide)
-    await sidecar.ingest("t", [{"n": 1, "s": ""}] * 2)
-    reply = await sidecar.post("t", [{"n": 1, "s": ""}] * 3)
-    assert reply.status == 400 and "in pieces" in reply.json["error"]
+    await sidecar.ingest("t", [{"n": 1, "s": "," * 7000}])
+    reply = await sidecar.post("t", [{"n": 1, "s": [[0.5] * 70] * 100}])
+    assert reply.status == 400 and "over 6,000 values" in reply.json["error"]
+
+
+async def test_a_large_request_is_shown_in_pieces_and_stored_all_or_none(start, database):
+    calls = []
+
+    def refuse_the_last(event):
+        calls.append(len(event.rows))
+        if event.rows[-1]["n"] == 59_999:
+            raise RowsRefused("not this one")
+
+    sidecar = await start(refuse_the_last)
+    assert (await sidecar.post("t", ({"n": n, "s": ""} for n in range(60_000)))).status == 400
+    assert len(calls) > 1 and sum(calls) == 60_000
+    await sidecar.ingest("t", ({"n": n, "s": ""} for n in range(59_999)), wait=True)
+    assert await database.column("t") == list(range(59_999))
+
+
+async def test_hooks_that_hang_in_the_default_threads_hold_up_no_other_table(start, database):
+    """`asyncio.to_thread` has few threads, and the sidecar's own work does not need them."""
+    released, waiting = threading.Event(), []
+
+    async def hang(event):
+        waiting.append(event)
+        await asyncio.to_thread(released.wait)
+
+    await database.create("other", "n UInt64, s String")
+    sidecar = await start(hang)
+    try:
+        hung = [asyncio.create_task(sidecar.post("t", [{"n": 1}])) for _ in range(33)]
+        await eventually(lambda: len(waiting), 33)
+        await sidecar.ingest("other", [{"n": 1, "s": "x" * 2**21}], wait=True)
+    finally:
+        released.set()
+    await asyncio.gather(*hung)

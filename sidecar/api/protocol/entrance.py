@@ -46,7 +46,7 @@ class Entrance:
         self._calls = CallCache(context.tenants)
         self._sessions = AlteredSessions(context.namespace.state, context.workers)
         self._databases = databases = DefaultDatabases(passthrough, handshakes, tasks)
-        self._planner = Planner(context.tenants, self._calls, self._sessions, databases)
+        self._planner = Planner(context.tenants, self._calls, self._sessions, databases, context.intake)
         self._probe = ShapeProbe(context, tasks)
         self._grants = LoginGrants(passthrough, handshakes, tasks)
         self._relay = Relay(passthrough, handshakes)
@@ -69,7 +69,7 @@ class Entrance:
                 await context.wait_for_opening()
             call = self._calls.of(request, target)
             tenant = call.identity.tenant.name
-            body = RequestBody(request, tenant, context.memory, context.tenants.settings.server)
+            body = RequestBody(request, tenant, context.resources.bodies, context.tenants.settings.server)
             exchange = Exchange(request, call, session, body)
             if session and not self._sessions.loaded and context.opened:
                 await self._sessions.load()

@@ -9,6 +9,7 @@ from sidecar.api.protocol.parameters import read_options, reading_settings
 from sidecar.api.protocol.plan import InsertPlan, PassThrough, passing_on_failure
 from sidecar.api.protocol.sessions import AlteredSessions
 from sidecar.api.refusals import Refusal
+from sidecar.intake.intake import Intake
 from sidecar.logs import Throttle
 from sidecar.model import MAX_NAME_BYTES, LaneKey, Table
 from sidecar.sql import (
@@ -28,8 +29,14 @@ log = structlog.get_logger()
 
 class Planner:
     def __init__(
-        self, tenants: Tenants, calls: CallCache, sessions: AlteredSessions, databases: DefaultDatabases
+        self,
+        tenants: Tenants,
+        calls: CallCache,
+        sessions: AlteredSessions,
+        databases: DefaultDatabases,
+        intake: Intake,
     ) -> None:
+        self._intake = intake
         self._tenants = tenants
         self._calls = calls
         self._sessions = sessions
@@ -62,6 +69,8 @@ class Planner:
             raise
         plan = plan or await self.plan(exchange, parsed)
         if not whole:
+            if self._intake.knows(plan.key):
+                body.assign(plan.key)
             with passing_on_failure():
                 await body.read()
         return plan

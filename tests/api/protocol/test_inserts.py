@@ -166,7 +166,7 @@ async def test_what_cannot_be_buffered_faithfully_passes_through(sidecar, databa
     assert fate(await send(sidecar, "INSERT INTO FUNCTION null('n UInt8') VALUES (1)")) == "passed"
     assert fate(await send(sidecar, "INSERT INTO direct VALUES (1)")) == "passed"
     assert (await passed(sidecar, "function"), await passed(sidecar, "unbuffered")) == (1, 1)
-    assert sidecar.app.context.memory.used == 0
+    assert sidecar.app.context.resources.bodies.used == 0
 
 
 async def test_a_session_with_state_is_not_buffered(sidecar, database):
