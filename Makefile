@@ -29,7 +29,7 @@ format: $(VENV)/.develop  ## Also regenerates the charts' schema from the settin
 chaos: $(VENV)/.develop  ## Random faults under load, then an exact count
 	$(BIN)/python -m tests.chaos --faults 200 $(ARGS)
 
-differential: $(VENV)/.develop  ## Random tables and requests, through the sidecar and directly
+differential: $(VENV)/.develop  ## Random programs and requests, through the sidecar and directly
 	$(BIN)/python -m tests.differential $(ARGS)
 
 bench: $(VENV)/.develop  ## Needs wrk; ARGS=--help lists its options

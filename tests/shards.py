@@ -15,7 +15,7 @@ from tests.servers import OwnEngine, running
 class Shards:
     """One database, of the same name on both servers.
 
-    The cluster `remote` has one shard, the remote server. The cluster `both` has two: local, then remote.
+    The clusters `local` and `remote` each have that server as their one shard. `both` has the two in turn.
     """
 
     local: Database
@@ -35,7 +35,8 @@ async def two_engines(directory):
         f"<shard><replica><host>127.0.0.1</host><port>{port.number}</port></replica></shard>"
         for port in ports
     )
-    clusters = f"<remote_servers><remote>{remote}</remote><both>{local}{remote}</both></remote_servers>"
+    named = f"<local>{local}</local><remote>{remote}</remote><both>{local}{remote}</both>"
+    clusters = f"<remote_servers>{named}</remote_servers>"
     async with contextlib.AsyncExitStack() as stack:
         engines = []
         for name, port in zip(("local", "remote"), ports, strict=True):

@@ -37,11 +37,8 @@ class Case:
 
     def simpler(self):
         """Cases that each lack one thing of this one, the larger things first."""
-        size = len(self.steps) // 2
-        while size:
-            for start in range(0, len(self.steps), size):
-                yield replace(self, steps=self.steps[:start] + self.steps[start + size :])
-            size //= 2
+        for steps in without_runs(self.steps):
+            yield replace(self, steps=steps)
         for schema in self.schema.simpler():
             yield replace(self, schema=schema)
         # Requests merge only while they have one shape, so that is changed in all of them at once.
@@ -52,6 +49,15 @@ class Case:
         for at, step in enumerate(self.steps):
             for other in step.simpler():
                 yield replace(self, steps=(*self.steps[:at], other, *self.steps[at + 1 :]))
+
+
+def without_runs(steps):
+    """The steps without each half, then without each quarter, and so on down to single ones."""
+    size = len(steps) // 2
+    while size:
+        for start in range(0, len(steps), size):
+            yield steps[:start] + steps[start + size :]
+        size //= 2
 
 
 def draw_case(seed, features=FEATURES):

@@ -7,6 +7,7 @@ docs/migrations.md, and no others.
 import asyncio
 import contextlib
 import secrets
+import tempfile
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from dataclasses import dataclass
 import nats
 
 from sidecar.plugin_host import discovery
+from sidecar.settings.load import merge
 from sidecar.testing import RunningSidecar
 from sidecar.testing.sidecars import QUICK
 from tests.differential.changes import Alter, look, threats
@@ -47,7 +49,7 @@ class DifferentialRig:
             ]
             for statement in case.schema.statements():
                 await asyncio.gather(*(copy.query(statement) for copy in copies))
-            sidecar = await stack.enter_async_context(self._sidecar(copies[0].local))
+            sidecar = await stack.enter_async_context(holding_sidecar(copies[0].local, self._nats))
             run = Run(sidecar, *(copy.local for copy in copies))
             await look(sidecar, run.buffered)
 
@@ -68,28 +70,6 @@ class DifferentialRig:
             )
             return Comparison(differences, counts)
 
-    @contextlib.asynccontextmanager
-    async def _sidecar(self, database):
-        """It holds all rows until `_deliver`, so that they merge, and leaves nothing in NATS."""
-        login = {"user": self._nats.user, "password": self._nats.password}
-        settings = QUICK | {
-            "batch": {"max_wait": "1h"},
-            "clickhouse": {"url": database.url, "database": database.name},
-            "nats": {"url": self._nats.url, "namespace": database.name, **login},
-            "plugins": {"disabled": discovery.defaults()},
-        }
-        sidecar = RunningSidecar(settings, {}, None)
-        try:
-            await sidecar.start(server={"drain_timeout": "0s"})
-            yield sidecar
-        finally:
-            await sidecar.stop()
-            await sidecar.close()
-            async with await nats.connect(self._nats.url, **login) as connection:
-                for stream in await connection.jsm().streams_info():
-                    if database.name in stream.config.name:
-                        await connection.jsm().delete_stream(stream.config.name)
-
     async def _deliver(self, sidecar):
         await sidecar.reload(batch={"max_wait": "1ms"})
         started = time.monotonic()
@@ -99,6 +79,38 @@ class DifferentialRig:
                 return [f"the table stalled: {status}"]
             await asyncio.sleep(0.02)
         return []
+
+
+@contextlib.asynccontextmanager
+async def holding_sidecar(database, nats_server, **sections):
+    """It holds its rows until they are asked for, so that they merge, and leaves nothing behind.
+
+    Without `nats_server`, it runs its own.
+    """
+    async with contextlib.AsyncExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="sidecar-differential-"))
+        settings = {
+            "server": {"drain_timeout": "0s", "data_dir": folder},
+            "batch": {"max_wait": "1h"},
+            "clickhouse": {"url": database.url, "database": database.name},
+            "plugins": {"disabled": discovery.defaults()},
+        }
+        if nats_server:
+            login = {"user": nats_server.user, "password": nats_server.password}
+            settings["nats"] = {"url": nats_server.url, "namespace": database.name, **login}
+            stack.push_async_callback(_delete_streams, nats_server.url, login, database.name)
+        sidecar = RunningSidecar(merge(merge(QUICK, settings), sections), {}, None)
+        stack.push_async_callback(sidecar.close)
+        stack.push_async_callback(sidecar.stop)
+        await sidecar.start()
+        yield sidecar
+
+
+async def _delete_streams(url, login, namespace):
+    async with await nats.connect(url, **login) as connection:
+        for stream in await connection.jsm().streams_info():
+            if namespace in stream.config.name:
+                await connection.jsm().delete_stream(stream.config.name)
 
 
 def _counts(case, run, answers):
