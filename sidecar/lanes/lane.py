@@ -113,6 +113,13 @@ class Lane:
         return bool(info and info.state.messages and info.state.last_seq != done)
 
     @property
+    def has_own_backlog(self) -> bool:
+        """Whether rows that this process has written are not delivered yet. It needs no look at NATS."""
+        cursor = self.cursor.value
+        done = cursor.seq if cursor.epoch == self.rows.epoch else 0
+        return self.rows.appended_through > done
+
+    @property
     def has_rows_set_aside(self) -> bool:
         """Whether parked rows or a replay are yet to come back into the stream, by what was last seen."""
         cursor, letters = self.cursor.value, self.letters.value

@@ -128,10 +128,7 @@ class Namespace:
         return {
             lane
             for lane in self.lanes.values()
-            if (lane.rows.info and lane.rows.appended_through > lane.cursor.value.seq)
-            or lane.has_backlog
-            or lane.has_rows_set_aside
-            or lane.rows.unavailable
+            if lane.has_own_backlog or lane.has_backlog or lane.has_rows_set_aside or lane.rows.unavailable
         }
 
     async def lanes_holding_rows(self) -> set[Lane]:

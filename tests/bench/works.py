@@ -17,6 +17,7 @@ from sidecar.testing.ports import Port
 from tests.api.tokens import SECRET, token
 from tests.bench import rows
 from tests.bench.loads import BULK, INGEST, PROTOCOL, SINGLE, protocol
+from tests.bench.reads import read_latencies
 from tests.bench.rig import Sample, drain, peak_memory, processes
 
 MAX_MEGABYTES = 600
@@ -334,7 +335,25 @@ async def memory(rig, options):
     port.release()
 
 
+async def reads(rig, options):
+    async for work, ours, baseline in read_latencies(rig):
+        yield Result(work, ours, baseline, None, "ms")
+
+
 WORKS = TRAFFIC | {
     work.__name__: work
-    for work in (floor, peer, transform, jwt, dedupe, engine, backlog, broken, tables, memory, recovery)
+    for work in (
+        floor,
+        peer,
+        transform,
+        jwt,
+        dedupe,
+        engine,
+        backlog,
+        broken,
+        tables,
+        memory,
+        recovery,
+        reads,
+    )
 }

@@ -27,7 +27,9 @@ KINDS = ("programs", "requests")
 
 @click.command(help=__doc__)
 @click.option("--seeds", type=click.IntRange(1), default=300, show_default=True, help="How many to try.")
-@click.option("--only", type=click.Choice(KINDS), help="Whole programs, or requests of all formats and types.")
+@click.option(
+    "--only", type=click.Choice(KINDS), help="Whole programs, or requests of all formats and types."
+)
 @click.option("--first", default=0, show_default=True, help="The first seed.")
 @click.option(
     "--with", "extra", type=click.Choice(sorted(OPTIONAL)), multiple=True, help="A known difference."

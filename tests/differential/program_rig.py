@@ -67,8 +67,9 @@ async def _compare(program, sidecars, buffered, direct):
 
 async def _differences_at_end(sidecar, buffered, direct):
     """The tables are read around the sidecar, once it has delivered all that it holds."""
-    if not (await sidecar.ops("POST", "drain", timeout=60)).json["drained"]:
-        return [f"rows are left: {await sidecar.status()}"]
+    drain = await sidecar.ops("POST", "drain", timeout=60)
+    if not drain.json["drained"]:
+        return [f"rows are left: {drain.json['tables']}"]
     got, expected = await _contents(buffered), await _contents(direct)
     return [f"{table} lacks {row}" for table, row in (expected - got).elements()] + [
         f"{table} has instead {row}" for table, row in (got - expected).elements()

@@ -10,10 +10,13 @@ import pytest
 import sqlalchemy
 
 from tests.api.protocol.support import HOLD
+from tests.servers import Login, engine_with
 from tests.shards import sharded_database
 from tests.tools import need
 
 PROJECTS = Path(__file__).parent / "tools"
+# Unless the login's profile has this setting, dbt runs SET, and the inserts of that session pass through.
+clickhouse_url = engine_with(default=Login(settings={"allow_nondeterministic_mutations": 1}))
 
 
 async def run(command, port, database):

@@ -13,6 +13,7 @@ clickhouse_url = engine_with(
     admin=Login("pw"),
     narrow=Login("pw", ["GRANT INSERT ON narrow.t", "GRANT INSERT, SELECT ON narrow.target"]),
 )
+OWN_NATS = {"url": "", "namespace": "", "user": "", "password": ""}
 TABLE = "(n UInt64) ENGINE = MergeTree ORDER BY n"
 ROWS = "INSERT INTO t VALUES (1), (2), (3)"
 VIEW = "CREATE MATERIALIZED VIEW v TO u AS SELECT n FROM t"
@@ -273,9 +274,8 @@ async def test_rows_that_other_sidecars_took_are_seen(sidecar, start_sidecar):
 @pytest.mark.parametrize("workers", [1, 2])
 async def test_on_embedded_nats_every_process_sees_the_rows(start_sidecar, database, tmp_path, workers):
     await database.create("t")
-    own_nats = {"url": "", "namespace": "", "user": "", "password": ""}
     server = {"data_dir": str(tmp_path), "workers": workers}
-    sidecar = await start_sidecar(batch=HOLD, nats=own_nats, server=server)
+    sidecar = await start_sidecar(batch=HOLD, nats=OWN_NATS, server=server)
     await eventually(lambda: len(sidecar.app.workers.channels), workers - 1)
 
     async def write_and_read(first):
@@ -285,6 +285,16 @@ async def test_on_embedded_nats_every_process_sees_the_rows(start_sidecar, datab
             assert await run(sidecar, f"SELECT count() FROM t WHERE n = {n}", **alone) == "1"
 
     await asyncio.gather(*(write_and_read(first) for first in range(0, 20, 5)))
+
+
+async def test_rows_in_a_stream_that_was_made_anew_are_seen(start_sidecar, database, tmp_path):
+    """Their sequences are lower than the cursor's, which is still in the old stream."""
+    await database.create("t")
+    sidecar = await start_sidecar(batch=HOLD, nats=OWN_NATS, server={"data_dir": str(tmp_path)})
+    assert await run(sidecar, ROWS, "INSERT INTO t VALUES (4)", COUNT.decode()) == "4"
+    (lane,) = sidecar.app.context.namespace.existing()
+    await lane.rows.destroy()
+    assert await run(sidecar, "INSERT INTO t VALUES (5)", COUNT.decode()) == "5"
 
 
 async def test_a_setting_lets_plain_reads_go_ahead(sidecar):

@@ -7,6 +7,3 @@ shop:
       host: 127.0.0.1
       port: "{{ env_var('PORT') | int }}"
       schema: "{{ env_var('DATABASE') }}"
-      # Without this, dbt runs SET, and the inserts of that session pass through.
-      custom_settings:
-        allow_nondeterministic_mutations: 1
