@@ -137,6 +137,14 @@ class Catalog:
             await _wait_for_refresh(cached, started, started + patience - now)
         return cached
 
+    async def has_described(self, key: LaneKey) -> bool:
+        """Whether any process has begun a history of the table's columns, even if it has taken no row."""
+        if key in self._with_lane or key in self._without_lane:
+            return True
+        stored = CachedSchema()
+        await self._load(f"catalog.{lane_id(self._namespace.name, key)}", stored)
+        return bool(stored.versions)
+
     def forget(self, key: LaneKey) -> None:
         self._with_lane.pop(key, None)
         self._without_lane.pop(key, None)

@@ -1,10 +1,9 @@
 """Which tables lie behind a name, and which a table passes its rows on to, as ClickHouse has them now."""
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from cachetools import TTLCache
+from cachetools import LRUCache, TTLCache
 
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.client import Client
@@ -16,9 +15,8 @@ from sidecar.sql.references import ANYTHING, Match, Names, Reference, find_names
 ELSEWHERE = Table("", "")
 """Stands for all the tables that only other servers have, and that may therefore feed each other."""
 
-_COLUMNS = (
-    "database, name, engine, engine_full, create_table_query, uuid, dependencies_database, dependencies_table"
-)
+_VERSION_COLUMNS = "database, name, uuid, toUInt32(metadata_modification_time) AS modified_at"
+_NO_UUID = "00000000-0000-0000-0000-000000000000"
 _PASSES_ROWS_ON = ("Distributed", "Buffer", "Alias")
 _UNUSED_NAME = "ingest-sidecar grant check"
 _CACHE_SECONDS = 60
@@ -34,12 +32,49 @@ class TableLinks(NamedTuple):
     is_view: bool = False
 
 
+class _Version(NamedTuple):
+    """Stays the same for as long as a table's definition does."""
+
+    client: Client
+    table: Table
+    uuid: str
+    modified_at: int
+
+
 class ServerFacts:
-    """Remembers, for a minute, what a statement does not change: grants, and ClickHouse's own functions."""
+    """What is remembered from one statement to the next.
+
+    Grants and the names of ClickHouse's own functions last for a minute, and a definition until it changes.
+    """
 
     def __init__(self) -> None:
         self._visible: TTLCache[tuple[Client, str | None], bool] = TTLCache(4096, _CACHE_SECONDS)
         self._built_in: TTLCache[tuple[Client, str], bool] = TTLCache(4096, _CACHE_SECONDS)
+        self._defined: LRUCache[_Version, TableLinks] = LRUCache(20_000)
+
+    async def definitions(self, client: Client, versions: Iterable[_Version]) -> dict[Table, TableLinks]:
+        """What the tables' own definitions say. ClickHouse takes far longer to print one than to date it."""
+        links, unknown = {}, []
+        for version in versions:
+            if version in self._defined:
+                links[version.table] = self._defined[version]
+            else:
+                unknown.append(version.table)
+        if not unknown:
+            return links
+
+        rows = await client.query(
+            f"SELECT {_VERSION_COLUMNS}, toUInt32(now()) AS read_at, engine, engine_full, create_table_query "
+            f"FROM system.tables WHERE database IN {_as_list({table.database for table in unknown})} "
+            f"AND name IN {_as_list({table.name for table in unknown})}"
+        )
+        for row in rows:
+            version = _version(client, row)
+            links[version.table] = _read_links(row)
+            # The time counts whole seconds, so it would not show another change within the same one.
+            if version.uuid != _NO_UUID and 0 < version.modified_at < row["read_at"] - 1:
+                self._defined[version] = links[version.table]
+        return links
 
     async def sees_all_of(self, client: Client, database: str | None) -> bool:
         """Whether `system.tables` shows the login every table of this database, or of every database."""
@@ -81,8 +116,9 @@ class Dependencies:
     Its methods raise `ClickHouseError`.
     """
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, facts: ServerFacts) -> None:
         self._client = client
+        self._facts = facts
         self._links: dict[Table, TableLinks] = {}
         self._found: dict[Reference, set[Table]] = {ANYTHING: set()}
 
@@ -121,10 +157,17 @@ class Dependencies:
     async def _load(self, databases: set[str | None], condition: str) -> set[Table]:
         if None not in databases:
             condition += f" AND database IN {_as_list(filter(None, databases))}"
-        rows = await self._client.query(f"SELECT {_COLUMNS} FROM system.tables WHERE {condition}")
-        links = {Table(row["database"], row["name"]): _read_links(row) for row in rows}
-        self._links |= links
-        return set(links)
+        rows = await self._client.query(
+            f"SELECT {_VERSION_COLUMNS}, dependencies_database, dependencies_table "
+            f"FROM system.tables WHERE {condition}"
+        )
+        versions = [_version(self._client, row) for row in rows]
+        defined = await self._facts.definitions(self._client, versions)
+        for version, row in zip(versions, rows, strict=True):
+            links = defined.get(version.table, TableLinks())
+            views = map(Reference, row["dependencies_database"], row["dependencies_table"])
+            self._links[version.table] = links._replace(feeds=links.feeds.union(views))
+        return {version.table for version in versions}
 
 
 def any_names_table(references: Iterable[Reference], table: Table) -> bool:
@@ -152,11 +195,16 @@ def _matching(reference: Reference, tables: set[Table]) -> set[Table]:
     return found
 
 
+def _version(client: Client, row: dict[str, Any]) -> _Version:
+    return _Version(client, Table(row["database"], row["name"]), row["uuid"], row["modified_at"])
+
+
 def _read_links(row: dict[str, Any]) -> TableLinks:
+    """All but the materialized views on the table, which its definition does not name."""
     table, engine, definition = Table(row["database"], row["name"]), row["engine"], row["create_table_query"]
     named = _tables_in(definition, table.database)
     reads = named
-    feeds = frozenset(map(Reference, row["dependencies_database"], row["dependencies_table"]))
+    feeds: frozenset[Reference] = frozenset()
     if engine == VIEW:
         target = view_target(table, definition, row["uuid"])
         reads = frozenset({Reference(target.database, target.name)})
@@ -170,7 +218,6 @@ def _read_links(row: dict[str, Any]) -> TableLinks:
     return TableLinks(reads, feeds, named, is_view=engine.endswith("View") or engine == "Dictionary")
 
 
-@functools.lru_cache(1024)
 def _tables_in(sql: str, database: str) -> frozenset[Reference]:
     return frozenset(find_names(read_words(sql.encode(), {}), database).tables)
 

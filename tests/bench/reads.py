@@ -6,7 +6,7 @@ import time
 
 from tests.bench.rig import drain
 
-_READS = 200
+_READS = 100
 _OTHERS = [f"held_{number}" for number in range(100)]
 _HOLD = {"max_wait": "1h"}
 

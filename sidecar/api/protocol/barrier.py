@@ -31,7 +31,7 @@ from sidecar.jetstream.errors import NatsAway, UnknownFormat
 from sidecar.lanes import ids
 from sidecar.lanes.lane import Lane
 from sidecar.logs import Throttle
-from sidecar.model import ClickHouseError, LaneKey
+from sidecar.model import ClickHouseError, LaneKey, Table
 from sidecar.sql.references import Reference
 from sidecar.sql.statements import Effect, Statement
 from sidecar.tasks import SharedCall
@@ -131,14 +131,17 @@ class FlushBarrier:
         return _Flush(is_complete=not stuck, left_behind=tuple(stuck))
 
     def _on_server(self, identity: Identity, lanes: Iterable[Lane]) -> list[Lane]:
-        """Those of every tenant whose rows go to the ClickHouse that gets this request."""
+        tenants = self._tenants_on_server(identity)
+        return [lane for lane in lanes if lane.key.tenant in tenants]
+
+    def _tenants_on_server(self, identity: Identity) -> set[str]:
+        """Those whose rows go to the ClickHouse that gets this request."""
         urls = set(identity.tenant.settings.clickhouse.urls)
-        tenants = {
+        return {
             tenant.name
             for tenant in self._context.tenants.by_name.values()
             if tenant.server == identity.tenant.server or urls.intersection(tenant.settings.clickhouse.urls)
         }
-        return [lane for lane in lanes if lane.key.tenant in tenants]
 
     def _is_unbuffered_insert(self, identity: Identity, statement: Statement) -> bool:
         """Whether it only adds rows to a table with `buffer = false`, which does not depend on NATS."""
@@ -209,7 +212,8 @@ class FlushBarrier:
         orders = self._context.orders
         await asyncio.gather(*map(self._forget_ids, self._lanes_emptied(identity, statement)))
         redefined = self._lanes_named(identity, statement.redefines)
-        await asyncio.gather(*(orders.refresh(lane.key) for lane in redefined))
+        keys = {lane.key for lane in redefined} | await self._described(identity, statement.redefines)
+        await asyncio.gather(*map(orders.refresh, keys))
 
         async def retry(lane: Lane) -> None:
             with contextlib.suppress(NatsAway, UnknownFormat):
@@ -244,6 +248,18 @@ class FlushBarrier:
     def _lanes_named(self, identity: Identity, references: set[Reference]) -> list[Lane]:
         lanes = self._on_server(identity, self._context.namespace.existing())
         return [lane for lane in lanes if any_names_table(references, lane.key.table)]
+
+    async def _described(self, identity: Identity, references: set[Reference]) -> set[LaneKey]:
+        """The tables among them whose columns are on record. Such a table need not have a lane yet."""
+        default = identity.tenant.settings.clickhouse.database
+        tables = [Table(each.database or default, each.name) for each in references if each.name]
+        keys = [LaneKey(tenant, table) for tenant in self._tenants_on_server(identity) for table in tables]
+        described = set()
+        async with patience.best_effort():
+            for key in keys:
+                if await self._context.catalog.has_described(key):
+                    described.add(key)
+        return described
 
 
 def _deserves_retry(lane: Lane, overlap: Overlap) -> bool:

@@ -65,7 +65,7 @@ class OverlapFinder:
 
     async def _trace(self, client: Client, statement: Statement, lanes: set[Lane], overlap: Overlap) -> None:
         """Adds the lanes whose rows flow into a table that the statement reaches."""
-        graph = Dependencies(client)
+        graph = Dependencies(client, self._facts)
         named = await self._facts.tables_of(client, statement.names)
         if not named:
             return

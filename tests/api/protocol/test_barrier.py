@@ -5,6 +5,7 @@ import asyncio
 import aiohttp
 import pytest
 
+from sidecar.model import LaneKey, Table
 from sidecar.testing import eventually
 from tests.api.protocol.support import ENCODERS, HOLD, backlog, basic, fate, in_blocks, insert, run, send
 from tests.servers import Login, engine_with
@@ -132,6 +133,19 @@ async def test_rows_are_followed_along_a_route_that_was_just_made(sidecar, datab
         await database.query(named(definition))
     assert await run(sidecar, named(f"SELECT count() {source}")) == "3"
     assert await backlog(sidecar, "other") == 1
+
+
+async def test_a_definition_is_read_again_once_it_has_changed(sidecar, database):
+    """Also when its last change was long enough ago for it to be remembered."""
+    await database.query(VIEW)
+    await database.query("CREATE MATERIALIZED VIEW w TO other AS SELECT n FROM u WHERE 0")
+    await database.query("CREATE VIEW a AS SELECT * FROM other")
+    ages = "SELECT min(now() - metadata_modification_time) > 1 FROM system.tables WHERE database = database()"
+    await eventually(lambda: run(sidecar, ages), "1")
+    assert await run(sidecar, "INSERT INTO u VALUES (1)", "SELECT count() FROM a") == "0"
+
+    await database.query("CREATE OR REPLACE VIEW a AS SELECT * FROM t")
+    assert await run(sidecar, ROWS, "SELECT count() FROM a") == "3"
 
 
 async def test_rows_that_were_sent_to_a_buffer_table_are_in_front_of_its_destination(sidecar, database):
@@ -303,6 +317,16 @@ async def test_a_setting_lets_plain_reads_go_ahead(sidecar):
     reply = await send(sidecar, body=COUNT)
     assert (reply.body, reply.headers["X-Sidecar-Flushed"]) == (b"0\n", "0")
     assert await run(sidecar, "INSERT INTO u SELECT * FROM t", "SELECT count() FROM u") == "3"
+
+
+@pytest.mark.parametrize("sidecars", [1, 2])
+async def test_a_change_is_noted_before_the_table_has_taken_a_row(start_sidecar, database, sidecars):
+    """Else the first rows could be meant for the old default or the new, and would be dead letters."""
+    await database.create("t", "n UInt64, v UInt8 DEFAULT 1")
+    started = [await start_sidecar(batch=HOLD) for _ in range(sidecars)]
+    await started[0].app.context.catalog.refresh(LaneKey("default", Table(database.name, "t")))
+    await run(started[-1], "ALTER TABLE t MODIFY COLUMN v DEFAULT 2")
+    assert await run(started[0], "INSERT INTO t (n) VALUES (1)", "SELECT v FROM t") == "2"
 
 
 async def test_the_next_row_is_read_the_new_way(start_sidecar, database):
