@@ -32,8 +32,8 @@ chaos: $(VENV)/.develop  ## Random faults under load, then an exact count
 differential: $(VENV)/.develop  ## Random programs and requests, through the sidecar and directly
 	$(BIN)/python -m tests.differential $(ARGS)
 
-bench: $(VENV)/.develop  ## Needs wrk; ARGS=--help lists its options
-	$(BIN)/python -m tests.bench $(ARGS)
+bench: $(VENV)/.develop  ## Needs wrk and .ci/tools; ARGS=--help lists its options
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/python -m tests.bench $(ARGS)
 
 lock:  ## Pins the newest versions again; needs uv
 	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --upgrade \

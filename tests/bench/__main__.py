@@ -7,37 +7,37 @@ import shutil
 import statistics
 import sys
 import tempfile
+import time
 import traceback
 from pathlib import Path
 
 import uvloop
 
+from tests.bench.compare import TRAFFIC
 from tests.bench.rig import Rig, Sample
-from tests.bench.works import TRAFFIC, WORKS
+from tests.bench.works import SPEED, WORKS
 
 MAX_PROCESS_BYTES = 120e6
 
 
 def parse():
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
-    parser.add_argument("works", nargs="*", metavar="WORK", help=f"any of {', '.join(WORKS)}; by default all")
-    parser.add_argument("--short", action="store_true", help=f"only {', '.join(TRAFFIC)}")
-    parser.add_argument("--against", metavar="COMMIT", default="38e031e", help="the baseline of those works")
-    parser.add_argument("--workers", type=int, default=1, help="server.workers of the code under test")
-    parser.add_argument(
-        "--turns", type=int, default=4, help="in each round, each between two of the baseline"
-    )
-    parser.add_argument("--rounds", type=int, default=1, help="the median is taken over these")
-    parser.add_argument("--seconds", type=int, default=2, help="of load in each measurement")
-    parser.add_argument("--backlog", type=float, default=2, help="in GB before compression")
-    parser.add_argument("--stored", type=float, default=1.5, help="in GB on disk, for the work `recovery`")
-    parser.add_argument("--peer", metavar="URL", help="a proxy of yours to measure too; point it at the sink")
-    parser.add_argument("--sink-port", type=int, default=0, help="where the sink listens on 127.0.0.1")
+    add = parser.add_argument
+    add("works", nargs="*", metavar="WORK", help=f"any of {', '.join(WORKS)}; by default {', '.join(SPEED)}")
+    add("--traffic", nargs="+", choices=TRAFFIC, help="what `compare` sends; by default all")
+    add("--clickhouse", default="clickhouse-server-25.8", metavar="PROGRAM", help="a whole server")
+    add("--against", metavar="COMMIT", default="43cf7d8", help="the sidecar must be no slower than this one")
+    add("--workers", type=int, default=1, help="server.workers of the code under test")
+    add("--turns", type=int, default=3, help="of each sidecar in `compare`; the median is reported")
+    add("--side-turns", type=int, default=1, help="in the works that measure a feature's cost")
+    add("--seconds", type=int, default=2, help="of load in each turn")
+    add("--backlog", type=float, default=0.5, help="in GB before compression, for the work `backlog`")
+    add("--stored", type=float, default=1.5, help="in GB on disk, for the work `recovery`")
     options = parser.parse_args()
     if unknown := set(options.works) - WORKS.keys():
         parser.error(f"there is no work {unknown.pop()}")
-    if options.peer and not options.sink_port:
-        parser.error("--peer needs --sink-port, the port that the peer delivers to")
+    if not shutil.which(options.clickhouse):
+        parser.error(f"{options.clickhouse} is not on PATH: run .ci/tools, or name another with --clickhouse")
     if not shutil.which("wrk"):
         parser.error("wrk is needed for the load: install it")
     return options
@@ -51,23 +51,36 @@ def value(measured):
     return measured.rate if isinstance(measured, Sample) else measured
 
 
-def details(results):
-    """The cells for p50, p99 and CPU: ours, and the baseline's in brackets."""
+def report_ways(ways):
+    print("| Work | Way | Requests a second (range) | p50, ms | p99, ms | Parts a second", end=" ")
+    print("| ClickHouse's CPU a request, µs | The sidecar's | Of which NATS |")
+    print("|---" * 9 + "|")
+    for (title, rows_each, way), samples in ways.items():
+        rates = [sample.rate / rows_each for sample in samples]
+        rest = [statistics.median(values) for values in zip(*samples, strict=True)][1:]
+        print(
+            f"| {title} | {way} | {with_range(rates)} | {' | '.join(figure(x) if x else '' for x in rest)} |"
+        )
+    print()
+
+
+def with_range(numbers):
+    spread = f" ({figure(min(numbers))}-{figure(max(numbers))})" if numbers[1:] else ""
+    return figure(statistics.median(numbers)) + spread
+
+
+def cpu(results):
     if not isinstance(results[0].ours, Sample):
-        return "", "", "", ""
-
-    def median(side, name):
-        found = [getattr(getattr(result, side), name) for result in results]
-        return figure(statistics.median(found)) if all(found) else "-"
-
-    return [f"{median('ours', name)} ({median('baseline', name)})" for name in Sample._fields[1:]]
+        return ""
+    ours, baseline = (
+        statistics.median(getattr(x, side).cpu for x in results) for side in ("ours", "baseline")
+    )
+    return f"{figure(ours)} ({figure(baseline)})"
 
 
 def report(rounds, peaks):
-    print(f"\n{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}\n")
-    print("| Work | Measured | Baseline | Ratio (range) | Target | Met", end=" ")
-    print("| p50, ms | p99, ms | CPU a row, µs | Of which NATS |")
-    print("|---" * 10 + "|")
+    print("| Work | Measured | Baseline | Ratio (range) | Target | Met | CPU a request, µs (baseline) |")
+    print("|---" * 7 + "|")
     met = [peaks["sidecar"] <= MAX_PROCESS_BYTES]
     for results in rounds.values():
         first, ratios = results[0], [value(result.ours) / value(result.baseline) for result in results]
@@ -78,9 +91,8 @@ def report(rounds, peaks):
         if first.target:
             met.append(ratio <= first.target if first.at_most else ratio >= first.target)
             target, verdict = f"{'≤' if first.at_most else '≥'} {first.target:g}", "yes" if met[-1] else "no"
-        spread = figure(ratio) + (f" ({figure(min(ratios))}-{figure(max(ratios))})" if ratios[1:] else "")
-        cells = (first.work, f"{figure(ours)} {first.unit}", figure(baseline), spread, target, verdict)
-        print(f"| {' | '.join((*cells, *details(results)))} |")
+        cells = (first.work, f"{figure(ours)} {first.unit}", figure(baseline), with_range(ratios))
+        print(f"| {' | '.join((*cells, target, verdict, cpu(results)))} |")
     if peaks:
         print(
             f"\nUnder load, the largest sidecar process had {peaks['sidecar'] / 1e6:.0f} MB, against a "
@@ -93,16 +105,18 @@ async def main(options):
     rounds, failed = {}, False
     with tempfile.TemporaryDirectory() as directory:
         async with Rig(Path(directory), options) as rig:
-            for name in options.works or (TRAFFIC if options.short else WORKS):
+            for name in options.works or SPEED:
+                started = time.monotonic()
                 try:
-                    for _ in range(options.rounds):
-                        async for result in WORKS[name](rig, options):
-                            rounds.setdefault(result.work, []).append(result)
-                            figures = (figure(value(side)) for side in (result.ours, result.baseline))
-                            print(result.work, " / ".join(figures), file=sys.stderr)
+                    async for result in WORKS[name](rig, options):
+                        rounds.setdefault(result.work, []).append(result)
                 except Exception:  # the other works' figures took minutes, and are still wanted
                     traceback.print_exc()
                     failed = True
+                print(f"{name} took {time.monotonic() - started:.0f} s", file=sys.stderr)
+    print(f"\n{os.cpu_count()} cores, Python {platform.python_version()}, ClickHouse {rig.version}\n")
+    if rig.ways:
+        report_ways(rig.ways)
     return report(rounds, rig.peaks) and not failed
 
 

@@ -5,26 +5,25 @@ import csv
 import io
 import itertools
 import re
+import struct
+import uuid
 from datetime import datetime
 from typing import NamedTuple
 from urllib.parse import quote
 
 import aiohttp
 import msgspec
+import pyarrow.parquet
 from aiohttp import web
 
 from tests.bench import rows
 
 MARK = "#" * 12
 """load.lua puts a new number in its place in each request."""
-INGEST = "/v1/ingest?table={}"
-
-
-def protocol(form="JSONEachRow"):
-    return "/?query=" + quote("INSERT INTO {} FORMAT " + form, safe="{}")
-
-
-PROTOCOL = protocol()
+INGEST = "/v1/ingest?table={table}"
+PROTOCOL = "/?query=" + quote("INSERT INTO {table} FORMAT {form}", safe="{}")
+WINDOWED = "windowed"
+"""A table that deduplicates, so that each request on `/` gets an id."""
 
 
 class Load(NamedTuple):
@@ -32,13 +31,14 @@ class Load(NamedTuple):
     connections: int
     target: str = PROTOCOL
     form: str = "JSONEachRow"
+    table: str = "events"
     tables: int = 1
+    settings: str = ""
+    """What the URL ends with."""
     keyed: bool = False
     """Each request has an Idempotency-Key."""
     new_ids: bool = False
     """No row's `id` is ever sent twice."""
-    patience: int = 1
-    """Makes a turn longer, where the requests that are cut off at its end would be many of all."""
     credentials: tuple[str, ...] = ()
     """The requests take turns to send one as their Bearer."""
     with_user: bool = True
@@ -50,29 +50,36 @@ SINGLE, BULK = Load(1, 64), Load(1000, 8)
 
 async def requests(load, engine_url):
     """Few enough to be made quickly, and different enough not to flatter compression."""
-    bodies = rows.bodies(20_000 if load.rows_each == 1 else 64, load.rows_each)
+    bodies = rows.bodies(min(20_000, 64_000 // load.rows_each**2 + 64), load.rows_each)
     headers = {"Idempotency-Key": MARK} if load.keyed else {}
     if load.form == "Native":
-        return await _from_clickhouse_connect(bodies, engine_url)
+        return await _from_clickhouse_connect(bodies, engine_url, load.settings)
     if load.form == "CSV":
         bodies, headers = map(_as_csv, bodies), {"Content-Type": "text/csv"}
     elif load.form == "RowBinary":
-        bodies = [await _as_row_binary(body, engine_url) for body in bodies]
+        bodies = map(_as_row_binary, bodies)
+    elif load.form == "Parquet":
+        bodies = map(_as_parquet, bodies)
     elif load.new_ids:
         bodies = (re.sub(rb'-[0-9a-f]{12}"', f'-{MARK}"'.encode(), body) for body in bodies)
     elif not load.with_user:
         bodies = (re.sub(rb'"user":\d+,', b"", body) for body in bodies)
     logins = itertools.cycle([{"Authorization": f"Bearer {each}"} for each in load.credentials] or [{}])
-    tables = [f"events_{number}" for number in range(load.tables)] if load.tables > 1 else ["events"]
-    return [
-        _post(load.target.format(tables[n % load.tables]), headers | next(logins), body)
-        for n, body in enumerate(bodies)
-    ]
+    targets = [load.target.format(table=name, form=load.form) + load.settings for name in table_names(load)]
+    return [_post(targets[n % load.tables], headers | next(logins), body) for n, body in enumerate(bodies)]
+
+
+def table_names(load):
+    return [f"{load.table}_{number}" for number in range(load.tables)] if load.tables > 1 else [load.table]
 
 
 def _post(target, headers, body):
     lines = (f"{name}: {value}\r\n" for name, value in {**headers, "Content-Length": len(body)}.items())
     return f"POST {target} HTTP/1.1\r\nHost: localhost\r\n{''.join(lines)}\r\n".encode() + body
+
+
+def _time_of(row):
+    return datetime.fromisoformat(row["at"] + "Z")
 
 
 def _as_csv(body):
@@ -81,17 +88,24 @@ def _as_csv(body):
     return text.getvalue().encode()
 
 
-async def _as_row_binary(body, engine_url):
-    query = "SELECT * FROM format(JSONEachRow, $c${}$c$, $d${}$d$) FORMAT RowBinary"
-    params = {"date_time_input_format": "best_effort", "max_query_size": 1 << 20}
-    async with aiohttp.request(
-        "POST", engine_url, params=params, data=query.format(rows.COLUMNS, body.decode())
-    ) as reply:
-        reply.raise_for_status()
-        return await reply.read()
+def _as_row_binary(body):
+    encoded = []
+    for row in msgspec.json.Decoder().decode_lines(body):
+        at, high, low = _time_of(row), *divmod(uuid.UUID(row["id"]).int, 1 << 64)
+        encoded.append(struct.pack("<qQQQ", round(at.timestamp() * 1000), high, low, row["user"]))
+        encoded += (bytes([len(text)]) + text.encode() for text in (row["event"], row["path"]))
+        encoded.append(struct.pack("<Hd", row["status"], row["ms"]))
+    return b"".join(encoded)
 
 
-async def _from_clickhouse_connect(bodies, engine_url):
+def _as_parquet(body):
+    decoded = msgspec.json.Decoder().decode_lines(body)
+    table = pyarrow.Table.from_pylist([row | {"at": _time_of(row)} for row in decoded])
+    pyarrow.parquet.write_table(table, file := io.BytesIO())
+    return file.getvalue()
+
+
+async def _from_clickhouse_connect(bodies, engine_url, settings):
     """Has that client insert the rows, and records its inserts as it sends them."""
     import clickhouse_connect
 
@@ -101,7 +115,7 @@ async def _from_clickhouse_connect(bodies, engine_url):
         body = await request.read()
         kept = {name: request.headers[name] for name in ("Content-Encoding",) if name in request.headers}
         if request.headers.get("Content-Type") == "application/octet-stream":
-            recorded.append(_post(request.raw_path, kept, body))
+            recorded.append(_post(request.raw_path + settings, kept, body))
             return web.Response()
         async with aiohttp.request(request.method, engine_url + request.raw_path, data=body) as reply:
             return web.Response(body=await reply.read())
@@ -110,7 +124,7 @@ async def _from_clickhouse_connect(bodies, engine_url):
         with clickhouse_connect.get_client(host="127.0.0.1", port=port, database="default") as client:
             for body in bodies:
                 decoded = msgspec.json.Decoder().decode_lines(body)
-                values = [list((row | {"at": datetime.fromisoformat(row["at"])}).values()) for row in decoded]
+                values = [list((row | {"at": _time_of(row)}).values()) for row in decoded]
                 client.insert("events", values)
 
     runner = web.ServerRunner(web.Server(record, auto_decompress=False))

@@ -1,5 +1,6 @@
 """The rows that the benchmark sends: web events of about 180 bytes, seeded and all different."""
 
+import functools
 import random
 import uuid
 from datetime import UTC, datetime
@@ -16,6 +17,7 @@ _EVENTS = ("page_view", "click", "search", "add_to_cart", "checkout", "login")
 _SECTIONS = ("products", "articles", "accounts", "orders")
 
 
+@functools.cache
 def bodies(count, rows_each):
     """NDJSON bodies. Enough different ones keep compression from being flattered by repeats."""
     dice, now = random.Random(1), 1_790_000_000.0
@@ -24,7 +26,7 @@ def bodies(count, rows_each):
         nonlocal now
         now += dice.expovariate(1000)
         return {
-            "at": datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%dT%H:%M:%S.%f")[:-3] + "Z",
+            "at": datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%d %H:%M:%S.%f")[:-3],
             "id": uuid.UUID(int=dice.getrandbits(128), version=4),
             "user": dice.randrange(10**9, 10**10),
             "event": dice.choice(_EVENTS),

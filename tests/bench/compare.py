@@ -1,0 +1,83 @@
+"""The same traffic through the sidecar, and into ClickHouse in each of the other ways to insert."""
+
+import functools
+import statistics
+from typing import NamedTuple
+
+from tests.bench.loads import BULK, INGEST, SINGLE, WINDOWED, Load, table_names
+from tests.bench.result import Result
+
+SIDECAR, EARLIER = "Sidecar", "The earlier commit"
+NO_WAIT = "Async inserts that do not wait"
+_SETTINGS = {
+    "Directly": "&async_insert=0",
+    "Async inserts that wait": "&async_insert=1&wait_for_async_insert=1",
+    NO_WAIT: "&async_insert=1&wait_for_async_insert=0",
+}
+_EVERY_WAY = (EARLIER, *_SETTINGS)
+
+
+class Traffic(NamedTuple):
+    title: str
+    load: Load
+    others: tuple[str, ...] = ()
+    """The ways that the sidecar is compared with."""
+
+
+TRAFFIC = {
+    "single": Traffic("1 JSON row", SINGLE, _EVERY_WAY),
+    "keyed": Traffic("1 JSON row with an `Idempotency-Key`", SINGLE._replace(keyed=True), (NO_WAIT,)),
+    "rowbinary": Traffic("1 RowBinary row", SINGLE._replace(form="RowBinary"), tuple(_SETTINGS)),
+    "checked": Traffic("1 JSON row on `/v1/ingest`", SINGLE._replace(target=INGEST)),
+    "windowed": Traffic(
+        "1 JSON row, into a table with a window", SINGLE._replace(table=WINDOWED, new_ids=True)
+    ),
+    "parquet": Traffic("10 Parquet rows", Load(10, 8, form="Parquet"), ("Directly", NO_WAIT)),
+    "spread": Traffic("1 JSON row, over 100 tables", SINGLE._replace(tables=100), _EVERY_WAY),
+    "bulk": Traffic("1,000 JSON rows", BULK, _EVERY_WAY),
+    "bulk-rowbinary": Traffic("1,000 RowBinary rows", BULK._replace(form="RowBinary"), tuple(_SETTINGS)),
+    "bulk-native": Traffic("1,000 Native rows", BULK._replace(form="Native"), ("Directly", NO_WAIT)),
+    "bulk-checked": Traffic("1,000 JSON rows on `/v1/ingest`", BULK._replace(target=INGEST)),
+    "bulk-csv": Traffic("1,000 CSV rows on `/v1/ingest`", BULK._replace(target=INGEST, form="CSV")),
+}
+_TARGETS = [
+    ("keyed", "single", SIDECAR, 0.7),
+    ("rowbinary", "single", SIDECAR, 0.8),
+    ("bulk-rowbinary", "bulk", SIDECAR, 1),
+    ("spread", "spread", EARLIER, 1.5),
+    ("spread", "spread", NO_WAIT, 1),
+    ("single", "single", EARLIER, 1),
+    ("bulk", "bulk", EARLIER, 1),
+]
+"""The sidecar under one traffic, the traffic and the way that it is held against, and the least ratio."""
+
+
+async def compare(rig, options):
+    """The ways take turns, since a shared machine's speed drifts. ClickHouse by itself has one turn each."""
+    chosen = {name: TRAFFIC[name] for name in options.traffic or TRAFFIC}
+    async with rig.sidecar() as ours, rig.sidecar(earlier=True) as earlier:
+        for title, load, others in chosen.values():
+            for table in table_names(load) if load.tables > 1 else ():
+                await rig.new_table(table)
+            sidecars = {SIDECAR: await rig.warmed(ours, load)}
+            if EARLIER in others:
+                sidecars[EARLIER] = await rig.warmed(earlier, load)
+            direct = {
+                way: functools.partial(rig.sample, load._replace(settings=_SETTINGS[way]))
+                for way in others
+                if way in _SETTINGS
+            }
+            for turn in range(options.turns):
+                for way, measure in (sidecars | (direct if turn == options.turns // 2 else {})).items():
+                    rig.ways[title, load.rows_each, way].append(await measure())
+
+    def median(name, way):
+        title, load, _ = TRAFFIC[name]
+        return statistics.median(sample.rate for sample in rig.ways[title, load.rows_each, way])
+
+    for name, other, way, target in _TARGETS:
+        if {name, other} <= chosen.keys():
+            against = TRAFFIC[other].title if way == SIDECAR else way.lower()
+            yield Result(
+                f"{TRAFFIC[name].title}, against {against}", median(name, SIDECAR), median(other, way), target
+            )
