@@ -23,6 +23,7 @@ class InsertBody(NamedTuple):
     gzipped: bytes
     token: str
     """Names exactly the letters inside."""
+    letters: list[DeadLetter]
 
 
 def insert_clauses(labels: bool) -> str:
@@ -45,6 +46,7 @@ def encode(letters: Iterable[DeadLetter], namespace: str, labels: bool) -> Itera
         return b"".join(b"\t" + _escape(field.encode()) for field in fields)
 
     lines: list[bytes] = []
+    inside: list[DeadLetter] = []
     size = 0
     for x in letters:
         cause = (x.tenant, x.table, x.reason, str(x.code), x.error)
@@ -58,11 +60,12 @@ def encode(letters: Iterable[DeadLetter], namespace: str, labels: bool) -> Itera
             labelled(x.cause_group, x.sender) if labels else b"",
         )
         lines.append(line)
+        inside.append(x)
         if (size := size + len(line)) >= _MAX_BODY:
-            yield _body(lines)
-            lines, size = [], 0
+            yield _body(lines, inside)
+            lines, inside, size = [], [], 0
     if lines:
-        yield _body(lines)
+        yield _body(lines, inside)
 
 
 def select(source: str, labels: bool) -> str:
@@ -138,9 +141,9 @@ def _letters(common: list[str], letters: Iterable[list[str]]) -> Iterator[DeadLe
         )
 
 
-def _body(lines: list[bytes]) -> InsertBody:
+def _body(lines: list[bytes], letters: list[DeadLetter]) -> InsertBody:
     data = b"".join(lines)
-    return InsertBody(zlib.compress(data, level=1, wbits=31), hashlib.sha256(data).hexdigest())
+    return InsertBody(zlib.compress(data, level=1, wbits=31), hashlib.sha256(data).hexdigest(), letters)
 
 
 def _escape(field: bytes) -> bytes:

@@ -29,6 +29,7 @@ _WRITE = {
     "insert_deduplicate": 1,
     "insert_quorum": 2,
     "insert_quorum_parallel": 0,
+    "insert_keeper_max_retries": 3,  # by default an insert goes on for minutes after it has timed out
     "input_format_allow_errors_num": 0,
     "input_format_allow_errors_ratio": 0,
     "date_time_input_format": "basic",
@@ -57,6 +58,8 @@ class TableStore:
         self._manager = TableManager(host)
         self._insert_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._state_lock = asyncio.Lock()
+        self._in_doubt: defaultdict[tuple[str, str], dict[str, list[DeadLetter]]] = defaultdict(dict)
+        """By tenant and table, and then by token: the letters of inserts that may yet be carried out."""
 
     async def add(self, tenant: str, table: str, letters: Sequence[DeadLetter]) -> None:
         """Returns once ClickHouse has acknowledged one copy of each.
@@ -76,13 +79,13 @@ class TableStore:
             async with self._insert_locks[tenant] if existing.is_replicated else contextlib.nullcontext():
                 found = await clickhouse.query(f"SELECT position FROM {name} WHERE {where}", _READ)
                 held = {row["position"] for row in found}
+                self._forget_landed(tenant, table, held)
                 labels = await self._manager.has_labels(clickhouse)
                 bodies = rows.encode(
                     (x for x in letters if x.position not in held), self._host.namespace, labels
                 )
                 while body := await asyncio.to_thread(lambda: next(bodies, None)):
-                    statement = f"INSERT INTO {name} {rows.insert_clauses(labels)}"
-                    await _insert(clickhouse, statement, body.gzipped, body.token)
+                    await self._insert(tenant, table, body, labels)
 
     async def page(self, selection: Selection, limit: int, max_bytes: int) -> Sequence[DeadLetter]:
         source, labels = await self._source(selection)
@@ -115,6 +118,7 @@ class TableStore:
         return await asyncio.to_thread(rows.decode_groups, found)
 
     async def resolve(self, tenant: str, table: str, positions: Sequence[str]) -> None:
+        await self._cancel_late_inserts(tenant, table, set(positions))
         for named in naming(positions):
             source = (
                 f"{self._name(tenant)} WHERE {matching(Selection(tenant=tenant, table=table))} AND {named}"
@@ -140,6 +144,38 @@ class TableStore:
             if not waiting:
                 return
             await asyncio.sleep(_TTL_RETRY_SECONDS)
+
+    async def _insert(self, tenant: str, table: str, body: rows.InsertBody, labels: bool) -> None:
+        in_doubt = self._in_doubt[tenant, table]
+        was_in_doubt = body.token in in_doubt
+        in_doubt.setdefault(body.token, body.letters)
+        statement = f"INSERT INTO {self._name(tenant)} {rows.insert_clauses(labels)}"
+        try:
+            await _insert_with_quorum(self._host.clickhouse(tenant), statement, body)
+        except ClickHouseError as error:
+            if error.failure.code in (*_UNUSABLE, *codes.MISSING) or (
+                error.failure.refused and not was_in_doubt
+            ):
+                in_doubt.pop(body.token, None)
+            raise
+        in_doubt.pop(body.token, None)
+
+    async def _cancel_late_inserts(self, tenant: str, table: str, positions: set[str]) -> None:
+        """An insert that has timed out could bring a letter back after its replay, to be replayed again.
+
+        So its token is used up first, on one letter that is about to be deleted.
+        """
+        for token, letters in list(self._in_doubt[tenant, table].items()):
+            doomed = [letter for letter in letters if letter.position in positions]
+            if doomed:
+                (body,) = rows.encode(doomed[:1], self._host.namespace, labels=False)
+                await self._insert(tenant, table, body._replace(token=token), labels=False)
+
+    def _forget_landed(self, tenant: str, table: str, held: set[str]) -> None:
+        in_doubt = self._in_doubt[tenant, table]
+        for token, letters in list(in_doubt.items()):
+            if all(letter.position in held for letter in letters):
+                del in_doubt[token]
 
     async def _source(self, selection: Selection) -> tuple[str, bool]:
         """The table with its WHERE, and whether it has the optional columns."""
@@ -191,13 +227,13 @@ class TableStore:
         return quote_table(self._manager.table(self._host.clickhouse(tenant)))
 
 
-async def _insert(clickhouse: ClickHouse, statement: str, gzipped: bytes, token: str) -> None:
+async def _insert_with_quorum(clickhouse: ClickHouse, statement: str, body: rows.InsertBody) -> None:
     """With one replica, `insert_quorum = 'auto'` would wait for ever, and block all later inserts."""
-    settings = _WRITE | {"insert_deduplication_token": token}
+    settings = _WRITE | {"insert_deduplication_token": body.token}
     try:
-        await clickhouse.insert(statement, gzipped, settings, "gzip")
+        await clickhouse.insert(statement, body.gzipped, settings, "gzip")
     except ClickHouseError as error:
         has_one_replica = "less than requested quorum (2/1)" in error.failure.message
         if not (error.failure.code == codes.TOO_FEW_LIVE_REPLICAS and has_one_replica):
             raise
-        await clickhouse.insert(statement, gzipped, settings | {"insert_quorum": 0}, "gzip")
+        await clickhouse.insert(statement, body.gzipped, settings | {"insert_quorum": 0}, "gzip")

@@ -10,6 +10,8 @@ from sidecar_dlq_clickhouse import rows, schema
 from sidecar_dlq_clickhouse.conditions import naming
 
 from sidecar.plugin import ClickHouseError, Selection, Shape
+from sidecar.testing import eventually, writes_rows
+
 
 ALL = Selection(tenant="default", table="db.t")
 COLUMNS = ", ".join(f"{name} {kind}" for name, kind in schema.COLUMNS.items())
@@ -157,6 +159,28 @@ async def test_resolving_again_starts_no_mutation(open_store, letter, proxy):
     await open_store(proxy.url).resolve("default", "db.t", [letter(0).position])
     assert [x for x in proxy.requests if "lightweight_deletes_sync" in x.params] == []
     assert await held(store) == [letter(1)]
+
+
+async def test_an_insert_that_outlives_its_timeout_brings_no_letter_back(open_store, letter, proxy):
+    """The second letter is replayed meanwhile, so the next hand-over has only the first."""
+    store, letters = open_store(proxy.url), [letter(0), letter(1)]
+    late = []
+
+    def is_first_insert(request):
+        if writes_rows(request) and not late:
+            late.append(request)
+        return any(request is each for each in late)
+
+    proxy.hang(is_first_insert)
+    adding = asyncio.create_task(add(store, letters))
+    await eventually(lambda: late)
+    adding.cancel()
+    await asyncio.wait([adding])
+    await add(store, letters[:1])
+    await store.resolve("default", "db.t", [letters[1].position])
+    proxy.release()
+    await eventually(lambda: late[0].status, 200)
+    assert await held(store) == letters[:1]
 
 
 async def test_writes_are_synchronous_and_reads_see_them(open_store, letter, proxy):
