@@ -27,7 +27,7 @@ format: $(VENV)/.develop  ## Also regenerates the charts' schema from the settin
 	$(BIN)/ruff format .
 
 chaos: $(VENV)/.develop  ## Random faults under load, then an exact count
-	$(BIN)/python -m tests.chaos --faults 200 $(ARGS)
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/python -m tests.chaos --faults 200 $(ARGS)
 
 differential: $(VENV)/.develop  ## Random programs and requests, through the sidecar and directly
 	$(BIN)/python -m tests.differential $(ARGS)

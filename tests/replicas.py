@@ -51,7 +51,7 @@ class ZooKeeper:
 class Replica(OwnEngine):
     """A server of the version that the tests run on, or of 24.8 if they run on chdb."""
 
-    def __init__(self, directory, zookeeper_port):
+    def __init__(self, directory, zookeeper_port, more_config=""):
         binary = need(os.environ.get("SIDECAR_TEST_CLICKHOUSE_BINARY") or "clickhouse-server-24.8")
         self._interserver_port = Port()
         config = f"""<clickhouse>
@@ -62,9 +62,14 @@ class Replica(OwnEngine):
             </zookeeper>
             <interserver_http_host>127.0.0.1</interserver_http_host>
             <interserver_http_port>{self._interserver_port.number}</interserver_http_port>
+            <!-- chdb's builds have one thread for each, with which a replica takes minutes to catch up. -->
+            <background_fetches_pool_size>8</background_fetches_pool_size>
+            <background_schedule_pool_size>16</background_schedule_pool_size>
             <macros><shard>1</shard><replica>{directory.name}</replica></macros>
+            {more_config}
         </clickhouse>"""
         super().__init__(directory, binary=binary, config=config)
+        self.port = self._held
 
 
 def replicated_engine(database, table):

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import click
 
-from tests.chaos.faults import CLUSTER_FAULTS, EMBEDDED_FAULTS
-from tests.chaos.run import RunOptions, run
+from tests.chaos.run import RunOptions, faults_of, run
 from tests.chaos.sabotage import DEFECTS
 
 
@@ -20,13 +19,14 @@ from tests.chaos.sabotage import DEFECTS
 @click.option("--seed", default=1, show_default=True)
 @click.option("--minutes", default=math.inf, help="Begin no fault after this long.")
 @click.option("--cluster", is_flag=True, help="Three sidecars on three NATS nodes, not one on embedded NATS.")
+@click.option("--replicas", is_flag=True, help="Two ClickHouse replicas behind a balancer, not one server.")
 @click.option(
     "--only", metavar="WORDS", multiple=True, help="Only the faults with these words in their name."
 )
 @click.option("--sabotage", type=click.Choice(list(DEFECTS)), multiple=True, help="See a check fail.")
 @click.option("--without-intent", is_flag=True, help="The same as --sabotage without-intent.")
-def main(faults, seed, minutes, cluster, only, sabotage, without_intent):
-    known = CLUSTER_FAULTS if cluster else EMBEDDED_FAULTS
+def main(faults, seed, minutes, cluster, replicas, only, sabotage, without_intent):
+    known = faults_of(cluster=cluster, replicas=replicas)
     kinds = [name for name in known if any(words in name for words in only)]
     if only and not kinds:
         raise click.UsageError(f"--only matches none of: {'; '.join(known)}")
@@ -34,9 +34,8 @@ def main(faults, seed, minutes, cluster, only, sabotage, without_intent):
     directory = Path(tempfile.mkdtemp(prefix="sidecar-chaos-"))
     say = functools.partial(click.echo, err=True)
     say(f"The logs, a journal and the data are in {directory}, and stay there if the run fails.")
-    count = asyncio.run(
-        run(directory, RunOptions(faults, seed, cluster, kinds, sabotage, minutes=minutes), say)
-    )
+    options = RunOptions(faults, seed, cluster, kinds, sabotage, minutes=minutes, replicas=replicas)
+    count = asyncio.run(run(directory, options, say))
     click.echo(count)
     if count.found:
         sys.exit(1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections import Counter
 
 from aiohttp import web
 
@@ -27,6 +28,7 @@ class Balancer(Proxy):
         """Whether ClickHouse runs the requests that get the odd reply."""
         self.around_ddl = contextlib.nullcontext
         """Gives the context in which an ALTER from the sidecar is forwarded."""
+        self.error_codes = Counter()
         self._name, self._journal = name, journal
         self._inserting = []
         self._closed, self._stale = set(), set()
@@ -67,8 +69,11 @@ class Balancer(Proxy):
         finally:
             self._inserting.remove(table)
             self.requests.clear()
+            code = reply is not None and reply.headers.get("X-ClickHouse-Exception-Code")
+            if code:
+                self.error_codes[int(code)] += 1
             if token or statement.startswith("SELECT groupArray"):  # the latter reads rows by two layouts
-                said = "no reply" if reply is None else "odd reply" if odd else reply.status
+                said = "no reply" if reply is None else "odd reply" if odd else code or reply.status
                 self._journal(f"{self._name} sent {len(body)} bytes, {token}: {said}: {statement[:400]!r}")
         return web.Response(**odd) if odd else reply
 

@@ -32,6 +32,8 @@ class Count:
     """By name: rows as (table, number), or else descriptions."""
     peak_memory: dict = field(default_factory=dict)
     """In bytes, by process."""
+    error_codes: Counter = field(default_factory=Counter)
+    """How often ClickHouse has answered a sidecar with each."""
     retirements: int = 0
     """The orders to retire a lane that were not refused."""
     replaced_disks: int = 0
@@ -95,6 +97,8 @@ class Count:
             *(f"{n:9,}  {name}" for name, n in sorted(self.faults.items())),
             "rows",
             *(f"{n:9,}  {name}" for name, n in self.rows.items()),
+            "ClickHouse's errors",
+            *(f"{n:9,}  code {code}" for code, n in sorted(self.error_codes.items())),
             "peak memory, MB",
             *(f"{n / 1e6:9,.0f}  {name}" for name, n in sorted(self.peak_memory.items())),
             "longest wait of a lane: {:.0f} s, {}".format(*self.longest_wait),

@@ -43,7 +43,7 @@ async def stop_sidecar(world, name, seconds, rng):
 
 
 async def freeze_sidecar(world, name, seconds, rng):
-    await _freeze(world.sidecars[name].pid, seconds)
+    await freeze(world.sidecars[name].pid, seconds)
 
 
 async def kill_worker(world, name, seconds, rng):
@@ -66,7 +66,7 @@ async def kill_nats(world, target, seconds, rng):
 
 
 async def freeze_nats(world, target, seconds, rng):
-    await _freeze(await _nats_pid(world), seconds)
+    await freeze(await _nats_pid(world), seconds)
 
 
 # The cluster's nodes
@@ -84,7 +84,7 @@ async def kill_nodes(how_many, world, target, seconds, rng):
 
 async def freeze_node(world, target, seconds, rng):
     world.note(f"freezing {(name := rng.choice(NODES))}")
-    await _freeze(world.cluster.pids[name], seconds)
+    await freeze(world.cluster.pids[name], seconds)
 
 
 async def partition_node(world, target, seconds, rng):
@@ -154,7 +154,7 @@ def forget_tokens_without_parts(directory):
 
 async def freeze_clickhouse(world, target, seconds, rng):
     async with world.engine_up:
-        await _freeze(world.engine.pid, seconds)
+        await freeze(world.engine.pid, seconds)
 
 
 async def lose_reply(world, target, seconds, rng):
@@ -255,7 +255,7 @@ async def _nats_pid(world):
     return await eventually(find)
 
 
-async def _freeze(pid, seconds):
+async def freeze(pid, seconds):
     with contextlib.suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)  # which will not signal another process that has taken the id
         process.send_signal(signal.SIGSTOP)
@@ -285,23 +285,25 @@ _EITHER = {
     "stop sidecar": InjectedFault(stop_sidecar, SIDECARS),
     "freeze sidecar": InjectedFault(freeze_sidecar, SIDECARS),
     "kill worker": InjectedFault(kill_worker, (WITH_WORKER,)),
-    "kill ClickHouse": InjectedFault(kill_clickhouse, ("clickhouse",)),
-    "freeze ClickHouse": InjectedFault(freeze_clickhouse, ("clickhouse",)),
     "lose reply": InjectedFault(lose_reply, ("replies",), 3),
     "lose reply, kill sidecar": InjectedFault(lose_reply_and_kill, ("replies",)),
     **{
         f"balancer answers {name}": InjectedFault(partial(answer_oddly, reply), ("balancer",))
         for name, reply in ODD_REPLIES.items()
     },
+    "shrink and grow a budget": InjectedFault(shrink_budget, tuple(ROOMY), 2),
+    "replay": InjectedFault(replay, ("replays",), 2),
+    "retire a lane": InjectedFault(retire, (FLEETING,)),
+    "pause": InjectedFault(pause, ("orders",)),
+}
+ONE_SERVER_FAULTS = {
+    "kill ClickHouse": InjectedFault(kill_clickhouse, ("clickhouse",)),
+    "freeze ClickHouse": InjectedFault(freeze_clickhouse, ("clickhouse",)),
     "table read-only": _breaking("read_only"),
     "too many parts": _breaking("too_many_parts"),
     "table missing": _breaking("missing", "plain", "partitioned", "quiet"),
     "view throws": _breaking("view"),
     "view's target read-only": _breaking("read_only", VIEW_TARGET),
-    "shrink and grow a budget": InjectedFault(shrink_budget, tuple(ROOMY), 2),
-    "replay": InjectedFault(replay, ("replays",), 2),
-    "retire a lane": InjectedFault(retire, (FLEETING,)),
-    "pause": InjectedFault(pause, ("orders",)),
     **{
         f"{change.__name__} a column": InjectedFault(partial(alter, change), (CHANGING,))
         for change in (

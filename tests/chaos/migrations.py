@@ -30,21 +30,21 @@ async def _migrate(world, table, statement, layouts, seconds, rng):
         async with world.layout_holds[table]:
             if not (name and await _through_sidecar(world, name, table, statement)):
                 name = None
-                async with world.engine_up, _outside_the_window(world, table):
+                async with world.engine_up, outside_the_window(world, table):
                     await world.database.query(statement)
             world.layouts |= layouts
         world.note(f"{statement}, {hold.__name__[1:]}, through {name or 'no sidecar'}")
         await asyncio.sleep(rng.uniform(0, 0.5))
     # Two changes between two looks count as one, which is a documented window. So this one must be seen.
     since = next(world.numbers)
-    await eventually(lambda: _has_rows_after(world, table, since), timeout=300)
+    await eventually(lambda: has_rows_after(world.database, table, since), timeout=300)
 
 
 async def _through_sidecar(world, name, table, statement):
     """False if the sidecar refused it, or could not pass it on."""
     sidecar = world.sidecars[name]
     async with world.busy[name], world.engine_up:  # so that it is answered, and never made later
-        world.balancers[name].around_ddl = lambda: _outside_the_window(world, table)
+        world.balancers[name].around_ddl = lambda: outside_the_window(world, table)
         with contextlib.suppress(aiohttp.ClientConnectorError):
             reply = await sidecar.request("POST", sidecar.url, data=statement)
             assert reply.status in (200, 503), (statement, reply.status, reply.body)
@@ -53,17 +53,17 @@ async def _through_sidecar(world, name, table, statement):
 
 
 @contextlib.asynccontextmanager
-async def _outside_the_window(world, table):
+async def outside_the_window(world, table):
     async with contextlib.AsyncExitStack() as stack:
         for balancer in world.balancers.values():
             await stack.enter_async_context(balancer.changing(table))
         yield
 
 
-async def _has_rows_after(world, table, number):
+async def has_rows_after(database, table, number):
     await asyncio.sleep(0.3)  # A query costs more than `eventually` reckons with.
     with contextlib.suppress(ClickHouseError):
-        return await world.database.query(f"SELECT n FROM {table} WHERE n > {number} LIMIT 1")
+        return await database.query(f"SELECT n FROM {table} WHERE n > {number} LIMIT 1")
 
 
 @contextlib.asynccontextmanager

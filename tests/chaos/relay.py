@@ -2,29 +2,30 @@
 
 import asyncio
 import contextlib
+import random
 
 from sidecar.testing.ports import Port
 
 
 class TcpRelay:
-    """Listens on loopback, and passes bytes to and from `target`, a `Port`."""
+    """Listens on loopback, and passes bytes to and from a `Port`: of several, a random one that connects."""
 
-    def __init__(self, target):
-        self._target, self._port = target, Port()
-        self.url = f"nats://{self._port.address}"
+    def __init__(self, *targets):
+        self.targets, self.port = targets, Port()
+        self.url = f"nats://{self.port.address}"
         self._flowing = asyncio.Event()
         self._flowing.set()
         self._refusing = False
         self._sockets = set()
 
     async def start(self):
-        self._listener = await asyncio.start_server(self._connect, "127.0.0.1", self._port.number)
+        self._listener = await asyncio.start_server(self._connect, "127.0.0.1", self.port.number)
 
     async def stop(self):
         self._listener.close()
         self.cut()
         self._flowing.set()
-        self._port.release()
+        self.port.release()
 
     def stall(self):
         """As when packets are dropped: nobody is told, and what was sent arrives after `heal`."""
@@ -44,8 +45,10 @@ class TcpRelay:
         far = None
         try:
             await self._flowing.wait()
-            with contextlib.suppress(OSError):
-                far_reader, far = await asyncio.open_connection("127.0.0.1", self._target.number)
+            for target in random.sample(self.targets, len(self.targets)):
+                with contextlib.suppress(OSError):
+                    far_reader, far = await asyncio.open_connection("127.0.0.1", target.number)
+                    break
             if far and not self._refusing:
                 self._sockets |= {near, far}
                 await asyncio.gather(self._pass(near_reader, far), self._pass(far_reader, near))

@@ -14,12 +14,14 @@ import aiohttp
 
 from sidecar.testing import eventually
 from tests.chaos.count import Count, payload
-from tests.chaos.faults import CLUSTER_FAULTS, EMBEDDED_FAULTS
+from tests.chaos.faults import CLUSTER_FAULTS, EMBEDDED_FAULTS, ONE_SERVER_FAULTS
+from tests.chaos.replica_faults import REPLICA_FAULTS
 from tests.chaos.watch import StatusWatch
 from tests.chaos.world import (
     CHANGING,
     DATABASE,
     DEDUPED,
+    EVERY_TABLE,
     FLEETING,
     GROWING,
     SECRET,
@@ -63,6 +65,13 @@ class RunOptions:
     """Scales the faults' lengths, and the times between them."""
     minutes: float = math.inf
     """No fault begins after this long."""
+    replicas: bool = False
+
+
+def faults_of(*, cluster=False, replicas=False):
+    """Those of a mode, by name."""
+    of_nats = CLUSTER_FAULTS if cluster else EMBEDDED_FAULTS
+    return of_nats | (REPLICA_FAULTS if replicas else ONE_SERVER_FAULTS)
 
 
 async def run(directory, options, say=lambda line: None):
@@ -72,7 +81,7 @@ async def run(directory, options, say=lambda line: None):
     rng, count = random.Random(options.seed), Count()
     async with (
         asyncio.timeout(3 * _SETTLE_SECONDS + options.faults * _SECONDS_A_FAULT),
-        open_world(directory, launcher, cluster=options.cluster) as world,
+        open_world(directory, launcher, cluster=options.cluster, replicas=options.replicas) as world,
         asyncio.TaskGroup() as tasks,
     ):
         writers, watch = Writers(world, count), StatusWatch(world, count)
@@ -89,12 +98,19 @@ async def run(directory, options, say=lambda line: None):
         await _strike(world, options, rng, count, say)
         writers.stopping = True
         await asyncio.wait(writing)
+        if options.replicas:  # the dead letters can be read only once their table takes inserts again
+            await world.replicas.in_step(*EVERY_TABLE)
         letters = await _settle(world, count)
         watching.cancel()
         await asyncio.gather(*map(watch.look, world.sidecars))
         watch.read_logs()
         count.retirements = world.retirements
         count.replaced_disks = world.cluster.replaced_disks if options.cluster else 0
+        count.error_codes = sum(
+            (each.error_codes for each in world.balancers.values()), collections.Counter()
+        )
+        if options.replicas:
+            await _compare_replicas(world.replicas, count)
         await _count(world, writers.sent, letters, count)
         for problem, cases in count.found.items():
             world.note(f"{problem}: {cases}")
@@ -103,7 +119,7 @@ async def run(directory, options, say=lambda line: None):
 
 def _draw(rng, options):
     """From shuffled decks, so that every kind comes up."""
-    known = CLUSTER_FAULTS if options.cluster else EMBEDDED_FAULTS
+    known = faults_of(cluster=options.cluster, replicas=options.replicas)
     deck = [(name, known[name]) for name in options.kinds or known for _ in range(known[name].weight)]
     while True:
         yield from rng.sample(deck, len(deck))
@@ -176,6 +192,15 @@ async def _settle(world, count):
         for table, reason in waiting:
             await world.order("dlq/replay", table=table, reason=reason)
     return await sidecar.dead_letters()
+
+
+async def _compare_replicas(replicas, count):
+    """The count that follows reads only one of them."""
+    await replicas.in_step(*EVERY_TABLE)
+    for table in EVERY_TABLE:
+        first, second = [await database.column(table) for database in replicas.databases.values()]
+        count.add_rows("lost", table, collections.Counter(first) - collections.Counter(second))
+        count.add_rows("lost", table, collections.Counter(second) - collections.Counter(first))
 
 
 async def _count(world, sent, letters, count):

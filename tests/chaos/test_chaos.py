@@ -4,10 +4,10 @@ import random
 
 import pytest
 
+from sidecar.clickhouse import codes
 from tests.chaos.count import Count
-from tests.chaos.faults import EMBEDDED_FAULTS
 from tests.chaos.layouts import TableLayout, label
-from tests.chaos.run import RunOptions, run
+from tests.chaos.run import RunOptions, faults_of, run
 from tests.chaos.watch import STUCK_SECONDS, StatusJudge
 from tests.chaos.writers import Sent
 
@@ -15,9 +15,10 @@ from tests.chaos.writers import Sent
 @pytest.mark.timeout(600)
 async def test_every_fault_on_embedded_nats(tmp_path):
     """Through every kind of fault, each row that got a 200 ends as it was sent, once."""
-    count = await run(tmp_path, RunOptions(sum(fault.weight for fault in EMBEDDED_FAULTS.values()), pace=0.4))
+    faults = faults_of()
+    count = await run(tmp_path, RunOptions(sum(fault.weight for fault in faults.values()), pace=0.4))
     assert not count.found, str(count)
-    assert count.faults.keys() == EMBEDDED_FAULTS.keys()
+    assert count.faults.keys() == faults.keys()
     assert count.rows["delivered"] > count.rows["dead-lettered"] > 0
 
 
@@ -35,6 +36,16 @@ async def test_a_cluster(tmp_path):
     assert not count.found, str(count)
     assert count.peak_memory.keys() >= {"n1", "n2", "n3", "s1", "s2", "s3"}
     assert count.rows["delivered"] > 0
+
+
+@pytest.mark.timeout(600)
+async def test_two_replicas(tmp_path):
+    """And behind a balancer that goes on using a replica that is read-only, or lacks a new column."""
+    kinds = ["kill a replica", "a replica is read-only", "freeze ZooKeeper", "a replica lags an added column"]
+    faults = sum(faults_of(replicas=True)[kind].weight for kind in kinds)
+    count = await run(tmp_path, RunOptions(faults, replicas=True, kinds=kinds, pace=0.4))
+    assert not count.found, str(count)
+    assert count.error_codes[codes.TABLE_IS_READ_ONLY] and count.rows["delivered"]
 
 
 async def test_a_sabotaged_sidecar_fails_the_run(tmp_path):

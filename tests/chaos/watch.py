@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import time
 
 import aiohttp
@@ -74,7 +75,7 @@ class StatusWatch:
             for line in sidecar.output.splitlines():
                 if "Traceback (most recent call last)" in line:
                     self._count.note("traceback", f"{name}: {line[:100]} … {line[-400:]}")
-                elif any(words in line for words in ("were lost", "have been lost", "has lost")):
+                elif re.search("were lost|have been lost|has lost(?! Keeper)", line):
                     self._count.note("false loss", f"{name}: {line[:400]}")
 
     def _measure_memory(self, name):

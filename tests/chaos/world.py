@@ -1,4 +1,4 @@
-"""What a chaos run takes place in: a ClickHouse, some tables, and one sidecar or three on a NATS cluster."""
+"""What a chaos run takes place in: one ClickHouse or two replicas, some tables, and one sidecar or three."""
 
 import asyncio
 import collections
@@ -17,7 +17,9 @@ from sidecar.testing.ports import Port
 from tests.chaos.balancer import Balancer
 from tests.chaos.layouts import TableLayout
 from tests.chaos.nodes import RelayedCluster
+from tests.chaos.replica_set import CLUSTER, REPLICAS, ReplicaSet
 from tests.e2e.process import SidecarProcess
+from tests.replicas import replicated_engine
 
 DATABASE = "chaos"
 TABLES = {
@@ -37,6 +39,7 @@ TRANSFORMED, SECRET = "partitioned", "secret"
 """The table whose rows pass through the transform plugin, and the value that it must hide."""
 CHANGING, TWIN, GROWING = "changing", "changing_twin", "growing"
 """The table that gets every kind of ALTER, the one it is exchanged with, and one that only gains columns."""
+EVERY_TABLE = (*TABLES, VIEW_TARGET, CHANGING, TWIN, GROWING)
 ROOMY = {"queue": {"max_bytes": "64MiB"}, "dead_letters": {"max_bytes": "64MiB"}}
 STALLED_AFTER = 5
 WITH_WORKER = "s1"
@@ -45,6 +48,8 @@ WITH_WORKER = "s1"
 _COLUMNS = "n UInt64, v UInt8, s String, p String, at DateTime64(6)"
 # Longer than any run, since the promise of no repeats holds only within these two windows.
 _ENGINE = "ENGINE = MergeTree {} ORDER BY n SETTINGS non_replicated_deduplication_window = 100000"
+_VIEW_UUID = "00000000-0000-4000-8000-000000000001"
+"""The same on both replicas, as ON CLUSTER makes it. On 24.8 it is part of the token that the target gets."""
 _KEYS_HOLD = "1h"
 # The stamp makes each retry of a request differ from the last, which must not defeat its key.
 _TRANSFORM = {"tables": {TRANSFORMED: {"mask": ["p"], "stamp": "at"}}}
@@ -62,9 +67,13 @@ _SETTINGS = {
 
 
 class World:
-    def __init__(self, engine, engine_directory, database, journal):
-        self.engine, self.engine_directory = engine, engine_directory
-        self.database, self._journal = database, journal
+    def __init__(self, journal):
+        self._journal = journal
+        self.engine = self.engine_directory = None
+        self.replicas = None
+        """They take the engine's place."""
+        self.database = None
+        """On the engine, or on the first replica."""
         self.sidecars, self.balancers = {}, {}
         """Both by the sidecar's name."""
         self.cluster = None
@@ -109,17 +118,10 @@ class World:
 
 
 @contextlib.asynccontextmanager
-async def open_world(directory, launcher, *, cluster=False):
+async def open_world(directory, launcher, *, cluster=False, replicas=False):
     async with contextlib.AsyncExitStack() as stack:
-        stack.callback((port := Port()).release)
-        engine = EmbeddedClickHouse(directory / "clickhouse", port=port.number)
-        stack.push_async_callback(engine.kill)
-        await engine.start()
-        database = Database(engine.url, DATABASE)
-        stack.push_async_callback(database.close)
-        journal = stack.enter_context((directory / "journal.log").open("w", 1))
-        world = World(engine, directory / "clickhouse", database, journal)
-        await _create_tables(world)
+        world = World(stack.enter_context((directory / "journal.log").open("w", 1)))
+        url = await (_start_replicas if replicas else _start_engine)(world, directory / "clickhouse", stack)
         names = ["s1", "s2", "s3"] if cluster else ["s1"]
         if cluster:
             binary = _safe_binary(os.environ.get("SIDECAR_TEST_NATS_BINARY", ""))
@@ -127,7 +129,7 @@ async def open_world(directory, launcher, *, cluster=False):
             stack.push_async_callback(world.cluster.stop)
             await world.cluster.start()
         for name in names:
-            balancer = await stack.enter_async_context(running(Balancer(engine.url, name, world.note)))
+            balancer = await stack.enter_async_context(running(Balancer(url, name, world.note)))
             clickhouse = {"url": balancer.url, "name": "chaos", "database": DATABASE, "timeout": "4s"}
             sidecar = SidecarProcess(
                 directory / name, launcher=launcher, server={"name": name}, clickhouse=clickhouse, **_SETTINGS
@@ -136,6 +138,8 @@ async def open_world(directory, launcher, *, cluster=False):
                 sidecar.configure(
                     nats=world.cluster.settings("chaos") | {"url": world.cluster.urls_from(name)}
                 )
+            if replicas:
+                sidecar.configure(plugins={"dlq-clickhouse": {"cluster": CLUSTER}})
             if name == WITH_WORKER:
                 sidecar.configure(server={"workers": 2})
             stack.push_async_callback(sidecar.close)
@@ -144,14 +148,43 @@ async def open_world(directory, launcher, *, cluster=False):
         yield world
 
 
-async def _create_tables(world):
-    database = world.database
+async def _start_engine(world, directory, stack):
+    """Returns its URL."""
+    stack.callback((port := Port()).release)
+    world.engine, world.engine_directory = EmbeddedClickHouse(directory, port=port.number), directory
+    stack.push_async_callback(world.engine.kill)
+    await world.engine.start()
+    world.database = Database(world.engine.url, DATABASE)
+    stack.push_async_callback(world.database.close)
+    await _create_tables(world, world.database, lambda table, partitions: _ENGINE.format(partitions))
+    return world.engine.url
+
+
+async def _start_replicas(world, directory, stack):
+    """Returns the balancer's URL. The tables have the default window."""
+    world.replicas = ReplicaSet(directory, DATABASE)
+    stack.push_async_callback(world.replicas.stop)
+    await world.replicas.start()
+    world.database = world.replicas.databases[REPLICAS[0]]
+
+    def engine_of(table, partitions):
+        return f"ENGINE = {replicated_engine(DATABASE, table)} {partitions} ORDER BY n"
+
+    for database in world.replicas.databases.values():
+        await _create_tables(world, database, engine_of)
+    return world.replicas.url
+
+
+async def _create_tables(world, database, engine_of):
+    async def create(table, columns, partitions=""):
+        await database.query(f"CREATE TABLE {table} ({columns}) {engine_of(table, partitions)}")
+
     await database.open()
     for table, partitions in TABLES.items():
-        await database.query(
-            f"CREATE TABLE {table} ({_COLUMNS}, CONSTRAINT small CHECK v < 200) {_ENGINE.format(partitions)}"
-        )
-    await database.query(f"CREATE TABLE {VIEW_TARGET} (n UInt64) {_ENGINE.format('')}")
-    await database.query(f"CREATE MATERIALIZED VIEW copier TO {VIEW_TARGET} AS SELECT n FROM viewed")
+        await create(table, f"{_COLUMNS}, CONSTRAINT small CHECK v < 200", partitions)
+    await create(VIEW_TARGET, "n UInt64")
+    await database.query(
+        f"CREATE MATERIALIZED VIEW copier UUID '{_VIEW_UUID}' TO {VIEW_TARGET} AS SELECT n FROM viewed"
+    )
     for table, layout in world.layouts.items():
-        await database.query(f"CREATE TABLE {table} ({layout}) {_ENGINE.format('')}")
+        await create(table, layout)

@@ -12,7 +12,6 @@ from sidecar_dlq_clickhouse.conditions import naming
 from sidecar.plugin import ClickHouseError, Selection, Shape
 from sidecar.testing import eventually, writes_rows
 
-
 ALL = Selection(tenant="default", table="db.t")
 COLUMNS = ", ".join(f"{name} {kind}" for name, kind in schema.COLUMNS.items())
 DAY = 86400
