@@ -15,6 +15,7 @@ from msgspec.structs import asdict, replace
 
 from sidecar.clickhouse.describe import Definition, describe, refuse_older
 from sidecar.clickhouse.pipeline import UNSEEN
+from sidecar.clickhouse.snapshot import Snapshot
 from sidecar.jetstream.errors import Conflict, NatsAway, TooLarge, UnknownFormat
 from sidecar.lanes.namespace import Namespace
 from sidecar.lanes.stream import lane_id
@@ -27,7 +28,7 @@ from sidecar.tenants import Tenants
 log = structlog.get_logger()
 
 REFRESH_SECONDS = 60
-"""How long the server's settings are trusted. A table's views are followed again six times as often."""
+"""How long the server's settings are trusted. The tables of shards are read six times as often."""
 CONFIRM_SECONDS = 2
 """A table is described within this time of taking a row. A failed refresh is repeated as soon."""
 CURRENT_SECONDS = 3
@@ -69,6 +70,8 @@ class CachedSchema:
 
     definition: Definition | None = None
     """The last that was seen, even if the table has gone since."""
+    snapshot: Snapshot | None = None
+    """Of the server that answered last."""
     versions: tuple[Version, ...] = ()
     """Oldest first."""
     failure: Failure | None = None
@@ -189,9 +192,9 @@ class Catalog:
         if not tenant:
             raise ClickHouseError(Failure(Kind.TABLE, 0, f"tenant {key.tenant} is no longer configured"))
         old, began = cached.definition, time.time()
-        trusted = REFRESH_SECONDS / (6 if old and old.pipeline.children else 1)
+        trusted = REFRESH_SECONDS / (6 if old and any(node.cluster for node in old.pipeline.walk()) else 1)
         fully = bool(cached.failure) or cached.refresh_began_at - cached.fully_refreshed_at > trusted
-        definition = await describe(tenant.client, key.table, old, fully=fully)
+        definition, cached.snapshot = await describe(tenant.client, key.table, old, fully=fully)
         seen, lane = Version(definition.columns, time.time(), began), self._namespace.lanes.get(key)
         if definition is not old:
             cached.fully_refreshed_at = cached.refresh_began_at

@@ -51,6 +51,7 @@ class Metrics:
             "rows_removed", "Rows that a before_store hook left out", *_LANE, "plugin"
         )
         self.retries = counter("ingest_retries", "Failed attempts to insert", *_LANE, "class")
+        self.doubts = counter("batches_in_doubt", "Batches whose reply was missing", *_LANE, "outcome")
         self.refused = counter("requests_refused", "Requests that stored nothing", "tenant", "status")
         self.table_refused = counter("table_requests_refused", "Refused requests, by table", *_LANE, "status")
         self.passed_through = counter(

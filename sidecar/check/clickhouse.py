@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from sidecar.check.deduplication import check_pipeline
+from sidecar.check.doubt import check_query_log, check_ways
 from sidecar.check.findings import Finding
-from sidecar.check.windows import read_windows
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.client import Client
-from sidecar.clickhouse.describe import Definition, describe
+from sidecar.clickhouse.describe import describe
 from sidecar.clickhouse.inserts import Inserter
 from sidecar.model import ClickHouseError, Column, Failure, Kind, Shape, Table, UserError
 from sidecar.settings import DEFAULT_TENANT, Settings
@@ -59,10 +58,14 @@ class _TableCheck:
         self._tenant = tenant
         self._client = client
         self._user = quote_name(client.settings.user)
+        self._has_log = False
 
     async def run(self, named: Sequence[Table]) -> list[Finding]:
         """A table that is neither named nor configured may never get rows, so its faults are warnings."""
         database, findings = self._client.settings.database, [await self._dry_run()]
+        if findings[0].severity != "error":  # else our own settings are wrong, and every query would fail
+            findings.append(await check_query_log(self._client, self._client.settings.settings))
+            self._has_log = findings[-1].severity == "ok"
         meant = named or self._configured()
         for table in meant:
             findings += await self._table(table)
@@ -103,8 +106,9 @@ class _TableCheck:
             return Finding("ok", "dry runs", "are allowed, so bad rows are found quickly")
         if failure.code in codes.GRANT:
             message = (
-                "are not allowed, so bad rows are found by halving, which makes many small parts. Bodies in "
-                "binary formats are not merged, and one bad row costs its whole body"
+                "are not allowed, so bad rows are found by halving, which makes many small parts. "
+                "A row that a view refuses stops its table, and no batch in doubt can be read back. "
+                "Bodies in binary formats are not merged, and one bad row costs its whole body"
             )
             return Finding(
                 "warning", "dry runs", message, f"GRANT CREATE TEMPORARY TABLE ON *.* TO {self._user}"
@@ -125,27 +129,10 @@ class _TableCheck:
             inserter = Inserter(self._client, table, self._settings.table(self._tenant, table).settings)
             if not unsafe and (failure := await inserter.probe()):
                 raise ClickHouseError(failure)
-            definition = await describe(self._client, table)
-            findings = await check_pipeline(self._client, definition)
-            findings += await self._check_windows(definition, is_sound=not findings)
+            definition, _ = await describe(self._client, table)
+            return await check_ways(self._client, definition, has_log=self._has_log)
         except ClickHouseError as error:
             return [Finding("error", str(table), error.failure.message, self._remedy(error.failure, table))]
-        return findings
-
-    async def _check_windows(self, definition: Definition, *, is_sound: bool) -> list[Finding]:
-        """A token must outlast the wait for a reply, and the longest backoff after that."""
-        table = definition.pipeline.table
-        seconds = self._client.settings.timeout + self._settings.backoff.max
-        windows = await read_windows(self._client, definition, seconds)
-        findings = [Finding("warning", str(table), *w.caveat()) for w in windows if w.is_outrun]
-        if findings or not is_sound:
-            return findings
-        message = "takes inserts, and a retry repeats no row"
-        if windows:
-            smallest = min(windows, key=lambda window: window.blocks)
-            sidecars = smallest.count_sidecars(self._settings.table(self._tenant, table).batch.max_wait)
-            message += f". Its window of {smallest.blocks} blocks covers {sidecars} separate sidecar(s)"
-        return [Finding("ok", str(table), message)]
 
     def _remedy(self, failure: Failure, table: Table) -> str:
         if failure.code in codes.MISSING:

@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 import aiohttp
 import msgspec
+from cachetools import TTLCache
 from msgspec.structs import replace
 
 from sidecar.clickhouse import codes
@@ -29,6 +30,7 @@ KEEPALIVE_SECONDS = 2
 """A server can be set to close an idle connection after 3 s, which would put a batch in doubt."""
 
 _PING_SECONDS = 10
+_ANSWERS_REMEMBERED_SECONDS = 600
 _LONGEST_IN_URL = 2048
 """A longer statement goes in the body, since proxies often limit a URL to 4 or 8 KB."""
 _ALWAYS_SENT = {
@@ -54,6 +56,8 @@ class Client:
         self.url = settings.urls[0]
         """The replica in use. It changes when that one fails, and then stays."""
         self._urls = settings.urls
+        self._origin = self
+        self._answers: dict[tuple[str, str], TTLCache[str, None]] = {}
         self._login = {"Authorization": aiohttp.encode_basic_auth(settings.user, settings.password.value)}
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(ssl=self.tls, limit=0, keepalive_timeout=KEEPALIVE_SECONDS),
@@ -108,10 +112,19 @@ class Client:
         return False
 
     def replica(self, url: str) -> Self:
-        """A client that never leaves this replica. It shares our connections, and is closed with them."""
+        """A client that never leaves this replica. It shares our connections, and is closed with them.
+
+        A failure that it meets makes this client move on.
+        """
         pinned = copy.copy(self)
         pinned.url, pinned._urls = url, (url,)
         return pinned
+
+    def always_says(self, question: str, answer: str) -> bool:
+        """Notes an answer from `url`. False if it has lately given another, as happens behind a balancer."""
+        answers = self._answers.setdefault((self.url, question), TTLCache(16, _ANSWERS_REMEMBERED_SECONDS))
+        answers[answer] = None
+        return len(answers) == 1
 
     async def failover(self, attempt: Callable[[Self], Awaitable[T]]) -> T:
         """Runs `attempt` on the replica in use, and on the next for as long as one refuses it outright.
@@ -127,7 +140,7 @@ class Client:
                 failure = error.failure
                 # A replica that has lost Keeper is read-only while the others are well.
                 if failure.kind is Kind.SERVER or failure.code == codes.TABLE_IS_READ_ONLY:
-                    self._leave(url)
+                    self._origin._leave(url)
                 if not (failure.refused and (failure.kind is Kind.SERVER or failure.code in codes.MISSING)):
                     raise
                 refusals.append(error)

@@ -13,14 +13,19 @@ from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.pipeline import (
     DISTRIBUTED,
     NULL,
+    PLAIN_WINDOW,
+    REPLICATED_WINDOW,
+    REPLICATED_WINDOW_SECONDS,
     UNSEEN,
-    VIEW,
     Node,
-    default_window,
+    has_hidden_views,
+    read_default_windows,
+    read_shard_weights,
     table_facts,
     trace,
 )
 from sidecar.clickhouse.revision import Revision, read_revision
+from sidecar.clickhouse.snapshot import Snapshot, is_current, read_snapshot, snapshot_columns, snapshot_of
 from sidecar.clickhouse.type_names import uses_type
 from sidecar.formats.binary import BINARY
 from sidecar.model import ClickHouseError, Column, Failure, Kind, Table
@@ -46,6 +51,8 @@ _TYPE_SWITCHES = {
 }
 """A table that was created under one of these takes inserts without it. A query that names the type fails."""
 
+_SMALLEST_DEFAULTS = {PLAIN_WINDOW: 0, REPLICATED_WINDOW: 1000, REPLICATED_WINDOW_SECONDS: 3600}
+"""Of all supported releases, for a login that may not read the server's own."""
 _ACROSS_ROWS = re.compile(r" LIMIT \d|SELECT DISTINCT |\) OVER ")
 
 
@@ -73,14 +80,18 @@ class Caveat(NamedTuple):
 class Definition(Struct, frozen=True):
     columns: tuple[Column, ...]
     timezone: str
-    deduplicates: bool | None
-    """Whether the table honours a token; None where that is up to other tables, as with Distributed."""
     fingerprint: str
     """Changes with whatever decides if a row is accepted; not with the table's settings."""
     engine: str = ""
     pipeline: Node = UNSEEN
     """It is not stored, so it is known only once ClickHouse has answered this process."""
-    default_window: int = 0
+    default_windows: dict[str, int] = {}
+    has_unseen_tables: bool = False
+    """An insert reaches a view or table of which the login can see nothing."""
+    shard_weights: tuple[int, ...] = ()
+    """Set for a Distributed table that spreads rows at random. Each insert then goes to one shard."""
+    has_marks: bool = False
+    """The login may read system.parts, so a snapshot has marks."""
     newer_settings: frozenset[str] = frozenset()
     type_switches: frozenset[str] = frozenset()
     """The settings that a query must turn on in order to name the table's types, as a dry run does."""
@@ -108,21 +119,32 @@ class Definition(Struct, frozen=True):
         return bool(self.revision.keeper_path) or self.engine in (DISTRIBUTED, NULL)
 
     @property
-    def retry_repeats_rows(self) -> bool:
-        """Whether a table that took the rows before a view failed would take them again."""
-        if self.engine != NULL or self.reached_twice:
-            return bool(self.reached_twice) or not self.deduplicates
-        stores = (node for node in self.pipeline.walk() if node.stores_rows)
-        return not (
-            self.pipeline.is_all_or_nothing or all(s.deduplicates(self.default_window) for s in stores)
-        )
+    def takes_token(self) -> bool:
+        """False where one insert may reach a shard twice, since a token would have the second dropped."""
+        return not (self.reached_twice or self.has_unseen_tables)
+
+    def window(self, node: Node) -> int:
+        """How many blocks a table of the pipeline remembers the tokens of."""
+        if not node.engine.endswith("MergeTree"):
+            return 0
+        return self._setting(node, REPLICATED_WINDOW if node.is_replicated else PLAIN_WINDOW)
+
+    def window_seconds(self, node: Node) -> int:
+        """For how long a replicated table remembers them."""
+        return self._setting(node, REPLICATED_WINDOW_SECONDS)
+
+    def _setting(self, node: Node, name: str) -> int:
+        own = node.setting(name)
+        if own is not None:
+            return own
+        return self.default_windows.get(name, _SMALLEST_DEFAULTS[name])
 
     def caveats(self) -> Iterator[Caveat]:
-        if self.reached_twice:
+        if self.has_unseen_tables:
             yield Caveat(
-                f"one insert can reach {self.reached_twice} twice, where a token would lose the second "
-                "arrival. So inserts are not deduplicated, and a retry can repeat rows",
-                "let the views write to local tables, or to different Distributed ones",
+                "an insert reaches a view or table that this login cannot see. So a row that it refuses "
+                "stops the table, and a batch in doubt can only be settled by the query log",
+                "GRANT SHOW on the table's views and their targets, and REMOTE for tables on other servers",
             )
         for view in self.pipeline.walk():
             if _ACROSS_ROWS.search(view.select):
@@ -154,7 +176,7 @@ async def describe_columns(client: Client, table: Table) -> tuple[Column, ...]:
 
 async def describe(
     client: Client, table: Table, known: Definition | None = None, *, fully: bool = False
-) -> Definition:
+) -> tuple[Definition, Snapshot]:
     """The table on the first replica that has it, and does not lag behind `known`.
 
     Unless `fully` is set, `known` is returned after one light query if the table and its views are the same.
@@ -172,30 +194,36 @@ def refuse_older(table: Table, seen: Definition, known: Definition) -> None:
         raise ClickHouseError(Failure(Kind.SERVER, 0, message))
 
 
-async def _describe(client: Client, table: Table, known: Definition | None, fully: bool) -> Definition:
-    facts = await table_facts(client, table)
-    if facts and known and not fully and facts["create_table_query"] == known.pipeline.ddl:
-        views = set(map(Table, facts["dependencies_database"], facts["dependencies_table"]))
-        if views == {view.table for view in known.pipeline.children[known.engine in (VIEW, DISTRIBUTED) :]}:
-            return known
+async def _describe(
+    client: Client, table: Table, known: Definition | None, fully: bool
+) -> tuple[Definition, Snapshot]:
+    more = ""
+    fully = fully or not (known and known.pipeline.engine)  # what NATS has kept lacks the pipeline
+    if known and not fully:
+        more = snapshot_columns(known.pipeline, with_marks=known.has_marks)
+    facts = await table_facts(client, table, more=more)
+    if facts and known and not fully and is_current(known.pipeline, facts):
+        return known, snapshot_of(client, known.pipeline, facts)
     columns = await describe_columns(client, table)  # for a table that is not there, this raises why
     if not facts:
         raise ClickHouseError(Failure(Kind.TABLE, 0, f"{table} was being replaced as it was described"))
     revision = await read_revision(client, table, facts["create_table_query"], columns)
     node = await trace(client, table, facts)
-    undecided = any(each.deduplicates(0) != each.deduplicates(1) for each in node.walk())
-    window = await default_window(client) if undecided else 0
+    is_unseen = any(not each.engine for each in node.walk()) or await has_hidden_views(client, node)
+    snapshot = await read_snapshot(client, node)
     newer, type_switches = await _read_settings(client, node, known)
     rules = [_without_settings(each) for each in (node.walk() if node.engine == NULL else [node])]
     isolation, json_isolation = _isolations(columns, node, newer)
     definition = Definition(
         columns=columns,
         timezone=facts["zone"],
-        deduplicates=node.deduplicates(window),
         fingerprint=hashlib.blake2b(repr((columns, "\n".join(rules))).encode(), digest_size=8).hexdigest(),
         engine=node.engine,
         pipeline=node,
-        default_window=window,
+        default_windows=await read_default_windows(client, node),
+        has_unseen_tables=is_unseen,
+        shard_weights=await read_shard_weights(client, node),
+        has_marks=bool(snapshot.marks),
         newer_settings=newer,
         type_switches=type_switches,
         reached_twice=node.reached_twice(),
@@ -205,7 +233,7 @@ async def _describe(client: Client, table: Table, known: Definition | None, full
     )
     if known:
         refuse_older(table, definition, known)
-    return definition
+    return definition, snapshot
 
 
 async def _read_settings(

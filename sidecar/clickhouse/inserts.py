@@ -1,7 +1,8 @@
 """The statements that delivery sends: the insert, its probe and its dry runs."""
 
+import random
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from msgspec.structs import replace
 
@@ -50,11 +51,21 @@ class Inserter:
         self._settings = settings
         self._definition = definition
 
+    def on(self, client: Client) -> Self:
+        """The same, by another client."""
+        return type(self)(client, self._table, self._settings, self._definition)
+
+    def under(self, settings: Mapping[str, Any], table: Table | None = None) -> Self:
+        """The same with further settings, and perhaps for a table that is behind a view of this one."""
+        return type(self)(
+            self._client, table or self._table, {**self._settings, **settings}, self._definition
+        )
+
     async def insert(
         self, shape: Shape, frames: bytes, token: str, *, rows_apart: bool = False
     ) -> Failure | None:
         """`frames` is the body as zstd frames. `rows_apart` has each row parsed in a block of its own."""
-        settings = self._settings_for(shape, token) | ({"max_insert_block_size": 1} if rows_apart else {})
+        settings = self.settings_for(shape, token) | ({"max_insert_block_size": 1} if rows_apart else {})
         if self._definition and is_walked(shape) and not shape.header:
             # The insert states what it expects. After an ALTER, joined rows could else be read as other rows.
             filled = filled_columns(shape, self._definition.columns)
@@ -68,13 +79,13 @@ class Inserter:
     async def probe(self, shape: Shape | None = None) -> Failure | None:
         """An insert of no rows: it meets an unwritable table or a bad setting, but runs no view."""
         shape = shape or Shape()
-        return await self._post(quote_table(self._table), shape, b"", self._settings_for(shape))
+        return await self._post(quote_table(self._table), shape, b"", self.settings_for(shape))
 
     async def dry_run(self, shape: Shape, body: bytes, columns: Sequence[Column] = ()) -> Failure | None:
         """Parses `body` and computes its defaults as the table would. No constraint or view is run."""
         columns = self._definition.columns if self._definition else columns
         return await self._post(
-            f"FUNCTION null({_structure(columns)})", shape, body, self._settings_for(shape)
+            f"FUNCTION null({_structure(columns)})", shape, body, self.settings_for(shape)
         )
 
     async def insert_select(
@@ -100,17 +111,21 @@ class Inserter:
     ) -> list[dict[str, Any]]:
         """Runs a statement that holds rows of `shape`, under their settings. Raises `ClickHouseError`."""
         size = {"max_query_size": len(sql.encode()) + 1024}
-        return await self._client.query(sql, {**self._settings_for(shape, token), **size, **more})
+        return await self._client.query(sql, {**self.settings_for(shape, token), **size, **more})
 
-    def _settings_for(self, shape: Shape, token: str = "") -> dict[str, Any]:
+    def settings_for(self, shape: Shape, token: str = "") -> dict[str, Any]:
         defaults, pinned = dict(_DEFAULTS), PINNED | ({"insert_deduplication_token": token} if token else {})
         if table := self._definition:
             if table.pipeline.has_views:
                 defaults |= ANY_PARTITIONS
             if JSON_SUBCOLUMNS in table.newer_settings:
                 pinned[JSON_SUBCOLUMNS] = "0"  # each value of a JSON column is then inferred by itself
-            if table.reached_twice and not shape.token:
+            if not (table.takes_token or shape.token):
                 pinned |= _NO_DEDUPLICATION
+            if token and any(table.shard_weights):  # a retry then meets the shard that has the token
+                shards = range(1, len(table.shard_weights) + 1)
+                (shard,) = random.Random(token).choices(shards, table.shard_weights)
+                defaults["insert_shard_id"] = str(shard)
             if DEDUPLICATE in table.newer_settings:  # it overrides insert_deduplicate
                 pinned[DEDUPLICATE] = "enable" if pinned["insert_deduplicate"] == "1" else "disable"
         own = {name: value for name, value in shape.settings if name != LAYOUT}

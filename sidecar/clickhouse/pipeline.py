@@ -14,6 +14,10 @@ from sidecar.model import ClickHouseError, Kind, Table
 from sidecar.sql import TokenKind, quote_string, quote_table, split_call, split_label, tokenize, unquote
 
 VIEW, DISTRIBUTED, NULL = "MaterializedView", "Distributed", "Null"
+PLAIN_WINDOW = "non_replicated_deduplication_window"
+REPLICATED_WINDOW = "replicated_deduplication_window"
+REPLICATED_WINDOW_SECONDS = "replicated_deduplication_window_seconds"
+SHARDS_GRANT = "SELECT(cluster, shard_num, shard_weight) ON system.clusters"
 
 _FACTS = (
     "timezone() AS zone, engine, engine_full, partition_key, create_table_query, as_select, uuid, "
@@ -41,6 +45,36 @@ class Node(Struct, frozen=True):
         for child in self.children:
             yield from child.walk()
 
+    def walk_locally(self) -> Iterator["Node"]:
+        """Like `walk`, without the shards' tables and all that is behind them."""
+        yield self
+        for child in self.children:
+            if child.engine == VIEW or self.engine != DISTRIBUTED:
+                yield from child.walk_locally()
+
+    def stores(self) -> list["Node"]:
+        """The tables that keep the rows, each once."""
+        return list({node.table: node for node in self.walk() if node.stores_rows}.values())
+
+    @property
+    def is_replicated(self) -> bool:
+        return self.engine.startswith(("Replicated", "Shared"))
+
+    @property
+    def cluster(self) -> str:
+        """Empty unless it is a Distributed table."""
+        return unquote(split_call(self.engine_full)[1][0]) if self.engine == DISTRIBUTED else ""
+
+    @property
+    def sharding_key(self) -> str:
+        return "".join(split_call(self.engine_full)[1][3:4]) if self.engine == DISTRIBUTED else ""
+
+    @property
+    def is_sharded_at_random(self) -> bool:
+        """Whether any shard will do for any row, and no other Distributed table is on the way."""
+        is_only_one = sum(node.engine == DISTRIBUTED for node in self.walk()) == 1
+        return is_only_one and bool(re.fullmatch(r"rand(32|64)?\(\)", self.sharding_key))
+
     @property
     def stores_rows(self) -> bool:
         return self.engine not in (VIEW, DISTRIBUTED, NULL)
@@ -60,17 +94,10 @@ class Node(Struct, frozen=True):
             return self.children[0].is_all_or_nothing
         return bool(self.engine) and not self.has_views
 
-    @property
-    def window(self) -> int | None:
-        """How many inserts it remembers, if its own settings say."""
-        own = re.search(rf"\b{window_setting(self.engine)} = '?(\d+)", self.engine_full)
+    def setting(self, name: str) -> int | None:
+        """A number among the table's own settings."""
+        own = re.search(rf"\b{name} = '?(\d+)", self.engine_full)
         return int(own[1]) if own else None
-
-    def deduplicates(self, default_window: int) -> bool | None:
-        """Whether it honours a token; None where that is up to other tables, as with Distributed."""
-        if not self.engine.endswith("MergeTree"):
-            return False if self.engine in ("Memory", "Log", "TinyLog", "StripeLog", "Buffer") else None
-        return bool(_is_replicated(self.engine) or default_window) if self.window is None else self.window > 0
 
     def may_compute(self, is_wanted: Callable[[str], bool], given: Mapping[str, str] = {}) -> bool:
         """Whether a query, a default or a cast from one table to the next may make a value of a wanted type.
@@ -106,11 +133,17 @@ class Node(Struct, frozen=True):
 UNSEEN = Node(Table("", ""))
 
 
-async def table_facts(client: Client, table: Table, cluster: str = "") -> dict[str, Any] | None:
-    """Its line of `system.tables`, here or on some server of `cluster`. None if there is none to see."""
+async def table_facts(
+    client: Client, table: Table, cluster: str = "", more: str = ""
+) -> dict[str, Any] | None:
+    """Its line of `system.tables`, here or on some server of `cluster`. None if there is none to see.
+
+    `more` has further columns to select.
+    """
     source = f"cluster({quote_string(cluster)}, system.tables)" if cluster else "system.tables"
     where = f"database = {quote_string(table.database)} AND name = {quote_string(table.name)}"
-    return next(iter(await client.query(f"SELECT {_FACTS} FROM {source} WHERE {where} LIMIT 1")), None)
+    columns = ", ".join(filter(None, (_FACTS, more)))
+    return next(iter(await client.query(f"SELECT {columns} FROM {source} WHERE {where} LIMIT 1")), None)
 
 
 async def trace(
@@ -173,23 +206,45 @@ def _with_aliases(types: Mapping[str, str], select: str) -> dict[str, str]:
     return types
 
 
-async def default_window(client: Client) -> int:
-    """What the server's configuration gives plain MergeTree tables. Without the grant to ask, it is 0."""
-    with contextlib.suppress(ClickHouseError):
-        sql = f"SELECT value FROM system.merge_tree_settings WHERE name = '{window_setting('MergeTree')}'"
-        return sum(int(row["value"]) for row in await client.query(sql))
-    return 0
+async def has_hidden_views(client: Client, pipeline: Node) -> bool:
+    """Newer servers do not list a view on which the login has no grant, but an insert's plan shows it."""
+    shards = [child for node in pipeline.walk() if node.cluster for child in node.children[:1]]
+    for node in (pipeline, *shards):
+        if not node.engine.endswith(("MergeTree", NULL, DISTRIBUTED)):
+            continue  # planning an insert into an engine such as File can write something
+        sql = f"EXPLAIN PIPELINE INSERT INTO {quote_table(node.table)} FORMAT TSV"
+        try:
+            plan = await client.query(sql, {"max_threads": 1, "max_insert_threads": 1, "async_insert": 0})
+        except ClickHouseError as error:
+            if error.failure.kind is Kind.SERVER:
+                raise
+            continue  # older servers refuse this without a grant on the views, but they do list them
+        planned = sum("ExecutingInnerQueryFromView" in line["explain"] for line in plan)
+        if planned > sum(each.engine == VIEW for each in node.walk_locally()):
+            return True
+    return False
 
 
-def window_setting(engine: str) -> str:
-    return f"{'' if _is_replicated(engine) else 'non_'}replicated_deduplication_window"
+async def read_shard_weights(client: Client, pipeline: Node) -> tuple[int, ...]:
+    """For a Distributed table that spreads rows at random: each shard's weight. Empty for any other table."""
+    if not pipeline.is_sharded_at_random:
+        return ()
+    with contextlib.suppress(ClickHouseError):  # as for want of the grant
+        shards = await client.query(
+            "SELECT DISTINCT shard_num, shard_weight FROM system.clusters "
+            f"WHERE cluster = {quote_string(pipeline.cluster)} ORDER BY shard_num"
+        )
+        return tuple(shard["shard_weight"] for shard in shards)
+    return ()
 
 
-def deduplication_remedy(table: Table, engine: str) -> str:
-    if not engine.endswith("MergeTree"):
-        return f"the {engine} engine cannot deduplicate: insert into a MergeTree table instead"
-    return f"ALTER TABLE {quote_table(table)} MODIFY SETTING {window_setting(engine)} = 1000"
-
-
-def _is_replicated(engine: str) -> bool:
-    return engine.startswith(("Replicated", "Shared"))
+async def read_default_windows(client: Client, pipeline: Node) -> dict[str, int]:
+    """The server's own values for the settings of deduplication, as far as the login may read them."""
+    found: dict[str, int] = {}
+    for is_replicated in {node.is_replicated for node in pipeline.stores()}:
+        table = "replicated_merge_tree_settings" if is_replicated else "merge_tree_settings"
+        names = (REPLICATED_WINDOW, REPLICATED_WINDOW_SECONDS) if is_replicated else (PLAIN_WINDOW,)
+        sql = f"SELECT name, value FROM system.{table} WHERE name IN ({', '.join(map(quote_string, names))})"
+        with contextlib.suppress(ClickHouseError):
+            found |= {row["name"]: int(row["value"]) for row in await client.query(sql)}
+    return found

@@ -78,9 +78,24 @@ async def views_take_a_usual_row(inserter: Inserter, pipeline: Node, columns: Se
     return False
 
 
-async def _dry_run(inserter: Inserter, path: Path, shape: Shape, rows: str) -> Failure | None:
+def rows_reaching(pipeline: Node, node: Node, rows: str) -> str:
+    """A subquery for what `node` stores, by all views that lead to it, when the first table stores `rows`."""
+    if node.table == pipeline.table:
+        return rows
+    paths = [path for path in _paths(pipeline, ()) if path[-1].target.table == node.table]
+    names = ", ".join(quote_name(column.name) for column in declared_columns(node.ddl))
+    selects = (f"SELECT {names} FROM {_along(path, rows)}" for path in paths)
+    return f"({' UNION ALL '.join(selects)})"
+
+
+def _along(path: Path, rows: str) -> str:
     for step in path:
         rows = _passed_on(step, rows)
+    return rows
+
+
+async def _dry_run(inserter: Inserter, path: Path, shape: Shape, rows: str) -> Failure | None:
+    rows = _along(path, rows)
     target = path[-1].target
     constraints = declared_constraints(target.table, target.ddl)
     sql = (

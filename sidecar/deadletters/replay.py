@@ -18,7 +18,7 @@ from sidecar.formats.registry import get_format
 from sidecar.jetstream.errors import Conflict, TooLarge
 from sidecar.lanes.chunk import Cause, Chunk, Entry, Header
 from sidecar.lanes.lane import Lane, Signal
-from sidecar.lanes.records import REPLAYS_REMEMBERED, Cursor, EndedReplay, Letters, Page, Replay
+from sidecar.lanes.records import REPLAYS_REMEMBERED, Cursor, Doubt, EndedReplay, Letters, Page, Replay
 from sidecar.lanes.stream import Pool
 from sidecar.lanes.writer import Writer
 from sidecar.model import DeadLetter, Reason, ReplayResult, Selection
@@ -209,6 +209,15 @@ def _just_before(position: Position) -> str:
     return str(Position(epoch, seq, ordinal - 1)) if ordinal else start_of(epoch)
 
 
+def _doubt_to_keep(letter: DeadLetter, selection: Selection) -> str:
+    """An `in_doubt` letter is sent without further questions only if the operator has singled it out."""
+    is_singled_out = selection.ids is not None or selection.reason == Reason.IN_DOUBT
+    doubt = Doubt.decode(letter.doubt)
+    if doubt and letter.reason == Reason.IN_DOUBT and is_singled_out:
+        return doubt._replace(sent=None).encode()
+    return letter.doubt
+
+
 def replay_chunks(letters: Sequence[DeadLetter], number: int, job: Replay) -> list[Chunk]:
     """A chunk a shape; and one of its own for a letter with a token, or in a format that cannot merge."""
     groups: dict[object, list[DeadLetter]] = {}
@@ -231,7 +240,7 @@ def replay_chunks(letters: Sequence[DeadLetter], number: int, job: Replay) -> li
             replay=(number, index),
             job=job.id,
             renames=job.renames,
-            doubt=members[0].doubt,
+            doubt=_doubt_to_keep(members[0], job.selection),
             entries=[
                 Entry(
                     x.id, len(x.payload), x.rows, x.received_at, x.sidecar, reasons.index(x.reason), x.sender

@@ -8,7 +8,7 @@ import itertools
 import math
 from array import array
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple, Self
+from typing import Self
 
 import msgspec
 
@@ -17,24 +17,10 @@ from sidecar.deadletters.replay import replay_chunks
 from sidecar.formats.compression import compress
 from sidecar.formats.registry import get_format
 from sidecar.lanes.chunk import Cause, Chunk, Header, Request, Stored
-from sidecar.lanes.records import Intent, Replay, Verdict
+from sidecar.lanes.records import Doubt, Intent, Replay, Verdict
 from sidecar.lanes.transitions import BatchEnd
 from sidecar.model import DeadLetter, Selection
 from sidecar.ranges import Ranges
-
-
-class Doubt(NamedTuple):
-    """What a dead letter must remember of an insert that may have been written."""
-
-    token: str
-    fingerprint: str
-
-    def encode(self) -> str:
-        return msgspec.json.encode(self).decode()
-
-    @classmethod
-    def decode(cls, text: str) -> "Doubt | None":
-        return msgspec.json.decode(text, type=cls) if text else None
 
 
 def verdicts_of(causes: Mapping[int, Cause]) -> list[Verdict]:

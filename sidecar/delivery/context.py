@@ -12,11 +12,11 @@ from sidecar.clickhouse import codes
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.describe import Caveat, Definition
 from sidecar.clickhouse.inserts import ANY_PARTITIONS, Inserter
-from sidecar.clickhouse.pipeline import deduplication_remedy
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.deadletters.worker import DeadLetterWorker
 from sidecar.delivery.binary import BodyReader
 from sidecar.delivery.dedupe import Deduplicator
+from sidecar.delivery.doubt import Resolution
 from sidecar.delivery.errors import Interrupted, Stuck
 from sidecar.delivery.evidence import digest
 from sidecar.delivery.letters import DeadLetterWriter
@@ -104,17 +104,21 @@ class LaneContext:
         if schema.failure:
             self.count_failure(schema.failure, 0)
             raise Stuck(schema.failure)
-        assert schema.definition
+        assert schema.definition and schema.snapshot
         if schema.definition is not self.definition:
             self.definition = schema.definition
             self.take_settings()
-            self._warn(schema.definition)
+            for caveat in schema.definition.caveats():
+                self.warn_once(caveat)
+        replica = self.tenant.client.replica(schema.snapshot.url)
         own_settings = dict(sorted(self.table.settings.items()))
         return Target(
             definition=schema.definition,
             versions=schema.versions,
             settings=self.table,
-            inserter=self.inserter,
+            snapshot=schema.snapshot,
+            client=replica,
+            inserter=self.inserter.on(replica),
             checker=schema.checker,
             fingerprint=schema.definition.fingerprint + digest(own_settings)[:8],
             statement_grace=self.tenant.settings.dead_letters.statement_grace,
@@ -126,16 +130,6 @@ class LaneContext:
             return False
         known = await self.shared.catalog.refresh(self.lane.key, at_once=True)
         return not known.definition and self.table.dead_letters.enabled
-
-    def _warn(self, definition: Definition) -> None:
-        caveats = list(definition.caveats())
-        if definition.deduplicates is False:
-            message = (
-                "this table does not deduplicate, so a retry after a crash or a lost reply can repeat rows"
-            )
-            caveats.append(Caveat(message, deduplication_remedy(self.lane.key.table, definition.engine)))
-        for caveat in caveats:
-            self.warn_once(caveat)
 
     def warn_once(self, caveat: Caveat) -> None:
         if caveat not in self._warned:
@@ -161,6 +155,9 @@ class LaneContext:
                 rows=rows,
             )
         )
+
+    def count_resolution(self, resolution: Resolution) -> None:
+        self.shared.metrics.doubts.labels(*self.lane.labels, resolution.outcome).inc()
 
     def count_delivery(self, rows: int) -> None:
         self.shared.metrics.rows_delivered.labels(*self.lane.labels).inc(rows)

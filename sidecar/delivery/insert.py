@@ -1,5 +1,6 @@
 """The second step of delivery: sends one insert, and returns its failure or nothing."""
 
+import secrets
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -7,8 +8,10 @@ from msgspec.structs import replace
 from sidecar.clickhouse.changes import Change
 from sidecar.clickhouse.classify import is_unexplained
 from sidecar.clickhouse.pipeline import NULL
-from sidecar.delivery.rows import Target
+from sidecar.clickhouse.read_back import Gap, select_missing
+from sidecar.delivery.rows import Rows, Target
 from sidecar.formats.compression import decompress
+from sidecar.lanes.records import Sent
 from sidecar.model import Failure, Kind, Shape
 from sidecar.tasks import offload
 
@@ -26,23 +29,11 @@ class Insert:
     """Each row is parsed in a block of its own."""
 
 
-async def send(insert: Insert, target: Target) -> Failure | None:
+async def send(insert: Insert, target: Target, query_id: str) -> Failure | None:
     """The failure is `refused` only if this insert is known to have written nothing."""
     if not insert.rows:
         return None
-    failure = await _send_once(insert, target)
-    if failure and is_unexplained(failure):
-        # A code that we do not know could have come after the commit. Had it, the same insert would now be
-        # dropped with an OK, or would meet another fault.
-        code = failure.code
-        failure = await _send_once(insert, target)
-        if failure:
-            return replace(failure, refused=failure.code == code)
-    return failure
-
-
-async def _send_once(insert: Insert, target: Target) -> Failure | None:
-    inserter, shape, cast = target.inserter, insert.shape, insert.cast
+    inserter, shape, cast = target.inserter.under({"query_id": query_id}), insert.shape, insert.cast
     if cast:
         body = await offload(8 * len(insert.frames), decompress, insert.frames)
         values, source = await offload(len(body), cast.old_values, body)
@@ -59,3 +50,16 @@ async def _send_once(insert: Insert, target: Target) -> Failure | None:
     if cast and (failure.kind is Kind.STATEMENT or is_unexplained(failure) or "TEMPORARY" in failure.message):
         return replace(failure, kind=Kind.ROW, refused=True)  # these rows cannot be read the old way
     return failure
+
+
+async def fill_gap(gap: Gap, rows: Rows, target: Target, sent: Sent) -> Failure | None:
+    """Inserts into one table the rows that an attempt has left missing there.
+
+    It runs under the attempt's id, so that it is waited for. Its entry in the log would pass for the
+    attempt's, so it leaves none.
+    """
+    subquery = await offload(rows.pieces.size(rows.sent), rows.as_subquery, rows.sent, target)
+    values, source = select_missing(target.definition.pipeline, gap, subquery)
+    inserter = target.inserter.on(target.client.replica(sent.before.url))
+    inserter = inserter.under({"query_id": sent.query_id, "log_queries": 0}, gap.node.table)
+    return await inserter.insert_select(rows.shape, values, source, secrets.token_hex(16), rows_apart=False)

@@ -11,7 +11,6 @@ from sidecar import ranges
 from sidecar.deadletters.stream import DeadLetterStream
 from sidecar.deadletters.worker import DeadLetterWorker
 from sidecar.delivery import bisection
-from sidecar.delivery.batch import Doubt
 from sidecar.delivery.pieces import Pieces
 from sidecar.formats.compression import compress
 from sidecar.jetstream.errors import Conflict, Full, TooLarge
@@ -19,7 +18,7 @@ from sidecar.lanes import transitions
 from sidecar.lanes.chunk import Chunk, Entry, Header
 from sidecar.lanes.cursor import CursorOwner
 from sidecar.lanes.lane import Signal
-from sidecar.lanes.records import Outcome, PendingDeadLetters, Search, Verdict
+from sidecar.lanes.records import Doubt, Outcome, PendingDeadLetters, Search, Verdict
 from sidecar.lanes.stream import Pool, Write
 from sidecar.logs import Throttle
 from sidecar.ranges import Ranges

@@ -9,9 +9,13 @@ from msgspec.structs import replace
 
 from sidecar import backoff
 from sidecar.clickhouse import codes
+from sidecar.clickhouse.describe import Definition
+from sidecar.clickhouse.read_back import why_not_readable
+from sidecar.clickhouse.tokens import why_token_fails
 from sidecar.delivery import insert
 from sidecar.delivery.batch import Statement
 from sidecar.delivery.context import LaneContext
+from sidecar.delivery.doubt import Question, Resend, resolve
 from sidecar.delivery.errors import NoRoom, Stuck
 from sidecar.delivery.pieces import Pieces
 from sidecar.delivery.prepare import prepare
@@ -112,7 +116,7 @@ class Recovery:
         if isinstance(stuck, NoRoom):
             trouble = replace(trouble, needs_room=True)
         is_half_written = failure.kind is Kind.VIEW and not failure.refused
-        if is_half_written and context.definition and context.definition.retry_repeats_rows:
+        if is_half_written and context.definition and _cannot_be_completed(context.definition):
             trouble = replace(trouble, not_before=time.time() + backoff.costly_delay(settings, attempts))
         await self._cursor.save(transitions.backed_off, trouble)
         if not old:
@@ -183,8 +187,8 @@ class Recovery:
     async def _try_parked_rows(self, letter_id: str) -> None:
         """Raises `Stuck` while a view refuses parked rows. The probe cannot tell, since it runs no view.
 
-        A batch in doubt, which `letter_id` names, is inserted under its own token. Of other letters a few
-        get a dry run, and the next probe takes the next few.
+        A batch in doubt, which `letter_id` names, is inserted again if its token makes that safe.
+        Of other letters a few get a dry run, and the next probe takes the next few.
         """
         context = self._context
         try:
@@ -211,15 +215,26 @@ class Recovery:
         )
         if not prepared or rows.attempt != pieces.all:
             return None
-        if not statement.doubt or target.settings.dedupe:
+        sent = statement.doubt.sent if statement.doubt else None
+        if (
+            not sent
+            or target.settings.dedupe
+            or await resolve(Question(sent, rows.shape, None), target) != Resend()
+        ):
             return await check_views(rows, target, rows.attempt)
-        if failure := await insert.send(prepared, target):
+        if failure := await insert.send(prepared, target, sent.query_id):
             return failure
         self._cursor.note(transitions.rows_delivered, letter.rows)
         context.count_delivery(letter.rows)
         with contextlib.suppress(PluginFailed):  # it then returns with the others, and its token drops it
             await context.letters.forget(letter)
         return None
+
+
+def _cannot_be_completed(definition: Definition) -> bool:
+    """Whether a batch that a view has failed on must become an `in_doubt` letter, and so is costly to try."""
+    can_be_read_back = definition.has_marks and not why_not_readable(definition)
+    return bool(why_token_fails(definition)) and not can_be_read_back
 
 
 def _family(kind: Kind) -> Kind:

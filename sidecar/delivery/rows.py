@@ -10,8 +10,10 @@ from msgspec.structs import replace
 from sidecar import ranges
 from sidecar.catalog import Version
 from sidecar.clickhouse.changes import Change
+from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.describe import Definition
 from sidecar.clickhouse.inserts import Inserter, rows_of, with_defaults
+from sidecar.clickhouse.snapshot import Snapshot
 from sidecar.clickhouse.views import needs_dry_run
 from sidecar.delivery.pieces import Pieces
 from sidecar.lanes.records import Verdict
@@ -33,6 +35,9 @@ class Target:
     versions: tuple[Version, ...]
     """The history of its columns, oldest first."""
     settings: TableSettings
+    snapshot: Snapshot
+    client: Client
+    """It keeps to the replica that was described, and so does `inserter`."""
     inserter: Inserter
     checker: Callable[[Options], Checker | None]
     fingerprint: str

@@ -6,12 +6,18 @@ before it is sent, so after a crash the same rows go under the same token.
 
 import contextlib
 import dataclasses
+import secrets
 import time
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from sidecar import ranges
+from sidecar.clickhouse import codes
+from sidecar.clickhouse.classify import is_unexplained
+from sidecar.clickhouse.tokens import why_token_fails
 from sidecar.delivery import bisection, insert, prepare
-from sidecar.delivery.batch import Batch, Doubt, Statement, verdicts_within
+from sidecar.delivery.batch import Batch, Statement, verdicts_within
 from sidecar.delivery.binary import RowStatement
 from sidecar.delivery.context import LaneContext
 from sidecar.delivery.decide import (
@@ -26,6 +32,16 @@ from sidecar.delivery.decide import (
     needs_evidence,
     without_dead_letters,
 )
+from sidecar.delivery.doubt import (
+    Landed,
+    NotLanded,
+    PartlyLanded,
+    Question,
+    Resend,
+    Resolution,
+    Unknown,
+    resolve,
+)
 from sidecar.delivery.errors import NoRoom, Stuck
 from sidecar.delivery.evidence import gather_evidence, with_bad_shape, without_bad_shape
 from sidecar.delivery.insert import Insert
@@ -36,10 +52,13 @@ from sidecar.delivery.search import MAX_BAD_ROWS, check_views
 from sidecar.jetstream.errors import Full, TooLarge
 from sidecar.lanes import transitions
 from sidecar.lanes.chunk import Cause
-from sidecar.lanes.records import NOTHING_LEFT, Search, Verdict
+from sidecar.lanes.records import NOTHING_LEFT, Doubt, Search, Sent, Verdict
 from sidecar.model import Failure, Kind, Reason
 from sidecar.ranges import Ranges
 from sidecar.tasks import offload
+
+_SLOW_SAVE_SECONDS = 1
+"""After a save that took longer, this process may have been frozen, and another may have taken the lane."""
 
 
 async def send_batch(context: LaneContext, batch: Batch, set_aside: Cause | None = None) -> None:
@@ -83,7 +102,7 @@ class Sender:
         """Returns early with the rows of binary bodies, if those are to be sent in the bodies' place."""
         cursor, statement = self._cursor, self._statement
         if statement.doubt and cursor.intent.search is None:
-            cursor.note(transitions.attempt_sent, statement.doubt.fingerprint)
+            cursor.note(transitions.attempt_sent, statement.doubt.fingerprint, statement.doubt.sent)
         await self._reject_invalid()
         converted = None
         while not converted and (cursor.intent.search is None or cursor.intent.search.rows):
@@ -111,6 +130,9 @@ class Sender:
             await self._reject_rest(cause_of(Reason.BAD_STATEMENT, stuck.failure))
             return None
 
+        if cursor.intent.sent and await self._resolve_doubt(target):
+            return None
+
         # 1. Prepare.
         if await self._drop_repeats(target):
             return None
@@ -130,7 +152,7 @@ class Sender:
             evidence = await self._evidence(failure, rows, target)
         match decision := decide(evidence):
             case Commit():
-                await self._commit(prepared, rows, target)
+                await self._commit(prepared.rows, rows, target)
             case Retry():
                 await self._retry(decision)
             case Split():
@@ -156,6 +178,73 @@ class Sender:
         if cursor.value.parking:  # the first tries may be parked, so no client may hear of a delivery
             cursor.note(transitions.retries_parked, pieces.awaited(repeats), time.time())
         return True
+
+    async def _resolve_doubt(self, target: Target) -> bool:
+        """Acts on what became of the attempt in doubt. Returns False if it is to be sent again as it is."""
+        context, cursor = self._context, self._cursor
+        sent, search = cursor.intent.sent, await self._search()
+        assert sent
+        stored = Rows(await self._unpack(), search.attempt)
+        rows, prepared = await prepare.prepare(
+            stored, target, self._planner, context.deduplicator, in_doubt=True
+        )
+        is_as_sent = prepared is not None and rows.attempt == search.attempt
+        trouble = cursor.value.trouble
+        question = Question(
+            sent,
+            self._statement.shape,
+            rows if is_as_sent else None,
+            is_altered=cursor.intent.doubt != target.fingerprint,
+            waits_for_replica=not trouble or time.time() - trouble.since < target.statement_grace,
+        )
+        resolution = await resolve(question, target)
+        context.count_resolution(resolution)
+        if isinstance(resolution, PartlyLanded):
+            resolution = await self._fill_gaps(resolution, rows, target, sent)
+        match resolution:
+            case Landed():
+                landed = question.rows or stored
+                await self._commit(landed.pieces.rows(landed.sent), landed, target)
+            case NotLanded(needs_new_token):
+                self._start_again(needs_new_token)
+            case Unknown(why, needs_new_token):
+                await self._give_up(why, needs_new_token, sent, target)
+        return not isinstance(resolution, Resend)
+
+    async def _fill_gaps(self, partly: PartlyLanded, rows: Rows, target: Target, sent: Sent) -> Resolution:
+        for gap in partly.gaps:
+            failure = await insert.fill_gap(gap, rows, target, sent)
+            if failure and failure.code in codes.GRANT:
+                return Unknown(f"{gap.node.table} lacks some of them, and the login may not insert there")
+            if failure:
+                self._context.count_failure(failure, 0)
+                if gap.node is not target.definition.pipeline and failure.kind is not Kind.SERVER:
+                    failure = replace(failure, kind=Kind.VIEW)
+                raise Stuck(failure)
+        return Landed()
+
+    def _start_again(self, needs_new_token: bool) -> None:
+        self._cursor.note(transitions.doubt_cleared)
+        if needs_new_token:
+            self._cursor.note(transitions.tokens_renewed)
+
+    async def _give_up(self, why: str, needs_new_token: bool, sent: Sent, target: Target) -> None:
+        """Nothing can tell whether the attempt has landed."""
+        if target.settings.when_in_doubt == "resend":
+            self._context.log.warning("a batch in doubt is sent again, and may be repeated", why=why)
+            self._start_again(needs_new_token)
+            return
+        table = target.definition.pipeline.table
+        error = (
+            f"these rows may be in {table} already: {why}. Their query_id was {sent.query_id}. Look for "
+            "them in the table and behind its views. If they are there, purge this letter. "
+            "If not, replay it by its id"
+        )
+        cause = Cause(Reason.IN_DOUBT, 0, error)
+        self._require_dead_letters(cause)
+        if needs_new_token:
+            self._cursor.note(transitions.tokens_renewed)
+        await self._reject(Reject((Verdict((await self._search()).attempt, cause),), may_be_written=True))
 
     async def _convert_bodies(self, target: Target) -> RowStatement | None:
         """Binary bodies become rows in order to share an insert, or so that `dedupe` can leave some out."""
@@ -203,8 +292,6 @@ class Sender:
             await self._reject(Reject(rows.rejected))
         elif not self._in_doubt:
             cursor.note(transitions.attempt_changed, bisection.limited(search, rows.attempt))
-        if prepared and cursor.intent.token:
-            prepared = dataclasses.replace(prepared, token=cursor.intent.token)
         return rows, prepared
 
     async def _insert(self, prepared: Insert, rows: Rows | None, target: Target) -> Failure | None:
@@ -213,12 +300,27 @@ class Sender:
             failure = await check_views(rows, target, rows.sent)
             if failure:
                 return failure
-        await cursor.save(transitions.attempt_sent, target.fingerprint)
+        sent = await self._record_attempt(target)
+        prepared = dataclasses.replace(prepared, token=self._token(prepared.token))
         with context.shared.metrics.insert_seconds.labels(context.tenant.name).time():
-            failure = await insert.send(prepared, target)
+            failure = await insert.send(prepared, target, sent.query_id)
+        if failure and is_unexplained(failure):
+            failure = await _check_unknown_code(failure, prepared, sent, target)
         if failure and failure.refused and not was_in_doubt:
             cursor.note(transitions.doubt_cleared)
         return failure
+
+    async def _record_attempt(self, target: Target) -> Sent:
+        """Saves that the attempt is in doubt, before it is sent."""
+        cursor, began = self._cursor, time.monotonic()
+        has_token = not why_token_fails(target.definition, in_same_hour=True)
+        sent = cursor.intent.sent or Sent(f"sidecar-{secrets.token_hex(12)}", target.snapshot, has_token)
+        if cursor.intent.sent and not target.snapshot.is_same_server(sent.before):
+            cursor.note(transitions.attempt_sent_elsewhere)
+        await cursor.save(transitions.attempt_sent, target.fingerprint, sent)
+        if time.monotonic() - began > _SLOW_SAVE_SECONDS:
+            await cursor.flush()  # it fails if the other has settled the doubt meanwhile
+        return sent
 
     async def _evidence(self, failure: Failure, rows: Rows | None, before: Target) -> Evidence:
         if not needs_evidence(failure):
@@ -237,7 +339,7 @@ class Sender:
             return evidence
         return dataclasses.replace(evidence, converted=await self._take_apart(target, failure))
 
-    async def _commit(self, prepared: Insert, rows: Rows | None, target: Target) -> None:
+    async def _commit(self, count: int, rows: Rows | None, target: Target) -> None:
         context, cursor = self._context, self._cursor
         rest = NOTHING_LEFT
         if rows:
@@ -248,10 +350,10 @@ class Sender:
         self._landed_in = target
         if rows:
             self._landed = ranges.union(self._landed, rows.attempt)
-        cursor.note(transitions.attempt_delivered, prepared.rows, rest)
+        cursor.note(transitions.attempt_delivered, count, rest)
         bad_shapes = without_bad_shape(cursor.value.bad_shapes, self._statement.shape)
         cursor.note(transitions.bad_shapes_changed, bad_shapes)
-        context.count_delivery(prepared.rows)
+        context.count_delivery(count)
 
     async def _retry(self, retry: Retry) -> None:
         cursor = self._cursor
@@ -290,7 +392,9 @@ class Sender:
         with _needing_room(first.cause):
             if reject.may_be_written:
                 assert cursor.intent.doubt is not None
-                doubt = Doubt(cursor.intent.token or pieces.token(search.attempt), cursor.intent.doubt)
+                doubt = Doubt(
+                    self._token(pieces.token(search.attempt)), cursor.intent.doubt, cursor.intent.sent
+                )
                 await writer.write_whole(pieces, Verdict(search.attempt, first.cause), doubt)
                 return
             if (
@@ -324,6 +428,11 @@ class Sender:
     def _in_doubt(self) -> bool:
         return self._cursor.intent.doubt is not None
 
+    def _token(self, of_rows: str) -> str:
+        intent = self._cursor.intent
+        token = intent.token or of_rows
+        return f"{token}-new{intent.new_tokens}" if intent.new_tokens else token
+
     async def _search(self) -> Search:
         return self._cursor.intent.search or Search((await self._unpack()).all)
 
@@ -334,6 +443,19 @@ class Sender:
             await self._memory.enter_async_context(limiter.hold(self._context.lane.key, size))
             self._pieces = await offload(size, Pieces, self._statement)
         return self._pieces
+
+
+async def _check_unknown_code(
+    failure: Failure, prepared: Insert, sent: Sent, target: Target
+) -> Failure | None:
+    """A code that we do not know could have come after the commit. It is a refusal once that is ruled out."""
+    match await resolve(Question(sent, prepared.shape, None, was_answered=True), target):
+        case NotLanded():
+            return replace(failure, refused=True)
+        case Resend():  # had the first try been committed, this one would be dropped with an OK
+            again = await insert.send(prepared, target, sent.query_id)
+            return again and replace(again, refused=again.code == failure.code)
+    return failure
 
 
 @contextlib.contextmanager

@@ -112,7 +112,9 @@ class Worker:
             cursor.note(transitions.batch_opened, batch.new_intent())
             # 3. Insert, one statement for each shape.
             await send_batch(self._context, batch, set_aside)
-        if not set_aside:
+        # A half-written batch that became a letter does not show that its view works again.
+        trouble = cursor.value.trouble
+        if not set_aside and not (trouble and trouble.not_before):
             self._context.end_trouble()
         # 4. Commit the cursor, and purge behind it.
         await self._commit(batch)

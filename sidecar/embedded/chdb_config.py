@@ -39,6 +39,7 @@ def server_config(xml: str, port: int) -> Element:
     _child(_child(config, "access_control_improvements"), "select_from_system_db_requires_grant", "true")
     first_login = _child(_child(config, "http_authentication_servers"), "first_login")
     SubElement(first_login, "uri", from_env="FIRST_LOGIN_URL")
+    _child(_child(config, "query_log"), "table", "query_log")
     if config.find("http_handlers") is None:
         config.append(_handlers())
     return config

@@ -1,11 +1,13 @@
 """What the KV bucket remembers of a lane. These are stored formats: see docs/storage.md."""
 
 import sys
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
+import msgspec
 from msgspec import Struct, field
 
 from sidecar import ranges
+from sidecar.clickhouse.snapshot import Snapshot
 from sidecar.lanes.chunk import Cause
 from sidecar.model import Column, Kind, LaneKey, Pairs, Reason, Selection
 from sidecar.ranges import Ranges
@@ -78,6 +80,31 @@ class Conversion(_Fields, frozen=True):
     rows: int = 0
 
 
+class Sent(_Fields, frozen=True):
+    """What it takes to find out later what became of an attempt. `delivery.doubt` does that."""
+
+    query_id: str
+    """The same for each try of the attempt."""
+    before: Snapshot
+    has_token: bool = False
+    """It went under a token that all its tables were set up to remember."""
+
+
+class Doubt(NamedTuple):
+    """What a dead letter must remember of an insert that may have been written."""
+
+    token: str
+    fingerprint: str
+    sent: Sent | None = None
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @classmethod
+    def decode(cls, text: str) -> "Doubt | None":
+        return msgspec.json.decode(text, type=cls) if text else None
+
+
 class Intent(_Fields, frozen=True):
     """The batch being sent, and how far it has got. It alone decides what each token covers."""
 
@@ -90,6 +117,10 @@ class Intent(_Fields, frozen=True):
     search: Search | None = None
     doubt: str | None = None
     """Set while the current attempt may have been written: the table's fingerprint when it was first sent."""
+    sent: Sent | None = None
+    """Goes with `doubt`. Without it, the attempt is sent again under its token."""
+    new_tokens: int = 0
+    """How often the statement's tokens were changed, because a crash may have logged one without its rows."""
     pending_letters: PendingDeadLetters | None = field(default=None, name="diversion")
     token: str = ""
     """If set, the attempt in doubt was sent under this token. Only version 2 wrote it."""
@@ -105,7 +136,7 @@ class Intent(_Fields, frozen=True):
     @property
     def is_untouched(self) -> bool:
         """Whether no statement is finished, and none can have reached the table."""
-        is_begun = self.conversion and self.conversion.is_part
+        is_begun = self.new_tokens or (self.conversion and self.conversion.is_part)
         return not (self.done or self.landed or is_begun) and self.doubt is None
 
 

@@ -17,6 +17,7 @@ from sidecar.lanes.records import (
     Parking,
     PendingDeadLetters,
     Search,
+    Sent,
     Trouble,
 )
 from sidecar.model import Reason
@@ -80,8 +81,8 @@ def batch_opened(cursor: Cursor, intent: Intent) -> Cursor:
 def statement_finished(cursor: Cursor) -> Cursor:
     intent = open_intent(cursor)
     finished = ranges.union(ranges.span(0, intent.done + 1), intent.merged)
-    intent = replace(intent, done=finished[0][1], merged=finished[1:], search=None, doubt=None, token="")
-    return replace(cursor, intent=intent)
+    intent = replace(intent, done=finished[0][1], merged=finished[1:], search=None, new_tokens=0)
+    return doubt_cleared(replace(cursor, intent=intent))
 
 
 def conversion_opened(cursor: Cursor, conversion: Conversion) -> Cursor:
@@ -94,8 +95,8 @@ def conversion_finished(cursor: Cursor) -> Cursor:
     intent = open_intent(cursor)
     assert intent.conversion
     merged, rest = ranges.union(intent.merged, intent.conversion.merged), intent.conversion.rest
-    intent = replace(intent, conversion=None, merged=merged, search=rest, doubt=None, token="")
-    return replace(cursor, intent=intent)
+    intent = replace(intent, conversion=None, merged=merged, search=rest)
+    return doubt_cleared(replace(cursor, intent=intent))
 
 
 def batch_withdrawn(cursor: Cursor) -> Cursor:
@@ -114,15 +115,29 @@ def batch_committed(cursor: Cursor, batch: BatchEnd, now: float) -> Cursor:
 # An attempt to insert rows of the open statement.
 
 
-def attempt_sent(cursor: Cursor, fingerprint: str) -> Cursor:
-    """The attempt is in doubt until ClickHouse answers. A retry keeps the fingerprint of the first try."""
+def attempt_sent(cursor: Cursor, fingerprint: str, sent: Sent | None) -> Cursor:
+    """The attempt is in doubt until ClickHouse answers. A retry keeps what is known of the first try."""
     intent = open_intent(cursor)
-    return cursor if intent.doubt is not None else replace(cursor, intent=replace(intent, doubt=fingerprint))
+    doubt = fingerprint if intent.doubt is None else intent.doubt
+    return replace(cursor, intent=replace(intent, doubt=doubt, sent=intent.sent or sent))
+
+
+def attempt_sent_elsewhere(cursor: Cursor) -> Cursor:
+    """A try goes to another server than the first did, so no one server can tell what has happened."""
+    intent = open_intent(cursor)
+    assert intent.sent
+    sent = replace(intent.sent, before=replace(intent.sent.before, server=""))
+    return replace(cursor, intent=replace(intent, sent=sent))
 
 
 def doubt_cleared(cursor: Cursor) -> Cursor:
     """The attempt is known to have written nothing."""
-    return replace(cursor, intent=replace(open_intent(cursor), doubt=None, token=""))
+    return replace(cursor, intent=replace(open_intent(cursor), doubt=None, sent=None, token=""))
+
+
+def tokens_renewed(cursor: Cursor) -> Cursor:
+    intent = open_intent(cursor)
+    return replace(cursor, intent=replace(intent, new_tokens=intent.new_tokens + 1))
 
 
 def attempt_changed(cursor: Cursor, search: Search) -> Cursor:

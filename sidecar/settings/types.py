@@ -297,6 +297,7 @@ class TableSettings(Struct, frozen=True):
     settings: InsertSettings = {}
     buffer: bool = True
     check_views: bool = True
+    when_in_doubt: Literal["dead_letter", "resend"] = "dead_letter"
     wait: bool = False
     ignore_unknown: bool = False
     plugins: tuple[str, ...] = ()

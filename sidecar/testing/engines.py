@@ -25,6 +25,7 @@ _SERVER_CONFIG = """<clickhouse>
     <path>data/</path>
     <users_config>users.xml</users_config>
     <logger><console>true</console><level>information</level></logger>
+    <query_log><table>query_log</table></query_log>
     <mlock_executable>false</mlock_executable>
     <skip_binary_checksum_checks>true</skip_binary_checksum_checks>
     <send_crash_reports><enabled>false</enabled></send_crash_reports>

@@ -8,7 +8,7 @@ from sidecar.embedded import lock_data_dir
 from sidecar.settings import Source
 from sidecar.testing.ports import Port
 from tests.lanes.support import OwnNats
-from tests.servers import KEEPER, closed_port, own_engine
+from tests.servers import closed_port, own_engine
 from tests.tools import need
 
 
@@ -87,65 +87,43 @@ async def test_a_tenant_is_not_blamed_for_the_table_settings_that_it_inherits(ch
     match(found, "error system.one", "error other: system.one")
 
 
-async def test_views_and_defaults_are_followed(check, database):
-    """To the table that needs the ALTER; and after those ALTERs only the partition key is left."""
-    await database.create("last `one`", deduplicates=False)
-    await database.create("small", clauses="PARTITION BY n ORDER BY n")
-    columns = "n UInt64, at DateTime DEFAULT now(), day Date MATERIALIZED toDate(at)"
-    await database.create("dated", columns, clauses="PARTITION BY day ORDER BY n")
-    await database.create("steady", columns, clauses="PARTITION BY n ORDER BY at")
-    for statement in (
-        "ALTER TABLE small MODIFY SETTING non_replicated_deduplication_window = 5",
-        "CREATE TABLE source (n UInt64) ENGINE = Null",
-        "CREATE MATERIALIZED VIEW inside ENGINE = MergeTree ORDER BY n AS SELECT n FROM source",
-        "CREATE MATERIALIZED VIEW first TO small AS SELECT n FROM source",
-        f"CREATE MATERIALIZED VIEW second TO {database.quoted('last `one`')} AS SELECT n FROM small",
-    ):
-        await database.query(statement)
-    dated, *others = sorted(await check("source", "dated", "steady"))
-    match([dated], r"partitioned by day \(MATERIALIZED from at \(DEFAULT from now\(\)")
-    match(
-        others, r"\.inner_id.*view inside", "last `one`, which the view second", "small.* remembers 5 blocks"
-    )
-    for line in others:
-        await database.query(line.partition(" -> ")[2])
-    assert await check("source", "dated", "steady") == [dated]
+PLAIN = "ENGINE = MergeTree ORDER BY n"
+WINDOW = "SETTINGS non_replicated_deduplication_window = 1000"
+WAYS = {
+    PLAIN: "by the query log, reading its rows back, also after a crash .* no deduplication window",
+    f"{PLAIN} {WINDOW}": "by its token, the query log, reading .* after a crash of ClickHouse$",
+    f"{PLAIN} PARTITION BY at {WINDOW}": r"by the query log, reading .* partitioned by now\(\)",
+    "ENGINE = SummingMergeTree ORDER BY n": "reading its rows back. After a crash .* `in_doubt` letter",
+    "ENGINE = Memory": "by the query log. After a crash",
+}
 
 
-async def test_a_window_is_enough_for_only_so_many_sidecars(replicas):
-    """The servers of the replicas remember 1,000 blocks by default, and a retry can take 90 s."""
+async def ways_of(database):
+    clickhouse = {"url": database.url, "database": database.name}
+    report = await check_source(Source(None, {}, {"clickhouse": clickhouse}), "default", ["t"])
+    return [f.message for f in report.findings if f.subject == f"{database.name}.t"]
+
+
+@pytest.mark.parametrize(("engine", "ways"), WAYS.items())
+async def test_the_ways_to_settle_a_doubt(database, engine, ways):
+    """A table as ClickHouse makes it gets no warning, and nothing more is claimed for it than is true."""
+    await database.query(f"CREATE TABLE t (n UInt64, at DateTime DEFAULT now()) {engine}")
+    match(await ways_of(database), ways)
+
+
+async def test_a_replicated_table_is_safe_in_a_crash(replicas):
     await replicas.create("t")
-    clickhouse = {"url": replicas.first.url, "database": replicas.name}
-
-    async def verdict(**sections):
-        report = await check_source(Source(None, {}, sections | {"clickhouse": clickhouse}), "default", ["t"])
-        return next(f.message for f in report.findings if f.subject == f"{replicas.name}.t")
-
-    assert "1000 blocks covers 11 separate" in await verdict()
-    assert "1000 blocks covers 55 separate" in await verdict(batch={"max_wait": "5s"})
-
-
-async def test_a_window_that_the_present_inserts_outrun(check, database):
-    """Whoever sends them. The remedy is enough."""
-    await database.create("t")
-    await database.query("ALTER TABLE t MODIFY SETTING non_replicated_deduplication_window = 10")
-    assert await check("t") == []
-    for n in range(6):
-        await database.query(f"INSERT INTO t VALUES ({n})")
-    await database.query("OPTIMIZE TABLE t")
-    match(found := await check("t"), "warning t: t took 6 blocks in the last 90 s and remembers 10")
-    await database.query(found[0].partition(" -> ")[2])
-    assert await check("t") == []
+    match(await ways_of(replicas.first), "by its token.* also after a crash .* while the table remembers")
 
 
 SHARD = "<shard><replica><host>127.0.0.1</host><port>{}</port></replica></shard>"
 
 
-async def test_clusters_replicas_logins_and_grants(check, tmp_path):
-    """Random sharding, the table behind a Distributed one, a replica's window and what a login lacks."""
+async def test_clusters_logins_and_grants(check, tmp_path):
+    """The table behind a Distributed one, and what a login lacks."""
     with closed_port() as one, closed_port() as two:
         shards = "".join(SHARD.format(address.partition(":")[2]) for address in (one, two))
-        config = f"<clickhouse>{KEEPER}<remote_servers><two>{shards}</two></remote_servers></clickhouse>"
+        config = f"<clickhouse><remote_servers><two>{shards}</two></remote_servers></clickhouse>"
         async with own_engine(tmp_path / "engine", "d", config=config) as (engine, database):
             clickhouse = {"url": engine.url, "database": "d"}
             await database.create("open")
@@ -157,26 +135,17 @@ async def test_clusters_replicas_logins_and_grants(check, tmp_path):
             }.items():
                 await database.query(f"CREATE TABLE {name} (n UInt64) ENGINE = {engine_clause}")
             found = await check("random", "hashed", "far", clickhouse=clickhouse)
-            match(found, r"random: it is sharded by rand\(\)", "d.local, behind d.hashed", "cannot be seen")
-            await database.query(
-                "CREATE TABLE copied (n UInt64) ENGINE = ReplicatedMergeTree('/t', 'r') ORDER BY n"
-            )
-            await database.query(
-                "CREATE TABLE forgetful (n UInt64) ENGINE = ReplicatedMergeTree('/u', 'r') ORDER BY n "
-                "SETTINGS replicated_deduplication_window = 0"
-            )
-            found = await check("copied", "forgetful", clickhouse=clickhouse)
-            match(
-                [line for line in found if "deduplicate" in line],
-                "forgetful.* replicated_deduplication_window",
-            )
+            match(found, "far: an insert reaches a view or table that this login cannot see")
             engine.logins = {"default": "secret"}
             await engine.regrant("GRANT SHOW ON *.*", "GRANT INSERT ON d.open")
             match(await check(clickhouse=clickhouse), "error ClickHouse.*clickhouse.password")
             found = await check("open", "local", clickhouse=clickhouse | {"password": "secret"})
+            found = [line for line in found if "query log" not in line]  # only older servers need a grant
             match(
                 found,
                 "warning dry runs.*CREATE TEMPORARY TABLE",
+                "warning d.open.*read back.*GRANT SELECT.* ON system.parts",
+                "warning d.open.*read back.*GRANT SELECT ON `d`.`open`",
                 "error d.local.*GRANT INSERT ON `d`.`local`",
             )
 

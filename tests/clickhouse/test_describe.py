@@ -4,7 +4,6 @@ import pytest
 
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.describe import describe
-from sidecar.clickhouse.pipeline import deduplication_remedy
 from sidecar.model import Table
 from sidecar.settings import ClickHouseSettings
 from tests.servers import needs_json
@@ -13,31 +12,30 @@ from tests.servers import needs_json
 @pytest.fixture
 async def look(database):
     client = Client(ClickHouseSettings(database.url))
-    yield lambda name: describe(client, Table(database.name, name))
+
+    async def definition_of(name):
+        definition, _ = await describe(client, Table(database.name, name))
+        return definition
+
+    yield definition_of
     await client.close()
 
 
 @pytest.mark.parametrize(
-    ("engine", "deduplicates"),
+    ("engine", "window"),
     [
-        ("MergeTree ORDER BY n", False),
-        ("ReplacingMergeTree ORDER BY n SETTINGS non_replicated_deduplication_window = 5", True),
-        ("MergeTree ORDER BY n SETTINGS non_replicated_deduplication_window = 0", False),
-        ("Memory", False),
-        ("Null", None),
+        ("MergeTree ORDER BY n", 0),
+        ("ReplacingMergeTree ORDER BY n SETTINGS non_replicated_deduplication_window = 5", 5),
+        ("MergeTree ORDER BY n SETTINGS non_replicated_deduplication_window = 0", 0),
+        ("Memory", 0),
     ],
 )
-async def test_whether_it_deduplicates(database, look, engine, deduplicates):
+async def test_its_deduplication_window(database, look, engine, window):
     """Under any name."""
     name = "it's `odd`"
     await database.query(f"CREATE TABLE {database.quoted(name)} (n UInt8) ENGINE = {engine}")
-    assert (await look(name)).deduplicates is deduplicates
-
-
-@pytest.mark.parametrize("engine", ["ReplicatedMergeTree", "SharedMergeTree", "SharedReplacingMergeTree"])
-def test_replicas_have_a_window_of_another_name(engine):
-    """ClickHouse Cloud's engines, which the embedded one lacks, count as replicated."""
-    assert " SETTING replicated_deduplication_window" in deduplication_remedy(Table("d", "t"), engine)
+    definition = await look(name)
+    assert definition.window(definition.pipeline) == window
 
 
 @pytest.mark.parametrize(

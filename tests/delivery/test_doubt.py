@@ -1,16 +1,14 @@
 """A batch that may have been written keeps its bounds and token, whatever happens next."""
 
 import pytest
-from structlog.testing import capture_logs
 
-from sidecar.testing import Proxy, eventually
+from sidecar.testing import Proxy
 from tests.delivery.support import (
     CHECKED,
     NO_RETRY,
     UNCHECKED_VIEWS,
     ParkAtOnce,
     drained,
-    lane_of,
     lines,
     numbers_in,
     order,
@@ -61,17 +59,11 @@ async def test_a_lost_refusal(lose_reply, database):
 
 
 async def test_a_lost_reply_and_then_an_alter(lose_reply, database):
-    """A written batch that the changed table refuses is one letter, and no replay of it repeats a row."""
-    sidecar = await lose_reply(lines(TEN), dead_letters={"statement_grace": "0s"})
+    """The changed table refuses the batch before it looks at the token, but the query log has the answer."""
+    sidecar = await lose_reply(lines(TEN))
     await database.query("ALTER TABLE t ADD CONSTRAINT late CHECK n != 3")
     await sidecar.reload(backoff={"initial": "20ms"})
     await drained(sidecar, "t")
-    (letter,) = await sidecar.dead_letters()
-    assert (letter["reason"], letter["in_doubt"], numbers_in([letter])) == ("in_doubt", True, TEN)
-    await replay(sidecar, "t")
-    assert [(x["id"], x["in_doubt"]) for x in await sidecar.dead_letters()] == [(letter["id"], True)]
-    await database.query("ALTER TABLE t DROP CONSTRAINT late")
-    await replay(sidecar, "t")
     assert (await database.column("t"), await sidecar.dead_letters()) == (TEN, [])
 
 
@@ -134,25 +126,6 @@ async def test_a_failing_view(start_sidecar, database):
     assert await sidecar.dead_letters() == []
 
 
-async def test_a_failing_view_on_a_table_without_a_window(start_sidecar, database):
-    """Each try repeats rows, so tries are spaced from the longest backoff on, across a restart too."""
-    await database.create("t", deduplicates=False)
-    await database.create("other")
-    await database.break_table("t", "view")
-    sidecar = await start_sidecar(backoff={"initial": "1ms", "max": "10m"}, tables=UNCHECKED_VIEWS)
-    await store(sidecar, "t", lines(TEN))
-    trouble = await stuck(sidecar, "t", kind="view")
-    assert trouble.not_before - trouble.since == pytest.approx(600, abs=30)
-    await sidecar.restart()
-    await sidecar.ingest("other", [{"n": 1}], wait=True)
-    assert await database.column("t") == TEN
-    await database.heal("t")
-    await eventually(lambda: lane_of(sidecar, "t").listeners)
-    await order(sidecar, "resume", table="t")
-    await drained(sidecar, "t")
-    assert await database.column("t") == sorted(TEN * 2)
-
-
 async def test_an_error_that_echoes_a_zero_byte(start_sidecar, database):
     """Even if that cuts the message short, the bad row is found, in a table and in a view."""
     await database.create("plain", "n UInt64, ip IPv4")
@@ -164,22 +137,6 @@ async def test_an_error_that_echoes_a_zero_byte(start_sidecar, database):
         await drained(sidecar, table)
         assert await database.column(table) == [1]
     assert numbers_in(await sidecar.dead_letters()) == [2, 2]
-
-
-async def test_the_warning_for_a_table_without_a_window(start_sidecar, database):
-    """It comes once, and its ALTER works."""
-    await database.create("t", deduplicates=False)
-    await database.create("other")
-    sidecar = await start_sidecar()
-    with capture_logs() as logs:
-        for table in ("t", "other", "t", "t"):
-            await sidecar.ingest(table, [{"n": 1}], wait=True)
-    (warning,) = [line for line in logs if "does not deduplicate" in line["event"]]
-    await database.query(warning["remedy"])
-    for _ in range(2):
-        await store(sidecar, "t", lines([2]), token="same")
-    await drained(sidecar, "t")
-    assert await database.column("t") == [1, 1, 1, 2]
 
 
 async def test_skip(start_sidecar, database):

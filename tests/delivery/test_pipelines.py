@@ -5,7 +5,6 @@ import json
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
-from structlog.testing import capture_logs
 
 from sidecar.check import check
 from sidecar.clickhouse import describe
@@ -66,18 +65,19 @@ FAN_IN = {
 
 @pytest.mark.parametrize("statements", FAN_IN.values(), ids=FAN_IN)
 async def test_an_insert_that_reaches_a_shard_twice(start_sidecar, shards, statements):
-    """No row is lost, not even of equal batches, and both `check` and the log say what that costs."""
+    """No row is lost, not even of equal batches, and a lost reply repeats none."""
     await shards.query(f"CREATE TABLE kept (n UInt64) ENGINE = MergeTree ORDER BY n {WINDOW}")
     await shards.query("CREATE TABLE out (n UInt64) ENGINE = Distributed(remote, currentDatabase(), kept)")
     for statement in statements:
         await shards.query(statement)
-    sidecar = await start_sidecar(clickhouse={"url": shards.local.url, "database": shards.local.name})
-    with capture_logs() as logs:
+    async with running(Proxy(shards.local.url)) as proxy:
+        sidecar = await start_sidecar(clickhouse={"url": proxy.url, "database": shards.local.name})
+        proxy.lose_replies()
         for _ in range(2):
-            await sidecar.ingest("t", lines(range(4)), wait=True)
-    assert await shards.remote.column("kept") == [0, 0, 1, 1, 2, 2, 3, 3]
-    (warning,) = await warnings_of(sidecar)
-    assert "kept twice" in warning and [line["event"] for line in logs].count(warning) == 1
+            await store(sidecar, "t", lines(range(4)))
+            await drained(sidecar, "t")
+        assert (proxy.lost, await shards.remote.column("kept")) == (1, [0, 0, 1, 1, 2, 2, 3, 3])
+        await sidecar.stop()
 
 
 @pytest.mark.parametrize("is_seen", [True, False])

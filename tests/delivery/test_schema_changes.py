@@ -264,7 +264,7 @@ async def test_rows_that_name_a_dropped_column_are_found_in_one_query(paused, pr
     await lane.alter(", ".join(f"DROP COLUMN {name}" for name in values))
     landed, letters = await lane.outcome()
     assert (len(landed), len(letters)) == (60, 300)
-    assert sum(b"groupArray" in each.text or "groupArray" in each.query for each in proxy.requests) == 1
+    assert sum(b" AS answers" in each.text or " AS answers" in each.query for each in proxy.requests) == 1
 
 
 async def test_a_replay_reads_an_unclear_row_as_before(paused):

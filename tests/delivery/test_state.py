@@ -159,7 +159,7 @@ class Model:
         self.save(to.batch_committed, batch.end, 0)
 
     def insert(self, search, rows, token):
-        self.save(to.attempt_sent, "the table")
+        self.save(to.attempt_sent, "the table", None)
         if not (refused := self.bad.intersection(ranges.each(rows))) and not self.happens(0.1):
             self.table.setdefault(token, rows)
         if self.happens(0.1) or not (refused or token in self.table):  # no reply came

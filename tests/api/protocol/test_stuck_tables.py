@@ -80,6 +80,7 @@ async def test_reads_go_ahead_and_copies_and_deletes_are_refused(start_sidecar, 
         ),
         ("view", "DROP VIEW t_broken_view"),
         ("view", "DROP TABLE t_broken_view"),
+        ("view", "ALTER TABLE t_broken_view MODIFY QUERY SELECT toUInt8(0) AS x FROM t"),
     ],
 )
 async def test_a_repair_goes_through_and_the_next_read_has_the_rows(start_sidecar, database, fault, repair):
