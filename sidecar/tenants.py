@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from sidecar.clickhouse.client import Client
+from sidecar.clickhouse.health import Health
 from sidecar.model import LaneKey
 from sidecar.settings import ClickHouseSettings, Settings, TableSettings, TenantSettings
 from sidecar.tasks import Tasks
@@ -18,6 +19,7 @@ class Tenant:
     settings: TenantSettings
     client: Client
     """Shared by the tenants that have the same server and login."""
+    health: Health
 
     @property
     def server(self) -> str:
@@ -67,7 +69,12 @@ class Tenants:
         self.settings, self._clients = settings, clients
         self.row_plugins = RowPlugins(settings)
         self._deduping = {n for n, t in settings.tenants.items() if any(s.dedupe for s in t.tables.values())}
-        self.by_name = {name: Tenant(name, t, clients[logins[name]]) for name, t in settings.tenants.items()}
+        known = {tenant.client: tenant.health for tenant in self.by_name.values()}
+        health = {login: known.get(client) or Health(client) for login, client in clients.items()}
+        self.by_name = {
+            name: Tenant(name, tenant, clients[logins[name]], health[logins[name]])
+            for name, tenant in settings.tenants.items()
+        }
         self._keys = [(_digest(key.value), t) for t in self.by_name.values() for key in t.settings.keys]
         for login in old.keys() - clients.keys():
             self._closing.spawn(_close_later(old[login]), "close a ClickHouse client")

@@ -2,14 +2,12 @@
 
 import functools
 import time
-import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import structlog
 
 from sidecar.catalog import Catalog
 from sidecar.clickhouse import codes
-from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.describe import Caveat, Definition
 from sidecar.clickhouse.inserts import ANY_PARTITIONS, Inserter
 from sidecar.deadletters.service import DeadLetterService
@@ -22,7 +20,6 @@ from sidecar.delivery.evidence import digest
 from sidecar.delivery.letters import DeadLetterWriter
 from sidecar.delivery.repeats import RepeatedRequests
 from sidecar.delivery.rows import Target
-from sidecar.delivery.servers import CircuitBreaker
 from sidecar.delivery.state import WorkerState
 from sidecar.lanes import transitions
 from sidecar.lanes.budget import Budget
@@ -49,14 +46,6 @@ class Shared:
     plugins: Plugins
     metrics: Metrics
     resources: Resources
-    breakers: weakref.WeakKeyDictionary[Client, CircuitBreaker] = field(
-        default_factory=weakref.WeakKeyDictionary
-    )
-
-    def breaker(self, client: Client) -> CircuitBreaker:
-        if client not in self.breakers:
-            self.breakers[client] = CircuitBreaker()
-        return self.breakers[client]
 
 
 class LaneContext:
@@ -76,10 +65,6 @@ class LaneContext:
         """As `describe` last found it."""
         self._warned: set[Caveat] = set()
         self.take_settings()
-
-    @property
-    def breaker(self) -> CircuitBreaker:
-        return self.shared.breaker(self.tenant.client)
 
     @property
     def budget(self) -> Budget:

@@ -54,12 +54,12 @@ class Recovery:
 
     async def check_server(self) -> None:
         """Raises `Stuck` while the server is known to be down. It costs nothing while the server is well."""
-        context, breaker = self._context, self._context.breaker
-        probed = await breaker.check(context.tenant.client, context.shared.tenants.settings.backoff)
-        if breaker.failure:
+        context, health = self._context, self._context.tenant.health
+        probed = await health.check(context.shared.tenants.settings.backoff)
+        if health.failure:
             if probed:
-                context.count_failure(breaker.failure, 0)
-            raise _ServerDown(breaker.failure, probed)
+                context.count_failure(health.failure, 0)
+            raise _ServerDown(health.failure, probed)
 
     async def probe(self) -> None:
         """Raises `Stuck` unless the table seems to take inserts again. It reads nothing from the lane."""
@@ -93,20 +93,20 @@ class Recovery:
             await self._cursor.flush()
 
     async def back_off(self, stuck: Stuck) -> None:
-        context, failure, breaker = self._context, stuck.failure, self._context.breaker
+        context, failure, health = self._context, stuck.failure, self._context.tenant.health
         settings, old = context.shared.tenants.settings.backoff, self._cursor.value.trouble
         if isinstance(stuck, _ServerDown):
             probed = stuck.probed
         else:
             suspect = failure.kind is Kind.SERVER
-            probed = suspect and await breaker.check(context.tenant.client, settings, suspect=True)
+            probed = suspect and await health.check(settings, suspect=True)
         scope: Literal["table", "server"] = (
-            "server" if failure.kind is Kind.SERVER and breaker.failure else "table"
+            "server" if failure.kind is Kind.SERVER and health.failure else "table"
         )
         goes_on = old is not None and (old.scope, _family(old.kind)) == (scope, _family(failure.kind))
         since, attempts = (old.since, old.attempts + 1) if old and goes_on else (time.time(), 1)
         self._state.back_off(
-            breaker.retry_at if scope == "server" else time.monotonic() + backoff.delay(settings, attempts)
+            health.retry_at if scope == "server" else time.monotonic() + backoff.delay(settings, attempts)
         )
         if goes_on and isinstance(stuck, _ServerDown) and not probed:
             return  # another lane made this window's probe, and nothing is new

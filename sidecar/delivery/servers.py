@@ -1,50 +1,12 @@
-"""What all lanes on one server and login share: a circuit breaker, and a limit on inserts at once."""
+"""Lanes take turns at one server."""
 
 import asyncio
 import contextlib
-import time
 from collections.abc import AsyncIterator
 
 from sidecar import resources
-from sidecar.backoff import delay
-from sidecar.clickhouse import codes
-from sidecar.clickhouse.client import Client
 from sidecar.limiter import Limiter
-from sidecar.model import Failure, LaneKey
-from sidecar.settings import BackoffSettings
-
-
-class CircuitBreaker:
-    """Has a `failure` while the server does not answer `SELECT 1`. One probe a window serves all lanes.
-
-    A server error alone does not trip it: a timeout or a Keeper fault can be one table's own, and that
-    table must not hold up the others.
-    """
-
-    def __init__(self) -> None:
-        self.failure: Failure | None = None
-        self.retry_at = 0.0
-        self._attempts = 0
-        self._probed = float("-inf")
-        self._lock = asyncio.Lock()
-
-    @property
-    def login_refused(self) -> bool:
-        return bool(self.failure and self.failure.code in codes.LOGIN)
-
-    async def check(self, client: Client, settings: BackoffSettings, *, suspect: bool = False) -> bool:
-        """Probes a failing server if that is due, and another only if `suspect`. Says whether it did."""
-        asked = time.monotonic()
-        if not (asked >= self.retry_at if self.failure else suspect):
-            return False
-        async with self._lock:
-            if self._probed >= asked:
-                return False
-            self.failure = await client.ping()
-            self._probed = time.monotonic()
-            self._attempts = self._attempts + 1 if self.failure else 0
-            self.retry_at = self._probed + delay(settings, self._attempts) if self.failure else 0
-            return True
+from sidecar.model import LaneKey
 
 
 @contextlib.asynccontextmanager

@@ -130,7 +130,7 @@ class LaneSupervisor:
     def _describe_me(self) -> None:
         shared, members = self._shared, self._namespace.members
         tenants = shared.tenants.by_name.values() if self._delivers else ()
-        refused = [tenant.name for tenant in tenants if shared.breaker(tenant.client).login_refused]
+        refused = [tenant.name for tenant in tenants if tenant.health.login_refused]
         unreadable = [lane.id for lane in self._namespace.lanes.values() if lane.unreadable]
         faults = [(lane.id, fault) for lane in self._namespace.lanes.values() if (fault := lane.fault)]
         waits = list(shared.resources.waits().items())
@@ -217,9 +217,6 @@ class LaneSupervisor:
                     await self._sweep_lane(lane)
 
     async def _sweep_tenant(self, tenant: Tenant) -> None:
-        breaker, backoff = self._shared.breaker(tenant.client), self._shared.tenants.settings.backoff
-        if breaker.login_refused:  # with its lanes given up, nobody else would look
-            self._tasks.spawn(breaker.check(tenant.client, backoff), "try the login again")
         for pool in Pool:
             await self._namespace.release_unused_grants(tenant.name, pool)
 

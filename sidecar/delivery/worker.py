@@ -233,7 +233,7 @@ class Worker:
         cursor, sleep = self._cursor.value, self._sleeping
         self._state.hear(signal, cursor)
         if signal is Signal.RETRY:
-            self._context.breaker.retry_at = 0
+            self._context.tenant.health.retry_at = 0
             self._state.retry_now()
         if signal is Signal.CRAMPED:
             self._skip_the_line.set()

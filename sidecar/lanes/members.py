@@ -5,19 +5,17 @@ import hashlib
 import time
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sidecar.clickhouse.health import ServerState
 from sidecar.jetstream.errors import Conflict, UnknownFormat
 from sidecar.jetstream.state import Record, State, decode
 from sidecar.lanes.lane import Fault
 from sidecar.lanes.records import Lease
 
 TTL_SECONDS = 5
-
-ServerState = Literal["ok", "down", "login_refused", "idle", "unknown"]
 
 
 class ServerStatus(Struct, frozen=True, kw_only=True):

@@ -115,7 +115,7 @@ async def test_a_link_can_carry_the_token(page, start_sidecar):
 async def test_an_outage_and_a_hang_of_clickhouse_show(page, start_sidecar, database, proxy, monkeypatch):
     """With no traffic too. The chart has a scale and times, and a reload keeps what it shows."""
     monkeypatch.setattr(servers, "PROBE_SECONDS", 0.1)
-    monkeypatch.setattr(servers, "TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr("sidecar.clickhouse.health.TIMEOUT_SECONDS", 1)
     monkeypatch.setattr(history, "STEP_SECONDS", 0.3)
     monkeypatch.setattr(recount, "RETRY_SECONDS", 0)
     await database.create("t")

@@ -59,7 +59,7 @@ async def test_a_stop_shows_while_no_rows_flow(start_sidecar, proxy, role):
 async def test_a_freeze_shows_long_before_an_insert_times_out(start_sidecar, database, proxy, monkeypatch):
     """The table, which has met no error yet, is said to wait."""
     assert LONGEST_SECONDS < 15
-    monkeypatch.setattr(servers, "TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr("sidecar.clickhouse.health.TIMEOUT_SECONDS", 1)
     await database.create("t")
     sidecar = await start_sidecar(clickhouse={"url": proxy.url, "timeout": "10m"})
     await sidecar.ingest("t", numbered(1), wait=True)
@@ -69,6 +69,21 @@ async def test_a_freeze_shows_long_before_an_insert_times_out(start_sidecar, dat
     assert (table["state"], table["condition"], table["level"]) == ("ok", "waiting", "error")
     proxy.release()
     await reaches(sidecar, "ok")
+
+
+async def test_status_shows_at_once_what_delivery_has_found(start_sidecar, database, proxy, monkeypatch):
+    """They share one probe, so they never disagree about a server."""
+    monkeypatch.setattr(servers, "PROBE_SECONDS", 600)
+    await database.create("t")
+    sidecar = await start_sidecar(clickhouse={"url": proxy.url})
+    await reaches(sidecar, "ok")
+    await proxy.stop()
+    await sidecar.ingest("t", numbered(1))
+    await eventually(lambda: sidecar.field("t", "scope"), "server")
+    assert (await status(sidecar))["servers"][0]["state"] == "down"
+    await proxy.start()
+    await eventually(lambda: sidecar.field("t", "delivered_total"), 1)
+    assert (await status(sidecar))["servers"][0]["state"] == "ok"
 
 
 async def test_each_login_and_replica_has_a_state(start_sidecar, clickhouse_url):
