@@ -176,7 +176,7 @@ paths:
       summary: The backlog over the last 30 minutes, as this sidecar saw it
       responses:
         "200":
-          description: A figure for each of `times`. A table that had no backlog is left out
+          description: A figure for each of `times`. A table for which no rows waited is left out
           content:
             application/json:
               schema:
@@ -193,6 +193,7 @@ paths:
                         tenant: {type: string}
                         table: {type: string}
                         backlog_rows: {type: array, items: {type: integer}}
+                        parked_rows: {type: array, items: {type: integer}}
         4XX: *refused
         "503": *away
   /v1/ops/plugins:
@@ -476,6 +477,7 @@ components:
         dead_letters_counted_at: {type: [number, "null"], description: "The Unix time of that count. If null, its letters are left out"}
         parked_rows: {type: integer}
         parked_since: {type: [number, "null"], description: Unix time}
+        parked_oldest_seconds: {type: number, description: How long ago the first parked row came in}
         parked_rows_return: {type: boolean, description: They need no replay}
         full: {type: boolean, description: Its writers are being refused for lack of room}
         last_error: *text
@@ -484,6 +486,9 @@ components:
         kind: {enum: [server, table, view, too_big, row, statement, null]}
         code: {type: [integer, "null"]}
         failing_seconds: {type: number}
+        failing_since: {type: [number, "null"], description: Unix time}
+        next_retry_at: {type: [number, "null"], description: Unix time. It is in the past while a retry is under way}
+        paused_since: {type: [number, "null"], description: Unix time}
         queue_fill: {type: number, description: "What it holds over what it may hold. At 1, inserts get 503"}
         dead_letter_fill: {type: number}
         delivered_total: {type: integer}

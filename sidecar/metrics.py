@@ -85,6 +85,9 @@ class Metrics:
         self.lost_rows = gauge("lost_rows", "Rows that NATS has ever lost, as far as counted", *_LANE)
         self.lane_full = gauge("lane_full", "1 while a lane's writers are refused for lack of room", *_LANE)
         self.parked_rows = gauge("parked_rows", "The part of a lane's dead letters that is parked", *_LANE)
+        self.oldest_parked_seconds = gauge(
+            "oldest_parked_row_seconds", "Age of the oldest parked row", *_LANE
+        )
         self.dead_letters_stale = gauge("dead_letters_stale", "1 while their store cannot count them", *_LANE)
         self.budget_bytes = gauge("budget_bytes", "A tenant's budget in force", "tenant", "budget")
         self.budget_used_bytes = gauge("budget_used_bytes", "What a tenant's lanes hold", "tenant", "budget")
@@ -101,6 +104,7 @@ class Metrics:
             self.lost_rows,
             self.lane_full,
             self.parked_rows,
+            self.oldest_parked_seconds,
             self.dead_letters_stale,
             self.budget_bytes,
             self.budget_used_bytes,

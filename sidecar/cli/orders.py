@@ -111,5 +111,5 @@ def drain(ops: OpsClient, timeout: Duration) -> None:
 
     for lane in reply["tables"]:
         lines = {"held": lane["held"], "error": lane["last_error"], "remedy": lane["remedy"]}
-        views.show(views.notes(views.cell(lane_name(lane), "bold"), lines))
+        views.show(views.notes(views.cell(lane_name(lane), "bold"), lines.items()))
     raise UserError(f"rows are still held after {timeout}, and would be lost with the store")

@@ -69,12 +69,12 @@ def table(headings: Sequence[str], lines: Iterable[Iterable[object]]) -> Table:
     return grid
 
 
-def notes(title: Text, lines: Mapping[str, object]) -> RenderableType:
+def notes(title: Text, lines: Iterable[tuple[str, object]]) -> RenderableType:
     return Group(title, Padding(_labelled(lines), (0, 0, 0, 2), expand=False))
 
 
-def _labelled(lines: Mapping[str, object]) -> Table:
-    return table(("", ""), ((cell(label, "dim"), text) for label, text in lines.items() if text))
+def _labelled(lines: Iterable[tuple[str, object]]) -> Table:
+    return table(("", ""), ((cell(label, "dim"), text) for label, text in lines if text))
 
 
 def watched_status(title: str, state: Json) -> RenderableType:
@@ -87,13 +87,14 @@ def status(state: Json) -> RenderableType:
         return cell(state["error"], "red")
     lanes = state["tables"] + state["unbuffered_tables"]
     lanes.sort(key=lambda lane: (_LEVELS.index(lane["level"]), not lane["loss"]))
-    headings = ("Table", "State", ">Backlog", ">Size", ">Oldest", ">Parked", ">Dead letters", ">Delivered")
+    figures = (">Waiting", ">Parked", ">Size", ">Oldest", ">Dead letters", ">Delivered")
+    lines = (_lane(lane, datetime.fromisoformat(state["time"]).timestamp()) for lane in lanes)
     return Group(
         cell(state["health"]["summary"], COLOURS[state["health"]["level"]]),
         "",
         table(("ClickHouse", "State", "For", "Tenants"), (_server(s, state) for s in state["servers"])),
         "",
-        table(headings, map(_lane, lanes)) if lanes else cell("No table has taken rows yet."),
+        table(("Table", "State", *figures, ""), lines) if lanes else cell("No table has taken rows yet."),
         *_troubles(state, lanes),
     )
 
@@ -113,7 +114,7 @@ def _troubles(state: Json, lanes: Sequence[Json]) -> Iterator[RenderableType]:
     for texts, names in troubles.items():
         title = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
         # The other notes hold commands, which must stay as they are.
-        shown = {label: _shorten(text) if label in ("error", "refused") else text for label, text in texts}
+        shown = [(label, _shorten(text) if label in ("error", "refused") else text) for label, text in texts]
         yield Group("", notes(cell(title, "bold"), shown))
 
 
@@ -127,22 +128,41 @@ def _server(server: Json, state: Json) -> Iterable[object]:
     )
 
 
-def _lane(lane: Json) -> Iterable[object]:
-    waiting = lane["backlog_rows"] or lane["backlog_bytes"]
-    letters = lane["dead_letters"] - lane["parked_rows"]
-    dead = f"{letters:,}"
+def _lane(lane: Json, now: float) -> Iterable[object]:
+    waiting = lane["backlog_rows"] + lane["parked_rows"]
+    oldest = max(lane["oldest_seconds"], lane["parked_oldest_seconds"])
+    dead = f"{lane['dead_letters'] - lane['parked_rows']:,}"
     if lane["dead_letters_stale"]:
         dead = f"{dead} (old)" if lane["dead_letters_counted_at"] else "unknown"
+    condition = lane["condition"]
+    if lane["state"] in ("paused", "parked") and lane["state"] != condition:
+        condition += f", {lane['state']}"
     return (
         lane_name(lane),
-        cell(lane["condition"], COLOURS[lane["level"]]),
-        "?" if lane["stuck"] == "unavailable" else f"{lane['backlog_rows']:,}",
-        cell(Size(lane["backlog_bytes"]) if waiting else "-", "red" if lane["queue_fill"] >= 0.8 else ""),
-        age(lane["oldest_seconds"]) if waiting else "-",
+        cell(condition, COLOURS[lane["level"]]),
+        "?" if lane["stuck"] == "unavailable" else f"{waiting:,}",
         f"{lane['parked_rows']:,}" if lane["parked_rows"] else "-",
+        cell(
+            Size(lane["backlog_bytes"]) if lane["backlog_bytes"] else "-",
+            "red" if lane["queue_fill"] >= 0.8 else "",
+        ),
+        age(oldest) if oldest else "-",
         cell(dead, "" if dead == "0" else "yellow"),
         f"{lane['delivered_total']:,}",
+        _timing(lane, now),
     )
+
+
+def _timing(lane: Json, now: float) -> str:
+    """Such as "failing for 4m, retry in 12s"."""
+    parts = []
+    if lane["paused_since"]:
+        parts.append(f"paused for {age(max(0, now - lane['paused_since']))}")
+    if lane["failing_since"]:
+        parts.append(f"failing for {age(lane['failing_seconds'])}")
+    if lane["next_retry_at"]:
+        parts.append(f"retry in {age(max(0, lane['next_retry_at'] - now))}")
+    return ", ".join(parts)
 
 
 def _shorten(text: str, most: int = _ERROR_CHARACTERS) -> str:
@@ -155,7 +175,9 @@ def letter_summary(letter: Json) -> RenderableType:
     name, reason = cell(letter["id"], "bold"), cell(letter["reason"], "yellow")
     title = Text("  ").join([name, cell(letter["table"]), reason, cell(_time(letter["failed_at"]), "dim")])
     label = "row" if letter["rows"] == 1 else rows(letter["rows"])
-    return notes(title, {"error": _shorten(letter["error"], 200), label: _shorten(payload_text(letter), 200)})
+    return notes(
+        title, [("error", _shorten(letter["error"], 200)), (label, _shorten(payload_text(letter), 200))]
+    )
 
 
 def letter_facts(letter: Json) -> RenderableType:
@@ -163,7 +185,7 @@ def letter_facts(letter: Json) -> RenderableType:
     settings = ", ".join(map("=".join, letter["settings"].items()))
     facts = {**letter, "settings": settings, "sender": _sender(letter.get("sender", {}))}
     raw = ("payload", "header") if letter["format"].startswith("RowBinary") else "payload"
-    return _labelled({name: value for name, value in facts.items() if not name.startswith(raw)})
+    return _labelled((name, value) for name, value in facts.items() if not name.startswith(raw))
 
 
 def cause_of(group: Json) -> str:
@@ -178,9 +200,9 @@ def letter_group(group: Json) -> RenderableType:
         what = _sender({name: group[name] for name in ("address", "user_agent", "login")}) or "unknown"
     failed = f"{_time(group['first_failed_at'])} to {_time(group['last_failed_at'])} UTC"
     example = {"error": group["example"]["error"], "row": payload_text(group["example"])}
-    shown = {name: " ".join(text.split())[:200] for name, text in example.items()}
+    shown = [(name, " ".join(text.split())[:200]) for name, text in example.items()]
     return notes(
-        cell(f"{group['group']}  {rows(group['rows'])}  {what}", "bold"), {"failed": failed, **shown}
+        cell(f"{group['group']}  {rows(group['rows'])}  {what}", "bold"), [("failed", failed), *shown]
     )
 
 

@@ -103,6 +103,10 @@ class LaneStatus:
     kind: Kind | None = None
     code: int | None = None
     failing_seconds: float = 0
+    failing_since: float | None = None
+    """In Unix time, like the next two."""
+    next_retry_at: float | None = None
+    paused_since: float | None = None
     queue_fill: float = 0
     """What the lane holds over what it may hold. At 1, its inserts get 503."""
     dead_letter_fill: float = 0
@@ -129,6 +133,8 @@ class LaneStatus:
     """The part of `dead_letters` that is only parked."""
     parked_since: float | None = None
     """Unix time."""
+    parked_oldest_seconds: float = 0
+    """How long ago the first of them came in."""
     parked_rows_return: bool = False
     """They need no replay."""
     dead_letters_stale: bool = False

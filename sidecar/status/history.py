@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from sidecar.model import LaneKey
 
@@ -11,22 +11,30 @@ STEP_SECONDS = 5.0
 _SAMPLES = 360
 
 
+class _Sample(NamedTuple):
+    at: float
+    backlog: Mapping[LaneKey, int]
+    parked: Mapping[LaneKey, int]
+
+
 class History:
     def __init__(self) -> None:
-        self._samples: deque[tuple[float, Mapping[LaneKey, int]]] = deque(maxlen=_SAMPLES)
+        self._samples: deque[_Sample] = deque(maxlen=_SAMPLES)
 
-    def add(self, backlog: Mapping[LaneKey, int]) -> None:
-        """A table that is left out has no rows waiting."""
-        self._samples.append((round(time.time(), 1), backlog))
+    def add(self, backlog: Mapping[LaneKey, int], parked: Mapping[LaneKey, int]) -> None:
+        """A table that is left out has no such rows."""
+        self._samples.append(_Sample(round(time.time(), 1), backlog, parked))
 
     def describe(self) -> dict[str, Any]:
-        """A figure for each of `times`, for every table that had a backlog at one of them."""
+        """Figures for each of `times`, for every table that had rows waiting at one of them."""
+        samples = self._samples
         tables = [
             {
                 "tenant": key.tenant,
                 "table": str(key.table),
-                "backlog_rows": [backlog.get(key, 0) for _, backlog in self._samples],
+                "backlog_rows": [sample.backlog.get(key, 0) for sample in samples],
+                "parked_rows": [sample.parked.get(key, 0) for sample in samples],
             }
-            for key in sorted({key for _, backlog in self._samples for key in backlog})
+            for key in sorted({key for sample in samples for key in (*sample.backlog, *sample.parked)})
         ]
-        return {"step_seconds": STEP_SECONDS, "times": [at for at, _ in self._samples], "tables": tables}
+        return {"step_seconds": STEP_SECONDS, "times": [sample.at for sample in samples], "tables": tables}

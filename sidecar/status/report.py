@@ -58,6 +58,8 @@ def report(
     problems.update(_server_problems(servers, cut_off))
     conditions = Counter(table["condition"] for table in tables)
     conditions["lost"] = sum(bool(lane.loss) for lane in lanes)  # also those that are failing or full
+    for state in ("paused", "parked"):
+        conditions[state] = sum(lane.state == state for lane in lanes)
     for condition, count in conditions.items():
         if count and condition != "ok":
             text = f"{_counted(count, 'table')} {_SUMMARIES.get(condition, condition)}"
@@ -141,10 +143,12 @@ def _notes(lane: LaneStatus) -> Iterator[tuple[str, str]]:
     if replay := lane.replay:
         error = f"; {replay.error}" if replay.error else ""
         yield "replay", f"{replay.done:,} of {_counted(replay.total, 'row')}{error}"
-    elif lane.finished_replays and time.time() - lane.finished_replays[0].finished_at < _NEWS_SECONDS:
-        ended = lane.finished_replays[0]
-        error = f"; {ended.error}" if ended.error else ""
-        yield "replay", f"{ended.delivered:,} delivered, {ended.failed_again:,} failed again{error}"
+    for ended in lane.finished_replays:
+        if time.time() - ended.finished_at < _NEWS_SECONDS:
+            error = f"; {ended.error}" if ended.error else ""
+            has_failed = ended.error or (ended.failed_again and not ended.delivered)
+            label = "replay failed" if has_failed else "replay"
+            yield label, f"{ended.delivered:,} delivered, {ended.failed_again:,} failed again{error}"
 
 
 def _parked(lane: LaneStatus) -> str:
@@ -154,7 +158,7 @@ def _parked(lane: LaneStatus) -> str:
         future = "They return by themselves once the table takes inserts."
     else:
         future = f"Once the table takes inserts, return them with {replay}"
-    return f"{_counted(lane.parked_rows, 'row')}, waiting{since}. {future}"
+    return f"{_counted(lane.parked_rows, 'row')}, parked{since}. {future}"
 
 
 def _counted(count: int, noun: str) -> str:

@@ -16,6 +16,7 @@ from sidecar.jetstream.errors import NatsAway
 from sidecar.lanes import budget as budgets
 from sidecar.lanes.lane import Lane
 from sidecar.lanes.namespace import Namespace
+from sidecar.lanes.records import LetterCount
 from sidecar.lanes.stream import Pool
 from sidecar.metrics import Metrics
 from sidecar.model import Reason
@@ -114,6 +115,7 @@ class Status:
             if lane.dead_letters_counted_at or not lane.dead_letters_stale:
                 metrics.dead_letters.labels(*labels).set(lane.dead_letters)
                 metrics.parked_rows.labels(*labels).set(lane.parked_rows)
+                metrics.oldest_parked_seconds.labels(*labels).set(lane.parked_oldest_seconds)
             metrics.lane_state.labels(*labels, lane.state).set(1)
             metrics.lane_fill.labels(*labels, Pool.QUEUE).set(lane.queue_fill)
             metrics.lane_fill.labels(*labels, Pool.DEAD_LETTERS).set(lane.dead_letter_fill)
@@ -144,7 +146,9 @@ class Status:
             with contextlib.suppress(NatsAway):
                 if self._namespace.connection.up:
                     waiting = await self._count_backlogs()
-                    self.history.add({lane.key: self._backlog[lane][1] for lane in waiting})
+                    backlog = {lane.key: self._backlog[lane][1] for lane in waiting}
+                    parked = (lane for lane in self._namespace.existing() if lane.letters.value.first_parked)
+                    self.history.add(backlog, {lane.key: self._letters(lane).parked for lane in parked})
             await asyncio.sleep(history.STEP_SECONDS)
 
     async def _count_backlogs(self) -> list[Lane]:
@@ -160,6 +164,9 @@ class Status:
         extent = info and (lane.rows.epoch, info.state.first_seq, info.state.last_seq)
         if lane not in self._backlog or self._backlog[lane][0] != extent:
             self._backlog[lane] = (extent, await lane.rows.count_rows())
+
+    def _letters(self, lane: Lane) -> LetterCount:
+        return DeadLetterStream(lane).total(with_store=bool(self._plugins.store))
 
     def _ledger(self, tenant: str, pool: Pool) -> budgets.Ledger:
         return self._namespace.budget(tenant, pool).ledger.value
@@ -188,7 +195,7 @@ class Status:
             state = "parked"
         replay, finished_replays = progress(lane)
         backlog = info if lane.has_backlog else None
-        letters = DeadLetterStream(lane).total(with_store=bool(self._plugins.store))
+        letters = self._letters(lane)
         first_parked = lane.letters.value.first_parked if letters.parked else None
         returning = cursor.healed != lane.letters.value.returned or any(
             job.selection.reason == Reason.PARKED for job in lane.letters.value.replays
@@ -205,6 +212,7 @@ class Status:
             dead_letters_counted_at=lane.letters.value.counted_at or None,
             parked_rows=letters.parked,
             parked_since=first_parked.parked_at if first_parked else None,
+            parked_oldest_seconds=_seconds_since(first_parked.received_at) if first_parked else 0,
             parked_rows_return=cursor.parking.returns if cursor.parking else returning,
             full=lane.full or any(lane.id in member.full for member in members.values()),
             last_error=error,
@@ -212,7 +220,10 @@ class Status:
             scope=trouble.scope if trouble else None,
             kind=trouble.kind if trouble else None,
             code=trouble.code if trouble else None,
-            failing_seconds=round(max(0, time.time() - trouble.since), 3) if trouble else 0,
+            failing_seconds=_seconds_since(trouble.since) if trouble else 0,
+            failing_since=trouble.since if trouble else None,
+            next_retry_at=trouble.not_before or None if trouble else None,
+            paused_since=cursor.progressed_at if cursor.paused and state == "paused" else None,
             queue_fill=self._fill(lane, Pool.QUEUE, granted),
             dead_letter_fill=self._fill(lane, Pool.DEAD_LETTERS, granted),
             delivered_total=cursor.delivered_total,
@@ -231,3 +242,7 @@ class Status:
             server=tenant.server if tenant else "",
             worker=holder.name if holder else None,
         )
+
+
+def _seconds_since(moment: float) -> float:
+    return round(max(0, time.time() - moment), 3)

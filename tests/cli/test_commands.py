@@ -51,7 +51,7 @@ async def test_status_shows_the_trouble_and_keeps_names_as_text(command, sidecar
     await sidecar.ingest(name, numbered(1, 2, 3))
     await eventually(lambda: sidecar.field(name, "state"), "backoff")
     out = (await command("status")).out
-    assert re.search(r"\[red\]x\\x1b\[2J:smile: +backoff +3 ", out)
+    assert re.search(r"\[red\]x\\x1b\[2J:smile: +backoff +3 .* failing for \d+s", out)
     assert "Code: 252" in out and "merges are behind" in out and "\x1b" not in out
     assert json.loads((await command("status", "--json")).out)["tables"][0]["backlog_rows"] == 3
 

@@ -8,10 +8,11 @@ export async function ask(method, route, query = {}) {
   const token = sessionStorage.getItem("token");
   // A header's characters are its bytes.
   const headers = token ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(token))}` } : {};
+  const parameters = new URLSearchParams(Object.entries(query).filter(([, value]) => value !== undefined && value !== ""));
   let reply, body;
   try {
-    const signal = AbortSignal.timeout(route.startsWith("dlq") ? TIMEOUT_MS : POLL_TIMEOUT_MS);
-    reply = await fetch(`v1/ops/${route}?${new URLSearchParams(query)}`, { method, headers, signal });
+    const signal = AbortSignal.timeout(["status", "history"].includes(route) ? POLL_TIMEOUT_MS : TIMEOUT_MS);
+    reply = await fetch(`v1/ops/${route}?${parameters}`, { method, headers, signal });
     body = await reply.json();
   } catch {
     throw new Error("The sidecar is not answering");

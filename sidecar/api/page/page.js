@@ -1,75 +1,88 @@
-// Asks for the token if one is needed, then polls the status and draws it.
+// Polls the status, and draws the whole page from the state and the address whenever either changes.
 
 import { ask } from "./api.js";
 import { updateHistory } from "./chart.js";
-import { $, write, writePill } from "./dom.js";
-import { moment } from "./format.js";
-import { drawOverview } from "./overview.js";
-import { drawPanel } from "./panel.js";
-import { drawTables } from "./tables.js";
+import { h, render } from "./dom.js";
+import { keyOf, moment, nameOf } from "./format.js";
+import { updateListing } from "./listing.js";
+import { askForToken, loginForm, takeTokenFromAddress } from "./login.js";
+import { followReplays, outcomeList } from "./orders.js";
+import { overview } from "./overview.js";
+import { address, link, state } from "./state.js";
+import { tableView } from "./table.js";
 
 const POLL_MS = 1000;
 
-const main = document.querySelector("main");
-
-function showHealth(level, summary) {
-  writePill($("health"), level, summary);
-  document.title = `${summary} · ingest-sidecar`;
-}
-
-function login() {
-  const refused = sessionStorage.getItem("token") !== null;
-  sessionStorage.removeItem("token");
-  write($("login-note"), refused ? "That token was refused." : "Enter server.ops_token. It is kept in this tab only.");
-  showHealth("", "locked");
-  main.hidden = $("problem").hidden = true;
-  $("login").hidden = false;
-  $("token").focus();
-}
-
-$("login").onsubmit = async (event) => {
-  event.preventDefault();
-  sessionStorage.setItem("token", $("token").value.trim());
-  $("token").value = "";
-  $("login").hidden = true;
-  await poll(true);
-  if (!main.hidden && $("dlq").hidden) $("search").focus();
-};
-
 // Only the first look may count the store again, so that a page left open lets ClickHouse sleep.
-async function poll(recount) {
-  let status;
+async function poll() {
+  const [askedAt, token] = [performance.now(), sessionStorage.getItem("token")];
   try {
-    status = await ask("GET", "status", { recount });
-    status.tables.push(...status.unbuffered_tables);
+    const status = await ask("GET", "status", { recount: !state.status });
     await updateHistory(status.time);
+    state.status = { ...status, tables: [...status.tables, ...status.unbuffered_tables] };
+    state.problem = null;
+    followReplays(askedAt);
   } catch (error) {
-    if (error.status === 401) return login();
-    showHealth("error", error.status === 503 ? "NATS is away" : error.status ? "refused" : "sidecar is away");
-    write($("problem"), `${error.message}.${main.hidden ? "" : " The figures below are the last that were seen."}`);
-    status = null;
+    if (error.status !== 401) state.problem = error;
+    else if (token === sessionStorage.getItem("token")) askForToken();
   }
-  setTimeout(poll, POLL_MS, false);
-  $("problem").hidden = Boolean(status);
-  main.className = status ? "" : "stale";
-  if (!status) return;
-  main.hidden = false;
-  showHealth(status.health.level, status.health.summary);
-  write($("updated"), `Updated ${moment(status.time)}`);
-  drawOverview(status);
-  drawTables(status);
-  drawPanel(status.tables);
+  draw();
 }
 
-// A link can carry the token in its fragment, which a browser sends to no server.
-function takeTokenFromAddress() {
-  const token = location.hash.match(/^#token=(.+)/)?.[1];
-  if (!token) return;
-  sessionStorage.setItem("token", decodeURIComponent(token));
-  history.replaceState(null, "", location.pathname);
-  if (!$("login").hidden) location.reload();
+function health() {
+  const { login, problem, status } = state;
+  if (login) return { summary: "locked" };
+  if (!problem) return status?.health ?? { summary: "connecting" };
+  if (problem.status === 503) return { level: "error", summary: "NATS is away" };
+  return { level: "error", summary: problem.status ? "refused" : "sidecar is away" };
 }
 
-addEventListener("hashchange", takeTokenFromAddress);
+function draw() {
+  const { login, problem, status } = state;
+  const [{ level, summary }, { table }] = [health(), address()];
+  const isOpen = status && !login;
+  if (isOpen) updateListing();
+  document.title = [summary, table && nameOf(address()), "ingest-sidecar"].filter(Boolean).join(" · ");
+  render(document.getElementById("page"), [
+    h("header",
+      h("img", { src: "icon.svg", alt: "", width: 26, height: 26 }),
+      h("h1", "ingest-sidecar"),
+      h("span.pill", { id: "health", class: level, "aria-live": "polite" }, summary),
+      isOpen && h("span.muted.end", `Updated ${moment(status.time)}`)),
+    problem && !login &&
+      h("p.banner", { role: "alert" }, `${problem.message}.`, status && " The figures below are the last that were seen."),
+    login && loginForm(),
+    isOpen && h("main", { key: table ? keyOf(address()) : "", class: problem && "stale" }, table ? tableView() : overview()),
+    !login && outcomeList(),
+  ]);
+}
+
+// Opening a table puts the reader at its name, and leaving it puts them back at its link.
+let shown = address();
+
+function navigate() {
+  takeTokenFromAddress();
+  const left = shown;
+  shown = address();
+  draw();
+  if (keyOf(left) === keyOf(shown)) return;
+  if (shown.table) {
+    document.getElementById("title")?.focus();
+    scrollTo(0, 0);
+  } else {
+    const href = link({ tenant: left.tenant, table: left.table });
+    [...document.links].find((candidate) => candidate.getAttribute("href") === href)?.focus();
+  }
+}
+
+addEventListener("statechange", draw);
+addEventListener("hashchange", navigate);
+addEventListener("keydown", (event) => {
+  if (event.key === "Escape" && address().table && !event.target.value) location.hash = "";
+});
 takeTokenFromAddress();
-poll(true);
+draw();
+for (;;) {
+  if (!state.login) await poll();
+  await new Promise((resolve) => setTimeout(resolve, state.login ? POLL_MS / 10 : POLL_MS));
+}
