@@ -18,6 +18,7 @@ import lz4.frame
 
 from sidecar.cli import views
 from sidecar.cli.bookmark import Bookmark, StoredPiece
+from sidecar.cli.flags import with_flags
 from sidecar.cli.read_as import cut_as, recognised
 from sidecar.cli.receipts import ReceiptFollower
 from sidecar.cli.remote import Away, Endpoint, JsonReply, NotConnected
@@ -134,6 +135,8 @@ class FileSender:
                     yield from cut(content, size, self._options)
         except _UNREADABLE as error:
             raise UserError(f"cannot read {path}: {error}") from None
+        except UserError as error:
+            raise UserError(with_flags(str(error))) from None
 
     def _send_piece(self, piece: Piece, digest: str) -> None:
         before = self._bookmark.progress
@@ -144,7 +147,7 @@ class FileSender:
             self._show_error(before.rows + error["row"], error["error"])
         if (warning := reply.get("warning")) and warning != self._warned:
             self._warned = warning
-            report("warning", warning, err=True)
+            report("warning", with_flags(warning), err=True)
         invalid = aside = 0
         if status == 200 and "accepted" in reply:
             invalid = reply["dead_lettered"]
@@ -172,7 +175,7 @@ class FileSender:
     def _show_error(self, row: int, error: str) -> None:
         self._shown += 1
         if self._shown <= _ERRORS_SHOWN:
-            say(f"row {row}: {error}", err=True)
+            say(f"row {row}: {with_flags(error)}", err=True)
         if self._shown == _ERRORS_SHOWN:
             say("Further invalid rows are counted, but not shown.", err=True)
 
@@ -222,7 +225,7 @@ class FileSender:
         return path
 
     def _explain(self, reply: JsonReply, span: str, piece: Piece) -> str:
-        error = str(reply.body.get("error"))
+        error = with_flags(str(reply.body.get("error")))
         if error.endswith(("POST /v1/ingest", "server.ops_token")) or "error" not in reply.body:
             return (
                 f"{self._endpoint.url} answered {reply.status}, and not as an ingest port does. "

@@ -7,6 +7,7 @@ import lz4.frame
 import pytest
 
 from sidecar.cli.bookmark import Bookmark, SendProgress
+from sidecar.cli.flags import with_flags
 from sidecar.cli.remote import JsonReply
 from sidecar.cli.upload import FileSender
 from sidecar.formats.compression import compress, decompress
@@ -210,3 +211,32 @@ def test_compressed_files_are_read_whole_or_refused(tmp_path, suffix, pack):
     for broken in (pack(rows)[:-20], rows):
         with pytest.raises(UserError, match="cannot read"):
             send(broken)
+
+
+@pytest.mark.parametrize(
+    ("column", "content", "flags"),
+    [
+        ("Date", b"v\n03/04/2026\n", "--date-order dmy"),
+        ("DateTime", b'{"v":20000}', "--epoch days"),
+        ("Date", b'{"v":"2026-01-02 03:04:05"}', "--truncate-times"),
+        ("DateTime", b'{"v":"2026-01-02 03:04:05.5"}', "--truncate-times"),
+        ("Float64", b'v\n"1,234"\n', "--decimal comma"),
+        ("String", b"n\tv\n1\ta\\tb\n", "--backslash text"),
+        ("String", b'{"v":"caf\xe9"}', "--charset windows-1252"),
+        ("String", b'{"v":"a","zzz":1}', "--ignore-unknown"),
+    ],
+)
+async def test_a_remedy_names_a_flag(command, database, tmp_path, column, content, flags):
+    """It names no URL parameter, and the flag that it suggests mends the send."""
+    await database.create("flags", f"n UInt8, v {column}")
+    (file := tmp_path / "rows").write_bytes(content)
+    async with command.running("send", "flags", file) as send:
+        advice = (await send.communicate())[1].decode()
+    assert flags in advice and not re.search(r"\w=\w", advice), advice
+    assert not (await command("send", "flags", file, "--restart", *flags.split())).err
+
+
+def test_a_value_that_looks_like_a_parameter_is_kept():
+    """Only the remedy changes."""
+    message = '"a?epoch=1" is no time: give its unit with epoch=s'
+    assert with_flags(message) == '"a?epoch=1" is no time: give its unit with --epoch s'
