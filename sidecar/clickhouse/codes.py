@@ -1,5 +1,6 @@
 """ClickHouse's error codes, under its own names and grouped by what they mean to the sidecar."""
 
+NO_SUCH_COLUMN_IN_TABLE = 16
 BAD_ARGUMENTS = 36
 UNKNOWN_IDENTIFIER = 47
 UNKNOWN_TABLE = 60
@@ -43,7 +44,7 @@ UNWRITABLE = _CLOSED | {254, 265, 289, 369, 415, 574}
 TABLE_REFUSALS = MISSING | GRANT | _CLOSED
 TABLE = TABLE_REFUSALS | UNWRITABLE
 
-STATEMENT = frozenset({15, 16, 44, 73, UNKNOWN_SETTING, 452})
+STATEMENT = frozenset({15, NO_SUCH_COLUMN_IN_TABLE, 44, 73, UNKNOWN_SETTING, 452})
 ROW = frozenset({6, 25, 26, 27, 33, 38, 41, 69, 70, 72, INCORRECT_DATA, 130, 131, 321, 349, 376, 407, 467})
 ROW |= {VIOLATED_CONSTRAINT, 675, 676, 691}
 """Known to blame a row. A code that is in no group is judged by experiment, so this need not be complete."""

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from sidecar.clickhouse.describe import JSON_AS_STRING
 from sidecar.clickhouse.inserts import IN_ORDER, Inserter, column_list, default_of, filled_columns, source_of
+from sidecar.clickhouse.type_names import uses_type
 from sidecar.formats.registry import setting
 from sidecar.formats.row_binary import LAYOUT, typed_header
 from sidecar.model import ClickHouseError, Column, Failure, Shape
@@ -49,9 +51,8 @@ class Converter:
         settings, types = dict(shape.settings), " ".join(column.type for column in given)
         settings.pop(LAYOUT, None)
         binary = {key: "0" for key in settings if key == "input_format_binary_decode_types_in_binary_format"}
-        if re.search(r"\bJSON\b", types):  # older servers have neither the type nor the settings
-            binary["input_format_binary_read_json_as_string"] = "0"
-            binary["output_format_binary_write_json_as_string"] = "0"
+        if any(uses_type(column.type, "JSON") for column in given):
+            binary |= dict.fromkeys(JSON_AS_STRING, "0")
         self._output = {key: value for key, value in binary.items() if key.startswith("output")}
         self.binary = Shape(
             "RowBinaryWithNamesAndTypes",

@@ -7,7 +7,7 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from sidecar.clickhouse.client import Client
-from sidecar.clickhouse.describe import DEDUPLICATE, JSON_SUBCOLUMNS, Definition
+from sidecar.clickhouse.describe import DEDUPLICATE, JSON_SUBCOLUMNS, NEWER_SETTINGS, Definition
 from sidecar.formats.compression import compress
 from sidecar.formats.registry import setting
 from sidecar.formats.row_binary import LAYOUT, is_walked, layout_setting, typed_header
@@ -84,9 +84,8 @@ class Inserter:
     async def dry_run(self, shape: Shape, body: bytes, columns: Sequence[Column] = ()) -> Failure | None:
         """Parses `body` and computes its defaults as the table would. No constraint or view is run."""
         columns = self._definition.columns if self._definition else columns
-        return await self._post(
-            f"FUNCTION null({_structure(columns)})", shape, body, self.settings_for(shape)
-        )
+        settings = self.settings_for(shape) | self._type_switches
+        return await self._post(f"FUNCTION null({_structure(columns)})", shape, body, settings)
 
     async def insert_select(
         self, shape: Shape, values: Mapping[str, str], source: str, token: str, *, rows_apart: bool
@@ -111,25 +110,34 @@ class Inserter:
     ) -> list[dict[str, Any]]:
         """Runs a statement that holds rows of `shape`, under their settings. Raises `ClickHouseError`."""
         size = {"max_query_size": len(sql.encode()) + 1024}
-        return await self._client.query(sql, {**self.settings_for(shape, token), **size, **more})
+        settings = {**self.settings_for(shape, token), **self._type_switches, **size, **more}
+        return await self._client.query(sql, self._without_unknown(settings))
 
     def settings_for(self, shape: Shape, token: str = "") -> dict[str, Any]:
         defaults, pinned = dict(_DEFAULTS), PINNED | ({"insert_deduplication_token": token} if token else {})
         if table := self._definition:
             if table.pipeline.has_views:
                 defaults |= ANY_PARTITIONS
-            if JSON_SUBCOLUMNS in table.newer_settings:
-                pinned[JSON_SUBCOLUMNS] = "0"  # each value of a JSON column is then inferred by itself
+            pinned[JSON_SUBCOLUMNS] = "0"  # each value of a JSON column is then inferred by itself
             if not (table.takes_token or shape.token):
                 pinned |= _NO_DEDUPLICATION
             if token and any(table.shard_weights):  # a retry then meets the shard that has the token
                 shards = range(1, len(table.shard_weights) + 1)
                 (shard,) = random.Random(token).choices(shards, table.shard_weights)
                 defaults["insert_shard_id"] = str(shard)
-            if DEDUPLICATE in table.newer_settings:  # it overrides insert_deduplicate
-                pinned[DEDUPLICATE] = "enable" if pinned["insert_deduplicate"] == "1" else "disable"
+            # This one overrides insert_deduplicate.
+            pinned[DEDUPLICATE] = "enable" if pinned["insert_deduplicate"] == "1" else "disable"
         own = {name: value for name, value in shape.settings if name != LAYOUT}
-        return {**defaults, **self._settings, **own, **pinned}
+        return self._without_unknown({**defaults, **self._settings, **own, **pinned})
+
+    @property
+    def _type_switches(self) -> dict[str, Any]:
+        return dict.fromkeys(self._definition.type_switches, 1) if self._definition else {}
+
+    def _without_unknown(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """A server that lacks one of the newer settings would refuse the whole statement for it."""
+        unknown = NEWER_SETTINGS - self._definition.newer_settings if self._definition else ()
+        return {name: value for name, value in settings.items() if name not in unknown}
 
     async def _post(
         self, target: str, shape: Shape, body: bytes, settings: Mapping[str, Any], encoding: str = ""

@@ -63,7 +63,7 @@ async def read_revision(client: Client, table: Table, ddl: str, columns: Sequenc
     described = {column.name: _without_blanks(column.type) for column in columns}
     for row in found:
         listed = {name: _without_blanks(kind) for name, kind in row["columns"]}
-        if (row["create_table_query"], listed) == (ddl, described):
+        if (_without_engine(row["create_table_query"]), listed) == (_without_engine(ddl), described):
             return _revision_of(row)
     message = f"{table} changed as it was described, or its replicas have different columns"
     raise ClickHouseError(Failure(Kind.SERVER, 0, message))
@@ -78,6 +78,11 @@ def _revision_of(row: dict[str, Any]) -> Revision:
         arguments = split_call(row["engine_full"])[1]
         keeper_path = "".join(arguments[:1]).replace("{uuid}", row["uuid"])
     return Revision(row["server"], uuids, keeper_path, row["metadata_version"], row["modified_at"])
+
+
+def _without_engine(ddl: str) -> str:
+    """Each replica can have its own name in the engine's arguments, and its own settings."""
+    return ddl.partition(" ENGINE = ")[0]
 
 
 def _without_blanks(kind: str) -> str:

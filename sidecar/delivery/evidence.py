@@ -10,11 +10,14 @@ import msgspec
 from msgspec.structs import replace
 
 from sidecar import ranges
+from sidecar.clickhouse import codes
+from sidecar.clickhouse.describe import Definition
+from sidecar.clickhouse.inserts import listed_names
 from sidecar.clickhouse.pipeline import NULL
 from sidecar.clickhouse.views import views_take_a_usual_row
 from sidecar.delivery import schema_changes
 from sidecar.delivery.batch import Statement
-from sidecar.delivery.decide import Evidence, may_be_a_row, own_failure
+from sidecar.delivery.decide import Evidence, explained, may_be_a_row, own_failure
 from sidecar.delivery.pieces import Pieces
 from sidecar.delivery.rows import WINDOW_BYTES, Rows, Target
 from sidecar.delivery.search import SAMPLE, BadRowSearch, check_views
@@ -48,6 +51,9 @@ async def gather_evidence(
         grace_is_over=_grace_is_over(failure, pieces.statement.shape, cursor, target.statement_grace),
         keeps_dead_letters=target.settings.dead_letters.enabled,
     )
+    if _met_a_lagging_replica(failure, pieces.statement.shape, target.definition):
+        lag = explained(replace(failure, kind=Kind.SERVER), "a replica has not applied the last ALTER yet")
+        return dataclasses.replace(evidence, probe_failure=lag)
     if own.kind not in (Kind.ROW, Kind.TOO_BIG) and (probe_failure := await target.inserter.probe()):
         return dataclasses.replace(evidence, probe_failure=probe_failure)
     if not (may_be_a_row(own) and evidence.keeps_dead_letters):
@@ -77,6 +83,13 @@ def without_bad_shape(bad_shapes: tuple[str, ...], shape: Shape) -> tuple[str, .
 
 def digest(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:12]
+
+
+def _met_a_lagging_replica(failure: Failure, shape: Shape, definition: Definition) -> bool:
+    """Whether the insert was refused for want of a column that another replica has just shown."""
+    writable = {c.name for c in definition.columns if c.default_kind in ("", "DEFAULT", "EPHEMERAL")}
+    lacks_column = failure.kind is Kind.STATEMENT and failure.code == codes.NO_SUCH_COLUMN_IN_TABLE
+    return lacks_column and definition.can_lag and writable.issuperset(listed_names(shape))
 
 
 def _marks(shape: Shape, message: str) -> tuple[str, str]:

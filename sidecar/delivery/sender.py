@@ -69,6 +69,8 @@ async def send_batch(context: LaneContext, batch: Batch, set_aside: Cause | None
     converted: RowStatement | None = None
     while stored := batch.next_statement(cursor.intent):
         if cursor.intent.conversion and not converted:
+            with contextlib.suppress(Stuck):  # tells the inserter which settings this server has
+                await context.describe()
             converted = await context.bodies.resume(batch, cursor.intent, context.inserter)
         async with contextlib.aclosing(Sender(context, batch, converted or stored)) as sender:
             next_rows = await sender.send(set_aside)

@@ -44,6 +44,38 @@ async def test_a_server_that_is_too_old_loses_no_row(start_sidecar, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        ("Enum('JSON' = 1)", "'JSON'"),
+        ("LowCardinality(UInt8)", "7"),
+        ("FixedString(300)", "'x'"),
+        ("Variant(UInt8, UInt16)", "NULL"),
+        ("JSON", "'{}'"),
+    ],
+)
+async def test_a_bad_row_of_a_binary_body_costs_only_itself_whatever_the_types(
+    start_sidecar, database, kind, value
+):
+    """Taking the body apart names the types. That must need no setting that is missing, or left off."""
+    switches = ["experimental_json_type", "experimental_variant_type", "suspicious_variant_types"]
+    switches += ["suspicious_low_cardinality_types", "suspicious_fixed_string_types"]
+    allowed = {f"allow_{name}": 1 for name in switches}
+    for table, rule in (("source", ""), ("t", ", CONSTRAINT odd CHECK n != 1")):
+        await database.query(f"CREATE TABLE {table} (n UInt8, v {kind}{rule}) ENGINE = Memory", **allowed)
+    await database.query(f"INSERT INTO source VALUES (0, {value}), (1, {value}), (2, {value})", **allowed)
+    sidecar = await start_sidecar()
+    rows = await sidecar.request(
+        "POST", database.url, data=f"FROM {database.name}.source SELECT * FORMAT RowBinaryWithNamesAndTypes"
+    )
+    statement = f"INSERT INTO {database.name}.t FORMAT RowBinaryWithNamesAndTypes"
+    assert (
+        await sidecar.request("POST", sidecar.url, params={"query": statement}, data=rows.body)
+    ).status == 200
+    await eventually(lambda: database.column("t"), [0, 2])
+    assert [letter["reason"] for letter in await sidecar.dead_letters()] == ["bad_row"]
+
+
+@pytest.mark.parametrize(
     ("version", "kind"),
     [
         ("23.8.16.16 (official build)", "server"),
