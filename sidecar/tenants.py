@@ -90,6 +90,15 @@ class Tenants:
     def table(self, key: LaneKey) -> TableSettings:
         return self.settings.table(key.tenant, key.table)
 
+    def on_server_of(self, tenant: Tenant) -> set[str]:
+        """The names of those whose rows go to the same ClickHouse as this one's."""
+        urls = set(tenant.settings.clickhouse.urls)
+        return {
+            other.name
+            for other in self.by_name.values()
+            if other.server == tenant.server or urls.intersection(other.settings.clickhouse.urls)
+        }
+
     def dedupes_requests(self, key: LaneKey) -> bool:
         """If so, each request needs a digest, by which delivery recognises it."""
         dedupe = self.table(key).dedupe if key.tenant in self._deduping else None

@@ -7,7 +7,7 @@ from cachetools import LRUCache, TTLCache
 
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.client import Client
-from sidecar.clickhouse.pipeline import VIEW, view_target
+from sidecar.clickhouse.pipeline import NULL, VIEW, view_target
 from sidecar.model import ClickHouseError, Table
 from sidecar.sql import quote_string, quote_table
 from sidecar.sql.references import ANYTHING, Match, Names, Reference, find_names, read_words
@@ -30,6 +30,7 @@ class TableLinks(NamedTuple):
     consults: frozenset[Reference] = frozenset()
     """All that its definition names, such as a table that a materialized view joins."""
     is_view: bool = False
+    stores_rows: bool = True
 
 
 class _Version(NamedTuple):
@@ -207,7 +208,7 @@ def _read_links(row: dict[str, Any]) -> TableLinks:
     feeds: frozenset[Reference] = frozenset()
     if engine == VIEW:
         target = view_target(table, definition, row["uuid"])
-        reads = frozenset({Reference(target.database, target.name)})
+        reads = frozenset({Reference.to(target)})
         feeds |= reads
         if " REFRESH " in definition:
             reads |= named
@@ -215,7 +216,8 @@ def _read_links(row: dict[str, Any]) -> TableLinks:
         feeds |= _tables_in(f"ENGINE = {row['engine_full']}", table.database)
     elif not row["engine_full"] and definition.startswith("CREATE TABLE"):  # It is `AS` a table function.
         feeds |= named
-    return TableLinks(reads, feeds, named, is_view=engine.endswith("View") or engine == "Dictionary")
+    is_view = engine.endswith("View") or engine == "Dictionary"
+    return TableLinks(reads, feeds, named, is_view, stores_rows=not (feeds or is_view or engine == NULL))
 
 
 def _tables_in(sql: str, database: str) -> frozenset[Reference]:

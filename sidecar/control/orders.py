@@ -97,26 +97,25 @@ class LaneControl:
     async def flush(self, key: LaneKey, seconds: float) -> Flushed:
         """Waits for the rows acknowledged so far, by any sidecar. Then looks at the table's columns anew."""
         if lane := await self._find(key):
-            flushed = await self.wait_for_rows(lane, seconds, through_failures=True)
+            flushed = await self.wait_for_rows(lane, seconds, patiently=True)
         else:
             await self._require_table(key)
             flushed = Flushed()
         await self.refresh(key)
         return flushed
 
-    async def wait_for_rows(self, lane: Lane, seconds: float, *, through_failures: bool) -> Flushed:
+    async def wait_for_rows(self, lane: Lane, seconds: float, *, patiently: bool) -> Flushed:
         """Rows that come meanwhile are not waited for, and neither is a paused lane.
 
-        Parked rows and replays are waited for until they are in the table. Without `through_failures`, a
-        lane that is failing or parked is not waited for.
+        With `patiently`, a lane that is failing or parked is waited for too, and so is a replay.
         """
         deadline, before = time.monotonic() + seconds, (await lane.cursor.load()).dead_lettered_total
         ends: dict[tuple[str, int], int] = {}
         while True:
-            held = await _held_through(lane, ends)
+            held = await _held_through(lane, ends, with_replays=patiently)
             cursor, left = lane.cursor.value, deadline - time.monotonic()
             is_failing = bool(cursor.parking or cursor.trouble)
-            gives_up = lane.orders.value.paused or (is_failing and not through_failures)
+            gives_up = lane.orders.value.paused or (is_failing and not patiently)
             if not held or gives_up or left <= 0:
                 return Flushed(held, max(0, cursor.dead_lettered_total - before))
 
@@ -190,14 +189,16 @@ class LaneControl:
         return False
 
 
-async def _held_through(lane: Lane, ends: dict[tuple[str, int], int]) -> Holding | None:
+async def _held_through(
+    lane: Lane, ends: dict[tuple[str, int], int], *, with_replays: bool
+) -> Holding | None:
     """What is left of the rows that the lane had at the first call with these `ends`."""
     # The cursor is read twice, since rows can be parked or put back while the stream is looked at.
     await asyncio.gather(lane.cursor.load(), lane.letters.load(), lane.orders.load())
-    set_aside = _set_aside(lane)
+    set_aside = _set_aside(lane, with_replays)
     info = await lane.rows.refresh()
     cursor = await lane.cursor.load()
-    held = _unaccounted(lane) or _set_aside(lane) or set_aside
+    held = _unaccounted(lane) or _set_aside(lane, with_replays) or set_aside
     if held or not (info and info.state.messages):
         return held
 
@@ -219,7 +220,7 @@ def holding(lane: Lane) -> Holding | None:
         return held
     if lane.has_backlog:
         return Holding("rows that are not delivered yet", "stop the writers, or wait longer")
-    if held := _set_aside(lane):
+    if held := _set_aside(lane, with_replays=True):
         return held
     if DeadLetterStream(lane).count():
         advice = "let a store such as dlq-clickhouse take them; or `sidecar dlq export`, then `purge`"
@@ -235,12 +236,13 @@ def _unaccounted(lane: Lane) -> Holding | None:
     return None
 
 
-def _set_aside(lane: Lane) -> Holding | None:
-    letters, cursor = lane.letters.value, lane.cursor.value
+def _set_aside(lane: Lane, with_replays: bool) -> Holding | None:
     # Parked rows count even if a store has them, since without this lane they would need a replay.
-    if cursor.parking or letters.returned != cursor.healed:
+    if lane.has_parked_rows:
         return Holding("parked rows that have not returned", "mend the table, and wait for them")
-    return Holding("a replay that has not finished", "wait longer") if letters.replays else None
+    if with_replays and lane.letters.value.replays:
+        return Holding("a replay that has not finished", "wait longer")
+    return None
 
 
 def _waiting(lane: Lane) -> Holding:

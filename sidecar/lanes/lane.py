@@ -13,7 +13,7 @@ from sidecar.jetstream.errors import NoStorage, Refused
 from sidecar.jetstream.state import Record, State
 from sidecar.lanes.records import BacklogCheckpoint, Cursor, Lease, Letters, Losses, Orders
 from sidecar.lanes.stream import Pool, Stream
-from sidecar.model import LaneKey
+from sidecar.model import LaneKey, Reason
 from sidecar.settings import BatchSettings
 
 _FIRST_POLL_SECONDS = 0.005
@@ -120,10 +120,11 @@ class Lane:
         return self.rows.appended_through > done
 
     @property
-    def has_rows_set_aside(self) -> bool:
-        """Whether parked rows or a replay are yet to come back into the stream, by what was last seen."""
+    def has_parked_rows(self) -> bool:
+        """Whether parked rows are yet to come back into the stream, by what was last seen."""
         cursor, letters = self.cursor.value, self.letters.value
-        return bool(cursor.parking or letters.returned != cursor.healed or letters.replays)
+        are_returning = any(job.selection.reason == Reason.PARKED for job in letters.replays)
+        return bool(cursor.parking) or letters.returned != cursor.healed or are_returning
 
     @property
     def has_parked(self) -> bool:

@@ -128,7 +128,7 @@ class Namespace:
         return {
             lane
             for lane in self.lanes.values()
-            if lane.has_own_backlog or lane.has_backlog or lane.has_rows_set_aside or lane.rows.unavailable
+            if lane.has_own_backlog or lane.has_backlog or lane.has_parked_rows or lane.rows.unavailable
         }
 
     async def lanes_holding_rows(self) -> set[Lane]:
@@ -145,7 +145,7 @@ class Namespace:
         # The records are read second, to show rows that were parked or put back while streams were listed.
         await self.catch_up()
         for lane in self.lanes.values():
-            if lane.has_rows_set_aside or lane.letters.revision != revisions.get(lane, 0):
+            if lane.has_parked_rows or lane.letters.revision != revisions.get(lane, 0):
                 holding.add(lane)
         return holding
 

@@ -35,6 +35,10 @@ class Reference(NamedTuple):
     name: str
     match: Match = Match.EXACT
 
+    @classmethod
+    def to(cls, table: Table) -> "Reference":
+        return cls(table.database, table.name)
+
     @property
     def table(self) -> Table | None:
         """None unless it names exactly one."""

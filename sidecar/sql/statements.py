@@ -151,8 +151,11 @@ def _other(words: Sequence[Word], keys: str, database: str | None) -> Statement:
         own = {_whole_database(table) for table in own}
     redefines = set() if verb in ("TRUNCATE", "DELETE", "UPDATE", "OPTIMIZE", "CHECK") else own
 
+    if verb in ("ATTACH", "UNDROP"):
+        # It may bring back a materialized view on any table, which must not get the rows from before.
+        return Statement(Effect.MAINTAIN, Names({ANYTHING}), redefines=own)
     names = find_names(words[end:], database)
-    if verb in ("CREATE", "REPLACE", "ATTACH", "UNDROP"):
+    if verb in ("CREATE", "REPLACE"):
         return _creation(head[0], keys, own, names)
     names.tables |= own
     effect = _effect(verb, kind, keys)
@@ -186,7 +189,7 @@ def _creation(head: str, keys: str, own: set[Reference], sources: Names) -> Stat
     is_table = " TABLE " in head
     copies = is_table and bool(re.search(r" (SELECT|FROM|CLONE AS) ", keys))
     # Held rows that pass through a new view would be there twice after the backfill that follows.
-    is_new_view = "MATERIALIZED " in head and not head.startswith("ATTACH ")
+    is_new_view = "MATERIALIZED " in head
 
     names = sources if copies or is_new_view else Names()
     if replaces:

@@ -28,7 +28,7 @@ _REMEDIES = _CANNOT_BE_BUFFERED | {
     "too_many_tables": "raise queue.max_tables",
     "encoding": (
         "leave a tool that reads over a second connection, such as dlt, as it is; "
-        "for any other, see Waiting for rows in docs/clients.md before you change its Content-Encoding"
+        "for any other, see docs/reads.md before you change its Content-Encoding"
     ),
 }
 _USUAL_REMEDY = "find this reason under What passes through in docs/clients.md"

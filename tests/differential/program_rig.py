@@ -9,7 +9,7 @@ from tests.differential.rig import Comparison, holding_sidecar
 from tests.shards import sharded_database
 
 _SETTINGS = {"distributed_foreground_insert": 1}
-_STATEMENT_SETTINGS = _SETTINGS | {"final": 1, "mutations_sync": 2}
+_STATEMENT_SETTINGS = _SETTINGS | {"final": 1, "mutations_sync": 2, "max_threads": 1}
 _TABLES = (
     "SELECT name FROM system.tables WHERE database = currentDatabase() AND name NOT LIKE '.%' "
     "AND (engine LIKE '%MergeTree' OR engine = 'MaterializedView') ORDER BY name"

@@ -182,9 +182,15 @@ class _Author:
         self._add("maintain", self._rng.choice(statements))
 
     def add_view(self):
-        """A materialized one, perhaps with a backfill. Or it drops or changes one."""
+        """A materialized one, perhaps with a backfill. Or it drops, changes or detaches one."""
         rng = self._rng
         source, target = sorted(rng.sample(self._tables, 2))
+        if self._views and rng.random() < 0.15:
+            name, _ = rng.choice(self._views)
+            self._add("view", f"DETACH TABLE {name}")
+            self.insert()
+            self._add("view", f"ATTACH TABLE {name}")
+            return
         if self._views and rng.random() < 0.3:
             name, source = self._views.pop(rng.randrange(len(self._views)))
             changed = f"ALTER TABLE {name} MODIFY QUERY SELECT n + 1000 AS n, k, v FROM {source}"

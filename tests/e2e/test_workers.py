@@ -77,6 +77,8 @@ async def test_one_sidecar_to_its_operator_and_clients(sidecar, database):
             await (await client.get(f"{sidecar.url}/ping")).read()
         made = await client.post(sidecar.url + session, data="CREATE TEMPORARY TABLE t (n UInt8)")
         assert made.status == 200
+    # A statement on `t` would wait for the frozen process to deliver these.
+    assert (await sidecar.ops("POST", "flush", table="t")).json["flushed"]
     with frozen(sidecar.pid):
         await post(sidecar, session, "INSERT INTO t VALUES (4)")
         assert await post(sidecar, session, "SELECT n FROM t") == (200, "4\n")

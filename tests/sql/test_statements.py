@@ -68,6 +68,7 @@ CASES = [
     ("ALTER TABLE v MODIFY QUERY SELECT * FROM t", "MAINTAIN", "db.v, db.t"),
     ("OPTIMIZE TABLE t FINAL", "MAINTAIN", "db.t"),
     ("DETACH TABLE t PERMANENTLY", "MAINTAIN", "db.t"),
+    ("ATTACH TABLE v", "MAINTAIN", "?"),
     ("DROP VIEW v", "MAINTAIN", "db.v"),
     ("SYSTEM FLUSH ASYNC INSERT QUEUE", "MAINTAIN", "?"),
     ("SYSTEM RELOAD DICTIONARY d.lookup", "MAINTAIN", "d.lookup"),

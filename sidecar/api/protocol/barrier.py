@@ -8,9 +8,8 @@ Every statement that passes through asks three things in turn, and most stop at 
 """
 
 import asyncio
-import contextlib
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -23,16 +22,15 @@ from sidecar.api.protocol.calls import Exchange
 from sidecar.api.protocol.logins import Identity
 from sidecar.api.protocol.overlap import Overlap, OverlapFinder
 from sidecar.api.protocol.relay import Relay
+from sidecar.api.protocol.table_changes import TableChanges
 from sidecar.api.refusals import Refusal
-from sidecar.clickhouse.dependencies import any_names_table, table_exists
+from sidecar.clickhouse.dependencies import ServerFacts, any_names_table, table_exists
 from sidecar.clickhouse.passthrough import NotSent
 from sidecar.control.orders import NOT_YET_DELIVERED, Holding
 from sidecar.jetstream.errors import NatsAway, UnknownFormat
-from sidecar.lanes import ids
 from sidecar.lanes.lane import Lane
 from sidecar.logs import Throttle
-from sidecar.model import ClickHouseError, LaneKey, Table
-from sidecar.sql.references import Reference
+from sidecar.model import ClickHouseError, LaneKey
 from sidecar.sql.statements import Effect, Statement
 from sidecar.tasks import SharedCall
 
@@ -54,7 +52,9 @@ class FlushBarrier:
     def __init__(self, context: Context, relay: Relay) -> None:
         self._context = context
         self._relay = relay
-        self._finder = OverlapFinder()
+        facts = ServerFacts()
+        self._finder = OverlapFinder(facts)
+        self._changes = TableChanges(context, facts)
         self._listing = SharedCall[set[Lane]]()
         self._flushes: WeakKeyDictionary[Lane, SharedCall[Holding | None]] = WeakKeyDictionary()
         self._timed_out_at: WeakKeyDictionary[Lane, object] = WeakKeyDictionary()
@@ -70,7 +70,7 @@ class FlushBarrier:
             flush = await self._flush_for(exchange, statement, held)
 
         async def catch_up() -> None:
-            await self._catch_up(identity, statement, flush.left_behind)
+            await self._changes.follow(identity, statement, flush.left_behind)
 
         changes_tables = statement.redefines or statement.deletes_in
         return await self._relay.forward(exchange, flush.headers, catch_up if changes_tables else None)
@@ -95,12 +95,14 @@ class FlushBarrier:
         if statement.effect is Effect.READ and not self._context.tenants.settings.server.flush_before_reads:
             return None
         try:
-            return self._on_server(identity, await self._lanes_holding_rows())
+            lanes = await self._lanes_holding_rows()
         except NatsAway as error:
             if statement.effect.is_harmless or self._is_unbuffered_insert(identity, statement):
                 return None
             problem = f"{error}, so the statement could miss rows that are held there, and was not run"
             raise Refusal(503, f"{problem}: try again, or send it to ClickHouse directly") from None
+        tenants = self._context.tenants.on_server_of(identity.tenant)
+        return [lane for lane in lanes if lane.key.tenant in tenants]
 
     async def _lanes_holding_rows(self) -> set[Lane]:
         context, settings = self._context, self._context.tenants.settings
@@ -129,19 +131,6 @@ class FlushBarrier:
         if lanes:
             await self._refuse_or_count(identity, statement, overlap, stuck)
         return _Flush(is_complete=not stuck, left_behind=tuple(stuck))
-
-    def _on_server(self, identity: Identity, lanes: Iterable[Lane]) -> list[Lane]:
-        tenants = self._tenants_on_server(identity)
-        return [lane for lane in lanes if lane.key.tenant in tenants]
-
-    def _tenants_on_server(self, identity: Identity) -> set[str]:
-        """Those whose rows go to the ClickHouse that gets this request."""
-        urls = set(identity.tenant.settings.clickhouse.urls)
-        return {
-            tenant.name
-            for tenant in self._context.tenants.by_name.values()
-            if tenant.server == identity.tenant.server or urls.intersection(tenant.settings.clickhouse.urls)
-        }
 
     def _is_unbuffered_insert(self, identity: Identity, statement: Statement) -> bool:
         """Whether it only adds rows to a table with `buffer = false`, which does not depend on NATS."""
@@ -173,7 +162,7 @@ class FlushBarrier:
         if self._timed_out_at.get(lane) == before:
             seconds = 0
         deadline = time.monotonic() + seconds
-        held, _ = await self._context.orders.wait_for_rows(lane, seconds, through_failures=False)
+        held, _ = await self._context.orders.wait_for_rows(lane, seconds, patiently=False)
         if held and time.monotonic() >= deadline:
             self._timed_out_at[lane] = before
         return held
@@ -206,60 +195,6 @@ class FlushBarrier:
                 return not await table_exists(client, lane.key.table)
         except (ClickHouseError, TimeoutError):
             return False
-
-    async def _catch_up(self, identity: Identity, statement: Statement, left_behind: Iterable[Lane]) -> None:
-        """Follows a change of tables: reads their columns anew, and tries the rows that it may have freed."""
-        orders = self._context.orders
-        await asyncio.gather(*map(self._forget_ids, self._lanes_emptied(identity, statement)))
-        redefined = self._lanes_named(identity, statement.redefines)
-        keys = {lane.key for lane in redefined} | await self._described(identity, statement.redefines)
-        await asyncio.gather(*map(orders.refresh, keys))
-
-        async def retry(lane: Lane) -> None:
-            with contextlib.suppress(NatsAway, UnknownFormat):
-                await orders.retry(lane, patience.SECONDS)
-
-        await asyncio.gather(*map(retry, {*redefined, *left_behind}))
-
-    def _lanes_emptied(self, identity: Identity, statement: Statement) -> Iterator[Lane]:
-        """Those whose rows the statement may have deleted: in their own table, or where that sends them."""
-        if not statement.deletes_in:
-            return
-        for lane in self._on_server(identity, self._context.namespace.existing()):
-            definition = self._context.catalog.get_and_schedule_refresh(lane.key).definition
-            tables = [lane.key.table]
-            if definition and not definition.pipeline.stores_rows:
-                tables += (node.table for node in definition.pipeline.walk())
-            if any(any_names_table(statement.deletes_in, table) for table in tables):
-                yield lane
-
-    async def _forget_ids(self, lane: Lane) -> None:
-        """So that `dedupe` does not drop rows that are loaded again."""
-        try:
-            await ids.forget_rows(self._context.namespace, lane)
-        except NatsAway as error:
-            log.warning(
-                "rows were deleted, but their ids could not be, so the same rows may be dropped as repeats",
-                table=str(lane.key.table),
-                error=str(error),
-                remedy="run `sidecar retire` for the table before you load them again",
-            )
-
-    def _lanes_named(self, identity: Identity, references: set[Reference]) -> list[Lane]:
-        lanes = self._on_server(identity, self._context.namespace.existing())
-        return [lane for lane in lanes if any_names_table(references, lane.key.table)]
-
-    async def _described(self, identity: Identity, references: set[Reference]) -> set[LaneKey]:
-        """The tables among them whose columns are on record. Such a table need not have a lane yet."""
-        default = identity.tenant.settings.clickhouse.database
-        tables = [Table(each.database or default, each.name) for each in references if each.name]
-        keys = [LaneKey(tenant, table) for tenant in self._tenants_on_server(identity) for table in tables]
-        described = set()
-        async with patience.best_effort():
-            for key in keys:
-                if await self._context.catalog.has_described(key):
-                    described.add(key)
-        return described
 
 
 def _deserves_retry(lane: Lane, overlap: Overlap) -> bool:

@@ -1,7 +1,7 @@
 """Which of the lanes that hold rows a statement touches."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -11,7 +11,7 @@ from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.dependencies import Dependencies, ServerFacts, any_names_table
 from sidecar.lanes.lane import Lane
 from sidecar.model import ClickHouseError, Kind, Table
-from sidecar.sql.references import ANYTHING, Reference
+from sidecar.sql.references import ANYTHING, Match, Reference
 from sidecar.sql.statements import Effect, Statement
 
 _READS, _FEEDS = attrgetter("reads"), attrgetter("feeds")
@@ -27,12 +27,14 @@ class Overlap:
     """Those that are included only because of `doubt`."""
     doubt: str = ""
     """Why the statement's tables are not all known."""
+    views_may_be_hidden: bool = False
+    """Its tables are known, but a view in a database that our login cannot see could fill them."""
     server_is_down: bool = False
 
 
 class OverlapFinder:
-    def __init__(self) -> None:
-        self._facts = ServerFacts()
+    def __init__(self, facts: ServerFacts) -> None:
+        self._facts = facts
 
     async def find(self, identity: Identity, statement: Statement, held: Collection[Lane]) -> Overlap:
         """ClickHouse is asked only about the lanes that the statement does not name itself."""
@@ -53,11 +55,12 @@ class OverlapFinder:
             overlap.doubt = "ClickHouse did not say which tables it touches"
             overlap.server_is_down = error.failure.kind is Kind.SERVER
 
+        own = {lane for lane in others if lane.key.tenant == identity.tenant.name}
         if overlap.doubt:
-            # A login that is no tenant's may be an administrator's, who reads every tenant's tables.
-            own = {lane for lane in others if lane.key.tenant == identity.tenant.name}
             overlap.suspected = own - overlap.required
             overlap.required |= own
+        if overlap.doubt or overlap.views_may_be_hidden:
+            # A login that is no tenant's may be an administrator's, who reads every tenant's tables.
             overlap.touched |= own if identity.known else others
         if statement.effect.is_harmless:
             overlap.required.clear()
@@ -69,25 +72,31 @@ class OverlapFinder:
         named = await self._facts.tables_of(client, statement.names)
         if not named:
             return
-        sources = {lane: Reference(lane.key.table.database, lane.key.table.name) for lane in lanes}
+        sources = {lane: Reference.to(lane.key.table) for lane in lanes}
         await graph.tables([*named, *sources.values()])  # One query, after which most walks need no other.
 
         references = await _reached_by(statement, named, graph)
         # A table that is missing, or hidden from our login, can have a lane all the same.
-        reached = await graph.tables(references) | {each.table for each in references if each.table}
+        reached = await graph.tables(references) | _as_named(references)
         at_stake = reached
         if statement.effect in (Effect.DROP, Effect.RENAME):
-            at_stake = {table for table in await graph.tables(named) if not graph.links(table).is_view}
+            own = await graph.tables(named) | _as_named(named)
+            at_stake = {table for table in own if not graph.links(table).is_view}
 
         await graph.follow(sources.values(), _FEEDS)  # All at once, so that the lanes share their queries.
         for lane, source in sources.items():
-            filled = {lane.key.table} | await graph.tables(await graph.follow([source], _FEEDS))
+            fed = await graph.follow([source], _FEEDS)
+            # With ON CLUSTER, a statement can name a table that only the shards have.
+            on_shards = _as_named(each for each in fed if each.match is Match.REMOTE)
+            filled = {lane.key.table} | on_shards | await graph.tables(fed)
             if filled & at_stake:
                 overlap.required.add(lane)
             if lane in overlap.required or filled & reached or _changes_input(statement, filled, graph):
                 overlap.touched.add(lane)
 
         overlap.doubt = await self._doubt(client, references)
+        if await graph.tables(references):
+            overlap.views_may_be_hidden = not await self._facts.sees_all_of(client, None)
 
     async def _doubt(self, client: Client, references: set[Reference]) -> str:
         if ANYTHING in references:
@@ -96,6 +105,11 @@ class OverlapFinder:
             if not await self._facts.sees_all_of(client, database):
                 return "the sidecar cannot tell until its own login has GRANT SHOW TABLES ON *.*"
         return ""
+
+
+def _as_named(references: Iterable[Reference]) -> set[Table]:
+    """The tables that they spell out, whether or not this server has them."""
+    return {reference.table for reference in references if reference.table}
 
 
 async def _reached_by(statement: Statement, named: set[Reference], graph: Dependencies) -> set[Reference]:

@@ -13,6 +13,7 @@ from tests.servers import Login, engine_with
 clickhouse_url = engine_with(
     admin=Login("pw"),
     narrow=Login("pw", ["GRANT INSERT ON narrow.t", "GRANT INSERT, SELECT ON narrow.target"]),
+    shop=Login("pw", ["GRANT ALL ON shop.*"]),
 )
 OWN_NATS = {"url": "", "namespace": "", "user": "", "password": ""}
 TABLE = "(n UInt64) ENGINE = MergeTree ORDER BY n"
@@ -54,6 +55,10 @@ PROGRAMS = {
         "2",
     ),
     "backfill": ([ROWS, VIEW, "INSERT INTO u SELECT n FROM t", "SELECT count() FROM u"], "3"),
+    "load past a detached view": (
+        [VIEW, "DETACH TABLE v", ROWS, "ATTACH TABLE v", "SELECT count() FROM u"],
+        "0",
+    ),
     "an insert that passes through": (
         [
             "CREATE TABLE jobs (n UInt32, state String, at DateTime) ENGINE = ReplacingMergeTree ORDER BY n",
@@ -171,6 +176,10 @@ async def test_rows_are_followed_through_distributed_tables(start_sidecar, shard
     assert await run(sidecar, "SELECT count() FROM all_u") == "2"
     assert await backlog(sidecar, "other") == 1
     assert await run(sidecar, "SELECT count() FROM all_other") == "1"
+
+    # As with ON CLUSTER, which these servers lack, the statement names a table that only the shard has.
+    await run(sidecar, "INSERT INTO all_t VALUES (3)", "TRUNCATE TABLE IF EXISTS t")
+    assert await shards.remote.count("t") == 3
     assert await run(sidecar, "INSERT INTO all_other VALUES (2), (4)", "SELECT count() FROM other") == "3"
 
 
@@ -239,6 +248,23 @@ async def test_a_view_that_our_login_cannot_see_hides_no_rows(start_sidecar, dat
     sidecar = await start_sidecar(batch=HOLD, clickhouse=login | {"database": "narrow"})
     assert await insert(sidecar, 1, **login) == "buffered"
     assert await run(sidecar, "SELECT count() FROM target", **login) == "1"
+
+
+async def test_a_view_in_another_database_hides_no_rows(start_sidecar, database):
+    """All our tables are flushed then, but one that is failing still holds up no delete in another."""
+    await database.query("CREATE DATABASE shop")
+    for name in ("t", "target", "failing"):
+        await database.query(f"CREATE TABLE shop.{name} {TABLE}")
+    await database.query("ALTER TABLE shop.failing MODIFY SETTING parts_to_throw_insert = 0")
+    await database.query(
+        "CREATE MATERIALIZED VIEW v TO shop.target DEFINER = default SQL SECURITY DEFINER "
+        "AS SELECT n FROM shop.t"
+    )
+    login = {"user": "shop", "password": "pw"}
+    sidecar = await start_sidecar(batch=HOLD, clickhouse=login | {"database": "shop"})
+    program = [ROWS, "INSERT INTO failing VALUES (1)", "DELETE FROM target WHERE n = 1"]
+    assert await run(sidecar, *program, "SELECT count() FROM target", **login) == "2"
+    assert await backlog(sidecar, "shop.failing") == 1
 
 
 async def test_what_touches_no_held_row_flushes_nothing(sidecar, database):
@@ -327,6 +353,16 @@ async def test_a_change_is_noted_before_the_table_has_taken_a_row(start_sidecar,
     await started[0].app.context.catalog.refresh(LaneKey("default", Table(database.name, "t")))
     await run(started[-1], "ALTER TABLE t MODIFY COLUMN v DEFAULT 2")
     assert await run(started[0], "INSERT INTO t (n) VALUES (1)", "SELECT v FROM t") == "2"
+
+
+async def test_dedupe_forgets_rows_that_another_sidecar_sent_through_a_null_table(start_sidecar, database):
+    await database.create("u")
+    await database.query("CREATE TABLE t (n UInt64) ENGINE = Null")
+    await database.query(VIEW)
+    writer, other = [await start_sidecar(tables={"t": {"dedupe": {"key": "n"}}}) for _ in range(2)]
+    assert await run(writer, ROWS, "SELECT count() FROM u") == "3"
+    await run(other, "TRUNCATE u")
+    assert await run(writer, ROWS, "SELECT count() FROM u") == "3"
 
 
 async def test_the_next_row_is_read_the_new_way(start_sidecar, database):

@@ -146,6 +146,16 @@ async def test_rows_that_nobody_delivers_delay_only_the_first_read(start_sidecar
     assert (await send(sidecar, "TRUNCATE t")).status == 503
 
 
+async def test_a_replay_delays_no_statement(start_sidecar, database):
+    """Its rows are like those of another writer, and it can take hours."""
+    sidecar = await start_sidecar(**LONG)
+    await database.query("ALTER TABLE other ADD CONSTRAINT small CHECK n < 10")
+    await run(sidecar, "INSERT INTO other VALUES (1), (10)", "SELECT * FROM other")
+    await sidecar.restart(server={"role": "ingest"})  # Nothing works on the replay.
+    assert (await sidecar.ops("POST", "dlq/replay", table="other")).json["replay"]
+    assert await read(sidecar, "other") == (1, "1")
+
+
 async def test_the_first_read_after_an_outage_has_its_rows(start_sidecar, proxy):
     sidecar = await start_sidecar(**LONG, clickhouse={"url": proxy.url})
     await run(sidecar, "INSERT INTO t VALUES (1)")
