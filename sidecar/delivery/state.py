@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from sidecar.lanes.chunk import Cause
 from sidecar.lanes.lane import Signal
-from sidecar.lanes.records import Cursor, Orders, Parking
+from sidecar.lanes.records import Cursor, Intent, Orders, Parking
 from sidecar.model import Kind, Reason
 from sidecar.plugin import Park
 
@@ -122,9 +122,8 @@ def next_action(state: WorkerState, cursor: Cursor, now: Situation) -> Action:
     spaced = trouble.not_before - now.time if trouble and not state.forced else 0
     if (left := max(state.retry_at - now.monotonic, spaced)) <= 0:
         return Retry()
-    # The ids of rows that may have landed are not stored yet, so no later row may overtake them.
-    keeps_order = now.dedupes and cursor.intent and cursor.intent.doubt is not None
-    may_park = trouble and trouble.kind in TABLE_FAULTS and now.keeps_dead_letters and not keeps_order
+    may_park = trouble and trouble.kind in TABLE_FAULTS and now.keeps_dead_letters
+    may_park = may_park and not _must_stay_first(cursor.intent, now)
     verdict = next(filter(None, state.verdicts.values()), None) if may_park else None
     parking = cursor.parking
     if verdict:
@@ -138,3 +137,13 @@ def next_action(state: WorkerState, cursor: Cursor, now: Situation) -> Action:
     if due == 0:
         return SetAside(Cause(Reason.PARKED, code, error))
     return Sleep(min(left, due or left), until_rows=due is None)
+
+
+def _must_stay_first(intent: Intent | None, now: Situation) -> bool:
+    """Whether no later row may overtake a batch in doubt.
+
+    The ids of its rows are not stored yet, and without a token, later rows could hide whether it has landed.
+    """
+    if not intent or intent.doubt is None:
+        return False
+    return now.dedupes or bool(intent.sent and not intent.sent.has_token)

@@ -1,5 +1,6 @@
 """What stands between one sidecar and ClickHouse: a proxy that can also answer as a broken balancer does."""
 
+import asyncio
 import contextlib
 import re
 from collections import Counter
@@ -29,6 +30,9 @@ class Balancer(Proxy):
         self.around_ddl = contextlib.nullcontext
         """Gives the context in which an ALTER from the sidecar is forwarded."""
         self.error_codes = Counter()
+        self.inserts_under_way = 0
+        """Of rows, into the run's own tables."""
+        self._insert_began = asyncio.Event()
         self._name, self._journal = name, journal
         self._inserting = []
         self._closed, self._stale = set(), set()
@@ -48,6 +52,11 @@ class Balancer(Proxy):
             self._closed.remove(table)
             self._stale.add(table)
 
+    async def next_insert(self):
+        """Returns as an insert of rows is forwarded."""
+        self._insert_began.clear()
+        await self._insert_began.wait()
+
     async def _forward(self, request):
         body = await request.content.read()
         statement = request.query.get("query") or body[:400].decode(errors="replace")
@@ -63,11 +72,16 @@ class Balancer(Proxy):
         if odd and not self.still_forwards:
             return web.Response(**odd)
         self._inserting.append(table)
+        is_delivery = bool(table) and request.query.get("query_id", "").startswith("sidecar-")
+        if is_delivery:
+            self.inserts_under_way += 1
+            self._insert_began.set()
         reply = None
         try:
             reply = await super()._forward(_Read(request, body))
         finally:
             self._inserting.remove(table)
+            self.inserts_under_way -= is_delivery
             self.requests.clear()
             code = reply is not None and reply.headers.get("X-ClickHouse-Exception-Code")
             if code:

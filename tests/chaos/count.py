@@ -13,6 +13,7 @@ PROBLEMS = (
     "altered",
     "refused but stored",
     "misplaced",
+    "needless doubt",
     "unmasked",
     "wrong answer",
     "false loss",
@@ -34,6 +35,8 @@ class Count:
     """In bytes, by process."""
     error_codes: Counter = field(default_factory=Counter)
     """How often ClickHouse has answered a sidecar with each."""
+    in_doubt: Counter = field(default_factory=Counter)
+    """By table: the batches that ended as `in_doubt` letters."""
     retirements: int = 0
     """The orders to retire a lane that were not refused."""
     replaced_disks: int = 0
@@ -52,19 +55,23 @@ class Count:
     def add_rows(self, problem, table, numbers):
         self.problems[problem] += [(table, n) for n in sorted(numbers)]
 
-    def add_table(self, table, sent, delivered, letters, *, changes=False):
+    def add_table(self, table, sent, delivered, letters, *, changes=False, can_be_judged=True):
         """Good rows belong in the table and bad ones in the dead letters. Unanswered ones may be nowhere.
 
-        If the table `changes`, a good row may be a letter that says so, and one in doubt may be in both.
+        If the table `changes`, a good row may be a `schema_changed` letter. Unless every batch in doubt
+        `can_be_judged`, a row may be in an `in_doubt` letter, and then also in the table.
         """
         dead, excused, stored = [], set(), set(delivered)
         for letter in letters:
             numbers = self._rows_of(table, letter)
-            # RowBinary has no separators, so by chance a body can be read with and without a new column.
-            is_unclear = letter["format"] == "RowBinary" and "came about then" in letter["error"]
-            if is_unclear or (changes and letter["reason"] in ("schema_changed", "in_doubt")):
+            if letter["reason"] == "in_doubt":
+                self.in_doubt[table] += 1
+                if can_be_judged:
+                    self.note("needless doubt", f"{table}: {letter['error']}")
+                numbers = [n for n in numbers if n not in stored]
+            if letter["reason"] == "in_doubt" or (changes and letter["reason"] == "schema_changed"):
                 excused.update(numbers)
-            dead += [n for n in numbers if not (changes and letter["in_doubt"] and n in stored)]
+            dead += numbers
         self.rows.update(
             {
                 "acknowledged": len(sent.acknowledged),
@@ -76,8 +83,10 @@ class Count:
         self._compare(table, Counter(delivered) + Counter(dead), sent.acknowledged, sent.unanswered)
         self.add_rows("misplaced", table, (set(dead) - sent.bad - excused - stored) | (stored & sent.bad))
 
-    def add_view(self, target, source_rows, rows):
-        self._compare(target, Counter(rows), set(source_rows), set())
+    def add_view(self, target, source_rows, rows, letters):
+        """The rows of an `in_doubt` letter of its source may be in either table without the other."""
+        in_doubt = {n for x in letters if x["reason"] == "in_doubt" for n in self._rows_of(target, x)}
+        self._compare(target, Counter(rows), set(source_rows) - in_doubt, in_doubt)
 
     def _rows_of(self, table, letter):
         labels = {
@@ -99,6 +108,8 @@ class Count:
             *(f"{n:9,}  {name}" for name, n in self.rows.items()),
             "ClickHouse's errors",
             *(f"{n:9,}  code {code}" for code, n in sorted(self.error_codes.items())),
+            f"batches that ended as in_doubt: {self.in_doubt.total()}",
+            *(f"{n:9,}  {table}" for table, n in sorted(self.in_doubt.items())),
             "peak memory, MB",
             *(f"{n / 1e6:9,.0f}  {name}" for name, n in sorted(self.peak_memory.items())),
             "longest wait of a lane: {:.0f} s, {}".format(*self.longest_wait),

@@ -129,27 +129,17 @@ async def harm_disk(harm, world, target, seconds, rng):
 async def kill_clickhouse(world, target, seconds, rng):
     async with world.engine_up:
         await world.engine.kill()
-        for token in forget_tokens_without_parts(world.engine_directory):
-            world.note(f"ClickHouse was killed between a token and its part: {token}")
         await world.engine.start()
 
 
-def forget_tokens_without_parts(directory):
-    """Keeps a kill within the promises' bounds: such a token would have the retry of its insert dropped."""
-    forgotten = []
-    for folder in directory.glob("data/store/*/*/deduplication_logs"):
-        logs = [log for log in folder.iterdir() if log.stat().st_size]
-        if not logs or not any(folder.parent.glob("tmp_insert_*")):
-            continue
-        log = max(logs, key=lambda log: log.stat().st_mtime_ns)
-        *earlier, last = log.read_text().splitlines(keepends=True)
-        operation, part, _ = last.split()
-        partition, number, *_ = part.split("_")
-        held = (path.name.split("_") for path in folder.parent.glob(f"{partition}_*"))
-        if operation == "1" and not any(int(name[1]) <= int(number) <= int(name[2]) for name in held):
-            log.write_text("".join(earlier))
-            forgotten.append(last.strip())
-    return forgotten
+async def kill_clickhouse_in_an_insert(world, target, seconds, rng):
+    """At a random moment between the start of an insert of rows and its reply."""
+    balancer = rng.choice(list(world.balancers.values()))
+    while True:
+        await balancer.next_insert()
+        await asyncio.sleep(rng.uniform(0, 0.03))
+        if balancer.inserts_under_way and not world.engine_up.locked():
+            return await kill_clickhouse(world, target, seconds, rng)
 
 
 async def freeze_clickhouse(world, target, seconds, rng):
@@ -298,6 +288,7 @@ _EITHER = {
 }
 ONE_SERVER_FAULTS = {
     "kill ClickHouse": InjectedFault(kill_clickhouse, ("clickhouse",)),
+    "kill ClickHouse in an insert": InjectedFault(kill_clickhouse_in_an_insert, ("clickhouse",), 6),
     "freeze ClickHouse": InjectedFault(freeze_clickhouse, ("clickhouse",)),
     "table read-only": _breaking("read_only"),
     "too many parts": _breaking("too_many_parts"),

@@ -25,6 +25,7 @@ from tests.chaos.world import (
     FLEETING,
     GROWING,
     SECRET,
+    SUMMED,
     TABLES,
     TRANSFORMED,
     TWIN,
@@ -41,7 +42,9 @@ _FAULTS_WAITING = 10
 """For one target that is busy. More are passed over, so that a slow kind of fault does not set the pace."""
 _RESPITE_AFTER_SECONDS = 60
 """While a fault has lasted longer, no other is drawn. A slow machine would else fall ever further behind."""
-_BUSY = ["plain", "partitioned", "viewed"]
+_BUSY = ["plain", "partitioned", "viewed", SUMMED]
+_NOT_ALWAYS_JUDGED = (SUMMED, "viewed", CHANGING, GROWING)
+"""On one server, reading back cannot always judge a sum, a view's target or a table that has been altered."""
 _WRITERS = [
     *((_BUSY, 0.4, retries) for retries in (True, False)),
     *(([*_BUSY, "quiet"], 1, retries) for retries in (True, False)),
@@ -186,7 +189,7 @@ async def _settle(world, count):
     # These wait for an operator by design. Parked rows get no such help: they must have returned unaided.
     while await _drain(world, count):
         letters = await sidecar.dead_letters()
-        waiting = {(x["table"], x["reason"]) for x in letters if x["reason"] in ("in_doubt", "mostly_bad")}
+        waiting = {(x["table"], x["reason"]) for x in letters if x["reason"] == "mostly_bad"}
         if not (waiting := {each for each in waiting if each[0] != f"{DATABASE}.{CHANGING}"}):
             return letters
         for table, reason in waiting:
@@ -214,8 +217,14 @@ async def _count(world, sent, letters, count):
     async def numbers(table, where):
         return [row["n"] for row in await database.query(f"SELECT n FROM {table} WHERE {where}")]
 
+    def can_be_judged(table):
+        return bool(world.replicas) or table not in _NOT_ALWAYS_JUDGED
+
     for table in TABLES:
-        count.add_table(table, sent[table], await database.column(table), by_table[table])
+        # A row that has been summed with its repeat counts twice.
+        delivered = await database.column(table)
+        delivered += await numbers(table, "one > 1")
+        count.add_table(table, sent[table], delivered, by_table[table], can_be_judged=can_be_judged(table))
         wrong = "v != n % 100 OR s != concat('row-', n, ' ', lower(hex(SHA1(toString(n)))))"
         secret = "" if table == TRANSFORMED else f" OR p != '{SECRET}'"
         count.add_rows("altered", table, await numbers(table, wrong + secret))
@@ -223,15 +232,20 @@ async def _count(world, sent, letters, count):
     for letter in by_table[TRANSFORMED]:
         if SECRET in payload(letter):
             count.note("unmasked", f"letter {letter['id']}")
-    count.add_view(VIEW_TARGET, await database.column("viewed"), await database.column(VIEW_TARGET))
+    source, target = await database.column("viewed"), await database.column(VIEW_TARGET)
+    count.add_view(VIEW_TARGET, source, target, by_table["viewed"])
 
     for table, homes in ((CHANGING, (CHANGING, TWIN)), (GROWING, (GROWING,))):
-        delivered, roles = collections.Counter(), collections.defaultdict(frozenset, sent[table].roles)
+        delivered, roles = [], collections.defaultdict(frozenset, sent[table].roles)
         for home in homes:
             rows, layout = await database.query(f"SELECT * FROM {home}"), world.layouts[home]
             count.add_rows("altered", home, [r["n"] for r in rows if not layout.is_right(r, roles[r["n"]])])
-            # A batch whose reply was lost before an exchange goes to the other table too, once.
-            delivered |= collections.Counter(row["n"] for row in rows)
+            delivered += [row["n"] for row in rows]
         count.add_table(
-            table, sent[table], [*delivered.elements()], by_table[table], changes=table == CHANGING
+            table,
+            sent[table],
+            delivered,
+            by_table[table],
+            changes=table == CHANGING,
+            can_be_judged=can_be_judged(table),
         )

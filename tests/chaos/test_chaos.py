@@ -55,9 +55,8 @@ async def test_a_sabotaged_sidecar_fails_the_run(tmp_path):
     assert count.found.keys() == {"repeated", "too much memory", "false loss"}
 
 
-def letter(n, reason="bad_row", text=None, format="TSV", error=""):
-    cause = {"reason": reason, "error": error, "in_doubt": reason == "in_doubt"}
-    return {"payload": text or label(n), "format": format, **cause}
+def letter(n, reason="bad_row", text=None):
+    return {"payload": text or label(n), "reason": reason, "error": "why"}
 
 
 @pytest.mark.parametrize(
@@ -74,11 +73,8 @@ def letter(n, reason="bad_row", text=None, format="TSV", error=""):
         ([1], [letter(2, text=label(2)[:-1])], False, {"altered": 2}),
         ([], [letter(1, "schema_changed"), letter(2)], False, {"misplaced": 1}),
         ([], [letter(1, "schema_changed"), letter(2)], True, {}),
-        ([], [letter(1, format="RowBinary", error="came about then"), letter(2)], False, {}),
-        ([], [letter(1, error="came about then"), letter(2)], False, {"misplaced": 1}),
         ([], [letter(1), letter(2)], True, {"misplaced": 1}),
         ([1], [letter(1, "schema_changed"), letter(2)], True, {"repeated": 1}),
-        ([1], [letter(1, "in_doubt"), letter(2)], True, {}),
     ],
 )
 def test_count_names_each_problem(delivered, letters, changes, found):
@@ -86,6 +82,14 @@ def test_count_names_each_problem(delivered, letters, changes, found):
     count = Count()
     count.add_table("t", Sent({1, 2}, unanswered={3}, bad={2}), delivered, letters, changes=changes)
     assert count.found == {problem: [("t", n)] for problem, n in found.items()}
+
+
+@pytest.mark.parametrize("delivered", [[1], []])
+@pytest.mark.parametrize("can_be_judged", [True, False])
+def test_a_doubt_is_a_problem_where_it_could_be_judged(delivered, can_be_judged):
+    count = Count()
+    count.add_table("t", Sent({1}), delivered, [letter(1, "in_doubt")], can_be_judged=can_be_judged)
+    assert (list(count.found), count.in_doubt) == (["needless doubt"] * can_be_judged, {"t": 1})
 
 
 def test_an_altered_value_is_seen():

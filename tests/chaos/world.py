@@ -10,10 +10,8 @@ from datetime import UTC, datetime
 import aiohttp
 import psutil
 
-from sidecar.embedded import EmbeddedClickHouse
 from sidecar.embedded.nats import _safe_binary
-from sidecar.testing import Database, eventually, running
-from sidecar.testing.ports import Port
+from sidecar.testing import Database, OwnEngine, eventually, running
 from tests.chaos.balancer import Balancer
 from tests.chaos.layouts import TableLayout
 from tests.chaos.nodes import RelayedCluster
@@ -29,7 +27,12 @@ TABLES = {
     "quiet": "",
     "fleeting": "",
     "deduped": "",
+    "summed": "",
 }
+SUMMED = "summed"
+"""A SummingMergeTree, in which a repeat shows as a sum of 2."""
+WITH_WINDOW = ("quiet", "fleeting", "deduped")
+"""On one server, the other tables are as ClickHouse makes them, and ignore a token."""
 DEDUPED = "deduped"
 """The table whose writers send rows again with no idempotency key, and rely on `dedupe`."""
 FLEETING = "fleeting"
@@ -45,12 +48,11 @@ STALLED_AFTER = 5
 WITH_WORKER = "s1"
 """The sidecar that takes inserts in two processes."""
 
-_COLUMNS = "n UInt64, v UInt8, s String, p String, at DateTime64(6)"
-# Longer than any run, since the promise of no repeats holds only within these two windows.
-_ENGINE = "ENGINE = MergeTree {} ORDER BY n SETTINGS non_replicated_deduplication_window = 100000"
+_COLUMNS = "n UInt64, v UInt8, s String, p String, at DateTime64(6), one UInt64 MATERIALIZED 1"
 _VIEW_UUID = "00000000-0000-4000-8000-000000000001"
 """The same on both replicas, as ON CLUSTER makes it. On 24.8 it is part of the token that the target gets."""
-_KEYS_HOLD = "1h"
+_KEYS_HOLD = "2h"
+"""Longer than any run."""
 # The stamp makes each retry of a request differ from the last, which must not defeat its key.
 _TRANSFORM = {"tables": {TRANSFORMED: {"mask": ["p"], "stamp": "at"}}}
 _SETTINGS = {
@@ -69,7 +71,7 @@ _SETTINGS = {
 class World:
     def __init__(self, journal):
         self._journal = journal
-        self.engine = self.engine_directory = None
+        self.engine = None
         self.replicas = None
         """They take the engine's place."""
         self.database = None
@@ -150,14 +152,19 @@ async def open_world(directory, launcher, *, cluster=False, replicas=False):
 
 async def _start_engine(world, directory, stack):
     """Returns its URL."""
-    stack.callback((port := Port()).release)
-    world.engine, world.engine_directory = EmbeddedClickHouse(directory, port=port.number), directory
+    world.engine = OwnEngine(directory)
     stack.push_async_callback(world.engine.kill)
     await world.engine.start()
     world.database = Database(world.engine.url, DATABASE)
     stack.push_async_callback(world.database.close)
-    await _create_tables(world, world.database, lambda table, partitions: _ENGINE.format(partitions))
+    await _create_tables(world, world.database, _engine_of)
     return world.engine.url
+
+
+def _engine_of(table, partitions):
+    engine = "SummingMergeTree(one)" if table == SUMMED else "MergeTree"
+    window = "SETTINGS non_replicated_deduplication_window = 1000" if table in WITH_WINDOW else ""
+    return f"ENGINE = {engine} {partitions} ORDER BY n {window}"
 
 
 async def _start_replicas(world, directory, stack):

@@ -4,8 +4,10 @@ import random
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from sidecar import ranges
+from sidecar.clickhouse.snapshot import Snapshot
 from sidecar.delivery import bisection
 from sidecar.delivery.batch import Batch
 from sidecar.delivery.state import (
@@ -28,6 +30,7 @@ from sidecar.lanes.records import (
     Parking,
     PendingDeadLetters,
     Search,
+    Sent,
     Trouble,
     Verdict,
 )
@@ -39,6 +42,7 @@ def failing(kind=Kind.TABLE, parking=None, **more):
     return Cursor(trouble=Trouble("table", kind, 774, "read-only", 0, 1, **more), parking=parking)
 
 
+NO_TOKEN = Intent(1, "", 1, doubt="", sent=Sent("id", Snapshot()))
 WAITING = {"retry_at": 109}
 PARKING = WAITING | {"verdicts": {"quiet": None, "parks": Park()}}
 SKIPPING = WAITING | {"orders": Orders(skip="-0")}
@@ -65,6 +69,7 @@ CASES = {
     "parking in batches": (PARKING, failing(parking=Parking()), 0.5, Sleep(0.5)),
     "all parked": (PARKING, failing(parking=Parking()), None, Sleep(9, until_rows=True)),
     "parking without room": (PARKING | {"no_room": True}, failing(parking=Parking()), 0, Sleep(9)),
+    "a doubt without a token is not parked": (PARKING, replace(failing(), intent=NO_TOKEN), 0, Sleep(9)),
     "an outage is not parked": (PARKING, failing(Kind.SERVER), 0, Sleep(9)),
     "parked before a restart": (WAITING, failing(parking=Parking()), 0, Sleep(9)),
     "told to stop parking": (
