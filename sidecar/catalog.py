@@ -14,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from sidecar.clickhouse.describe import Definition, describe, refuse_older
+from sidecar.clickhouse.looks import SharedLooks
 from sidecar.clickhouse.pipeline import UNSEEN
 from sidecar.clickhouse.snapshot import Snapshot
 from sidecar.jetstream.errors import Conflict, NatsAway, TooLarge, UnknownFormat
@@ -109,6 +110,7 @@ class Catalog:
         self._without_lane: LRUCache[LaneKey, CachedSchema] = LRUCache(_MAX_WITHOUT_LANE)
         """Kept apart, so that names that were never tables cannot pile up."""
         self._tasks = Tasks()
+        self._looks = SharedLooks(self._tasks)
 
     def get_and_schedule_refresh(self, key: LaneKey) -> CachedSchema:
         """Returns at once. A refresh follows within `CONFIRM_SECONDS`, so call this when rows come."""
@@ -194,7 +196,8 @@ class Catalog:
         old, began = cached.definition, time.time()
         trusted = REFRESH_SECONDS / (6 if old and any(node.cluster for node in old.pipeline.walk()) else 1)
         fully = bool(cached.failure) or cached.refresh_began_at - cached.fully_refreshed_at > trusted
-        definition, cached.snapshot = await describe(tenant.client, key.table, old, fully=fully)
+        looks = None if fully else self._looks
+        definition, cached.snapshot = await describe(tenant.client, key.table, old, looks)
         seen, lane = Version(definition.columns, time.time(), began), self._namespace.lanes.get(key)
         if definition is not old:
             cached.fully_refreshed_at = cached.refresh_began_at

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from sidecar.clickhouse.client import Client
+from sidecar.clickhouse.looks import SharedLooks
 from sidecar.clickhouse.pipeline import (
     DISTRIBUTED,
     NULL,
@@ -25,7 +26,7 @@ from sidecar.clickhouse.pipeline import (
     trace,
 )
 from sidecar.clickhouse.revision import Revision, read_revision
-from sidecar.clickhouse.snapshot import Snapshot, is_current, read_snapshot, snapshot_columns, snapshot_of
+from sidecar.clickhouse.snapshot import Snapshot, is_current, read_snapshot, snapshot_of
 from sidecar.clickhouse.type_names import uses_type
 from sidecar.formats.binary import BINARY
 from sidecar.model import ClickHouseError, Column, Failure, Kind, Table
@@ -175,13 +176,13 @@ async def describe_columns(client: Client, table: Table) -> tuple[Column, ...]:
 
 
 async def describe(
-    client: Client, table: Table, known: Definition | None = None, *, fully: bool = False
+    client: Client, table: Table, known: Definition | None = None, looks: SharedLooks | None = None
 ) -> tuple[Definition, Snapshot]:
     """The table on the first replica that has it, and does not lag behind `known`.
 
-    Unless `fully` is set, `known` is returned after one light query if the table and its views are the same.
+    With `looks`, `known` is returned after one light query if the table and its views are the same.
     """
-    return await client.failover(lambda replica: _describe(replica, table, known, fully))
+    return await client.failover(lambda replica: _describe(replica, table, known, looks))
 
 
 def refuse_older(table: Table, seen: Definition, known: Definition) -> None:
@@ -195,15 +196,13 @@ def refuse_older(table: Table, seen: Definition, known: Definition) -> None:
 
 
 async def _describe(
-    client: Client, table: Table, known: Definition | None, fully: bool
+    client: Client, table: Table, known: Definition | None, looks: SharedLooks | None
 ) -> tuple[Definition, Snapshot]:
-    more = ""
-    fully = fully or not (known and known.pipeline.engine)  # what NATS has kept lacks the pipeline
-    if known and not fully:
-        more = snapshot_columns(known.pipeline, with_marks=known.has_marks)
-    facts = await table_facts(client, table, more=more)
-    if facts and known and not fully and is_current(known.pipeline, facts):
-        return known, snapshot_of(client, known.pipeline, facts)
+    if looks and known and known.pipeline.engine:  # what NATS has kept lacks the pipeline
+        look = await looks.take(client, known.pipeline, known.has_marks)
+        if is_current(known.pipeline, look):
+            return known, snapshot_of(client, known.pipeline, look)
+    facts = await table_facts(client, table)
     columns = await describe_columns(client, table)  # for a table that is not there, this raises why
     if not facts:
         raise ClickHouseError(Failure(Kind.TABLE, 0, f"{table} was being replaced as it was described"))

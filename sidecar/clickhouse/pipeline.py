@@ -133,17 +133,11 @@ class Node(Struct, frozen=True):
 UNSEEN = Node(Table("", ""))
 
 
-async def table_facts(
-    client: Client, table: Table, cluster: str = "", more: str = ""
-) -> dict[str, Any] | None:
-    """Its line of `system.tables`, here or on some server of `cluster`. None if there is none to see.
-
-    `more` has further columns to select.
-    """
+async def table_facts(client: Client, table: Table, cluster: str = "") -> dict[str, Any] | None:
+    """Its line of `system.tables`, here or on some server of `cluster`. None if there is none to see."""
     source = f"cluster({quote_string(cluster)}, system.tables)" if cluster else "system.tables"
     where = f"database = {quote_string(table.database)} AND name = {quote_string(table.name)}"
-    columns = ", ".join(filter(None, (_FACTS, more)))
-    return next(iter(await client.query(f"SELECT {columns} FROM {source} WHERE {where} LIMIT 1")), None)
+    return next(iter(await client.query(f"SELECT {_FACTS} FROM {source} WHERE {where} LIMIT 1")), None)
 
 
 async def trace(

@@ -30,6 +30,8 @@ from sidecar.logs import Throttle
 from sidecar.model import Failure, Kind, Reason, Shape, own_fault
 from sidecar.tasks import wait_for_event
 
+_TICK_SECONDS = 0.25
+
 
 class Worker:
     def __init__(self, context: LaneContext) -> None:
@@ -165,7 +167,7 @@ class Worker:
     def _due_by_signals(self) -> float | None:
         if self._rows_came is None:
             return None
-        return max(0, self._rows_came + self._context.table.batch.max_wait - time.monotonic())
+        return self._until_due(time.monotonic() - self._rows_came)
 
     async def _due_in(self) -> float | None:
         self._rows_came, self._must_ask = None, False
@@ -175,7 +177,14 @@ class Worker:
             self._state.hurry &= not hurried  # one that came during the look may be for rows that it missed
             return None
         full = self._lane.has_fresh(limits) or info.state.bytes >= limits.max_bytes
-        return 0 if full else max(0, limits.max_wait - info.oldest_seconds)
+        return 0 if full else self._until_due(info.oldest_seconds)
+
+    def _until_due(self, waited: float) -> float:
+        """A little less than is left of `max_wait`, so that tables come due together and share a look."""
+        max_wait, now = self._context.table.batch.max_wait, time.monotonic()
+        if max_wait < 4 * _TICK_SECONDS:
+            return max(0, max_wait - waited)
+        return max(0, (now + max_wait - waited) // _TICK_SECONDS * _TICK_SECONDS - now)
 
     async def _deliver_in_turn(self) -> None:
         connections = self._context.shared.resources.connections(self._context.tenant.client)

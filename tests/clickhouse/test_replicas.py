@@ -42,7 +42,7 @@ async def look(replicas):
     async def describe_on(*servers, known=None):
         client = Client(ClickHouseSettings(tuple(server.url for server in servers)))
         try:
-            definition, _ = await describe(client, Table(replicas.name, "t"), known, fully=True)
+            definition, _ = await describe(client, Table(replicas.name, "t"), known)
             return definition
         finally:
             await client.close()
