@@ -10,6 +10,7 @@ from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.health import Health
 from sidecar.model import LaneKey
 from sidecar.settings import ClickHouseSettings, Settings, TableSettings, TenantSettings
+from sidecar.settings.types import DedupeSettings
 from sidecar.tasks import Tasks
 
 
@@ -68,7 +69,7 @@ class Tenants:
                 clients[login] = old.get(login) or Client(tenant.clickhouse)
         self.settings, self._clients = settings, clients
         self.row_plugins = RowPlugins(settings)
-        self._deduping = {n for n, t in settings.tenants.items() if any(s.dedupe for s in t.tables.values())}
+        self._deduping = {n for n, t in settings.tenants.items() if _sets_dedupe(t)}
         known = {tenant.client: tenant.health for tenant in self.by_name.values()}
         health = {login: known.get(client) or Health(client) for login, client in clients.items()}
         self.by_name = {
@@ -99,16 +100,19 @@ class Tenants:
             if other.server == tenant.server or urls.intersection(other.settings.clickhouse.urls)
         }
 
-    def dedupes_requests(self, key: LaneKey) -> bool:
-        """If so, each request needs a digest, by which delivery recognises it."""
-        dedupe = self.table(key).dedupe if key.tenant in self._deduping else None
-        return bool(dedupe and dedupe.body)
+    def dedupe(self, key: LaneKey) -> DedupeSettings | None:
+        """As in `table`, which would cost each request more."""
+        return self.table(key).dedupe if key.tenant in self._deduping else None
 
     async def close(self) -> None:
         await asyncio.sleep(0)  # lets a closer that was just spawned reach its `finally`
         await self._closing.stop()
         for client in self._clients.values():
             await client.close()
+
+
+def _sets_dedupe(tenant: TenantSettings) -> bool:
+    return any(table.dedupe is not None for table in tenant.tables.values())
 
 
 def _login(settings: ClickHouseSettings) -> object:

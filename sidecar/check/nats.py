@@ -118,7 +118,7 @@ async def _jetstream(jetstream: JetStream, settings: Settings, budgets: int) -> 
     streams = 1 + 2 * sum(tenant.queue.max_tables for tenant in settings.tenants.values())
     if 0 < max_streams < streams:
         message = f"the account may have {max_streams} streams, and queue.max_tables allows {streams}"
-        remedy = "raise max_streams, or lower queue.max_tables: a table takes up to two"
+        remedy = "raise max_streams, or lower queue.max_tables: a table takes two, and more for ids"
         findings.append(Finding("warning", "JetStream", message, remedy))
     return findings or [Finding("ok", "JetStream", f"has room for the budgets, {Size(budgets)} in all")]
 

@@ -150,8 +150,10 @@ def _uses(column: Column, other: Column) -> bool:
 
 def _self_contained(column: Column, unsent: Sequence[Column]) -> Column:
     """A default that uses a column which is not sent cannot be computed, so a body that needs it fails."""
-    if not any(_uses(column, other) for other in unsent):
-        return column
+    return with_failing_default(column) if any(_uses(column, other) for other in unsent) else column
+
+
+def with_failing_default(column: Column) -> Column:
     failing = f"CAST(toString(throwIf(materialize(1))), {quote_string(column.type)})"
     return replace(column, default_expression=failing)
 

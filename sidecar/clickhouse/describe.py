@@ -8,6 +8,7 @@ from enum import StrEnum, auto
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.looks import SharedLooks
@@ -25,6 +26,7 @@ from sidecar.clickhouse.pipeline import (
     table_facts,
     trace,
 )
+from sidecar.clickhouse.retries import DEDUPLICATION_SETTINGS, RetryRules, judging_table, unsteady_columns
 from sidecar.clickhouse.revision import Revision, read_revision
 from sidecar.clickhouse.snapshot import Snapshot, is_current, read_snapshot, snapshot_of
 from sidecar.clickhouse.type_names import uses_type
@@ -101,6 +103,8 @@ class Definition(Struct, frozen=True):
     json_isolation: Isolation = Isolation.NONE
     """For rows that come as JSON, from which a Dynamic column takes each value by itself."""
     revision: Revision = Revision()
+    retries: RetryRules | None = None
+    """None if the table would keep an insert that a client repeats."""
 
     def isolation_for(self, format: str, cast: Iterable[Column] = ()) -> Isolation:
         """`cast` has the old and the new columns, for rows that are cast to a table that has changed."""
@@ -210,7 +214,7 @@ async def _describe(
     node = await trace(client, table, facts)
     is_unseen = any(not each.engine for each in node.walk()) or await has_hidden_views(client, node)
     snapshot = await read_snapshot(client, node)
-    newer, type_switches = await _read_settings(client, node, known)
+    newer, type_switches, deduplication = await _read_settings(client, node, known)
     rules = [_without_settings(each) for each in (node.walk() if node.engine == NULL else [node])]
     isolation, json_isolation = _isolations(columns, node, newer)
     definition = Definition(
@@ -232,21 +236,38 @@ async def _describe(
     )
     if known:
         refuse_older(table, definition, known)
-    return definition, snapshot
+    return replace(definition, retries=_retry_rules(definition, deduplication)), snapshot
+
+
+def _retry_rules(definition: Definition, settings: dict[str, str]) -> RetryRules | None:
+    node = judging_table(definition.pipeline, definition.columns)
+    if not (node and definition.window(node)):
+        return None
+    return RetryRules(
+        inserts=definition.window(node),
+        seconds=definition.window_seconds(node) if node.is_replicated else None,
+        settings=settings,
+        is_replicated=node.is_replicated,
+        unsteady=tuple(column.name for column in unsteady_columns(definition.columns)),
+    )
 
 
 async def _read_settings(
     client: Client, pipeline: Node, known: Definition | None
-) -> tuple[frozenset[str], frozenset[str]]:
-    """Which of `NEWER_SETTINGS` the server has, and which switches the table needs and the login may set."""
+) -> tuple[frozenset[str], frozenset[str], dict[str, str]]:
+    """Which of `NEWER_SETTINGS` the server has, and which switches the table needs and the login may set.
+
+    The third has the login's values of `DEDUPLICATION_SETTINGS`.
+    """
     statements = "\n".join(node.ddl for node in pipeline.walk())
     needed = {name for name, types in _TYPE_SWITCHES.items() if any(uses_type(statements, t) for t in types)}
     if known:  # rows that wait may still be read by the table's old types
         needed |= known.type_switches
-    asked = ", ".join(map(quote_string, sorted(NEWER_SETTINGS | needed)))
+    asked = ", ".join(map(quote_string, sorted(NEWER_SETTINGS | DEDUPLICATION_SETTINGS | needed)))
     rows = await client.query(f"SELECT name, value, readonly FROM system.settings WHERE name IN ({asked})")
     turned_off = frozenset(row["name"] for row in rows if row["value"] == "0" and not row["readonly"])
-    return NEWER_SETTINGS & {row["name"] for row in rows}, turned_off & needed
+    deduplication = {row["name"]: row["value"] for row in rows if row["name"] in DEDUPLICATION_SETTINGS}
+    return NEWER_SETTINGS & {row["name"] for row in rows}, turned_off & needed, deduplication
 
 
 def _without_settings(node: Node) -> str:

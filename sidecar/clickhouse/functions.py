@@ -11,7 +11,7 @@ CLOCK = re.compile(
 )
 UNSTEADY = re.compile(
     rf"{CLOCK.pattern}|rand\w*|generate\w+|dict\w+|joinGet\w*|rowNumberIn\w+|blockNumber|hostName"
-    r"|(initial_?)?query_?id|uptime",
+    r"|(initial_?)?query_?id|uptime|dateTimeToUUIDv7|array\w*(Shuffle|Random\w+)|fuzzBits",
     re.IGNORECASE,
 )
 

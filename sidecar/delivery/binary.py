@@ -23,12 +23,12 @@ from sidecar.delivery import bisection, schema_changes
 from sidecar.delivery.batch import Batch, Statement
 from sidecar.delivery.errors import Stuck
 from sidecar.delivery.pieces import Pieces
-from sidecar.delivery.repeats import digest_of_piece
+from sidecar.delivery.repeats import as_request
 from sidecar.delivery.rows import Target
 from sidecar.formats.binary import Binary
 from sidecar.formats.compression import compress
 from sidecar.formats.row_binary import is_walked
-from sidecar.lanes.chunk import Cause, Chunk, Header, Request
+from sidecar.lanes.chunk import Cause, Chunk, Header
 from sidecar.lanes.records import Conversion, Intent, Search, Verdict
 from sidecar.limiter import Limiter
 from sidecar.model import ClickHouseError, Column, Failure, Kind, LaneKey
@@ -311,7 +311,7 @@ def _add(rows: RowStatement, body: _Body, converted: Converted) -> None:
         size=len(converted.data),
         ordinal=offset,
         key="",
-        requests=[Request(len(converted.data), digest=digest_of_piece(body.pieces, body.number))],
+        requests=[as_request(body.pieces, body.number, len(converted.data))],
         entries=[replace(entry, size=len(converted.data))],
         causes=[Cause(reason, 0, "")],
     )

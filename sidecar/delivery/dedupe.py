@@ -15,12 +15,11 @@ from sidecar.clickhouse import codes
 from sidecar.clickhouse.inserts import IN_ORDER, Inserter, default_of, filled_columns, rows_of
 from sidecar.delivery.errors import Stuck
 from sidecar.delivery.pieces import Pieces
-from sidecar.delivery.repeats import RAISE_MAX_IDS, store_ids
+from sidecar.delivery.repeats import dedupe_limits, store_ids
 from sidecar.delivery.rows import Rows, Target
 from sidecar.lanes.ids import IdKind, IdLog, IdLogs, id_of
 from sidecar.model import ClickHouseError, Column, Kind, Shape
 from sidecar.ranges import Ranges
-from sidecar.settings.types import DedupeSettings
 from sidecar.sql import quote_name, quote_string
 from sidecar.tasks import offload
 
@@ -77,12 +76,13 @@ class Deduplicator:
         repeats = ranges.of(itertools.compress(ranges.each(attempt), is_repeat))
         return dataclasses.replace(rows, repeats=repeats, ids=seen.chosen)
 
-    async def remember(self, rows: Rows, settings: DedupeSettings) -> str:
+    async def remember(self, rows: Rows, target: Target) -> str:
         """Stores the ids of rows that have landed. Returns why repeats may land all the same, if they may."""
-        if not rows.ids:
+        settings = target.settings.dedupe
+        if not (settings and rows.ids):
             return rows.dedupe_warning
         log, token = await self._logs.get(IdKind.DEDUPE, settings.max_ids), rows.pieces.token(rows.attempt)
-        return await store_ids(log, rows.ids, settings.window, settings.max_ids, RAISE_MAX_IDS, token)
+        return await store_ids(log, rows.ids, dedupe_limits(settings), target.state, token)
 
 
 def _by_key(seen: _Seen, name: str, keys: Iterable[str], times: Iterator[float]) -> Iterator[bool]:

@@ -6,26 +6,103 @@ is never made twice for rows that may have been sent.
 
 import bisect
 import functools
+import math
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from operator import itemgetter
+from typing import NamedTuple
 
 from sidecar import ranges
+from sidecar.clickhouse.conversion import with_failing_default
+from sidecar.clickhouse.inserts import filled_columns, source_of
 from sidecar.delivery.batch import Batch, Statement
+from sidecar.delivery.errors import Stuck
 from sidecar.delivery.pieces import Pieces
-from sidecar.delivery.rows import Target
+from sidecar.delivery.rows import Rows, Target
 from sidecar.jetstream.errors import Refused
-from sidecar.lanes.ids import IdKind, IdLog, IdLogs, body_id, id_of
+from sidecar.lanes.chunk import Request
+from sidecar.lanes.ids import IdKind, IdLog, IdLogs, TableState, body_id, id_of
+from sidecar.model import ClickHouseError, Column, Kind
 from sidecar.ranges import Ranges
+from sidecar.settings.types import DedupeSettings, drops_retries
 from sidecar.units import Duration
 
 MAX_KEYS = 2_000_000
 """Of one table. Each takes about 35 bytes of memory."""
-RAISE_MAX_IDS = "raise dedupe.max_ids"
+MAX_RETRY_WINDOW = 100_000
 
+_MAX_BYTES_READ = 16 << 20
+"""A larger body is not put into a query's text."""
+_WARNING_SECONDS = 3600
 _BEGUN = b"begun"
 
 Unpack = Callable[[], Awaitable[Pieces]]
-_Span = tuple[int, int]
+
+
+class Limits(NamedTuple):
+    """For how long the ids of one kind hold."""
+
+    kind: IdKind
+    seconds: float
+    most: int
+    """How many ids are kept."""
+    remedy: str = ""
+    """For when that is too few for `seconds`. Empty if it is meant to be."""
+    inserts: float = math.inf
+    """An id lapses once this many more have been added, or the table has taken this many more blocks."""
+
+
+def dedupe_limits(settings: DedupeSettings) -> Limits:
+    return Limits(IdKind.DEDUPE, settings.window, settings.max_ids, "raise dedupe.max_ids")
+
+
+def _key_limits(window: float) -> Limits:
+    return Limits(IdKind.KEYS, window, MAX_KEYS, "shorten queue.idempotency_window")
+
+
+def _content_limits(target: Target) -> Limits | None:
+    """None if the table keeps a request that is equal to an earlier one."""
+    dedupe, rules = target.settings.dedupe, target.definition.retries
+    if dedupe and dedupe.body:
+        return dedupe_limits(dedupe)
+    if not (rules and drops_retries(dedupe)):
+        return None
+    inserts = min(rules.inserts, MAX_RETRY_WINDOW)
+    seconds = math.inf if rules.seconds is None else rules.seconds
+    # Ids are forgotten a whole insert's at a time, so twice as many are kept.
+    return Limits(IdKind.RETRIES, seconds, 2 * inserts, inserts=inserts)
+
+
+class _Seen:
+    """The ids that hold, from the log and from the requests that are chosen so far."""
+
+    def __init__(self, log: IdLog, limits: Limits, now: TableState) -> None:
+        self.chosen: dict[bytes, float] = {}
+        self._log = log
+        self._limits = limits
+        self._times: deque[float] = deque()
+        self._lapsed_through = -math.inf
+        for at, then in log.history():
+            self._count(at)
+            if now.server == then.server and now.blocks - then.blocks > limits.inserts:
+                self._lapsed_through = max(self._lapsed_through, at)
+
+    def has(self, some_id: bytes, at: float) -> bool:
+        seen = self.chosen.get(some_id)
+        if seen is None:
+            seen = self._log.last_seen(some_id)
+            if seen == at:  # this very request added it, before a crash kept the cursor from moving
+                return False
+        return seen is not None and seen > self._lapsed_through and abs(at - seen) < self._limits.seconds
+
+    def add(self, some_id: bytes, at: float) -> None:
+        self.chosen[some_id] = at
+        self._count(at)
+
+    def _count(self, at: float) -> None:
+        self._times.append(at)
+        if len(self._times) > self._limits.inserts:
+            self._lapsed_through = max(self._lapsed_through, self._times.popleft())
 
 
 class RepeatedRequests:
@@ -44,21 +121,20 @@ class RepeatedRequests:
         if not self._has_migrated:
             await self._logs.migrate_keys(log, window)
             self._has_migrated = True
-        is_retry = False
+        seen, is_retry = _Seen(log, _key_limits(window), TableState()), False
         for statement, place in batch.keyed:
             at, request = statement.requests[place]
             if not (statement.rejected and statement.parts[0].number):  # else they go as the valid rows did
-                is_retry = _is_repeat(request.key, at, batch.keys, log, window)
+                is_retry = seen.has(request.key, at)
             if is_retry:
                 statement.retries.add(place)
             else:
-                batch.keys[request.key] = at
+                seen.add(request.key, at)
+        batch.keys = seen.chosen
 
     async def remember_keys(self, batch: Batch, window: float) -> None:
         """Once each row of the batch is in the table or among the dead letters."""
-        if batch.keys:
-            log = await self._logs.get(IdKind.KEYS, MAX_KEYS)
-            await self._add(log, batch.keys, window, "shorten queue.idempotency_window")
+        await self._store(batch.keys, _key_limits(window), TableState())
 
     async def find(self, statement: Statement, unpack: Unpack, target: Target | None) -> Ranges:
         """The pieces to leave out. Without a `target` they are to be dead letters, and only keys count."""
@@ -66,70 +142,108 @@ class RepeatedRequests:
         if statement.retries:
             spans = (await unpack()).requests
             repeats = ranges.union(spans[place] for place in statement.retries)
-        dedupe = target.settings.dedupe if target else None
-        if not (dedupe and dedupe.body):
-            return repeats
-        digests = _digests(statement)
-        log = await self._logs.get(IdKind.DEDUPE, dedupe.max_ids)
-        if not _has_suspects(log, digests):
-            return repeats
-        await log.catch_up()
-        return ranges.union(repeats, _choose(log, await unpack(), digests, dedupe.window))
+        if target:
+            await self._follow_table(target)
+            repeats = ranges.union(repeats, await self._equal_requests(statement, unpack, target))
+        return repeats
 
     async def remember(self, statement: Statement, unpack: Unpack, target: Target, landed: Ranges) -> None:
         """`landed` names the pieces that the table has taken, and is empty if it took them all."""
-        dedupe = target.settings.dedupe
-        if not (dedupe and dedupe.body):
+        limits = _content_limits(target)
+        if not limits:
             return
-        digests = _digests(statement)
+        digests = _digests(statement, target)
         if landed and digests:
-            ids = dict(_landed_ids(await unpack(), landed, digests))
+            ids = list(_landed_ids(await unpack(), landed, digests))
         else:
-            ids = {digest: statement.requests[place][0] for place, digest in digests.items()}
-        if ids:
-            log = await self._logs.get(IdKind.DEDUPE, dedupe.max_ids)
-            await self._add(log, ids, dedupe.window, RAISE_MAX_IDS, dedupe.max_ids)
+            ids = [(digest, statement.requests[place][0]) for place, digest in digests.items()]
+        if len(ids) > limits.inserts:
+            del ids[: -int(limits.inserts)]
+        await self._store(dict(ids), limits, target.state)
 
-    async def _add(
-        self, log: IdLog, ids: dict[bytes, float], window: float, remedy: str, most: int = MAX_KEYS
-    ) -> None:
-        if warning := await store_ids(log, ids, window, most, remedy):
-            self._warn(warning, window)
+    async def _follow_table(self, target: Target) -> None:
+        dedupe = target.settings.dedupe
+        for limits in filter(None, {_content_limits(target), dedupe_limits(dedupe) if dedupe else None}):
+            log = await self._logs.get(limits.kind, limits.most)
+            await log.follow(target.state, is_empty=target.is_empty)
+
+    async def _equal_requests(self, statement: Statement, unpack: Unpack, target: Target) -> Ranges:
+        limits = _content_limits(target)
+        if not limits:
+            return ()
+        log, digests = await self._logs.get(limits.kind, limits.most), _digests(statement, target)
+        if not _has_suspects(log, digests):
+            return ()
+        await log.catch_up()
+        pieces = await unpack()
+        equal = ranges.union(_choose(_Seen(log, limits, target.state), log, pieces, digests))
+        if equal and limits.kind is IdKind.RETRIES and await _may_use_unsteady_default(pieces, equal, target):
+            return ()
+        return equal
+
+    async def _store(self, ids: Mapping[bytes, float], limits: Limits, table: TableState) -> None:
+        if ids:
+            warning = await store_ids(await self._logs.get(limits.kind, limits.most), ids, limits, table)
+            if warning:
+                self._warn(warning, min(limits.seconds, _WARNING_SECONDS))
 
 
 async def store_ids(
-    log: IdLog, ids: Mapping[bytes, float], window: float, most: int, remedy: str, token: str = ""
+    log: IdLog, ids: Mapping[bytes, float], limits: Limits, table: TableState, token: str = ""
 ) -> str:
     """Adds ids and forgets old ones. Returns why repeats may land all the same, if they may."""
     newest = max(ids.values())
     try:
-        await log.add(ids, token)
-        oldest_kept = await log.forget(newest - window, most)
+        await log.add(ids, table, token)
+        cut_at = await log.forget(newest - limits.seconds, limits.most)
     except Refused as error:
         return f"ids cannot be stored, so later rows may repeat them: {error}"
-    if oldest_kept is None:
+    if cut_at is None or not limits.remedy:
         return ""
-    return f"the window has shortened to {Duration(max(0, newest - oldest_kept))}: {remedy}"
+    return f"the window has shortened to {Duration(max(0, newest - cut_at))}: {limits.remedy}"
 
 
-def _is_repeat(some_id: bytes, at: float, chosen: Mapping[bytes, float], log: IdLog, window: float) -> bool:
-    """`chosen` has the ids that this batch is to add. One in the log with the very same time is its own."""
-    if some_id in chosen:
-        return abs(at - chosen[some_id]) < window
-    seen = log.last_seen(some_id)
-    return seen is not None and 0 < abs(at - seen) < window
+async def _may_use_unsteady_default(pieces: Pieces, which: Ranges, target: Target) -> bool:
+    """ClickHouse reads the rows with such defaults made to fail."""
+    rules, shape = target.definition.retries, pieces.statement.shape
+    if not (rules and rules.unsteady):
+        return False
+    filled = filled_columns(shape, target.definition.columns)
+    if not {column.name for column in filled}.issuperset(rules.unsteady) or pieces.statement.row_sizes:
+        return True
+    columns = [
+        with_failing_default(c) if c.name in rules.unsteady else Column(c.name, c.type) for c in filled
+    ]
+    rows = Rows(pieces, which)
+    for window in rows.windows(which):
+        if pieces.size(window) > _MAX_BYTES_READ:
+            return True
+        source = source_of(shape, columns, rows.body(window))
+        try:
+            await target.inserter.query(f"SELECT count() FROM {source} WHERE NOT ignore(*)", shape)
+        except ClickHouseError as error:
+            if error.failure.kind is Kind.SERVER:
+                raise Stuck(error.failure) from None
+            return True
+    return False
 
 
-def _digests(statement: Statement) -> dict[int, bytes]:
+def _digests(statement: Statement, target: Target) -> dict[int, bytes]:
     """By their places, the requests that are known by their content. Their keys have not dropped them."""
-    digests, place = {}, 0
-    for part in statement.parts:
-        header = part.chunk.header
-        if not (header.requests or header.replay or header.rejected or statement.row_sizes):
-            digests[place] = body_id(header.shape, part.chunk.frame)  # a release up to 0.2.0 stored it
-        digests.update((n, each.digest) for n, each in enumerate(header.requests, place) if each.digest)
-        place += len(header.requests) or 1
-    return {place: digest for place, digest in digests.items() if place not in statement.retries}
+    dedupe, rules = target.settings.dedupe, target.definition.retries
+    digests = {place: each.digest for place, (_, each) in enumerate(statement.requests) if each.digest}
+    if dedupe and dedupe.body:
+        place = 0
+        for header, frame in (part.chunk for part in statement.parts):
+            if not (header.requests or header.replay or header.rejected):  # a release up to 0.2.0 stored it
+                digests[place] = body_id(header.shape, frame)
+            place += len(header.all_requests)
+    elif rules:
+        drops = functools.cache(rules.drops)
+        digests = {
+            n: digest for n, digest in digests.items() if drops(statement.requests[n][1].deduplication)
+        }
+    return {place: digests[place] for place in sorted(digests.keys() - statement.retries)}
 
 
 def _has_suspects(log: IdLog, digests: dict[int, bytes]) -> bool:
@@ -138,17 +252,15 @@ def _has_suspects(log: IdLog, digests: dict[int, bytes]) -> bool:
     return len(distinct) < len(digests) or any(log.last_seen(x) or _is_begun(log, x) for x in distinct)
 
 
-def _choose(log: IdLog, pieces: Pieces, digests: dict[int, bytes], window: float) -> Iterator[_Span]:
-    chosen: dict[bytes, float] = {}
-    is_repeat = functools.partial(_is_repeat, chosen=chosen, log=log, window=window)
+def _choose(seen: _Seen, log: IdLog, pieces: Pieces, digests: dict[int, bytes]) -> Iterator[tuple[int, int]]:
     for place, digest in digests.items():
         at, (start, stop) = pieces.statement.requests[place][0], pieces.requests[place]
-        if is_repeat(digest, at):
+        if seen.has(digest, at):
             yield start, stop
             continue
-        chosen[digest] = at
+        seen.add(digest, at)
         if _is_begun(log, digest):
-            landed = (n for n in range(start, stop) if is_repeat(_piece_id(pieces, digest, n - start), at))
+            landed = (n for n in range(start, stop) if seen.has(_piece_id(pieces, digest, n - start), at))
             yield from ranges.of(landed)
 
 
@@ -173,13 +285,14 @@ def _is_begun(log: IdLog, digest: bytes) -> bool:
     return bool(log.last_seen(id_of(digest + _BEGUN)) or log.last_seen(id_of(digest + b"0")))
 
 
-def digest_of_piece(pieces: Pieces, piece: int) -> bytes:
-    """For a body or a block that is taken apart: its rows then count as a request with this digest."""
+def as_request(pieces: Pieces, piece: int, size: int) -> Request:
+    """For a body or a block that is taken apart: the request that its rows, of this size, then count as."""
     place = bisect.bisect_right(pieces.requests, piece, key=itemgetter(0)) - 1
-    (start, stop), digest = pieces.requests[place], pieces.statement.requests[place][1].digest
+    (start, stop), (_, whole) = pieces.requests[place], pieces.statement.requests[place]
+    digest = whole.digest
     if digest and stop - start > 1:
-        return _piece_id(pieces, digest, piece - start)
-    return digest
+        digest = _piece_id(pieces, digest, piece - start)
+    return Request(size, digest=digest, deduplication=whole.deduplication)
 
 
 def _piece_id(pieces: Pieces, digest: bytes, number: int) -> bytes:

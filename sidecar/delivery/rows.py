@@ -16,6 +16,7 @@ from sidecar.clickhouse.inserts import Inserter, rows_of, with_defaults
 from sidecar.clickhouse.snapshot import Snapshot
 from sidecar.clickhouse.views import needs_dry_run
 from sidecar.delivery.pieces import Pieces
+from sidecar.lanes.ids import TableState
 from sidecar.lanes.records import Verdict
 from sidecar.model import Shape
 from sidecar.ranges import Ranges
@@ -43,6 +44,20 @@ class Target:
     fingerprint: str
     """Changes with anything that decides whether the table refuses a row."""
     statement_grace: float
+
+    @property
+    def state(self) -> TableState:
+        mark = self.snapshot.mark(self.definition.pipeline.table)
+        return TableState(self.snapshot.server, mark.blocks if mark else 0)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the tables that keep its rows are known to have none, and no TTL explains that."""
+        pipeline = self.definition.pipeline
+        stores = [pipeline] if pipeline.stores_rows else pipeline.stores()
+        marks = [self.snapshot.mark(node.table) for node in stores]
+        has_ttl = any(" TTL " in node.engine_full for node in stores)
+        return bool(marks) and all(mark and not mark.rows for mark in marks) and not has_ttl
 
     @property
     def dry_runs_views(self) -> bool:

@@ -347,7 +347,7 @@ class Sender:
         if rows:
             rest = bisection.without(await self._search(), rows.attempt)
         if rows and context.table.dedupe:
-            warning = await context.deduplicator.remember(rows, context.table.dedupe)
+            warning = await context.deduplicator.remember(rows, target)
             context.count_repeats(rows.pieces.rows(rows.repeats), warning, context.table.dedupe.window)
         self._landed_in = target
         if rows:

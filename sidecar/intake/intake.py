@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from sidecar import ranges
 from sidecar.catalog import CachedSchema, Catalog
-from sidecar.clickhouse.describe import Isolation
+from sidecar.clickhouse.describe import Definition, Isolation
 from sidecar.formats.base import Framed
 from sidecar.formats.compression import compress
 from sidecar.formats.registry import get_format
@@ -34,6 +34,7 @@ from sidecar.resources import Resources
 from sidecar.schema.checker import Reject
 from sidecar.schema.options import Options
 from sidecar.schema.pieces import joined
+from sidecar.settings.types import DedupeSettings, drops_retries
 from sidecar.tasks import Tasks, offload
 from sidecar.tenants import Tenants
 
@@ -123,8 +124,12 @@ class Intake:
         if definition and definition.isolation_for(rows.shape.format) is Isolation.INSERTS:
             rows.merges = False
         rows.senders = [(rows.size, sender)]
-        if self._tenants.dedupes_requests(key):
+        dedupe = self._tenants.dedupe(key)
+        if dedupe and dedupe.body:
             request.digest = await offload(rows.size, _body_id, rows)
+        elif not request.key and _may_be_dropped_as_a_retry(rows, dedupe, definition):
+            request.deduplication = rows.deduplication or ()
+            request.digest = await offload(rows.size, fingerprint, repr(request.deduplication), rows)
         if request.key or request.digest:
             request.size, rows.requests = rows.size, [request]
         if rows.invalid:
@@ -174,7 +179,8 @@ class Intake:
         if isinstance(rows, Document) and framed.rows:
             return Document(framed.data, "application/json; charset=utf-8", options)
         merges = get_format(shape.format, dict(shape.settings)).merges
-        return Rows(shape, framed.data, framed.rows, len(framed.data), merges)
+        deduplication = rows.deduplication if isinstance(rows, Rows) else None
+        return Rows(shape, framed.data, framed.rows, len(framed.data), merges, deduplication=deduplication)
 
     async def write(self, key: LaneKey, rows: Rows, awaited: bool = False) -> Placement:
         """Writes the rows and the invalid ones beside them, all or none."""
@@ -230,6 +236,15 @@ class Intake:
 def _read_whole(document: Document, known: CachedSchema, max_body: int) -> tuple[Framed, Options]:
     pieces, options = read_document(document, known, max_body, is_current=known.is_current)
     return joined(pieces), options
+
+
+def _may_be_dropped_as_a_retry(
+    rows: Rows, dedupe: DedupeSettings | None, definition: Definition | None
+) -> bool:
+    """Delivery decides, so it is True for a table not seen yet. ClickHouse judges a token itself."""
+    if rows.deduplication is None or rows.shape.token or not drops_retries(dedupe):
+        return False
+    return definition is None or definition.retries is not None
 
 
 def _body_id(rows: Rows) -> bytes:

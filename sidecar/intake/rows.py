@@ -9,7 +9,7 @@ from msgspec import Struct
 from sidecar.formats.compression import compress
 from sidecar.intake.claims import Claims
 from sidecar.lanes.chunk import Cause, Entry, Request
-from sidecar.model import LaneKey, Reason, RowSender, Shape
+from sidecar.model import LaneKey, Pairs, Reason, RowSender, Shape
 from sidecar.schema.checker import Reject
 from sidecar.schema.options import Options
 
@@ -124,6 +124,8 @@ class Rows(Struct, gc=False):
     """The requests that brought them, each with its share of `size`."""
     requests: list[Request] = []
     """Empty unless delivery must be able to tell them apart."""
+    deduplication: Pairs | None = None
+    """Set for an insert on `/`, with its own settings on whether ClickHouse would drop a repeat of it."""
 
 
 class Invalid(Struct, frozen=True):

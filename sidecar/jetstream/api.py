@@ -42,7 +42,7 @@ _REMEDIES = {
     10002: "raise the NATS account's max_file, or lower queue.max_bytes and dead_letters.max_bytes",
     10005: "start the NATS servers that are down, raise their max_file_store, or lower nats.replicas",
     10023: "raise the NATS server's max_file_store, or make room on its disk",
-    10027: "raise the NATS account's max_streams: a table takes up to two",
+    10027: "raise the NATS account's max_streams: a table takes two, and more for ids",
     10047: "raise the NATS server's max_file_store or the account's max_file",
     10054: "remove the limit on the size of a message from the stream",
     10122: "raise the NATS account's disk_max_stream_bytes to at least queue.max_bytes",

@@ -46,6 +46,8 @@ class Request(Struct, array_like=True, omit_defaults=True, gc=False):
     """The fingerprint of its idempotency key and its body."""
     digest: bytes = b""
     """Of its content, if a request that repeats that may have to be dropped."""
+    deduplication: Pairs = ()
+    """Its own settings on whether ClickHouse would drop such a repeat."""
 
 
 class Header(Struct, omit_defaults=True, kw_only=True):

@@ -3,10 +3,11 @@
 import contextlib
 import hashlib
 import itertools
+import math
 import struct
 from array import array
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -35,8 +36,19 @@ class IdKind(StrEnum):
 
     DEDUPE = "dedupe"
     """Rows or requests that have landed, for the table's `dedupe`."""
+    RETRIES = "retries"
+    """Inserts on `/` that have landed in a table with a deduplication window."""
     KEYS = "keys"
     """Requests with an idempotency key, whatever became of their rows."""
+
+
+class TableState(Struct, frozen=True, array_like=True):
+    """The table just before an insert."""
+
+    server: str = ""
+    """The server's uuid and the table's, as `SERVER/TABLE`, if they are known."""
+    blocks: int = 0
+    """How many blocks it had taken."""
 
 
 class _Block(Struct, array_like=True):
@@ -45,6 +57,7 @@ class _Block(Struct, array_like=True):
     """Of the insert that took these rows, if they are the ids of rows."""
     runs: list[tuple[float, bytes]]
     """When rows came in, and their ids end to end."""
+    table: TableState = TableState()
 
 
 class _Kept(NamedTuple):
@@ -53,6 +66,9 @@ class _Kept(NamedTuple):
     newest: float
     buckets: "array[int]"
     """The bucket of each of its ids."""
+    times: "array[float]"
+    """The time of each, for `IdKind.RETRIES` only."""
+    table: TableState
 
 
 def id_of(content: bytes) -> bytes:
@@ -93,6 +109,7 @@ class IdLog:
         self.capacity = capacity
         self._jetstream = namespace.jetstream
         self._lane = lane
+        self._kind = kind
         self._name = stream_name(namespace.name, lane.id, kind)
         self._subject = f"sidecar.{namespace.name}.ids.{lane.id}.{kind}"
         self._buckets: defaultdict[int, bytes] = defaultdict(bytes)
@@ -127,6 +144,19 @@ class IdLog:
         while self._kept and (not info or self._kept[0].seq < info.state.first_seq):
             self._drop_oldest()
 
+    async def follow(self, table: TableState, *, is_empty: bool) -> None:
+        """Forgets all ids if the table has been emptied or made anew since the last were added."""
+        if not self._kept:
+            return
+        (server, _, uuid), before = table.server.partition("/"), self._kept[-1].table.server
+        is_new = bool(server) and before.startswith(server) and not before.endswith(uuid)
+        if is_empty or is_new:
+            await self.forget(math.inf, 0)
+
+    def history(self) -> Iterator[tuple[float, TableState]]:
+        """Of a log of retries: each id's time, and the table before its insert, oldest first."""
+        return ((at, kept.table) for kept in self._kept for at in kept.times)
+
     def last_seen(self, row_id: bytes) -> float | None:
         """When the row or request came in that has this id."""
         bucket, latest, place = self._buckets.get(hash(row_id) % self._bucket_count, b""), None, 0
@@ -141,13 +171,13 @@ class IdLog:
         runs = (ids for block in self._last_insert if block.token == token for _, ids in block.runs)
         return {row_id for ids in runs for (row_id,) in _ID.iter_unpack(ids)}
 
-    async def add(self, ids: Mapping[bytes, float], token: str = "") -> None:
+    async def add(self, ids: Mapping[bytes, float], table: TableState, token: str = "") -> None:
         """Each id comes with its time of receipt. Raises `Refused` if NATS has no room."""
         own = self.added_by(token)
         new = itertools.filterfalse(own.__contains__, ids)
         while some := list(itertools.islice(new, MAX_IDS_A_MESSAGE)):
             runs = [(at, b"".join(run)) for at, run in itertools.groupby(some, ids.__getitem__)]
-            block = _Block(VERSION, token, runs)
+            block = _Block(VERSION, token, runs, table)
             message = msgspec.msgpack.encode(block)
             await self._make_room(self._size + len(message) + _MESSAGE_OVERHEAD)
             ack = await self._jetstream.publish([(self._subject, message)], first={}, last={})
@@ -179,13 +209,16 @@ class IdLog:
         self._room = info.max_bytes
 
     def _keep(self, seq: int, size: int, block: _Block) -> None:
-        numbers = array("I")
+        numbers, times = array("I"), array("d")
         for at, ids in block.runs:
+            if self._kind is IdKind.RETRIES:
+                times.extend([at] * (len(ids) // ID_BYTES))
             time = _TIME.pack(at)
             for (row_id,) in _ID.iter_unpack(ids):
                 numbers.append(number := hash(row_id) % self._bucket_count)
                 self._buckets[number] += row_id + time
-        self._kept.append(_Kept(seq, size + _MESSAGE_OVERHEAD, max(at for at, _ in block.runs), numbers))
+        newest = max(at for at, _ in block.runs)
+        self._kept.append(_Kept(seq, size + _MESSAGE_OVERHEAD, newest, numbers, times, block.table))
         self._count += len(numbers)
         self._size += self._kept[-1].size
         if block.token:
@@ -228,4 +261,4 @@ class IdLogs:
         for record in await self._namespace.state.scan(f"keys.{self._lane.id}.*"):
             lapses = decode(record.data, dict[str, float])
             keys = {bytes.fromhex(key): at - window for key, at in lapses.items()}
-            await log.add({key: at for key, at in keys.items() if log.last_seen(key) is None})
+            await log.add({key: at for key, at in keys.items() if log.last_seen(key) is None}, TableState())

@@ -278,15 +278,24 @@ class BackoffSettings(Struct, frozen=True):
 
 class DedupeSettings(Struct, frozen=True):
     key: str = ""
-    body: bool = False
+    body: bool | None = None
     window: Duration = Duration(3600)
     max_ids: Positive = 500_000
 
     def __post_init__(self) -> None:
-        if bool(self.key) == self.body:
-            raise ValueError('needs one of key = "a column" and body = true, and not both')
+        if (self.key and self.body) or (not self.key and self.body is None):
+            raise ValueError('needs one of key = "a column" and body = true or false, and not both')
         if self.window <= 0:
             raise ValueError("window must be longer than 0, or no row is a repeat")
+
+    def __bool__(self) -> bool:
+        """False for `{ body = false }`, which only turns something off."""
+        return bool(self.key or self.body)
+
+
+def drops_retries(dedupe: DedupeSettings | None) -> bool:
+    """Whether an insert on `/` that ClickHouse would drop as a repeat is dropped."""
+    return dedupe is None or dedupe.body is not False
 
 
 class TableSettings(Struct, frozen=True):

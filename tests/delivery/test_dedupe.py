@@ -10,11 +10,12 @@ import uuid
 import msgspec
 import pytest
 
+from sidecar.clickhouse.inserts import Inserter
 from sidecar.delivery import binary
 from sidecar.formats.compression import compress
 from sidecar.intake import group_commit
 from sidecar.lanes import ids
-from sidecar.model import Shape
+from sidecar.model import ClickHouseError, Failure, Kind, Shape
 from sidecar.settings import SettingsError, TableSettings, convert
 from sidecar.testing import eventually
 from tests.api.protocol.support import fate, send
@@ -160,7 +161,7 @@ async def test_an_insert_that_leaves_the_key_out(start, database):
 
 async def test_an_empty_key_is_not_the_id_0(start, database):
     """ClickHouse reads empty text as 0 for a number, which would make twins of all such rows."""
-    sidecar = await start()
+    sidecar = await start(dedupe={"key": "n", "body": False})
     empty = [("TSV", b"\t1\n"), ("CSV", b'"",1\n'), ("JSONEachRow", b'{"n":""}\n')]
     await deliver(sidecar, *empty, *empty, as_json([0, 0]))
     assert (await database.count("t"), await sidecar.field("t", "deduplicated_total")) == (7, 1)
@@ -199,7 +200,7 @@ async def test_rows_that_are_checked_at_delivery(start, database):
 
 async def test_the_window(start, database, monkeypatch):
     """It is measured between times of receipt, from the newest row that landed."""
-    sidecar, now = await start(), time.time()
+    sidecar, now = await start(dedupe={"key": "n", "body": False}), time.time()
     for minutes in (-130, -80, -65, -30, 0, -200, 1):
         clock = types.SimpleNamespace(time=lambda at=now + 60 * minutes: at, monotonic=time.monotonic)
         monkeypatch.setattr(group_commit, "time", clock)
@@ -329,9 +330,10 @@ async def test_ids_of_bodies_that_release_0_2_0_stored(start, database):
     )
     block = [1, "token", [[time.time(), ids.id_of(request + b"0") + ids.id_of(request + b"1")]]]
     await namespace.jetstream.publish([(subject, msgspec.msgpack.encode(block))], first={}, last={})
+    await database.query("INSERT INTO t VALUES (1, 1), (2, 1)")
     for body in (b"1,1\n2,1\n", b"3,1\n", b"3,1\n"):
         await send(sidecar, "INSERT INTO t FORMAT CSV", body, wait_for_async_insert=1)
-    assert await database.column("t") == [3]
+    assert await database.column("t") == [1, 2, 3]
 
 
 @pytest.mark.parametrize("dedupe", [{"key": "n"}, {"body": True}], ids=["key", "body"])
@@ -349,6 +351,36 @@ async def test_deleted_rows_can_be_loaded_again(start, database, dedupe, stateme
     for _ in range(2):
         await deliver(sidecar, as_json([1, 2]))
     assert [n for n in await database.column("t") if n < 3] == [1, 2]
+
+
+@pytest.mark.parametrize("dedupe", [{"key": "n"}, {"body": True}], ids=["key", "body"])
+@pytest.mark.parametrize("statement", ["TRUNCATE TABLE t", "EXCHANGE TABLES t AND other"])
+async def test_a_table_that_is_emptied_or_replaced_around_the_sidecar(start, database, dedupe, statement):
+    """Also when other rows come first, so that it is no longer empty."""
+    sidecar = await start(dedupe=dedupe)
+    await database.create("other", CHECKED)
+    await database.query("INSERT INTO other VALUES (9, 1)")
+    await deliver(sidecar, as_json([1, 2]))
+    await database.query(statement)
+    await deliver(sidecar, as_json([3]))
+    await sidecar.restart()
+    for _ in range(2):
+        await deliver(sidecar, as_json([1, 2]))
+    assert [n for n in await database.column("t") if n < 9] == [1, 2, 3]
+
+
+async def test_a_passing_error_lets_no_repeat_land(start, database, monkeypatch):
+    sidecar, query, errors = await start(), Inserter.query, [Failure(Kind.TOO_BIG, 241, "memory")]
+    await deliver(sidecar, as_json([1, 2]))
+
+    async def short_of_memory_once(*arguments, **options):
+        if errors:
+            raise ClickHouseError(errors.pop())
+        return await query(*arguments, **options)
+
+    monkeypatch.setattr(Inserter, "query", short_of_memory_once)
+    await deliver(sidecar, as_json([2, 1, 3]))
+    assert (await database.column("t"), errors) == ([1, 2, 3], [])
 
 
 async def test_against_a_model(start, database):

@@ -117,6 +117,7 @@ class Entrance:
         context.require_intake()
         table = context.catalog.get_and_schedule_refresh(key)
         rows = await plan.rows(text, table, context.catalog)
+        rows.deduplication = plan.deduplication
         if not self._probe.has_passed(key, rows.shape, table):
             await self._probe.require(call.identity.tenant, key, rows.shape, table)
         if not (rows.count or rows.merges):

@@ -4,7 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from sidecar.clickhouse.retries import DEDUPLICATION_SETTINGS
 from sidecar.formats.registry import setting
+from sidecar.model import Pairs
 from sidecar.settings.types import PINNED
 
 INCIDENTAL = frozenset(
@@ -53,6 +55,8 @@ class InsertOptions(NamedTuple):
     """What belongs in the shape."""
     token: str
     wait: bool
+    deduplication: Pairs
+    """Those of its settings that decide whether ClickHouse would drop a repeat of the insert."""
 
 
 def read_options(given: Mapping[str, str]) -> InsertOptions | None:
@@ -68,7 +72,8 @@ def read_options(given: Mapping[str, str]) -> InsertOptions | None:
     # Alone, insert_deduplicate=0 is honoured by our tokens. Beside a token, its effect varies by version.
     if token and setting(given, "insert_deduplicate", "1") == "0":
         return None
-    return InsertOptions(settings, token, setting(given, "wait_for_async_insert", "0") == "1")
+    deduplication = tuple((name, given[name][:8]) for name in sorted(DEDUPLICATION_SETTINGS & given.keys()))
+    return InsertOptions(settings, token, setting(given, "wait_for_async_insert", "0") == "1", deduplication)
 
 
 def reading_settings(configured: Mapping[str, object]) -> dict[str, str]:

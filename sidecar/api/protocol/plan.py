@@ -74,6 +74,7 @@ class InsertPlan:
         self.key = key
         self.wait = options.wait
         """The client has asked for its reply to wait for delivery."""
+        self.deduplication = options.deduplication
         self.at_once = at_once
         """The table or the login has `wait = true`."""
         self.skip = max(0, insert.data_offset - len(lead))
