@@ -14,6 +14,7 @@ DRIVERS = [
     Program("go-client", "exec"),
     Program("go-client", "exec+lz4"),
     Program("go-client", "exec+gzip"),
+    Program("go-client", "async"),
     Program("go-client", "parameters"),
     Program("java-client", "client"),
     Program("java-client", "client+lz4"),
@@ -72,6 +73,7 @@ async def test_a_program_makes_and_reads_the_same_table_as_directly(program, sta
         await database.query(f"ALTER TABLE {table} ADD CONSTRAINT lucky CHECK toString({column}) != '13'")
     assert await program.run(sidecar.url, database, "7,13,8", "read") == [8] * len(tables)
     for table, column in tables.items():
+        await eventually(partial(direct.count, table), 8)  # An async insert is answered before it lands.
         assert await contents(database, table, column) == await contents(direct, table, column)
         await eventually(partial(sidecar.field, table, "dead_letters"), 1)
     letters = await sidecar.dead_letters()

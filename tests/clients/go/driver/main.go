@@ -48,6 +48,8 @@ func main() {
 			sendBatch(ctx, conn, rowsOf(step))
 		case method == "exec":
 			execValues(ctx, conn, rowsOf(step))
+		case method == "async":
+			execValues(clickhouse.Context(ctx, clickhouse.WithAsync(false)), conn, rowsOf(step))
 		case method == "parameters":
 			execParameters(ctx, conn, rowsOf(step))
 		default:
@@ -86,9 +88,8 @@ func execValues(ctx context.Context, conn clickhouse.Conn, rows []row) {
 	check(conn.Exec(ctx, "INSERT INTO t VALUES "+strings.Join(tuples, ", "), values...))
 }
 
-// execParameters sends a request for each row, as an async insert with parameters that the server binds.
+// execParameters sends a request for each row, with parameters that the server binds.
 func execParameters(ctx context.Context, conn clickhouse.Conn, rows []row) {
-	ctx = clickhouse.Context(ctx, clickhouse.WithAsync(false))
 	const insert = `INSERT INTO t VALUES
 		({n:UInt64}, {s:String}, {at:DateTime64(3, 'UTC')}, {tags:Array(String)}, {note:Nullable(String)})`
 	for _, r := range rows {
