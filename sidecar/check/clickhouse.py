@@ -8,6 +8,7 @@ from sidecar.check.doubt import check_query_log, check_ways
 from sidecar.check.findings import Finding
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.client import Client
+from sidecar.clickhouse.dependencies import ServerFacts
 from sidecar.clickhouse.describe import describe
 from sidecar.clickhouse.inserts import Inserter
 from sidecar.model import ClickHouseError, Column, Failure, Kind, Shape, Table, UserError
@@ -66,6 +67,7 @@ class _TableCheck:
         if findings[0].severity != "error":  # else our own settings are wrong, and every query would fail
             findings.append(await check_query_log(self._client, self._client.settings.settings))
             self._has_log = findings[-1].severity == "ok"
+        findings += await self._hidden_views()
         meant = named or self._configured()
         for table in meant:
             findings += await self._table(table)
@@ -116,6 +118,14 @@ class _TableCheck:
         return Finding(
             "error", "dry runs", failure.message, "correct clickhouse.settings, or this user's profile"
         )
+
+    async def _hidden_views(self) -> list[Finding]:
+        if await ServerFacts().sees_all_of(self._client, None):
+            return []
+        message = (
+            "can be hidden from this login, so a read through the sidecar flushes all the tenant's tables"
+        )
+        return [Finding("warning", "views", message, f"GRANT SHOW TABLES ON *.* TO {self._user}")]
 
     async def _table(self, table: Table) -> list[Finding]:
         if not self._settings.may_write(self._tenant, table):

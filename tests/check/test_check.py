@@ -149,6 +149,10 @@ async def test_clusters_logins_and_grants(check, tmp_path):
                 "error d.local.*GRANT INSERT ON `d`.`local`",
             )
 
+            await engine.regrant("GRANT ALL ON d.*")
+            found = await check("open", clickhouse=clickhouse | {"password": "secret"})
+            match([line for line in found if "views" in line], r"warning views.*GRANT SHOW TABLES ON \*\.\*")
+
 
 @contextlib.asynccontextmanager
 async def external_nats(folder, config):
