@@ -1,5 +1,6 @@
 """Which tables lie behind a name, and which a table passes its rows on to, as ClickHouse has them now."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -7,7 +8,8 @@ from cachetools import LRUCache, TTLCache
 
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.client import Client
-from sidecar.clickhouse.pipeline import NULL, VIEW, view_target
+from sidecar.clickhouse.ddl import declared_columns
+from sidecar.clickhouse.pipeline import NULL, VIEW, Node, view_target
 from sidecar.model import ClickHouseError, Table
 from sidecar.sql import quote_string, quote_table
 from sidecar.sql.references import ANYTHING, Match, Names, Reference, find_names, read_words
@@ -179,6 +181,19 @@ def any_names_table(references: Iterable[Reference], table: Table) -> bool:
         if reference.name == ("" if reference.match is Match.PATTERN else table.name):
             return True
     return False
+
+
+@functools.lru_cache(1024)
+def looked_up_by(pipeline: Node) -> frozenset[Reference]:
+    """What an insert's views and defaults read beside its own rows, as by a join or `dictGet`."""
+    found: set[Reference] = set()
+    for node in pipeline.walk():
+        for column in declared_columns(node.ddl):
+            found |= _tables_in(column.default_expression, node.table.database)
+        for view in node.views:
+            source = Reference(node.table.database, node.table.name)
+            found |= _tables_in(view.select, view.table.database) - {source}
+    return frozenset(found)
 
 
 async def table_exists(client: Client, table: Table) -> bool:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.looks import SharedLooks
+from sidecar.clickhouse.order import order_sensitive_tables
 from sidecar.clickhouse.pipeline import (
     DISTRIBUTED,
     NULL,
@@ -105,6 +106,8 @@ class Definition(Struct, frozen=True):
     revision: Revision = Revision()
     retries: RetryRules | None = None
     """None if the table would keep an insert that a client repeats."""
+    is_order_sensitive: bool = False
+    """The order of inserts can change what it, or a table behind it, ends up with."""
 
     def isolation_for(self, format: str, cast: Iterable[Column] = ()) -> Isolation:
         """`cast` has the old and the new columns, for rows that are cast to a table that has changed."""
@@ -230,6 +233,7 @@ async def _describe(
         newer_settings=newer,
         type_switches=type_switches,
         reached_twice=node.reached_twice(),
+        is_order_sensitive=is_unseen or bool(order_sensitive_tables(node)),
         isolation=isolation,
         json_isolation=json_isolation,
         revision=revision.with_uuids_of(known.revision) if known else revision,

@@ -36,6 +36,14 @@ def verdicts_within(verdicts: Iterable[Verdict], rows: Ranges) -> tuple[Verdict,
     return tuple(verdict for verdict in narrowed if verdict.rows)
 
 
+def group_of(part: Stored) -> object:
+    """Equal for the chunks that can share a statement."""
+    header = part.chunk.header
+    if header.alone or header.rejected:
+        return part.first, part.number
+    return header.shape, header.renames
+
+
 class Statement:
     """The chunks of a batch that share one insert."""
 
@@ -119,6 +127,8 @@ class Statement:
 
 class Batch:
     def __init__(self, epoch: str, replayed: tuple[int, int]) -> None:
+        self.parts: list[Stored] = []
+        """The chunks that have rows, in the order in which they were stored."""
         self.statements: list[Statement] = []
         self.replayed = replayed
         self.keyed: list[tuple[Statement, int]] = []
@@ -131,6 +141,7 @@ class Batch:
         """It ends at a limit, and more is waiting."""
         self._epoch = epoch
         self._open: dict[object, Statement] = {}
+        self._last_inserted: Statement | None = None
         self._digest = hashlib.sha256(epoch.encode())
 
     @property
@@ -141,8 +152,15 @@ class Batch:
     def end(self) -> BatchEnd:
         return BatchEnd(self.last, self.mark, self.rows, self.replayed)
 
-    def new_intent(self) -> Intent:
-        return Intent(self.last, self.digest, self.stored_bytes)
+    def new_intent(self, in_order: Ranges = ()) -> Intent:
+        return Intent(self.last, self.digest, self.stored_bytes, in_order=in_order)
+
+    def regroup(self, in_order: Ranges) -> None:
+        """Forms the statements anew, so that the chunks with these places in `parts` overtake no other."""
+        self.statements, self.keyed, self._open = [], [], {}
+        numbers = set(ranges.each(in_order))
+        for number, part in enumerate(self.parts):
+            self._place(part, may_overtake=number not in numbers)
 
     def next_statement(self, intent: Intent) -> Statement | None:
         count = len(self.statements)
@@ -170,13 +188,17 @@ class Batch:
         self.size += header.size
         self.oldest = min(self.oldest, header.at)
         self.requests += len(header.requests)
-        group = (
-            (part.first, part.number) if header.alone or header.rejected else (header.shape, header.renames)
-        )
-        if group not in self._open:
-            self._open[group] = Statement(self._epoch, header)
-            self.statements.append(self._open[group])
-        statement = self._open[group]
+        self.parts.append(part)
+        self._place(part, may_overtake=True)
+
+    def _place(self, part: Stored, *, may_overtake: bool) -> None:
+        header, group = part.chunk.header, group_of(part)
+        statement = self._open.get(group)
+        if not statement or not (may_overtake or statement is self._last_inserted):
+            statement = self._open[group] = Statement(self._epoch, header)
+            self.statements.append(statement)
+            if not header.rejected:
+                self._last_inserted = statement
         places = enumerate(header.all_requests, len(statement.requests))
         self.keyed += ((statement, place) for place, request in places if request.key)
         statement.add(part)

@@ -128,6 +128,8 @@ class BodyReader:
         size = statement.size
         for place, other in itertools.islice(batch.after(intent), _STATEMENTS_SEEN):
             if other.shape != statement.shape or other.retries:
+                if target.keeps_order and not other.rejected:
+                    break
                 continue
             size += other.size
             is_full = size > MAX_MERGED_BYTES or len(others) + 1 == MAX_BODIES

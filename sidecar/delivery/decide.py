@@ -139,6 +139,14 @@ def mostly_bad(rows: Ranges, code: int) -> Verdict:
     return Verdict(rows, Cause(Reason.MOSTLY_BAD, code, error))
 
 
+def overtaken_rows(rows: Ranges, last_failure: Failure | None) -> Verdict:
+    """For a table that keeps order, where rows that were passed over get no further try."""
+    why = "the table refused this row and took a later one, which another try could have overwritten"
+    if not last_failure:
+        return Verdict(rows, Cause(Reason.BAD_ROW, 0, why))
+    return Verdict(rows, cause_of(Reason.BAD_ROW, explained(last_failure, why)))
+
+
 def _too_big(evidence: Evidence) -> Decision:
     failure, search = evidence.failure, evidence.search
     # Too many partitions are too many at each try, but memory comes and goes.
@@ -210,6 +218,6 @@ def _bisect(evidence: Evidence, rows_are_to_blame: bool) -> Decision:
 def _try_other_rows(failure: Failure, search: Search) -> Decision:
     """A row that meets an unknown code is bad only if the table takes another."""
     search = bisection.passed_over(search)
-    if search.attempt and ranges.count(ranges.within(search.rows, 0, search.start)) < MAX_PASSED_OVER:
+    if search.attempt and ranges.count(search.passed_over) < MAX_PASSED_OVER:
         return Split(search)
     return Retry(failure, from_start=True)

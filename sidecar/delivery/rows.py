@@ -60,6 +60,10 @@ class Target:
         return bool(marks) and all(mark and not mark.rows for mark in marks) and not has_ttl
 
     @property
+    def keeps_order(self) -> bool:
+        return self.settings.keeps_order(self.definition.is_order_sensitive)
+
+    @property
     def dry_runs_views(self) -> bool:
         return self.settings.check_views and needs_dry_run(self.definition.pipeline)
 

@@ -30,6 +30,7 @@ from sidecar.delivery.decide import (
     decide,
     explained,
     needs_evidence,
+    overtaken_rows,
     without_dead_letters,
 )
 from sidecar.delivery.doubt import (
@@ -45,6 +46,7 @@ from sidecar.delivery.doubt import (
 from sidecar.delivery.errors import NoRoom, Stuck
 from sidecar.delivery.evidence import gather_evidence, with_bad_shape, without_bad_shape
 from sidecar.delivery.insert import Insert
+from sidecar.delivery.lookups import LookupBarrier
 from sidecar.delivery.pieces import Pieces
 from sidecar.delivery.rows import Rows, Target
 from sidecar.delivery.schema_changes import ReadingPlanner
@@ -61,7 +63,9 @@ _SLOW_SAVE_SECONDS = 1
 """After a save that took longer, this process may have been frozen, and another may have taken the lane."""
 
 
-async def send_batch(context: LaneContext, batch: Batch, set_aside: Cause | None = None) -> None:
+async def send_batch(
+    context: LaneContext, batch: Batch, lookups: LookupBarrier, set_aside: Cause | None = None
+) -> None:
     """With `set_aside`, the rows become dead letters for that cause instead. Raises `Stuck`."""
     cursor = context.cursor
     window = context.tenant.settings.queue.idempotency_window
@@ -72,7 +76,7 @@ async def send_batch(context: LaneContext, batch: Batch, set_aside: Cause | None
             with contextlib.suppress(Stuck):  # tells the inserter which settings this server has
                 await context.describe()
             converted = await context.bodies.resume(batch, cursor.intent, context.inserter)
-        async with contextlib.aclosing(Sender(context, batch, converted or stored)) as sender:
+        async with contextlib.aclosing(Sender(context, batch, converted or stored, lookups)) as sender:
             next_rows = await sender.send(set_aside)
         if next_rows:
             cursor.note(transitions.conversion_opened, next_rows.conversion)
@@ -88,8 +92,11 @@ async def send_batch(context: LaneContext, batch: Batch, set_aside: Cause | None
 class Sender:
     """Sends the open statement of a batch, one attempt after another."""
 
-    def __init__(self, context: LaneContext, batch: Batch, statement: Statement) -> None:
+    def __init__(
+        self, context: LaneContext, batch: Batch, statement: Statement, lookups: LookupBarrier
+    ) -> None:
         self._context = context
+        self._lookups = lookups
         self._cursor = context.cursor
         self._batch = batch
         self._statement = statement
@@ -99,6 +106,7 @@ class Sender:
         self._landed: Ranges = ()
         """The pieces that the table has taken, unless it took the statement as stored."""
         self._landed_in: Target | None = None
+        self._last_failure: Failure | None = None
 
     async def send(self, set_aside: Cause | None) -> RowStatement | None:
         """Returns early with the rows of binary bodies, if those are to be sent in the bodies' place."""
@@ -134,6 +142,8 @@ class Sender:
 
         if cursor.intent.sent and await self._resolve_doubt(target):
             return None
+        if await self._lookups.wait(self._batch, target):
+            return None  # the look is old by now
 
         # 1. Prepare.
         if await self._drop_repeats(target):
@@ -150,6 +160,7 @@ class Sender:
         # 3. Decide.
         evidence = None
         if failure:
+            self._last_failure = failure
             context.count_failure(failure, prepared.rows)
             evidence = await self._evidence(failure, rows, target)
         match decision := decide(evidence):
@@ -343,9 +354,10 @@ class Sender:
 
     async def _commit(self, count: int, rows: Rows | None, target: Target) -> None:
         context, cursor = self._context, self._cursor
-        rest = NOTHING_LEFT
+        rest, overtaken = NOTHING_LEFT, NOTHING_LEFT.rows
         if rows:
-            rest = bisection.without(await self._search(), rows.attempt)
+            search = await self._search()
+            rest, overtaken = bisection.without(search, rows.attempt), search.passed_over
         if rows and context.table.dedupe:
             warning = await context.deduplicator.remember(rows, target)
             context.count_repeats(rows.pieces.rows(rows.repeats), warning, context.table.dedupe.window)
@@ -356,6 +368,8 @@ class Sender:
         bad_shapes = without_bad_shape(cursor.value.bad_shapes, self._statement.shape)
         cursor.note(transitions.bad_shapes_changed, bad_shapes)
         context.count_delivery(count)
+        if overtaken and count and target.keeps_order:
+            await self._reject(Reject((overtaken_rows(overtaken, self._last_failure),)))
 
     async def _retry(self, retry: Retry) -> None:
         cursor = self._cursor

@@ -66,6 +66,7 @@ class Situation:
     time: float
     monotonic: float
     dedupes: bool = False
+    keeps_order: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,7 @@ def next_action(state: WorkerState, cursor: Cursor, now: Situation) -> Action:
         return Retry()
     may_park = trouble and trouble.kind in TABLE_FAULTS and now.keeps_dead_letters
     may_park = may_park and not _must_stay_first(cursor.intent, now)
+    may_park = may_park and not now.keeps_order  # parked rows return behind those that have come since
     verdict = next(filter(None, state.verdicts.values()), None) if may_park else None
     parking = cursor.parking
     if verdict:

@@ -7,6 +7,8 @@ import time
 from sidecar.delivery.batch import Batch
 from sidecar.delivery.context import LaneContext
 from sidecar.delivery.errors import Interrupted, NoRoom, Stuck
+from sidecar.delivery.lookups import LookupBarrier
+from sidecar.delivery.order import choose_order, keeps_order_while_failing
 from sidecar.delivery.reader import BatchReader
 from sidecar.delivery.recovery import Recovery
 from sidecar.delivery.sender import send_batch
@@ -46,6 +48,7 @@ class Worker:
         """Something other than rows may have changed since then."""
         self._recovery = Recovery(context, self._wake.set)
         self._reader = BatchReader(context)
+        self._lookups = LookupBarrier(context)
         self._complaints = Throttle(60)
 
     @property
@@ -111,9 +114,13 @@ class Worker:
             if not await self._is_sendable(batch):
                 return
             # 2. Record the intent. It is saved together with the first attempt, before that is sent.
-            cursor.note(transitions.batch_opened, batch.new_intent())
+            if not cursor.value.intent:
+                in_order = await choose_order(self._context, batch, asks=not set_aside)
+                cursor.note(transitions.batch_opened, batch.new_intent(in_order))
+            if cursor.intent.in_order:
+                batch.regroup(cursor.intent.in_order)
             # 3. Insert, one statement for each shape.
-            await send_batch(self._context, batch, set_aside)
+            await send_batch(self._context, batch, self._lookups, set_aside)
         # A half-written batch that became a letter does not show that its view works again.
         trouble = cursor.value.trouble
         if not set_aside and not (trouble and trouble.not_before):
@@ -150,8 +157,9 @@ class Worker:
         if due_in == 0 or not self._can_go_by_signals():
             due_in = await self._due_in()
         table = context.table
+        keeps_order = bool(self._cursor.value.trouble) and await keeps_order_while_failing(context)
         return Situation(
-            due_in, table.dead_letters.enabled, time.time(), time.monotonic(), bool(table.dedupe)
+            due_in, table.dead_letters.enabled, time.time(), time.monotonic(), bool(table.dedupe), keeps_order
         )
 
     def _can_go_by_signals(self) -> bool:

@@ -36,6 +36,11 @@ class Search(_Fields, frozen=True):
         """The rows of the next insert."""
         return ranges.within(self.rows, self.start, self.cuts[0] if self.cuts else sys.maxsize)
 
+    @property
+    def passed_over(self) -> Ranges:
+        """The rows that the next insert overtakes."""
+        return ranges.within(self.rows, 0, self.start)
+
 
 NOTHING_LEFT = Search(())
 
@@ -132,6 +137,8 @@ class Intent(_Fields, frozen=True):
     """While it is set, `search`, `doubt`, `pending_letters` and `token` concern its rows."""
     merged: Ranges = ()
     """The statements ahead that are finished already, as in `Conversion.merged`."""
+    in_order: Ranges = ()
+    """The chunks, counted from 0, that begin a new statement rather than overtake another chunk."""
 
     @property
     def is_untouched(self) -> bool:

@@ -306,6 +306,7 @@ class TableSettings(Struct, frozen=True):
     settings: InsertSettings = {}
     buffer: bool = True
     check_views: bool = True
+    keep_order: bool | None = None
     when_in_doubt: Literal["dead_letter", "resend"] = "dead_letter"
     wait: bool = False
     ignore_unknown: bool = False
@@ -320,6 +321,10 @@ class TableSettings(Struct, frozen=True):
             raise ValueError("with buffer = false, inserts would bypass dedupe: remove one")
         if len(set(self.plugins)) < len(self.plugins):
             raise ValueError("plugins names one twice, so it would change each row twice: name it once")
+
+    def keeps_order(self, is_order_sensitive: bool) -> bool:
+        """Unless `keep_order` is set, the table's engines decide."""
+        return is_order_sensitive if self.keep_order is None else self.keep_order
 
     @property
     def dedupe_key(self) -> str:
