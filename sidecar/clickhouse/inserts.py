@@ -4,13 +4,10 @@ import random
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from msgspec.structs import replace
-
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.describe import DEDUPLICATE, JSON_SUBCOLUMNS, NEWER_SETTINGS, Definition
-from sidecar.formats.compression import compress
 from sidecar.formats.registry import setting
-from sidecar.formats.row_binary import LAYOUT, is_walked, layout_setting, typed_header
+from sidecar.formats.row_binary import LAYOUT, layout_setting
 from sidecar.model import ClickHouseError, Column, Failure, Shape, Table
 from sidecar.settings.types import PINNED
 from sidecar.sql import parse_column_list, quote_name, quote_string, quote_table
@@ -66,14 +63,6 @@ class Inserter:
     ) -> Failure | None:
         """`frames` is the body as zstd frames. `rows_apart` has each row parsed in a block of its own."""
         settings = self.settings_for(shape, token) | ({"max_insert_block_size": 1} if rows_apart else {})
-        if self._definition and is_walked(shape) and not shape.header:
-            # The insert states what it expects. After an ALTER, joined rows could else be read as other rows.
-            filled = filled_columns(shape, self._definition.columns)
-            if not listed_names(shape):
-                shape = replace(shape, columns=column_list(filled))
-            if shape.format == "RowBinary":
-                shape = replace(shape, format="RowBinaryWithNamesAndTypes")
-                frames = compress(typed_header(filled)) + frames
         return await self._post(quote_table(self._table), shape, frames, settings, "zstd")
 
     async def probe(self, shape: Shape | None = None) -> Failure | None:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from sidecar.clickhouse.changes import Change
 from sidecar.clickhouse.classify import is_unexplained
+from sidecar.clickhouse.expected import with_expectations
 from sidecar.clickhouse.pipeline import NULL
 from sidecar.clickhouse.read_back import Gap, select_missing
 from sidecar.delivery.rows import Rows, Target
@@ -41,7 +42,8 @@ async def send(insert: Insert, target: Target, query_id: str) -> Failure | None:
             shape, values, source, insert.token, rows_apart=insert.rows_apart
         )
     else:
-        failure = await inserter.insert(shape, insert.frames, insert.token, rows_apart=insert.rows_apart)
+        shape, frames = with_expectations(shape, insert.frames, target.definition.columns)
+        failure = await inserter.insert(shape, frames, insert.token, rows_apart=insert.rows_apart)
     if not failure:
         return None
     pipeline = target.definition.pipeline

@@ -117,10 +117,15 @@ def as_sent(shape: Shape) -> tuple[Shape, bytes]:
     return msgspec.structs.replace(shape, header=b"", settings=settings), shape.header
 
 
+def one_line_type(name: str) -> str:
+    """As a header must spell it: without the line breaks that DESCRIBE puts in a named tuple."""
+    return re.sub(r"\n *", " ", re.sub(r"(?<=\()\n *", "", name))
+
+
 def typed_header(columns: Sequence[Column]) -> bytes:
-    """That of RowBinaryWithNamesAndTypes, without the line breaks that DESCRIBE puts in a named tuple."""
+    """That of RowBinaryWithNamesAndTypes."""
     names = [column.name for column in columns]
-    types = [re.sub(r"\n *", " ", re.sub(r"(?<=\()\n *", "", column.type)) for column in columns]
+    types = [one_line_type(column.type) for column in columns]
     return _as_varint(len(columns)) + b"".join(_as_varint(len(x)) + x for x in map(str.encode, names + types))
 
 

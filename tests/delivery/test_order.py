@@ -10,6 +10,7 @@ from sidecar.clickhouse.pipeline import table_facts, trace
 from sidecar.delivery.batch import Batch
 from sidecar.delivery.order import MAX_RANGES, keep_in_place
 from sidecar.lanes.chunk import Chunk, Header, Stored
+from sidecar.lanes.lane import Signal
 from sidecar.model import ClickHouseError, Failure, Kind, Shape, Table
 from sidecar.settings import ClickHouseSettings
 from sidecar.testing import eventually
@@ -94,7 +95,7 @@ async def test_a_restart_forms_the_same_statements_whatever_the_settings_are_now
     for n in range(3):
         await write(sidecar, database, ("CSV", "JSON")[n % 2], n, n)
     proxy.lose_replies(100)
-    await sidecar.ops("POST", "flush", table="t", timeout="1ms")
+    lane_of(sidecar, "t").tell(Signal.HURRY)
     await stuck(sidecar, "t")
     await sidecar.stop()
     proxy.lose_replies(0)
@@ -235,12 +236,11 @@ async def test_it_also_goes_first_after_an_outage(looking_up, database, proxy):
     sidecar = await looking_up(clickhouse={"url": proxy.url}, backoff=NO_RETRY)
     await proxy.stop()
     await run(sidecar, "INSERT INTO names VALUES (1, 'one')", "INSERT INTO t VALUES (1, '')")
-    await sidecar.ops("POST", "flush", table="names", timeout="1ms")
+    lane_of(sidecar, "names").tell(Signal.HURRY)
     for table in ("t", "names"):
         await stuck(sidecar, table, scope="server")
     await proxy.start()
-    await sidecar.ops("POST", "resume", table="t")
-    await run(sidecar, "SELECT count() FROM t")
+    lane_of(sidecar, "t").tell(Signal.RETRY)
     await eventually(lambda: database.column("out", "s"), ["one"])
 
 
