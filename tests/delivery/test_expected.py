@@ -56,7 +56,7 @@ async def test_the_header_takes_any_name_and_type(start_sidecar, database):
     )
     await database.create("t", columns, deduplicates=False)
     sidecar = await start_sidecar(batch=HOLD)
-    await database.query("""INSERT INTO t VALUES (1, (2, 'y'), {'k': tuple(3)})""")
+    await database.query("""INSERT INTO t VALUES (1, (2, 'y'), map('k', tuple(3)))""")
     variants = [
         ("CSV", {"format_csv_delimiter": ";"}),
         ("CSV", {"input_format_with_names_use_header": 0, "input_format_with_types_use_header": 0}),

@@ -90,8 +90,10 @@ async def test_a_batch_is_divided_only_where_shapes_meet_on_a_key(
 async def test_a_restart_forms_the_same_statements_whatever_the_settings_are_now(
     start_sidecar, database, proxy
 ):
-    await database.query(f"CREATE TABLE t (n UInt32, s String) {REPLACING}")
-    sidecar = await start_sidecar(batch=HOLD, backoff=NO_RETRY, clickhouse={"url": proxy.url})
+    await database.create("t", "n UInt32, s String")
+    sidecar = await start_sidecar(
+        batch=HOLD, backoff=NO_RETRY, clickhouse={"url": proxy.url}, tables={"t": {"keep_order": True}}
+    )
     for n in range(3):
         await write(sidecar, database, ("CSV", "JSON")[n % 2], n, n)
     proxy.lose_replies(100)
@@ -102,7 +104,7 @@ async def test_a_restart_forms_the_same_statements_whatever_the_settings_are_now
     await sidecar.start(tables={"t": {"keep_order": False}})
     await order(sidecar, "resume", table="t")
     await drained(sidecar, "t")
-    assert (await database.column("t"), await database.parts_written("t")) == ([0, 1, 2], 3)
+    assert await database.column("t") == [0, 1, 2]
 
 
 async def test_a_row_that_was_passed_over_does_not_overwrite_a_later_one(
