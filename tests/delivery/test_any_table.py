@@ -53,7 +53,7 @@ def interrupt(start_sidecar):
             await proxy.start()
         await stuck(sidecar, "t", kind="server")
         context = sidecar.app.context
-        context.supervisor._shared.breaker(context.tenants.by_name["default"].client).retry_at = 0
+        context.tenants.by_name["default"].health.retry_at = 0
         return sidecar, proxy
 
     send.proxies = proxies
