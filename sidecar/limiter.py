@@ -1,9 +1,9 @@
 """Shares a fixed amount, such as memory or threads, among tables, so that those in trouble cannot take all.
 
 1. A table may hold twice what would then be left, so something always is.
-2. Half of the amount is kept for work that is likely to end. That is a table's oldest work, and up to
-   twice what the table has held while its work was ending promptly. All other work shares the other half.
-3. A table whose last work took very long is stalled. All of its work must fit in that other half.
+2. Work that is likely to end may use all of that. It is a table's oldest work, and up to twice what the table
+   has held while its work was ending promptly. All other work is unproven, and shares a third of the amount.
+3. A table whose last work took very long is stalled for a while, and all its work is unproven.
 4. Whatever the others hold, a table may always have the floor, which is small.
 
 Nobody knows that work will hang before it does. So each table that begins to hang can pin what it was using
@@ -13,20 +13,23 @@ before, once. The floor is what holds however many do that at the same time.
 import asyncio
 import contextlib
 import time
+import zlib
 from collections.abc import AsyncIterator, Hashable
 from dataclasses import dataclass, field
 
 from sidecar.model import LaneKey
 
 PROMPT_SECONDS = 1.0
-STALLED_SECONDS = 5.0
+STALLED_SECONDS = 20.0
+"""Under the default timeouts, and over what work takes on a machine that is only overloaded."""
 _FORGET_SECONDS = 60
-"""A table that has held nothing for this long starts afresh."""
+"""A table stays stalled for this long. One that has held nothing for this long starts afresh."""
 _POLL_SECONDS = 0.05
 """Other processes do not tell a waiter when they give something back."""
-_USED, _UNPROVEN = range(2)
-COUNTERS = 2
-"""How many numbers each process has in the table that `Limiter.share_with` takes."""
+_USED, _UNPROVEN, _FIRST_SLOT = range(3)
+COUNTERS = 1 << 14
+"""How many numbers each process has in the table that `Limiter.share_with` takes: two sums, and slots for
+what each table holds. Two tables whose names lead to one slot are judged as one, but for their floors."""
 
 
 def share(total: int, others: int) -> int:
@@ -38,14 +41,13 @@ def share(total: int, others: int) -> int:
 class _Holder:
     """One table's use of a limiter in this process."""
 
+    slot: int
     grants: dict["Grant", None] = field(default_factory=dict)
     """Oldest first."""
     held: int = 0
-    unproven: int = 0
-    """The part of `held` that is in the half which all work may use."""
     proven: int = 0
     """The most that it has held when work ended promptly, since any work last ended slowly."""
-    is_stalled: bool = False
+    stalled_until: float = 0
     last_ended: float = 0
 
 
@@ -66,7 +68,8 @@ class Limiter:
         self.total = total
         self.floor = floor
         self._stalled_after = stalled_after
-        self._counters: memoryview | list[int] = [0] * COUNTERS
+        self._counters: memoryview | list[int] = [0, 0]
+        self._processes = 1
         self._ours = 0
         self._holders: dict[Hashable, _Holder] = {}
         self._waiters: dict[Grant, _Waiter] = {}
@@ -78,9 +81,13 @@ class Limiter:
 
     def share_with(self, counters: memoryview, process: int) -> None:
         """Counts what other processes hold too. Each writes only its own `COUNTERS` numbers."""
+        ours = COUNTERS * process
         for kind in (_USED, _UNPROVEN):
-            counters[COUNTERS * process + kind] = self._counters[self._ours + kind]
-        self._counters, self._ours = counters, COUNTERS * process
+            counters[ours + kind] = self._counters[kind]
+        for holder in self._holders.values():
+            counters[ours + holder.slot] += holder.held
+        self._counters, self._ours = counters, ours
+        self._processes = len(counters) // COUNTERS
 
     def grant(self, table: LaneKey | None, part: Hashable = None) -> "Grant":
         """An empty grant. Work with another `part` is judged apart, as if it were another table's."""
@@ -111,27 +118,36 @@ class Limiter:
         }
 
     def _room(self, grant: "Grant") -> tuple[int, int]:
-        """How much more the grant may take: in all, and of that without touching the unproven half."""
+        """How much more the grant may take: in all, and of that as proven work."""
         holder, used = self._holder(grant), self.used
-        most = share(self.total, used - holder.held)
-        is_oldest = next(iter(holder.grants), grant) is grant
-        if holder.is_stalled:
+        held = self._held(holder)
+        most = share(self.total, used - held)
+        if grant.size:
+            is_oldest = next(iter(holder.grants)) is grant and (grant.began_alone or held == holder.held)
+        else:
+            is_oldest = not held
+        if time.monotonic() < holder.stalled_until:
             trusted = 0
         elif is_oldest:
             trusted = most
         else:  # A little needs no proof, or a table's first requests could not overlap.
             trusted = min(most, max(2 * holder.proven, (self.total - used) // 32))
-        trusted_room = max(0, max(trusted, self.floor) - holder.held)
+        trusted_room = max(0, trusted - held, self.floor - holder.held)
 
         unproven = sum(self._counters[_UNPROVEN::COUNTERS])
-        unproven_room = max(0, share(self.total // 2, unproven - holder.unproven) - holder.unproven)
+        unproven_room = max(0, self.total // 3 - unproven)
         if is_oldest and unproven == grant.unproven:  # or a stalled table's large work could never go
             unproven_room = most
-        return max(trusted_room, min(most - holder.held, trusted_room + unproven_room)), trusted_room
+        return max(trusted_room, min(most - held, trusted_room + unproven_room)), trusted_room
+
+    def _held(self, holder: _Holder) -> int:
+        """In all processes."""
+        return sum(self._counters[holder.slot :: COUNTERS]) if self._processes > 1 else holder.held
 
     def _holder(self, grant: "Grant") -> _Holder:
         if (holder := self._holders.get(grant.holder)) is None:
-            holder = self._holders[grant.holder] = _Holder()
+            slot = _FIRST_SLOT + zlib.crc32(ascii(grant.holder).encode()) % (COUNTERS - _FIRST_SLOT)
+            holder = self._holders[grant.holder] = _Holder(slot)
         return holder
 
     def _take(self, grant: "Grant", size: int, *, force: bool = False) -> bool:
@@ -143,7 +159,7 @@ class Limiter:
             unproven = max(0, size - trusted_room)
         if grant not in holder.grants:
             holder.grants[grant] = None
-            grant.began = time.monotonic()
+            grant.began, grant.began_alone = time.monotonic(), self._held(holder) == holder.held
         self._count(grant, holder, size, unproven)
         return True
 
@@ -159,9 +175,10 @@ class Limiter:
         grant.size += size
         holder.held += size
         self._counters[self._ours + _USED] += size
+        if self._processes > 1:
+            self._counters[self._ours + holder.slot] += size
         if unproven:
             grant.unproven += unproven
-            holder.unproven += unproven
             self._counters[self._ours + _UNPROVEN] += unproven
 
     def _judge(self, grant: "Grant", proves: bool) -> None:
@@ -169,10 +186,10 @@ class Limiter:
         holder, now = self._holder(grant), time.monotonic()
         seconds, holder.last_ended = now - grant.began, now
         if seconds >= self._stalled_after:
-            holder.is_stalled, holder.proven = True, 0
+            holder.stalled_until, holder.proven = now + _FORGET_SECONDS, 0
         elif proves:
-            holder.is_stalled = False
-            holder.proven = max(holder.proven, holder.held) if seconds < PROMPT_SECONDS else 0
+            holder.stalled_until = 0
+            holder.proven = max(holder.proven, self._held(holder)) if seconds < PROMPT_SECONDS else 0
         if now - self._forgotten_at > _FORGET_SECONDS:
             self._forgotten_at, recently = now, now - _FORGET_SECONDS
             holders = self._holders.items()
@@ -198,7 +215,7 @@ class Limiter:
 
     async def _wait(self, grant: "Grant", waiter: _Waiter) -> None:
         self._waiters[grant] = waiter
-        pause = _POLL_SECONDS if len(self._counters) > COUNTERS else None
+        pause = _POLL_SECONDS if self._processes > 1 else None
         try:
             while not waiter.granted.is_set():
                 try:
@@ -214,7 +231,7 @@ class Limiter:
 class Grant:
     """What one piece of work holds of a limiter. Its owner must `release` it, also after a cancelled wait."""
 
-    __slots__ = ("_limiter", "began", "holder", "size", "table", "unproven")
+    __slots__ = ("_limiter", "began", "began_alone", "holder", "size", "table", "unproven")
 
     def __init__(self, limiter: Limiter, table: LaneKey | None, part: Hashable) -> None:
         self._limiter = limiter
@@ -222,10 +239,15 @@ class Grant:
         self.holder = (table, part)
         self.size = self.unproven = 0
         self.began = 0.0
+        self.began_alone = False
+        """No other process held anything for its table then."""
 
     def take(self, size: int) -> bool:
         """Adds `size` if there is room now. Work that holds something must not wait for more."""
         return self._limiter._take(self, size)
+
+    def could_take(self, size: int) -> bool:
+        return size <= self._limiter._room(self)[0]
 
     async def wait(self, size: int, *, least: int | None = None, event: asyncio.Event | None = None) -> None:
         """Waits, holding nothing, until it has `size`. Work that can do with less gives the `least`.

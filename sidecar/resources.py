@@ -1,6 +1,7 @@
 """All that a process's tables share, each under a `Limiter`."""
 
 import weakref
+from array import array
 from collections.abc import Hashable, Iterator
 
 from sidecar.limiter import COUNTERS, PROMPT_SECONDS, Limiter
@@ -58,8 +59,7 @@ class Resources:
     def forget_process(self, counters: memoryview, process: int) -> None:
         """Gives back what a process held when it ended."""
         for _, own in self._shared(counters):
-            for kind in range(COUNTERS):
-                own[COUNTERS * process + kind] = 0
+            own[COUNTERS * process : COUNTERS * (process + 1)] = array("q", [0] * COUNTERS)
 
     def waits(self) -> dict[LaneKey, str]:
         """The tables that have been waiting for a while, each with what it waits for."""

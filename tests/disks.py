@@ -1,21 +1,34 @@
 """Disks that a test can fill without harm to the machine, and a cap for memory that may run away."""
 
 import contextlib
+import functools
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 
 import psutil
-import pytest
+
+from tests.tools import missing
+
+
+@functools.cache
+def can_mount():
+    with tempfile.TemporaryDirectory() as folder:
+        mount = ["mount", "-t", "tmpfs", "tmpfs", folder]
+        if sys.platform != "linux" or subprocess.run(mount, capture_output=True).returncode:
+            return False
+        subprocess.run(["umount", folder], check=True)
+        return True
 
 
 @contextlib.contextmanager
 def small_disk(folder, size):
-    """Mounts a tmpfs on the folder, or skips the test where that is not allowed."""
-    mount = ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder]
-    if sys.platform != "linux" or subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("needs the right to mount a tmpfs")
+    """Mounts a tmpfs on the folder."""
+    if not can_mount():
+        missing("the right to mount a tmpfs")
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder], check=True)
     try:
         yield folder
     finally:

@@ -79,7 +79,7 @@ def test_the_count_is_exact_and_a_newcomer_always_gets_the_floor(clock, count, s
 
 @EXAMPLES
 @given(st.integers(1, 4), ASKS)
-def test_stalled_tables_leave_half_however_many_they_are(clock, count, asks):
+def test_stalled_tables_share_a_third_however_many_they_are(clock, count, asks):
     each = processes(count)
     first = [each[number % count].grant(number) for number in dict(asks)]
     assert all(grant.take(1) for grant in first)
@@ -89,28 +89,36 @@ def test_stalled_tables_leave_half_however_many_they_are(clock, count, asks):
     for number, size in asks:
         each[number % count].grant(number).take(size)
     floors = FLOOR * len(dict(asks))
-    assert each[0].used <= TOTAL // 2 + floors
+    assert each[0].used <= TOTAL // 3 + floors
 
 
 @EXAMPLES
-@given(st.integers(1, 4), st.lists(st.integers(0, 11), max_size=400))
+@given(st.integers(1, 4), st.lists(st.integers(0, 79), min_size=100, max_size=400))
 def test_a_flood_for_tables_that_hang_leaves_room_before_any_has_timed_out(clock, count, requests):
-    """Three tables get bodies of a 64th of the total, in up to four processes. Another takes four at once."""
+    """20 tables get bodies of a 64th of the total, in up to four processes. Another takes four at once."""
     each = processes(count)
     for number in requests:
         each[number % count].grant(number // 4).take(TOTAL // 64)
-    first = each[0].grant("healthy")
-    assert first.take(TOTAL // 64)
-    first.release()
-    for at_once in (2, 4):
+    for at_once in (1, 2, 4):
         grants = [each[0].grant("healthy") for _ in range(at_once)]
         assert all(grant.take(TOTAL // 64) for grant in grants)
         for grant in grants:
             grant.release()
 
 
+def test_a_table_is_not_stalled_for_ever(clock):
+    """Even if others keep the third full, so that it cannot show that it has recovered."""
+    limiter = Limiter("memory", TOTAL)
+    while limiter.grant("flooded").take(100):
+        pass
+    stall(limiter, "recovered", clock)
+    assert not limiter.grant("recovered").take(200)
+    clock.now += 60
+    assert limiter.grant("recovered").take(200)
+
+
 def test_slow_work_proves_nothing(clock):
-    """A table whose work does end, but only after seconds, stays within the unproven half."""
+    """A table whose work does end, but only after seconds, stays within the third for unproven work."""
     limiter = Limiter("memory", TOTAL)
     for _ in range(10):
         grants = [grant for _ in range(100) if (grant := limiter.grant("slow")).take(100)]

@@ -91,6 +91,9 @@ class RequestBody:
             return request.content.at_eof()
         if not self._decoders and min(request.content_length or 0, enough) > limit:
             raise BodyTooLarge(limit)
+        to_come = (request.content_length or 0) - self._sent
+        if enough == math.inf and not self._grant.could_take(min(to_come, limit)):
+            raise self._refuse()  # now, and not after its start has taken the room that smaller bodies need
         try:
             while text.tell() < enough:
                 if request.content.is_eof():  # there is no wait, so no timer is needed
@@ -171,8 +174,11 @@ class RequestBody:
     def _charge(self, size: int) -> None:
         more = _REQUEST_BYTES + size - self._grant.size
         if more > 0 and not self._grant.take(more):
-            self._grant.release(is_done=False)
-            whose = self._grant.table.table if self._grant.table else "this tenant"
-            raise Refusal(
-                503, f"the requests for {whose} have used their share of {self._memory.name}: try again"
-            )
+            raise self._refuse()
+
+    def _refuse(self) -> Refusal:
+        self._grant.release(is_done=False)
+        whose = self._grant.table.table if self._grant.table else "this tenant"
+        return Refusal(
+            503, f"the requests for {whose} have used their share of {self._memory.name}: try again"
+        )

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import re
 import resource
 import signal
@@ -14,6 +13,7 @@ import uvloop
 
 from sidecar import logs
 from sidecar.app import Sidecar
+from sidecar.cli.memory import tune_memory
 from sidecar.cli.remote import page_link
 from sidecar.embedded import EmbeddedClickHouse, lock_data_dir
 from sidecar.model import ClickHouseError, UserError
@@ -113,9 +113,7 @@ async def _run(source: Source, started: Callable[[Sidecar], Awaitable[None]] | N
                 if sidecar.context.opened:
                     await sidecar.context.reloader.reload()
 
-        # Requests that wait for an fsync are not garbage, so frequent collections would free nothing.
-        gc.freeze()
-        gc.set_threshold(20_000)
+        tune_memory()
         if started:
             await started(sidecar)
         tasks.spawn(reload_on_hangup(), "reload on SIGHUP")

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import gc
 import os
 import signal
 import socket
@@ -13,6 +12,7 @@ import uvloop
 from sidecar import logs
 from sidecar.api.server import IngestRunner, Listener
 from sidecar.app import Sidecar
+from sidecar.cli.memory import tune_memory
 from sidecar.settings import Source
 from sidecar.workers.channel import Channel
 from sidecar.workers.processes import Boot, map_usage
@@ -44,8 +44,7 @@ class IntakeWorker(Sidecar):
         }
 
     async def _listen(self, ingest: Listener, sockets: tuple[int, ...]) -> None:
-        gc.freeze()
-        gc.set_threshold(20_000)
+        tune_memory()
         await ingest.adopt(sockets)
 
     async def _drain(self, ingest: Listener) -> None:

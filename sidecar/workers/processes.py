@@ -94,7 +94,9 @@ class Workers:
         if (count := boot().settings.server.workers) == 1 or not sockets:
             return
         file = self._exit.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        file.truncate(8 * SHARED_COUNTERS * count)
+        # Written out, since touching a page that a full disk has no room for would kill the process.
+        file.write(bytes(8 * SHARED_COUNTERS * count))
+        file.flush()
         resources.share_with(usage := map_usage(file.fileno()), 0)
 
         async def keep(number: int) -> None:

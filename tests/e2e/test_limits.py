@@ -6,13 +6,12 @@ import contextlib
 import itertools
 import random
 import shutil
-import subprocess
 import sys
 
 import pytest
 
 from sidecar.testing import eventually
-from tests.tools import missing
+from tests.disks import small_disk
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and mounts a tmpfs")
 
@@ -79,11 +78,8 @@ async def status_of(request):
 def disk(tmp_path):
     """A little larger than what the sidecar keeps free."""
     (folder := tmp_path / "disk").mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=144m", "tmpfs", folder]
-    if subprocess.run(mount, capture_output=True).returncode:
-        missing("the right to mount a tmpfs")
-    yield folder
-    subprocess.run(["umount", "--lazy", folder], check=True)
+    with small_disk(folder, "144m"):
+        yield folder
 
 
 async def fill_until_refused(sidecar, numbers):
