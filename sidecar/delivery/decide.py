@@ -193,6 +193,8 @@ def _bad_row(evidence: Evidence) -> Decision:
         return Split(search, evidence.converted)
     if evidence.bad_rows and (evidence.are_rows or ranges.count(search.attempt) == 1):
         return Reject(evidence.bad_rows)
+    if evidence.refuses_every_row and evidence.in_doubt:
+        return Retry(failure)  # the view may have broken only after it took the first try
     if evidence.refuses_every_row:
         return _try_other_rows(failure, search)
     return _bisect(evidence, is_certain or evidence.takes_other_rows)

@@ -64,6 +64,8 @@ class Question:
     """None if the rows can no longer be prepared as they were sent."""
     is_altered: bool = False
     """The table's definition has changed since."""
+    was_refused: bool = False
+    """The last try has met an error that its rows may have caused."""
     was_answered: bool = False
     """ClickHouse has replied, with an error, so the request cannot still be on its way."""
     waits_for_replica: bool = True
@@ -94,7 +96,8 @@ async def _resolve(question: Question, target: Target) -> Resolution:
         shard_restarted = await shards_restarted(target.client, pipeline, target.snapshot.time - before.time)
     is_remembered = tokens.is_remembered(definition, before, target.snapshot, shard_restarted=shard_restarted)
     is_safe_to_resend = sent.has_token and is_remembered
-    if is_safe_to_resend and not question.is_altered:  # an altered table may refuse rows that it has already
+    # ClickHouse can refuse rows that it has already, since errors come before it looks at the token.
+    if is_safe_to_resend and not (question.is_altered or question.was_refused):
         return Resend()
 
     # 2. The query log of the replica that got it.

@@ -208,6 +208,7 @@ class Sender:
             self._statement.shape,
             rows if is_as_sent else None,
             is_altered=cursor.intent.doubt != target.fingerprint,
+            was_refused=trouble is not None and trouble.kind not in (Kind.SERVER, Kind.TABLE),
             waits_for_replica=not trouble or time.time() - trouble.since < target.statement_grace,
         )
         resolution = await resolve(question, target)

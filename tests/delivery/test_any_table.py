@@ -6,7 +6,7 @@ import itertools
 
 import pytest
 
-from sidecar.testing import Proxy, eventually
+from sidecar.testing import Port, Proxy, eventually
 from sidecar.testing.proxy import writes_rows
 from tests.delivery.support import (
     NO_RETRY,
@@ -248,18 +248,24 @@ async def test_random_sharding(interrupt, shards):
 
 
 async def test_views_that_the_login_cannot_see(start_sidecar, tmp_path):
-    """They might reach one shard twice, where a token would have the second view's rows dropped."""
-    login = Login("pw", ["GRANT INSERT ON d.t"])
-    async with own_engine(tmp_path, "d", users=users(app=login)) as (engine, database):
+    """They reach one shard twice, where a token would have the second view's rows dropped."""
+    port = Port()
+    shard = f"<shard><replica><host>127.0.0.1</host><port>{port.number}</port></replica></shard>"
+    config = f"<tcp_port>{port.number}</tcp_port><remote_servers><own>{shard}</own></remote_servers>"
+    login = Login("pw", ["GRANT INSERT, SELECT ON d.t"], {"prefer_localhost_replica": 0})
+    options = {"config": f"<clickhouse>{config}</clickhouse>", "users": users(app=login)}
+    async with own_engine(tmp_path, "d", **options) as (engine, database):
         await database.query("CREATE TABLE t (n UInt64) ENGINE = Null")
-        await database.query(f"CREATE MATERIALIZED VIEW v {PLAIN} AS SELECT n FROM t")
-        async with running(Proxy(engine.url)) as proxy:
-            clickhouse = {"url": proxy.url, "database": "d", "user": "app", "password": "pw"}
-            await database.query("ALTER TABLE v MODIFY SQL SECURITY NONE")
-            sidecar = await start_sidecar(clickhouse=clickhouse)
-            await sidecar.ingest("t", lines(TEN), wait=True)
-            assert (tokens_sent(proxy), await database.column("v")) == ([""], TEN)
-            await sidecar.stop()
+        await database.query(f"CREATE TABLE kept (n UInt64) {PLAIN} {WINDOW}")
+        await database.query("CREATE TABLE out (n UInt64) ENGINE = Distributed(own, d, kept)")
+        for half in (0, 1):
+            select = f"SELECT n FROM t WHERE n % 2 = {half}"
+            await database.query(f"CREATE MATERIALIZED VIEW v{half} TO out AS {select}")
+        clickhouse = {"url": engine.url, "database": "d", "user": "app", "password": "pw"}
+        sidecar = await start_sidecar(clickhouse=clickhouse)
+        await sidecar.ingest("t", lines(range(4)), wait=True)
+        assert await database.column("kept") == [0, 1, 2, 3]
+        await sidecar.stop()
 
 
 @pytest.mark.parametrize("settings", [(), (("materialized_views_ignore_errors", "1"),)], ids=["", "ignoring"])

@@ -72,6 +72,7 @@ CASES = {
         {"refuses_every_row": True},
         "back off, and start again",
     ),
+    "the same in doubt": (VIEW_IN_DRY_RUN, EIGHT, {"refuses_every_row": True} | DOUBT, "back off"),
     "a view that failed after a write": (VIEW_AFTER_WRITE, EIGHT, DOUBT, "back off"),
 }
 

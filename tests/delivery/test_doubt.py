@@ -68,7 +68,7 @@ async def test_a_lost_reply_and_then_an_alter(lose_reply, database):
 
 
 async def test_a_lost_reply_and_then_no_memory(lose_reply, database, proxy):
-    """Code 241 says nothing of the first try, so the batch is held and not split."""
+    """Code 241 says nothing of the first try, so the batch is not split."""
     sidecar = await lose_reply(lines(TEN))
     starved = {"max_memory_usage": 1, "max_untracked_memory": 0}
     await sidecar.reload(clickhouse={"settings": starved}, backoff={"initial": "20ms", "max": "50ms"})
