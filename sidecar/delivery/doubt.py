@@ -114,7 +114,8 @@ async def _resolve(question: Question, target: Target) -> Resolution:
     resolution = judge_entries(entries, pipeline, is_complete=_is_log_complete(sent, now))
     if resolution:
         return resolution
-    if is_safe_to_resend:
+    # Rows that must now be cast are read in other blocks than at first, and newer servers take them for new.
+    if is_safe_to_resend and question.rows and not question.rows.cast:
         return Resend()
 
     # 3. The rows themselves.
