@@ -55,7 +55,9 @@ class Balancer(Proxy):
     async def next_insert(self):
         """Returns as an insert of rows is forwarded."""
         self._insert_began.clear()
-        await self._insert_began.wait()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._insert_began.wait(), 300)
+        assert self._insert_began.is_set(), "no insert came"
 
     async def _forward(self, request):
         body = await request.content.read()

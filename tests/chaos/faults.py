@@ -19,6 +19,8 @@ from tests.chaos.world import CHANGING, FLEETING, GROWING, ROOMY, TABLES, VIEW_T
 
 SIDECARS = ()
 """As a fault's targets: the sidecars that the run has."""
+_PASSING_REASONS = ("nats-server did not start (exit status -9)", "Address already in use")
+"""The second is for a worker process that was still starting, and has yet to notice the kill."""
 
 
 class InjectedFault(NamedTuple):
@@ -221,13 +223,13 @@ async def retire(world, table, seconds, rng):
 
 
 async def _start_again(sidecar):
-    """As a supervisor would. A start may fail, but only because its NATS was killed in the middle of it."""
+    """As a supervisor would. A start may fail only for a reason that a kill just before it has left."""
     while True:
         seen = len(sidecar.output)
         try:
             return await sidecar.start(ready=False)
         except AssertionError:
-            if "nats-server did not start (exit status -9)" not in sidecar.output[seen:]:
+            if not any(reason in sidecar.output[seen:] for reason in _PASSING_REASONS):
                 raise
         await sidecar.process.wait()
 
