@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test lint format chaos differential bench lock
+.PHONY: run test test-servers lint format chaos differential bench lock
 
 run: $(VENV)/.run  ## A sidecar with its own NATS and ClickHouse, to try things
 	$(BIN)/sidecar dev
@@ -15,6 +15,9 @@ endif
 
 test: $(VENV)/.develop  ## The whole suite; ARGS=tests/lanes runs a part, and CLICKHOUSE=24.8 runs it on that server
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
+
+test-servers:  ## The whole suite on each version of ClickHouse that .ci/tools installs
+	status=0; for version in 24.8 25.8; do $(MAKE) test CLICKHOUSE=$$version || status=1; done; exit $$status
 
 lint: $(VENV)/.develop
 	$(BIN)/ruff check .
