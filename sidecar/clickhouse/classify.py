@@ -78,6 +78,11 @@ def is_unexplained(failure: Failure) -> bool:
     return failure.kind is Kind.TABLE and failure.code not in {0, *codes.TABLE} and not relayed
 
 
+def means_no_rows(failure: Failure) -> bool:
+    """Up to 25.8 at least, this is how the table function `format` says that it has read no row."""
+    return failure.code == codes.NOT_FOUND_COLUMN_IN_BLOCK and "There are only columns: ." in failure.message
+
+
 def as_own(failure: Failure) -> Failure:
     """A view's failure as if the table itself had raised it, for where no table can have the rows yet."""
     if failure.code in codes.SERVER | codes.TABLE | codes.STATEMENT:

@@ -1,5 +1,6 @@
 """ClickHouse's error codes, under its own names and grouped by what they mean to the sidecar."""
 
+NOT_FOUND_COLUMN_IN_BLOCK = 10
 NO_SUCH_COLUMN_IN_TABLE = 16
 BAD_ARGUMENTS = 36
 UNKNOWN_IDENTIFIER = 47

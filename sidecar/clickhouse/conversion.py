@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from sidecar.clickhouse.classify import means_no_rows
 from sidecar.clickhouse.describe import JSON_AS_STRING
 from sidecar.clickhouse.inserts import IN_ORDER, Inserter, column_list, default_of, filled_columns, source_of
 from sidecar.clickhouse.type_names import uses_type
@@ -119,7 +120,12 @@ class Converter:
             "GROUP BY ` body`, intDiv(` number`, 1000) AS part ORDER BY part"
         )
         settings = {**_SETTINGS, **self._output, "max_result_bytes": most * 2}
-        lines = await self._inserter.query(query, replace(shape, token=""), more=settings)
+        try:
+            lines = await self._inserter.query(query, replace(shape, token=""), more=settings)
+        except ClickHouseError as error:
+            if len(bodies) > 1 or not means_no_rows(error.failure):
+                raise
+            lines = []
         results = [Converted() for _ in bodies]
         lines.reverse()
         while lines:

@@ -8,7 +8,7 @@ from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.describe import DEDUPLICATE, JSON_SUBCOLUMNS, NEWER_SETTINGS, Definition
 from sidecar.formats.registry import setting
 from sidecar.formats.row_binary import LAYOUT, layout_setting
-from sidecar.model import ClickHouseError, Column, Failure, Shape, Table
+from sidecar.model import ClickHouseError, Column, Failure, Kind, Shape, Table
 from sidecar.settings.types import PINNED
 from sidecar.sql import parse_column_list, quote_name, quote_string, quote_table
 
@@ -74,7 +74,17 @@ class Inserter:
         """Parses `body` and computes its defaults as the table would. No constraint or view is run."""
         columns = self._definition.columns if self._definition else columns
         settings = self.settings_for(shape) | self._type_switches
-        return await self._post(f"FUNCTION null({_structure(columns)})", shape, body, settings)
+        failure = await self._post(f"FUNCTION null({_structure(columns)})", shape, body, settings)
+        if not (failure and failure.kind is not Kind.SERVER and _computes_from_defaults(shape, columns)):
+            return failure
+        # Up to 25.8 at least, `null` gives a field that a row omits 0 instead of its default.
+        try:
+            await self.query(
+                f"SELECT count() FROM {rows_of(shape, columns, body)} WHERE NOT ignore(*)", shape
+            )
+        except ClickHouseError as error:
+            return error.failure if error.failure.kind is Kind.SERVER else failure
+        return None
 
     async def insert_select(
         self, shape: Shape, values: Mapping[str, str], source: str, token: str, *, rows_apart: bool
@@ -209,6 +219,13 @@ def default_of(column: Column) -> str:
         if column.default_expression
         else f"defaultValueOfTypeName({kind})"
     )
+
+
+def _computes_from_defaults(shape: Shape, columns: Sequence[Column]) -> bool:
+    """Whether a column that the rows do not fill may be computed from the default of one that they do."""
+    filled = filled_columns(shape, columns)
+    computed = [column for column in columns if column.default_expression and column not in filled]
+    return bool(computed) and any(column.default_expression for column in filled)
 
 
 def _structure(columns: Iterable[Column]) -> str:

@@ -3,10 +3,11 @@
 import secrets
 from collections.abc import Mapping, Sequence
 
+from sidecar.clickhouse.classify import means_no_rows
 from sidecar.clickhouse.ddl import Constraint, violated_constraint
 from sidecar.clickhouse.inserts import IN_ORDER, Inserter, filled_columns, source_of, with_defaults
 from sidecar.formats.base import Format
-from sidecar.model import Column, Shape
+from sidecar.model import ClickHouseError, Column, Shape
 from sidecar.sql import quote_name
 
 _SKIP_BAD_ROWS = {
@@ -52,7 +53,12 @@ async def read_rows(
         f"groupArray({violated_constraint(constraints)}) AS violated "
         f"FROM {with_defaults(values, source, columns)} WHERE NOT ignore(*)"
     )
-    (result,) = await inserter.query(sql, shape, more={**IN_ORDER, **settings})
+    try:
+        (result,) = await inserter.query(sql, shape, more={**IN_ORDER, **settings})
+    except ClickHouseError as error:
+        if means_no_rows(error.failure):
+            return {}
+        raise
     by_number = [None, *constraints]
     return {
         place: by_number[number] for place, number in zip(result["places"], result["violated"], strict=True)

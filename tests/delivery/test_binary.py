@@ -32,6 +32,7 @@ from tests.delivery.support import (
     tokens_sent,
     without,
 )
+from tests.servers import needs_json
 
 FORMATS = ["RowBinary", "RowBinaryWithNames", "RowBinaryWithNamesAndTypes", "RowBinaryWithDefaults"]
 FORMATS += ["Arrow", "ArrowStream", "Parquet", "Native"]
@@ -132,7 +133,9 @@ async def test_bodies_share_a_query(start_sidecar, database, proxy):
     await insert(sidecar, "Parquet", parquet(n=range(1800, 4000)))
     await delivered(sidecar)
     assert [row["n"] for row in await database.query("SELECT n FROM t")] == list(range(4000))
-    assert (bodies_read(proxy), await database.parts_written("t")) == ([50, 12], 1)
+    assert (bodies_read(proxy)[:2], await database.parts_written("t")) == ([50, 12], 1)
+    if await database.is_at_least("26.1"):  # older servers fail that query for the empty body
+        assert len(bodies_read(proxy)) == 2
 
 
 @pytest.mark.parametrize(("format", "rows"), [("Parquet", 1_500_000), ("Parquet", 10_001), ("ORC", 10_001)])
@@ -231,8 +234,10 @@ async def test_shapes_in_turn(start_sidecar, database):
 async def test_exact_values(start_sidecar, database, format):
     """Merged rows, and a letter that is replayed, store the bytes that a direct insert does."""
     values = [(kind, value) for kind, some in AWKWARD.items() for value in some]
+    if not await database.is_at_least("25.3"):
+        values = [(kind, value) for kind, value in values if "Variant" not in kind and kind != "JSON"]
     columns = "n UInt64, " + ", ".join(f"`c {i}` {kind}" for i, (kind, _) in enumerate(values))
-    casts = ", ".join(f"CAST({value} AS {kind}) AS `c {i}`" for i, (kind, value) in enumerate(values))
+    casts = ", ".join(f"CAST(({value}) AS {kind}) AS `c {i}`" for i, (kind, value) in enumerate(values))
     await database.create("direct", columns)
     await database.create("t", f"{columns}, CONSTRAINT not_one CHECK n != 1")
     sidecar = await start_sidecar(**HELD)
@@ -252,6 +257,7 @@ async def test_exact_values(start_sidecar, database, format):
     assert await database.count("t") == 4
 
 
+@needs_json
 async def test_what_json_cannot_hold(start_sidecar, database):
     """A row that would change as JSON, here the type of a Dynamic value, is a letter of one binary row."""
     await database.create("t", "n UInt64, d Dynamic, CONSTRAINT not_one CHECK n != 1")
@@ -295,6 +301,7 @@ async def test_text_that_is_no_value(start_sidecar, database):
     assert [list(letter.values()) for letter in letters] == [[1, "one", "a"], [3, "", "a"], [4, "5", "b"]]
 
 
+@needs_json
 async def test_a_type_that_cannot_be_cast(start_sidecar, database):
     """No row of the body can be read, so it is kept whole, and its neighbour lands."""
     await database.create("t", "n UInt64, v Variant(DateTime, String)")
