@@ -84,6 +84,11 @@ class Node(Struct, frozen=True):
         return [child for child in self.children if child.engine == VIEW]
 
     @property
+    def view_queries(self) -> set[str]:
+        """Those of every view that an insert reaches."""
+        return {node.select for node in self.walk() if node.engine == VIEW}
+
+    @property
     def has_views(self) -> bool:
         return any(node.engine == VIEW for node in self.walk())
 

@@ -61,6 +61,8 @@ class LaneContext:
         self.ids = IdLogs(shared.namespace, lane)
         self.deduplicator = Deduplicator(self.ids)
         self.repeats = RepeatedRequests(self.ids, functools.partial(self.count_repeats, 0))
+        self.views_that_took_rows: set[str] | None = None
+        """The queries of the table's views at the last delivery by this worker."""
         self.definition: Definition | None = None
         """As `describe` last found it."""
         self._warned: set[Caveat] = set()
@@ -145,6 +147,8 @@ class LaneContext:
         self.shared.metrics.doubts.labels(*self.lane.labels, resolution.outcome).inc()
 
     def count_delivery(self, rows: int) -> None:
+        if rows and self.definition:
+            self.views_that_took_rows = self.definition.pipeline.view_queries
         self.shared.metrics.rows_delivered.labels(*self.lane.labels).inc(rows)
         self.end_trouble()
 

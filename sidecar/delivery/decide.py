@@ -31,8 +31,8 @@ class Evidence:
     """This try or an earlier one of the same attempt may have been written."""
     changed_since_doubt: bool = False
     """The table's definition is not the one that the first such try met."""
-    columns_changed: bool = False
-    """The table's columns have changed since the insert was prepared."""
+    table_changed: bool = False
+    """The table's columns or views have changed since the insert was prepared."""
     dropped_column: str = ""
     """A column that the failure names, and that the table is known to have lost."""
     probe_failure: Failure | None = None
@@ -92,7 +92,7 @@ def decide(evidence: Evidence | None) -> Decision:
     if evidence is None:
         return Commit()
     failure, kind = evidence.failure, own_failure(evidence.failure).kind
-    if evidence.columns_changed:
+    if evidence.table_changed:
         return Retry()
     if evidence.probe_failure or not needs_evidence(failure):
         return Retry(evidence.probe_failure or failure)

@@ -34,17 +34,20 @@ async def gather_evidence(
     cursor: Cursor,
     later: Iterable[Statement],
     checkpoint: Callable[[], None],
+    *,
+    same_views: bool,
 ) -> Evidence:
     """`target` is the table as described after the failure, and `later` are the batch's next statements."""
     assert cursor.intent
     intent, pieces, own = cursor.intent, rows.pieces, own_failure(failure)
+    has_landed = intent.landed and same_views
     evidence = Evidence(
         failure,
         intent.search or Search(pieces.all),
         in_doubt=intent.doubt is not None,
         changed_since_doubt=intent.doubt != target.fingerprint,
         dropped_column=schema_changes.dropped_column(failure.message, target.versions),
-        takes_other_rows=intent.landed,
+        takes_other_rows=has_landed,
         are_rows=pieces.are_rows,
         cast=str(rows.cast or ""),
         replayed=pieces.replayed,
@@ -62,7 +65,7 @@ async def gather_evidence(
     if failure.kind is Kind.VIEW and pieces.are_rows:
         finding = await search.in_views()
         # A view that fails on every row is broken, and makes no row bad.
-        if not (finding.some_pass or intent.landed or await _views_work(own, rows, target, later)):
+        if not (finding.some_pass or has_landed or await _views_work(own, rows, target, later)):
             return dataclasses.replace(evidence, refuses_every_row=bool(finding.bad))
     elif own.kind is Kind.ROW and own.refused and ranges.count(rows.attempt) == 1:
         return evidence

@@ -340,14 +340,17 @@ class Sender:
         if not needs_evidence(failure):
             return Evidence(failure)
         target = await self._context.describe()
-        if target.definition.columns != before.definition.columns:
-            return Evidence(failure, columns_changed=True)
+        old, new = before.definition, target.definition
+        if (old.columns, old.pipeline.view_queries) != (new.columns, new.pipeline.view_queries):
+            return Evidence(failure, table_changed=True)
         if not rows:
             pieces = await self._unpack()
             rows = Rows(pieces, pieces.all)
         later = (statement for _, statement in self._batch.after(self._cursor.intent))
+        # Rows that landed before a view was made, or on a replica without it, do not show that it works.
+        same_views = self._context.views_that_took_rows in (None, new.pipeline.view_queries)
         evidence = await gather_evidence(
-            failure, rows, target, self._cursor.value, later, self._context.checkpoint
+            failure, rows, target, self._cursor.value, later, self._context.checkpoint, same_views=same_views
         )
         if evidence.probe_failure or failure.kind is Kind.STATEMENT:
             return evidence

@@ -11,6 +11,28 @@ from sidecar.testing import Proxy, eventually, running
 from tests.replicas import replicated_engine
 
 
+class Balancer(Proxy):
+    """Sends a request to the first replica, unless `goes_to_second` accepts it."""
+
+    def __init__(self, first, second):
+        super().__init__(first)
+        self.goes_to_second = lambda request: False
+        self._other = Proxy(second)
+
+    async def start(self):
+        await self._other.start()
+        await super().start()
+
+    async def stop(self):
+        await super().stop()
+        await self._other.stop()
+
+    async def _forward(self, request):
+        if self.goes_to_second(request):
+            return await self._other._forward(request)
+        return await super()._forward(request)
+
+
 async def test_a_batch_whose_reply_was_lost_is_not_repeated_on_the_next_replica(start_sidecar, replicas):
     await replicas.create("t")
     async with running(Proxy(replicas.first.url)) as proxy:
@@ -68,6 +90,30 @@ async def test_a_replica_that_lags_an_alter_is_not_believed(replicas, look, chan
     await second.query("SYSTEM START REPLICATION QUEUES t")
     await second.query("SYSTEM SYNC REPLICA t")
     assert (await look(second, known=newer)).columns == newer.columns
+
+
+async def test_rows_wait_for_a_replica_that_has_their_new_column(start_sidecar, replicas):
+    """Behind a balancer, the look and the insert can each reach the replica that lags. No row is blamed."""
+    first, second = replicas
+    await replicas.create("t")
+    await second.query("SYSTEM STOP REPLICATION QUEUES t")
+    await first.query("ALTER TABLE t ADD COLUMN x UInt8", alter_sync=1)
+    async with running(Balancer(first.url, second.url)) as balancer:
+        sidecar = await start_sidecar(
+            clickhouse={"url": balancer.url, "database": replicas.name},
+            dead_letters={"statement_grace": "0s"},
+        )
+        await sidecar.ingest("t", [{"n": 0, "x": 7}], wait=True)
+        for n, misleads in enumerate((lambda request: True, lambda request: "query" in request.query), 1):
+            balancer.goes_to_second = misleads
+            await sidecar.ingest("t", [{"n": n, "x": 7}])
+            await eventually(lambda: sidecar.field("t", "state"), "backoff")
+            assert "has not applied the last ALTER" in await sidecar.field("t", "last_error")
+            balancer.goes_to_second = lambda request: False
+            await eventually(lambda: sidecar.field("t", "delivered_total"), n + 1)
+            await eventually(lambda: sidecar.field("t", "state"), "ok")
+        assert await sidecar.dead_letters() == []
+    assert await first.column("t", "(n, x)") == [[0, 7], [1, 7], [2, 7]]
 
 
 async def test_a_change_that_is_undone_is_believed_on_any_replica(replicas, look):

@@ -27,7 +27,7 @@ LATE = {"grace_is_over": True}
 CASES = {
     "an outage": (OUTAGE, EIGHT, {}, "back off"),
     "a table that takes nothing": (READ_ONLY, EIGHT, {}, "back off"),
-    "a table that has just changed": (NO_COLUMN, EIGHT, {"columns_changed": True}, "retry at once"),
+    "a table that has just changed": (NO_COLUMN, EIGHT, {"table_changed": True}, "retry at once"),
     "a mistake that no rows meet too": (NO_COLUMN, EIGHT, {"probe_failure": NO_COLUMN} | LATE, "back off"),
     "a mistake within its grace": (NO_COLUMN, EIGHT, {}, "back off"),
     "a mistake after its grace": (NO_COLUMN, EIGHT, LATE, "reject 0-8 as bad_statement"),

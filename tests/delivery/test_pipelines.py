@@ -8,6 +8,7 @@ from aiohttp.test_utils import RawTestServer
 
 from sidecar.check import check
 from sidecar.clickhouse import describe
+from sidecar.clickhouse.client import Client
 from sidecar.testing import eventually
 from sidecar.testing.proxy import Proxy
 from tests.api.protocol.support import fate, send
@@ -463,3 +464,26 @@ async def test_a_misspelt_table_that_took_rows_in_an_outage(start_sidecar, datab
         "ok",
         404,
     )
+
+
+async def test_a_view_that_is_broken_in_the_middle_of_a_batch(start_sidecar, database, monkeypatch):
+    """The rows that landed before it was made do not show that it works, so no row is blamed."""
+    await database.create("t")
+    sidecar = await start_sidecar()
+    await sidecar.ops("POST", "pause", table="t")
+    for format, body in (("TSV", "1\n2\n"), ("CSV", "3\n4\n")):
+        statement = f"INSERT INTO {database.name}.t FORMAT {format}\n{body}"
+        assert (await sidecar.request("POST", sidecar.url, data=statement)).status == 200
+    insert = Client.insert
+
+    async def insert_and_break(client, *arguments):
+        monkeypatch.setattr(Client, "insert", insert)
+        await insert(client, *arguments)
+        await database.break_table("t", "view")
+
+    monkeypatch.setattr(Client, "insert", insert_and_break)
+    await sidecar.ops("POST", "resume", table="t")
+    await stuck(sidecar, "t", kind="view")
+    await database.heal("t")
+    await eventually(lambda: database.column("t"), [1, 2, 3, 4])
+    assert await sidecar.dead_letters() == []
