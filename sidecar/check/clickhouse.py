@@ -110,7 +110,8 @@ class _TableCheck:
             message = (
                 "are not allowed, so bad rows are found by halving, which makes many small parts. "
                 "A row that a view refuses stops its table, and no batch in doubt can be read back. "
-                "Bodies in binary formats are not merged, and one bad row costs its whole body"
+                "Bodies in binary formats are not merged, and one bad row costs its whole body. "
+                "Defaults that read the clock may get the time of delivery"
             )
             return Finding(
                 "warning", "dry runs", message, f"GRANT CREATE TEMPORARY TABLE ON *.* TO {self._user}"

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from sidecar.clickhouse.classify import means_no_rows
+from sidecar.clickhouse.clock import Times, at_moment, moment_of_row
 from sidecar.clickhouse.describe import JSON_AS_STRING
-from sidecar.clickhouse.inserts import IN_ORDER, Inserter, column_list, default_of, filled_columns, source_of
+from sidecar.clickhouse.functions import default_of
+from sidecar.clickhouse.inserts import IN_ORDER, Inserter, column_list, filled_columns, source_of
 from sidecar.clickhouse.type_names import uses_type
 from sidecar.formats.registry import setting
 from sidecar.formats.row_binary import LAYOUT, typed_header
@@ -67,19 +69,24 @@ class Converter:
         self.text = Shape("JSONEachRow", shape.columns, b"", tuple(sorted((settings | text).items())))
         """How the rows of `to_text` are inserted."""
 
-    async def to_binary(self, bodies: Sequence[bytes], most: int) -> list[Converted]:
+    async def to_binary(
+        self, bodies: Sequence[bytes], most: int, times: Sequence[Times] = ()
+    ) -> list[Converted]:
         """The values that an insert of each body would store, defaults included, in at most `most` bytes.
 
-        They share a query, but each is parsed apart from the others.
+        They share a query, but each is parsed apart from the others. With `times` for each body, defaults
+        read those instead of the clock.
         """
-        return await self._convert(self._shape, bodies, "RowBinary", most)
+        return await self._convert(self._shape, bodies, "RowBinary", most, times=times)
 
-    async def to_binary_leniently(self, body: bytes, most: int) -> list[Converted]:
+    async def to_binary_leniently(
+        self, body: bytes, most: int, times: Sequence[Times] = ()
+    ) -> list[Converted]:
         """Text that its column cannot parse, such as "x" for a number, fails only its row."""
         as_text: list[Column] = []
         while True:
             try:
-                return await self._convert(self._shape, [body], "RowBinary", most, as_text)
+                return await self._convert(self._shape, [body], "RowBinary", most, as_text, times)
             except ClickHouseError as error:
                 column = self._unparsed_column(error.failure, as_text)
                 if not column:
@@ -96,7 +103,13 @@ class Converter:
         return text if exact else None
 
     async def _convert(
-        self, shape: Shape, bodies: Sequence[bytes], format: str, most: int, as_text: Sequence[Column] = ()
+        self,
+        shape: Shape,
+        bodies: Sequence[bytes],
+        format: str,
+        most: int,
+        as_text: Sequence[Column] = (),
+        times: Sequence[Times] = (),
     ) -> list[Converted]:
         read = [Column(c.name, "Nullable(String)") if c in as_text else c for c in self._columns]
         values = ", ".join(_parsed(c) if c in as_text else quote_name(c.name) for c in self._columns)
@@ -106,8 +119,9 @@ class Converter:
             is_unparsed = " OR ".join(tests)
             names = ", ".join(quote_name(c.name) for c in read)
             row = f"if({is_unparsed}, formatRow('JSONEachRow', {names}), {row})"
+        structures = [at_moment(read, moment_of_row(each)) for each in times] or [tuple(read)] * len(bodies)
         sources = " UNION ALL ".join(
-            f"SELECT *, toUInt32({number}) AS ` body` FROM {source_of(shape, read, body)}"
+            f"SELECT *, toUInt32({number}) AS ` body` FROM {source_of(shape, structures[number], body)}"
             for number, body in enumerate(bodies)
         )
         # The reply has a line for each thousand rows: a line for each row, or one for all, is slow to read.

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sidecar.clickhouse.client import Client
+from sidecar.clickhouse.clock import late_clocks, reads_fractions
 from sidecar.clickhouse.looks import SharedLooks
 from sidecar.clickhouse.order import order_sensitive_tables
 from sidecar.clickhouse.pipeline import (
@@ -108,6 +109,8 @@ class Definition(Struct, frozen=True):
     """None if the table would keep an insert that a client repeats."""
     is_order_sensitive: bool = False
     """The order of inserts can change what it, or a table behind it, ends up with."""
+    reads_fractions: bool = False
+    """A default reads the clock more finely than in seconds."""
 
     def isolation_for(self, format: str, cast: Iterable[Column] = ()) -> Isolation:
         """`cast` has the old and the new columns, for rows that are cast to a table that has changed."""
@@ -161,6 +164,11 @@ class Definition(Struct, frozen=True):
                     "where it would see one request",
                     "if it must see each request by itself, set `buffer = false` for the table",
                 )
+        for table in late_clocks(self.pipeline):
+            yield Caveat(
+                f"{table} reads the clock, and so gets the time at which a batch is delivered",
+                f"give {self.pipeline.table} a column with DEFAULT now(), and have the view pass that on",
+            )
         if self.isolation is not Isolation.NONE:
             how = (
                 "parsed one by one" if self.isolation is Isolation.BLOCKS else "inserted a request at a time"
@@ -234,6 +242,7 @@ async def _describe(
         type_switches=type_switches,
         reached_twice=node.reached_twice(),
         is_order_sensitive=is_unseen or bool(order_sensitive_tables(node)),
+        reads_fractions=reads_fractions(columns),
         isolation=isolation,
         json_isolation=json_isolation,
         revision=revision.with_uuids_of(known.revision) if known else revision,

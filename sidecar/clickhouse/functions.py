@@ -1,10 +1,10 @@
 """Which functions an expression calls, and which of them do not always give the same value. Pure."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from sidecar.model import Column
-from sidecar.sql import TokenKind, tokenize
+from sidecar.sql import Token, TokenKind, quote_string, tokenize
 
 CLOCK = re.compile(
     r"now(64|InBlock\w*)?|today|yesterday|(current|UTC|local)_?(date|timestamp)", re.IGNORECASE
@@ -14,6 +14,7 @@ UNSTEADY = re.compile(
     r"|(initial_?)?query_?id|uptime|dateTimeToUUIDv7|array\w*(Shuffle|Random\w+)|fuzzBits",
     re.IGNORECASE,
 )
+_NEEDS_NO_PARENTHESES = re.compile(r"current_(date|timestamp|user)|localtimestamp", re.IGNORECASE)
 
 
 def called_functions(expression: str, columns: Sequence[Column]) -> set[str]:
@@ -27,6 +28,8 @@ def called_functions(expression: str, columns: Sequence[Column]) -> set[str]:
         if place + 1 < len(tokens) and tokens[place + 1].text == b"(":
             found.add(name)
             continue
+        if _NEEDS_NO_PARENTHESES.fullmatch(name):
+            found.add(name)
         for column in columns:
             if column.name == name and column.default_expression:
                 others = [other for other in columns if other is not column]
@@ -37,3 +40,52 @@ def called_functions(expression: str, columns: Sequence[Column]) -> set[str]:
 def is_steady(expression: str, columns: Sequence[Column]) -> bool:
     """Whether the same row always gives it the same value."""
     return not any(map(UNSTEADY.fullmatch, called_functions(expression, columns)))
+
+
+def columns_read(column: Column, columns: Sequence[Column], unless: Collection[Column] = ()) -> list[Column]:
+    """Those that its default reads, and those that theirs do. It stops at the columns in `unless`."""
+    by_name = {other.name: other for other in columns if other not in unless}
+    found: list[Column] = []
+    pending = [column]
+    while pending:
+        names = {token.value() for token in _names(pending.pop().default_expression)}
+        new = [by_name.pop(name) for name in sorted(names & by_name.keys())]
+        found += new
+        pending += new
+    return found
+
+
+def with_names_replaced(expression: str, replacements: Mapping[str, str]) -> str:
+    text = expression.encode()
+    for token in reversed(list(_names(expression))):
+        if token.value() in replacements:
+            text = text[: token.start] + replacements[token.value()].encode() + text[token.end :]
+    return text.decode()
+
+
+def with_defaults_inlined(expression: str, columns: Sequence[Column]) -> str:
+    """The expression with the default of each of these columns in the place of its name."""
+    names = {token.value() for token in _names(expression)}
+    defaults = {
+        column.name: with_defaults_inlined(default_of(column), [x for x in columns if x is not column])
+        for column in columns
+        if column.name in names
+    }
+    return with_names_replaced(expression, defaults)
+
+
+def default_of(column: Column) -> str:
+    kind = quote_string(column.type)
+    if column.default_expression:
+        return f"CAST({column.default_expression}, {kind})"
+    return f"defaultValueOfTypeName({kind})"
+
+
+def _names(expression: str) -> Iterator[Token]:
+    """The tokens that can name a column."""
+    tokens = list(tokenize(expression.encode()))
+    for place, token in enumerate(tokens):
+        is_call = place + 1 < len(tokens) and tokens[place + 1].text == b"("
+        is_member = place > 0 and tokens[place - 1].text == b"."
+        if token.kind in (TokenKind.WORD, TokenKind.NAME) and not (is_call or is_member):
+            yield token

@@ -4,8 +4,12 @@ import random
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
+from msgspec.structs import replace
+
+from sidecar.clickhouse import zones
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.describe import DEDUPLICATE, JSON_SUBCOLUMNS, NEWER_SETTINGS, Definition
+from sidecar.clickhouse.functions import default_of, with_defaults_inlined
 from sidecar.formats.registry import setting
 from sidecar.formats.row_binary import LAYOUT, layout_setting
 from sidecar.model import ClickHouseError, Column, Failure, Kind, Shape, Table
@@ -29,6 +33,14 @@ _DEFAULTS = {
     # Every partition is written before any is committed. Else a want of memory, or a row that breaks the
     # sorting key, leaves the first partitions behind, and splitting the batch would repeat them.
     "max_insert_delayed_streams_for_parallel_write": "1000000",
+}
+_EVERY_ROW: dict[str, Any] = {
+    "insert_allow_materialized_columns": 1,
+    "max_threads": 1,
+    # A login's profile may limit its SELECTs, which must not cut an INSERT … SELECT short.
+    "limit": 0,
+    "offset": 0,
+    "read_overflow_mode": "throw",
 }
 _NO_DEDUPLICATION = {
     "insert_deduplicate": "0",
@@ -74,7 +86,7 @@ class Inserter:
         """Parses `body` and computes its defaults as the table would. No constraint or view is run."""
         columns = self._definition.columns if self._definition else columns
         settings = self.settings_for(shape) | self._type_switches
-        failure = await self._post(f"FUNCTION null({_structure(columns)})", shape, body, settings)
+        failure = await self._post(f"FUNCTION null({structure_of(columns)})", shape, body, settings)
         if not (failure and failure.kind is not Kind.SERVER and _computes_from_defaults(shape, columns)):
             return failure
         # Up to 25.8 at least, `null` gives a field that a row omits 0 instead of its default.
@@ -92,7 +104,7 @@ class Inserter:
         """`values` has an expression for each column, over the subquery `source`, which holds the rows."""
         names = ", ".join(map(quote_name, values))
         select = f"SELECT {', '.join(values.values())} FROM {source}"
-        settings = {"insert_allow_materialized_columns": 1, "max_threads": 1}
+        settings = _EVERY_ROW | IN_ORDER | {"max_block_size": PINNED["max_insert_block_size"]}
         if rows_apart:  # `format` joins the blocks that it has read, and ARRAY JOIN cuts them before any cast
             settings |= {"max_block_size": 1, "query_plan_lift_up_array_join": 0}
             select += " ARRAY JOIN [1] AS ` one`"
@@ -103,6 +115,26 @@ class Inserter:
         except ClickHouseError as error:
             return error.failure
         return None
+
+    async def insert_streamed(
+        self,
+        shape: Shape,
+        values: Mapping[str, str],
+        source: str,
+        frames: bytes,
+        token: str,
+        *,
+        rows_apart: bool,
+    ) -> Failure | None:
+        """Like `insert_select`, for a `source` that reads the body `frames` with `input`."""
+        names = ", ".join(map(quote_name, values))
+        target = f"{quote_table(self._table)} ({names}) SELECT {', '.join(values.values())} FROM {source}"
+        settings = (
+            self.settings_for(shape, token) | _EVERY_ROW | {"max_query_size": len(target.encode()) + 4096}
+        )
+        if rows_apart:
+            settings["max_insert_block_size"] = 1
+        return await self._post(target, replace(shape, columns=""), frames, settings, "zstd")
 
     async def query(
         self, sql: str, shape: Shape, token: str = "", more: Mapping[str, Any] = {}
@@ -185,6 +217,10 @@ def rows_of(shape: Shape, columns: Sequence[Column], body: bytes) -> str:
     """
     given = filled_columns(shape, columns)
     values = {column.name: quote_name(column.name) for column in given}
+    unsent = [column for column in columns if column.name not in values]
+    given = [
+        replace(c, default_expression=with_defaults_inlined(c.default_expression, unsent)) for c in given
+    ]
     return with_defaults(values, source_of(shape, given, body), columns)
 
 
@@ -208,17 +244,25 @@ def source_of(shape: Shape, given: Sequence[Column], body: bytes) -> str:
         for column in given
     ]
     if not body:  # `format` fails on no data in older servers
-        return f"null({_structure(given)})"
-    return f"format({quote_string(shape.format)}, {_structure(given)}, unhex('{body.hex()}'))"
+        return f"null({structure_of(given)})"
+    return f"format({quote_string(shape.format)}, {_structure_in_zone(shape, given)}, unhex('{body.hex()}'))"
 
 
-def default_of(column: Column) -> str:
-    kind = quote_string(column.type)
-    return (
-        f"CAST({column.default_expression}, {kind})"
-        if column.default_expression
-        else f"defaultValueOfTypeName({kind})"
-    )
+def _structure_in_zone(shape: Shape, given: Sequence[Column]) -> str:
+    """The structure with which a table function reads these columns as a plain insert of `shape` does."""
+    # A header of types must match to the letter.
+    if not zones.has_session_zone(shape) or shape.format.endswith("AndTypes"):
+        return structure_of(given)
+    marked = [
+        Column(
+            c.name,
+            zones.marked_type(c.type),
+            c.default_kind,
+            zones.in_server_zone(c.default_expression, given),
+        )
+        for c in given
+    ]
+    return zones.with_zone(structure_of(marked), shape)
 
 
 def _computes_from_defaults(shape: Shape, columns: Sequence[Column]) -> bool:
@@ -228,7 +272,7 @@ def _computes_from_defaults(shape: Shape, columns: Sequence[Column]) -> bool:
     return bool(computed) and any(column.default_expression for column in filled)
 
 
-def _structure(columns: Iterable[Column]) -> str:
+def structure_of(columns: Iterable[Column]) -> str:
     declared = (
         f"{quote_name(c.name)} {c.type}"
         + (f" {c.default_kind} {c.default_expression}" if c.default_expression else "")

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from sidecar import ranges
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.changes import Change
+from sidecar.clickhouse.clock import runs_of
 from sidecar.clickhouse.conversion import Converted, Converter
 from sidecar.clickhouse.describe import Caveat, Isolation
 from sidecar.clickhouse.inserts import Inserter
@@ -33,6 +34,7 @@ from sidecar.lanes.records import Conversion, Intent, Search, Verdict
 from sidecar.limiter import Limiter
 from sidecar.model import ClickHouseError, Column, Failure, Kind, LaneKey
 from sidecar.ranges import Ranges
+from sidecar.settings import TableSettings
 from sidecar.tasks import offload
 
 MAX_BYTES = 32 << 20
@@ -100,11 +102,23 @@ class _Body(NamedTuple):
 class BodyReader:
     """Reads the bodies of one lane. `warn` is told when the login lacks the grant for that."""
 
-    def __init__(self, memory: Limiter, table: LaneKey, warn: Callable[[Caveat], None]) -> None:
+    def __init__(
+        self,
+        memory: Limiter,
+        table: LaneKey,
+        warn: Callable[[Caveat], None],
+        settings: Callable[[], TableSettings],
+    ) -> None:
         self._memory = memory
         self._table = table
         self._warn = warn
+        self._settings = settings
         self._denied_until = 0.0
+
+    @property
+    def _is_timed(self) -> bool:
+        """Whether the defaults that a reading computes get the time at which their body was accepted."""
+        return self._settings().default_time == "accepted"
 
     def make_readable(self, statement: Statement, target: Target) -> None:
         """Has the dead letters of RowBinary that intake has walked written as JSON, like those of bodies."""
@@ -113,7 +127,9 @@ class BodyReader:
         shape, columns = statement.shape, target.definition.columns
         statement.to_json = None
         if not (statement.renames or schema_changes.may_concern(shape, statement.oldest, target.versions)):
-            statement.to_json = lambda chunk: _as_json(Converter(target.inserter, shape, columns), chunk)
+            statement.to_json = lambda chunk: _as_json(
+                Converter(target.inserter, shape, columns), chunk, is_timed=self._is_timed
+            )
 
     async def merge(self, batch: Batch, intent: Intent, target: Target) -> RowStatement | None:
         """For an open statement that is not begun: its rows, and those of the later ones of its shape."""
@@ -216,7 +232,9 @@ class BodyReader:
         async with self._memory.hold(self._table, min(MAX_BYTES, _USUAL_GROWTH * size)) as memory:
             try:
                 for group in _groups(bodies):
-                    async for body, result in _convert(converter, group, lenient=not plan.merged):
+                    async for body, result in _convert(
+                        converter, group, lenient=not plan.merged, is_timed=self._is_timed
+                    ):
                         if is_recorded or rows.size < MAX_BYTES:
                             await offload(len(result.data), _add, rows, body, result)
                             memory.resize(max(memory.size, rows.size))
@@ -261,34 +279,36 @@ def _groups(bodies: Iterator[_Body]) -> Iterator[list[_Body]]:
 
 
 async def _convert(
-    converter: Converter, group: Sequence[_Body], *, lenient: bool
+    converter: Converter, group: Sequence[_Body], *, lenient: bool, is_timed: bool
 ) -> AsyncIterator[tuple[_Body, Converted]]:
     """Raises `ClickHouseError` at the first body that cannot be read."""
     data = [body.pieces.body(body.which) for body in group]
+    times = [body.pieces.times(body.which) for body in group if is_timed]
     try:
         if lenient and len(group) == 1:
-            results = await converter.to_binary_leniently(data[0], MAX_BYTES)
+            results = await converter.to_binary_leniently(data[0], MAX_BYTES, times)
         else:
-            results = await converter.to_binary(data, MAX_BYTES)
+            results = await converter.to_binary(data, MAX_BYTES, times)
     except ClickHouseError as error:
         if len(group) == 1 or error.failure.kind is Kind.SERVER or error.failure.code in codes.GRANT:
             raise
         for half in (group[: len(group) // 2], group[len(group) // 2 :]):
-            async for pair in _convert(converter, half, lenient=lenient):
+            async for pair in _convert(converter, half, lenient=lenient, is_timed=is_timed):
                 yield pair
         return
     for pair in zip(group, results, strict=True):
         yield pair
 
 
-async def _as_json(converter: Converter, chunk: Chunk) -> Chunk:
+async def _as_json(converter: Converter, chunk: Chunk, *, is_timed: bool = False) -> Chunk:
     """Dead letters of binary rows as JSON, if that holds their values exactly. Else they stay as they are."""
     header, rows = chunk.header, chunk.data()
     if header.doubt or header.shape.token or len(header.entries) != header.rows:
         return chunk  # it must be sent again just as it is
     try:
         if is_walked(header.shape):
-            (converted,) = await converter.to_binary([header.shape.header + rows], MAX_BYTES)
+            times = [runs_of((1, entry.received_at) for entry in header.entries)] if is_timed else []
+            (converted,) = await converter.to_binary([header.shape.header + rows], MAX_BYTES, times)
             rows = bytes(converted.data)
         text = await converter.to_text(rows, MAX_BYTES)
     except ClickHouseError as error:

@@ -57,7 +57,7 @@ class LaneContext:
         self.letters = DeadLetterWorker(shared.dead_letters, lane)
         self.writer = DeadLetterWriter(self.letters, self.cursor)
         self.log = structlog.get_logger().bind(tenant=lane.key.tenant, table=str(lane.key.table))
-        self.bodies = BodyReader(shared.resources.unpacked, lane.key, self.warn_once)
+        self.bodies = BodyReader(shared.resources.unpacked, lane.key, self.warn_once, lambda: self.table)
         self.ids = IdLogs(shared.namespace, lane)
         self.deduplicator = Deduplicator(self.ids)
         self.repeats = RepeatedRequests(self.ids, functools.partial(self.count_repeats, 0))
@@ -109,6 +109,7 @@ class LaneContext:
             checker=schema.checker,
             fingerprint=schema.definition.fingerprint + digest(own_settings)[:8],
             statement_grace=self.tenant.settings.dead_letters.statement_grace,
+            warn=self.warn_once,
         )
 
     async def table_never_existed(self, failure: Failure) -> bool:

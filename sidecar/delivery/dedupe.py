@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from sidecar import ranges
 from sidecar.clickhouse import codes
-from sidecar.clickhouse.inserts import IN_ORDER, Inserter, default_of, filled_columns, rows_of
+from sidecar.clickhouse.functions import default_of
+from sidecar.clickhouse.inserts import IN_ORDER, Inserter, filled_columns, rows_of
 from sidecar.delivery.errors import Stuck
 from sidecar.delivery.pieces import Pieces
 from sidecar.delivery.repeats import dedupe_limits, store_ids

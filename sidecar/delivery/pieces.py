@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from sidecar import ranges
+from sidecar.clickhouse.clock import Times, runs_of
 from sidecar.delivery.batch import Statement
 from sidecar.lanes.chunk import Entry, Stored
 from sidecar.model import Reason, RowSender
@@ -100,6 +101,24 @@ class Pieces:
                 first, end = bisect.bisect_left(offsets, end), end + entry.size
                 reason = header.causes[entry.cause].reason if header.causes else Reason.BAD_ROW
                 yield (start + first, start + bisect.bisect_left(offsets, end)), entry.received_at, reason
+
+    def times(self, which: Ranges) -> Times:
+        """When the rows of these pieces were accepted, numbered as in a body of only those."""
+        return runs_of(self._accepted(which))
+
+    def _accepted(self, which: Ranges) -> Iterator[tuple[int, float]]:
+        stops, times = self._origin_stops
+        for start, stop in which:
+            while start < stop:
+                place = bisect.bisect_right(stops, start)
+                end = min(stop, stops[place])
+                yield self.rows(ranges.span(start, end)), times[place]
+                start = end
+
+    @functools.cached_property
+    def _origin_stops(self) -> tuple[list[int], list[float]]:
+        origins = list(self.origins())
+        return [stop for (_, stop), _, _ in origins], [at for _, at, _ in origins]
 
     @functools.cached_property
     def requests(self) -> list[tuple[int, int]]:

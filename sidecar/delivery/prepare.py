@@ -12,13 +12,15 @@ import structlog
 from sidecar import ranges
 from sidecar.clickhouse.describe import Isolation
 from sidecar.clickhouse.inserts import MAX_ROWS_IN_BLOCKS
-from sidecar.delivery import dedupe, schema_changes
+from sidecar.delivery import dedupe, schema_changes, times
 from sidecar.delivery.batch import Statement, verdicts_of
-from sidecar.delivery.insert import Insert
+from sidecar.delivery.insert import Insert, Select
 from sidecar.delivery.rows import RewrittenRows, Rows, Target
 from sidecar.delivery.search import MAX_BAD_ROWS
+from sidecar.delivery.times import FirstTry
 from sidecar.formats.compression import compress
 from sidecar.lanes.chunk import Cause
+from sidecar.lanes.records import Sent
 from sidecar.model import Reason
 from sidecar.schema.checker import Checker
 from sidecar.schema.options import Options
@@ -39,6 +41,7 @@ def as_stored(statement: Statement, target: Target) -> Insert | None:
         or _isolation(statement, target) is not Isolation.NONE
         or target.settings.dedupe_key
         or target.dry_runs_views
+        or times.needs_times(statement, target)
     )
     if needs_a_stage:
         return None
@@ -52,8 +55,12 @@ async def prepare(
     deduplicator: dedupe.Deduplicator,
     *,
     in_doubt: bool,
+    sent: Sent | None,
 ) -> tuple[Rows, Insert | None]:
-    """There is no insert if any row is rejected. An attempt in doubt is not shortened for its size."""
+    """There is no insert if any row is rejected. An attempt in doubt is not shortened for its size.
+
+    `sent` is what is known of the first try of such an attempt.
+    """
     statement = rows.pieces.statement
     if _came_before_a_change(statement, target):
         rows = await planner.read_as_they_came(rows, target)
@@ -61,6 +68,13 @@ async def prepare(
         return rows, None
     if not in_doubt:
         rows = _limit_size(rows, target)
+    was_joined = bool(sent and sent.is_joined)
+    if was_joined or times.needs_times(statement, target):
+        first_try = FirstTry(in_doubt, was_joined)
+        isolation = _isolation(statement, target, rows)
+        rows = await offload(
+            rows.pieces.size(rows.attempt), times.with_times, rows, target, isolation, first_try
+        )
     if _needs_check(statement, target):
         rows = await _check_late(rows, target)
     if rows.rejected:
@@ -146,4 +160,9 @@ def _encode(rows: Rows, target: Target) -> Insert:
     rows_apart = (
         _isolation(pieces.statement, target, rows) is Isolation.BLOCKS and count <= MAX_ROWS_IN_BLOCKS
     )
-    return Insert(rows.shape, frames, pieces.token(rows.attempt), count, rows.cast, rows_apart)
+    select = None
+    if rows.cast:
+        select = Select(*rows.old_values(rows.sent))
+    elif rows.is_timed:
+        select = times.select_for(rows, target)
+    return Insert(rows.shape, frames, pieces.token(rows.attempt), count, select, bool(rows.cast), rows_apart)

@@ -213,7 +213,12 @@ class Recovery:
         pieces = await offload(statement.size, Pieces, statement)
         planner = ReadingPlanner(context.checkpoint)
         rows, prepared = await prepare(
-            Rows(pieces, pieces.all), target, planner, context.deduplicator, in_doubt=True
+            Rows(pieces, pieces.all),
+            target,
+            planner,
+            context.deduplicator,
+            in_doubt=True,
+            sent=statement.doubt.sent if statement.doubt else None,
         )
         if not prepared or rows.attempt != pieces.all:
             return None

@@ -1,5 +1,6 @@
 """What the steps of delivery hand to each other."""
 
+import dataclasses
 import itertools
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,18 +12,20 @@ from sidecar import ranges
 from sidecar.catalog import Version
 from sidecar.clickhouse.changes import Change
 from sidecar.clickhouse.client import Client
-from sidecar.clickhouse.describe import Definition
+from sidecar.clickhouse.clock import at_moment, clock_columns, moment_of_row
+from sidecar.clickhouse.describe import Caveat, Definition
 from sidecar.clickhouse.inserts import Inserter, rows_of, with_defaults
 from sidecar.clickhouse.snapshot import Snapshot
 from sidecar.clickhouse.views import needs_dry_run
 from sidecar.delivery.pieces import Pieces
 from sidecar.lanes.ids import TableState
 from sidecar.lanes.records import Verdict
-from sidecar.model import Shape
+from sidecar.model import Column, Shape
 from sidecar.ranges import Ranges
 from sidecar.schema.checker import Checker
 from sidecar.schema.options import Options
 from sidecar.settings import TableSettings
+from sidecar.sql import quote_name
 
 WINDOW_BYTES = 1 << 20
 """About how much of a statement is in memory at once as it is compressed, or goes into one query's text."""
@@ -44,6 +47,8 @@ class Target:
     fingerprint: str
     """Changes with anything that decides whether the table refuses a row."""
     statement_grace: float
+    warn: Callable[[Caveat], None]
+    """Logs each caveat once."""
 
     @property
     def state(self) -> TableState:
@@ -108,6 +113,12 @@ class Rows:
     """For `dedupe`: the ids of the rows that are sent, each with the time at which its row came."""
     dedupe_warning: str = ""
     """Why repeats may be among the rows that are sent."""
+    is_timed: bool = False
+    """Defaults get the time at which each row was accepted. The next two fields say how."""
+    omissible: tuple[Column, ...] = ()
+    """The columns whose default some row may need, although the insert's shape fills them."""
+    streams: bool = False
+    """The body need not go into the text of the query."""
 
     @property
     def sent(self) -> Ranges:
@@ -141,8 +152,20 @@ class Rows:
     def as_subquery(self, which: Ranges, target: Target) -> str:
         """SQL for these rows as the table would store them, with its defaults."""
         if self.cast:
-            return with_defaults(*self.cast.old_values(self.body(which)), target.definition.columns)
-        return rows_of(self.shape, target.definition.columns, self.body(which))
+            return with_defaults(*self.old_values(which), target.definition.columns)
+        return rows_of(self.shape, self._timed(target.definition.columns, which), self.body(which))
+
+    def old_values(self, which: Ranges) -> tuple[dict[str, str], str]:
+        """For rows that are cast: SQL for each column, and the subquery that it reads."""
+        assert self.cast
+        old, new = self._timed(self.cast.old, which), self._timed(self.cast.new, which)
+        values, source = dataclasses.replace(self.cast, old=old, new=new).old_values(self.body(which))
+        kept = {column.name for column in new if self.is_timed and column.default_kind != "ALIAS"}
+        timed = (column.name for column in clock_columns(self.cast.old) if column.name in kept)
+        return {name: quote_name(name) for name in timed} | values, source
+
+    def _timed(self, columns: tuple[Column, ...], which: Ranges) -> tuple[Column, ...]:
+        return at_moment(columns, moment_of_row(self.pieces.times(which))) if self.is_timed else columns
 
     def windows(self, which: Ranges, *, extra_bytes: int = 0) -> Iterator[Ranges]:
         """Divides these rows into runs of about `WINDOW_BYTES`, if each row takes `extra_bytes` more."""

@@ -199,7 +199,7 @@ class Sender:
         assert sent
         stored = Rows(await self._unpack(), search.attempt)
         rows, prepared = await prepare.prepare(
-            stored, target, self._planner, context.deduplicator, in_doubt=True
+            stored, target, self._planner, context.deduplicator, in_doubt=True, sent=sent
         )
         is_as_sent = prepared is not None and rows.attempt == search.attempt
         trouble = cursor.value.trouble
@@ -292,7 +292,12 @@ class Sender:
         search = await self._search()
         rows = Rows(await self._unpack(), search.attempt)
         rows, prepared = await prepare.prepare(
-            rows, target, self._planner, self._context.deduplicator, in_doubt=self._in_doubt
+            rows,
+            target,
+            self._planner,
+            self._context.deduplicator,
+            in_doubt=self._in_doubt,
+            sent=cursor.intent.sent,
         )
         if rows.rejected:
             self._require_dead_letters(rows.rejected[0].cause)
@@ -314,7 +319,7 @@ class Sender:
             failure = await check_views(rows, target, rows.sent)
             if failure:
                 return failure
-        sent = await self._record_attempt(target)
+        sent = await self._record_attempt(prepared, target)
         prepared = dataclasses.replace(prepared, token=self._token(prepared.token))
         with context.shared.metrics.insert_seconds.labels(context.tenant.name).time():
             failure = await insert.send(prepared, target, sent.query_id)
@@ -324,11 +329,12 @@ class Sender:
             cursor.note(transitions.doubt_cleared)
         return failure
 
-    async def _record_attempt(self, target: Target) -> Sent:
+    async def _record_attempt(self, prepared: Insert, target: Target) -> Sent:
         """Saves that the attempt is in doubt, before it is sent."""
         cursor, began = self._cursor, time.monotonic()
         has_token = not why_token_fails(target.definition, in_same_hour=True)
-        sent = cursor.intent.sent or Sent(f"sidecar-{secrets.token_hex(12)}", target.snapshot, has_token)
+        query_id = f"sidecar-{secrets.token_hex(12)}"
+        sent = cursor.intent.sent or Sent(query_id, target.snapshot, has_token, prepared.is_joined)
         if cursor.intent.sent and not target.snapshot.is_same_server(sent.before):
             cursor.note(transitions.attempt_sent_elsewhere)
         await cursor.save(transitions.attempt_sent, target.fingerprint, sent)

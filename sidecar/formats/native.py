@@ -34,6 +34,13 @@ class Native(Format):
         return reader.varint()
 
 
+def block_columns(block: bytes) -> dict[str, str]:
+    """The type of each column in a piece from `split`."""
+    reader = _BlockReader(block)
+    reader.block()
+    return reader.columns
+
+
 def _blocks(body: bytes) -> Iterator[tuple[bytes, int]]:
     reader = _BlockReader(body)
     while (start := reader.position) < len(body):
@@ -45,17 +52,22 @@ def _blocks(body: bytes) -> Iterator[tuple[bytes, int]]:
 
 
 class _BlockReader(Reader):
+    def __init__(self, body: bytes) -> None:
+        super().__init__(body)
+        self.columns: dict[str, str] = {}
+
     def block(self) -> int:
         columns, rows = self.varint(), self.varint()
         if not columns and (rows or self.position < len(self.body)):
             raise Unverifiable("ClickHouse stops reading at a block without columns")
         for _ in range(columns):
-            self.skip(self.varint())
+            column = self.text()
             name = self.body[self.skip(self.varint()) : self.position]
             if len(name) > MAX_TYPE_BYTES:
                 raise Unverifiable(f"a type is longer than {MAX_TYPE_BYTES} bytes")
+            self.columns[column] = name.decode(errors="replace")
             try:
-                layout = layout_of(name.decode(errors="replace"))
+                layout = layout_of(self.columns[column])
             except ValueError:
                 raise Unverifiable("the name of a tuple's element is not UTF-8") from None
             if rows:

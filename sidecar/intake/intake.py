@@ -136,6 +136,8 @@ class Intake:
             rows.invalid.rows.senders = [(rows.invalid.rows.size, sender)]
             rows.invalid.rows.requests = [Request(rows.invalid.rows.size, request.key)]
         placement = await self.write(key, rows, wait or traced)
+        if not definition or definition.reads_fractions:
+            await _one_millisecond()
         # The refresh tells delivery what the table was when the rows came.
         self.tables.get_and_schedule_refresh(key)
         accepted = Accepted(rows.count, rows.size, placement.receipt.duplicate, rows.truncated)
@@ -272,3 +274,10 @@ def refused_rows(cursor: Cursor, placement: Placement, rows: int) -> dict[int, C
 
 def are_parked(refused: dict[int, Cause]) -> bool:
     return any(cause.reason == Reason.PARKED for cause in refused.values())
+
+
+async def _one_millisecond() -> None:
+    """Delays a reply, so that its client's next request gets a later time even from `now64(3)`."""
+    until = time.monotonic() + 0.001
+    while time.monotonic() < until:  # noqa: ASYNC110 (the event loop's own clock is too coarse)
+        await asyncio.sleep(0.001)

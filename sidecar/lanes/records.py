@@ -93,6 +93,8 @@ class Sent(_Fields, frozen=True):
     before: Snapshot
     has_token: bool = False
     """It went under a token that all its tables were set up to remember."""
+    is_joined: bool = False
+    """Its rows went in the text of a query, which made one block of them. A retry must do the same."""
 
 
 class Doubt(NamedTuple):

@@ -307,6 +307,7 @@ class TableSettings(Struct, frozen=True):
     buffer: bool = True
     check_views: bool = True
     keep_order: bool | None = None
+    default_time: Literal["accepted", "delivered"] = "accepted"
     when_in_doubt: Literal["dead_letter", "resend"] = "dead_letter"
     wait: bool = False
     ignore_unknown: bool = False
