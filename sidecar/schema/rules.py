@@ -137,6 +137,8 @@ class _Place(NamedTuple):
                 rules = [place.rule(member) for member in members]
                 delimiter = options.delimiter if self.is_cell else None
                 return variants.variant(members, rules, in_json=self.in_json, delimiter=delimiter)
+            case "Dynamic", _ if self.is_cell:
+                return untyped.dynamic_cell(options.delimiter)
             case "Dynamic", _:
                 return Rule(untyped.json_value) if self.in_json else untyped.dynamic()
             case "AggregateFunction", _:

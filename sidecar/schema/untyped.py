@@ -8,6 +8,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from typing import Annotated, Any
@@ -16,6 +17,7 @@ from msgspec import Meta
 
 from sidecar.formats.brackets import MAX_DEPTH, is_too_deep
 from sidecar.formats.json_values import Number, Object, Value, dump, quote
+from sidecar.schema.cells import parse_cell
 from sidecar.schema.columns import Proof
 from sidecar.schema.containers import convert_part
 from sidecar.schema.shortcut import Shortcut
@@ -29,6 +31,7 @@ _PLAIN_NUMBERS = re.compile(
     rb"|\d{1,15}+(?:\.\d++)?+(?:[eE][-+]?+\d\d?+)?+(?![\d.eE]))*+"
 )
 _INNER_ARRAY = re.compile(rb"[\[,]\s*+\[")
+_TYPED_CELL = re.compile(r"(?sa)true|false|-?\d[-+.\deE]*|\[.*\]")
 _MIXED = "mixed"
 
 
@@ -42,6 +45,19 @@ def dynamic() -> Rule:
 
     whole = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
     return Rule(convert, str | bool | whole | Annotated[float, Meta(ge=-1e308, le=1e308)])
+
+
+def dynamic_cell(delimiter: str) -> Rule:
+    """A cell is a number, a Bool or an array if it is spelt as one and can be stored so. Else it is text."""
+    rule = dynamic()
+
+    def convert(value: Value) -> str:
+        if isinstance(value, str) and _TYPED_CELL.fullmatch(value):
+            with suppress(Mismatch):
+                return rule.convert(parse_cell(value, delimiter))
+        return rule.convert(value)
+
+    return Rule(convert)
 
 
 def _form(value: Value, *, among_floats: bool = False) -> Any:
