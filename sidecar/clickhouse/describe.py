@@ -12,6 +12,8 @@ from msgspec.structs import replace
 
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.clock import late_clocks, reads_fractions
+from sidecar.clickhouse.ddl import declared_columns
+from sidecar.clickhouse.functions import LOGIN, REQUEST, called_functions
 from sidecar.clickhouse.looks import SharedLooks
 from sidecar.clickhouse.order import order_sensitive_tables
 from sidecar.clickhouse.pipeline import (
@@ -111,6 +113,8 @@ class Definition(Struct, frozen=True):
     """The order of inserts can change what it, or a table behind it, ends up with."""
     reads_fractions: bool = False
     """A default reads the clock more finely than in seconds."""
+    request_functions: frozenset[str] = frozenset()
+    """Those by which its defaults or views read the request itself, such as `getClientHTTPHeader`."""
 
     def isolation_for(self, format: str, cast: Iterable[Column] = ()) -> Isolation:
         """`cast` has the old and the new columns, for rows that are cast to a table that has changed."""
@@ -133,6 +137,10 @@ class Definition(Struct, frozen=True):
     def takes_token(self) -> bool:
         """False where one insert may reach a shard twice, since a token would have the second dropped."""
         return not (self.reached_twice or self.has_unseen_tables)
+
+    def needs_own_request(self, *, is_our_login: bool) -> bool:
+        """Whether a client's rows would get other values in an insert of ours."""
+        return any(not (is_our_login and LOGIN.fullmatch(name)) for name in self.request_functions)
 
     def window(self, node: Node) -> int:
         """How many blocks a table of the pipeline remembers the tokens of."""
@@ -164,6 +172,12 @@ class Definition(Struct, frozen=True):
                     "where it would see one request",
                     "if it must see each request by itself, set `buffer = false` for the table",
                 )
+        if self.request_functions:
+            yield Caveat(
+                f"its defaults or views call {', '.join(sorted(self.request_functions))}. So inserts on / "
+                "pass through where that would differ, and rows from /v1/ingest get the sidecar's own values",
+                "have the writers send those values as columns",
+            )
         for table in late_clocks(self.pipeline):
             yield Caveat(
                 f"{table} reads the clock, and so gets the time at which a batch is delivered",
@@ -243,6 +257,7 @@ async def _describe(
         reached_twice=node.reached_twice(),
         is_order_sensitive=is_unseen or bool(order_sensitive_tables(node)),
         reads_fractions=reads_fractions(columns),
+        request_functions=_request_functions(node),
         isolation=isolation,
         json_isolation=json_isolation,
         revision=revision.with_uuids_of(known.revision) if known else revision,
@@ -281,6 +296,18 @@ async def _read_settings(
     turned_off = frozenset(row["name"] for row in rows if row["value"] == "0" and not row["readonly"])
     deduplication = {row["name"]: row["value"] for row in rows if row["name"] in DEDUPLICATION_SETTINGS}
     return NEWER_SETTINGS & {row["name"] for row in rows}, turned_off & needed, deduplication
+
+
+def _request_functions(pipeline: Node) -> frozenset[str]:
+    queries = [node.select for node in pipeline.walk()]
+    defaults = [
+        column.default_expression
+        for node in pipeline.walk()
+        for column in declared_columns(node.ddl)
+        if column.default_kind != "ALIAS"
+    ]
+    called = (name for sql in queries + defaults for name in called_functions(sql, ()))
+    return frozenset(filter(REQUEST.fullmatch, called))
 
 
 def _without_settings(node: Node) -> str:

@@ -14,6 +14,15 @@ UNSTEADY = re.compile(
     r"|(initial_?)?query_?id|uptime|dateTimeToUUIDv7|array\w*(Shuffle|Random\w+)|fuzzBits",
     re.IGNORECASE,
 )
+LOGIN = re.compile(
+    r"(current_?|session_|auth|authenticated)?user|(current|default|enabled)(Roles|Profiles)", re.IGNORECASE
+)
+REQUEST = re.compile(
+    rf"{LOGIN.pattern}|getClientHTTPHeader|(initial_?|current_?)?query_?id|initial_?query_?start_?time"
+    r"|connection_?id|currentRequestURL|currentHandler|getSetting(OrDefault)?",
+    re.IGNORECASE,
+)
+"""These read the request that brings the rows, which for a batch is ours."""
 _NEEDS_NO_PARENTHESES = re.compile(r"current_(date|timestamp|user)|localtimestamp", re.IGNORECASE)
 
 

@@ -18,6 +18,7 @@ _CANNOT_BE_BUFFERED = {
 }
 _REMEDIES = _CANNOT_BE_BUFFERED | {
     "expression": "send fixed values, and move now() and the like into the column's DEFAULT",
+    "request": "the table's defaults or views read the request's headers, id or user; send those as columns",
     "login": "add the writer's login to clickhouse.logins",
     "session": "insert outside a session that has run SET, USE, BEGIN or CREATE TEMPORARY",
     "settings": "leave out role, profile, readonly and the other settings that only ClickHouse can honour",

@@ -8,7 +8,7 @@ from aiohttp import web
 from sidecar.api import access
 from sidecar.api.bodies import RequestBody
 from sidecar.api.context import Context
-from sidecar.api.protocol import outlines, replies
+from sidecar.api.protocol import outlines, patience, replies
 from sidecar.api.protocol.barrier import FlushBarrier
 from sidecar.api.protocol.calls import CallCache, Exchange
 from sidecar.api.protocol.creations import Creations
@@ -122,6 +122,12 @@ class Entrance:
             await self._probe.require(call.identity.tenant, key, rows.shape, table)
         if not (rows.count or rows.merges):
             raise PassThrough("empty")
+        if not table.definition:
+            await context.catalog.refresh_if_stale(key, patience.SECONDS)
+        definition = table.definition
+        reads_request = definition and definition.needs_own_request(is_our_login=call.identity.delivers)
+        if reads_request and key not in context.tenants.row_plugins:  # plugins must see every row
+            raise PassThrough("request")
         if not call.identity.delivers:
             await self._grants.require(call.identity, key.table, rows.shape.columns)
         wait = plan.wait or plan.at_once or headers.get("X-Sidecar-Wait") in ("1", "true")

@@ -30,6 +30,10 @@ _NOT_STORED = (
 )
 _FAMILIES_NOT_STORED = re.compile(
     r"param_|(wait_for_)?async_insert|output_format_|log_quer|(max|min)_insert_block_size"
+    # Limits meant for one request, some of which would cut a batch short without an error.
+    r"|max_(rows|bytes)_(to|in)_|max_result_|max_(columns|partitions)_to_read|\w+_overflow_mode|limit$|offset$"
+    r"|(max|min)_(estimated_)?execution_|timeout_before_checking_|max_memory_usage_|max_temporary_"
+    r"|max_network_|max_concurrent_queries_|additional_result_filter"
 )
 
 _ONLY_WITH = {
@@ -81,7 +85,15 @@ def reading_settings(configured: Mapping[str, object]) -> dict[str, str]:
     return {
         name: str(int(value) if isinstance(value, bool) else value)
         for name, value in configured.items()
-        if name.startswith(("input_format_", "format_csv_", "compatibility", "allow_settings_after_format"))
+        if name.startswith(
+            (
+                "input_format_",
+                "format_csv_",
+                "compatibility",
+                "allow_settings_after_format",
+                "session_timezone",
+            )
+        )
     }
 
 
