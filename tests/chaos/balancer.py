@@ -35,22 +35,21 @@ class Balancer(Proxy):
         self._insert_began = asyncio.Event()
         self._name, self._journal = name, journal
         self._inserting = []
-        self._closed, self._stale = set(), set()
+        self._gates = {}
+        self.held = set()
+        """The tables of which an insert is being held."""
 
     @contextlib.asynccontextmanager
-    async def changing(self, table):
-        """Keeps a change of the table out of the documented window between a look at it and an insert.
-
-        Inserts under way are waited for. Those during the change, and the first after it, are turned away,
-        so that the sidecar looks again.
-        """
-        self._closed.add(table)
+    async def holding_inserts(self, table):
+        """Inserts that are under way are waited for. Later ones go on, as they are, when the block ends."""
+        self._gates[table] = gate = asyncio.Event()
         try:
             await eventually(lambda: table not in self._inserting)
             yield
         finally:
-            self._closed.remove(table)
-            self._stale.add(table)
+            del self._gates[table]
+            self.held.discard(table)
+            gate.set()
 
     async def next_insert(self):
         """Returns as an insert of rows is forwarded."""
@@ -67,10 +66,10 @@ class Balancer(Proxy):
         if _DDL.match(statement):  # It gets no odd reply: the run must know whether it was made.
             async with self.around_ddl():
                 return await super()._forward(_Read(request, body))
+        if token and table in self._gates:
+            self.held.add(table)
+            await self._gates[table].wait()
         odd = self.odd_reply
-        if token and table in self._closed | self._stale:
-            self._stale.discard(table)
-            return web.Response(status=429)
         if odd and not self.still_forwards:
             return web.Response(**odd)
         self._inserting.append(table)

@@ -30,7 +30,7 @@ async def _migrate(world, table, statement, layouts, seconds, rng):
         async with world.layout_holds[table]:
             if not (name and await _through_sidecar(world, name, table, statement)):
                 name = None
-                async with world.engine_up, outside_the_window(world, table):
+                async with world.engine_up, after_a_look(world, table):
                     await world.database.query(statement)
             world.layouts |= layouts
         world.note(f"{statement}, {hold.__name__[1:]}, through {name or 'no sidecar'}")
@@ -44,7 +44,7 @@ async def _through_sidecar(world, name, table, statement):
     """False if the sidecar refused it, or could not pass it on."""
     sidecar = world.sidecars[name]
     async with world.busy[name], world.engine_up:  # so that it is answered, and never made later
-        world.balancers[name].around_ddl = lambda: outside_the_window(world, table)
+        world.balancers[name].around_ddl = lambda: after_a_look(world, table)
         with contextlib.suppress(aiohttp.ClientConnectorError):
             reply = await sidecar.request("POST", sidecar.url, data=statement)
             assert reply.status in (200, 503), (statement, reply.status, reply.body)
@@ -53,10 +53,15 @@ async def _through_sidecar(world, name, table, statement):
 
 
 @contextlib.asynccontextmanager
-async def outside_the_window(world, table):
+async def after_a_look(world, table):
+    """Has a change come between a sidecar's look at the table and its insert, if one is about to be sent."""
+    balancers = world.balancers.values()
     async with contextlib.AsyncExitStack() as stack:
-        for balancer in world.balancers.values():
-            await stack.enter_async_context(balancer.changing(table))
+        for balancer in balancers:
+            await stack.enter_async_context(balancer.holding_inserts(table))
+        with contextlib.suppress(AssertionError):
+            await eventually(lambda: any(table in balancer.held for balancer in balancers), timeout=1)
+            world.note(f"an insert into {table} is held until its table has changed")
         yield
 
 

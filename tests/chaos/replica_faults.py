@@ -8,7 +8,7 @@ from sidecar.model import ClickHouseError
 from sidecar.testing import eventually
 from tests.chaos.faults import InjectedFault, freeze
 from tests.chaos.layouts import TableLayout
-from tests.chaos.migrations import has_rows_after, outside_the_window
+from tests.chaos.migrations import after_a_look, has_rows_after
 from tests.chaos.replica_set import REPLICAS
 from tests.chaos.world import CHANGING, GROWING, VIEW_TARGET
 
@@ -73,7 +73,7 @@ async def lag_an_alter(change, world, table, seconds, rng):
         await replicas.databases[lagging].query(f"SYSTEM STOP REPLICATION QUEUES {table}")
         # No sidecar can know of a change that no replica has shown it.
         with replicas.leading_to(leading):
-            async with world.layout_holds[table], outside_the_window(world, table):
+            async with world.layout_holds[table], after_a_look(world, table):
                 await replicas.databases[leading].query(f"ALTER TABLE {table} {clause}", alter_sync=1)
                 world.layouts[table] = layout
             world.note(f"ALTER TABLE {table} {clause}, which {lagging} lags")
