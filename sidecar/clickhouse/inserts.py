@@ -14,7 +14,7 @@ from sidecar.formats.registry import setting
 from sidecar.formats.row_binary import LAYOUT, layout_setting
 from sidecar.model import ClickHouseError, Column, Failure, Kind, Shape, Table
 from sidecar.settings.types import PINNED
-from sidecar.sql import parse_column_list, quote_name, quote_string, quote_table
+from sidecar.sql import MAX_STATEMENT_BYTES, parse_column_list, quote_name, quote_string, quote_table
 
 MAX_ROWS_IN_BLOCKS = 5000
 """Of an insert whose rows are each parsed in a block of their own, which costs the server 50 KB a row."""
@@ -129,9 +129,8 @@ class Inserter:
         """Like `insert_select`, for a `source` that reads the body `frames` with `input`."""
         names = ", ".join(map(quote_name, values))
         target = f"{quote_table(self._table)} ({names}) SELECT {', '.join(values.values())} FROM {source}"
-        settings = (
-            self.settings_for(shape, token) | _EVERY_ROW | {"max_query_size": len(target.encode()) + 4096}
-        )
+        settings = self.settings_for(shape, token) | self._type_switches | _EVERY_ROW
+        settings["max_query_size"] = len(target.encode()) + MAX_STATEMENT_BYTES
         if rows_apart:
             settings["max_insert_block_size"] = 1
         return await self._post(target, replace(shape, columns=""), frames, settings, "zstd")
