@@ -10,8 +10,9 @@ from typing import Any
 from msgspec import Struct
 
 from sidecar.clickhouse.client import Client
+from sidecar.clickhouse.ddl import declared_columns
 from sidecar.model import ClickHouseError, Kind, Table
-from sidecar.sql import TokenKind, quote_string, quote_table, split_call, split_label, tokenize, unquote
+from sidecar.sql import TokenKind, quote_string, quote_table, split_call, tokenize, unquote
 
 VIEW, DISTRIBUTED, NULL = "MaterializedView", "Distributed", "Null"
 PLAIN_WINDOW = "non_replicated_deduplication_window"
@@ -23,8 +24,6 @@ _FACTS = (
     "timezone() AS zone, engine, engine_full, partition_key, create_table_query, as_select, uuid, "
     "dependencies_database, dependencies_table"
 )
-_AFTER_DEFAULT = re.compile(r" (?:COMMENT '|CODEC\(|STATISTICS\(|TTL |SETTINGS \()")
-_HAS_DEFAULT = re.compile(r" (?:DEFAULT|MATERIALIZED|EPHEMERAL|ALIAS) ")
 
 
 class Node(Struct, frozen=True):
@@ -111,11 +110,13 @@ class Node(Struct, frozen=True):
         """
         if not any(is_wanted(node.ddl) for node in self.walk()):
             return False
-        own, given = _declared_columns(self.ddl), _with_aliases(given, self.select)
+        columns, given = declared_columns(self.ddl), _with_aliases(given, self.select)
         computes = is_wanted(self.select) or any(
-            is_wanted(kind) and (_HAS_DEFAULT.search(kind) or given.get(name, kind) != kind)
-            for name, kind in own.items()
+            column.default_kind or given.get(column.name, column.type) != column.type
+            for column in columns
+            if is_wanted(column.type) or is_wanted(column.default_expression)
         )
+        own = {column.name: column.type for column in columns}
         passed_on = given | own if self.engine == VIEW else own
         return computes or any(child.may_compute(is_wanted, passed_on) for child in self.children)
 
@@ -184,14 +185,6 @@ def view_target(view: Table, statement: str, uuid: str) -> Table:
         if (keyword.text, dot.text) == (b"TO", b"."):
             return Table(database.value(), name.value())
     return Table(view.database, f".inner_id.{uuid}" if uuid.strip("0-") else f".inner.{view.name}")
-
-
-def _declared_columns(ddl: str) -> dict[str, str]:
-    """Each one's type, followed by its default if it has one."""
-    text = ddl.encode()
-    start = next((token.start for token in tokenize(text) if token.text == b"("), len(text))
-    columns = (split_label(each) for each in split_call(text[start:].decode())[1] if each.startswith("`"))
-    return {name or "": _AFTER_DEFAULT.split(rest)[0] for name, rest in columns}
 
 
 def _with_aliases(types: Mapping[str, str], select: str) -> dict[str, str]:
