@@ -23,6 +23,8 @@ class Metrics:
         self.registry = registry = _Registry()
         ProcessCollector(registry=registry)
         self._lane_counters: list[Counter] = []
+        self.lane_gauges: list[Gauge] = []
+        """Cleared and set again at each scrape, so that a lane or tenant that is gone leaves no figure."""
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             made = Counter(f"sidecar_{name}", text, labels, registry=registry)
@@ -31,7 +33,10 @@ class Metrics:
             return made
 
         def gauge(name: str, text: str, *labels: str) -> Gauge:
-            return Gauge(f"sidecar_{name}", text, labels, registry=registry)
+            made = Gauge(f"sidecar_{name}", text, labels, registry=registry)
+            if "table" in labels or "budget" in labels:
+                self.lane_gauges.append(made)
+            return made
 
         def histogram(name: str, text: str) -> Histogram:
             return Histogram(f"sidecar_{name}", text, ("tenant",), registry=registry, buckets=_SECONDS)
@@ -91,25 +96,6 @@ class Metrics:
         self.dead_letters_stale = gauge("dead_letters_stale", "1 while their store cannot count them", *_LANE)
         self.budget_bytes = gauge("budget_bytes", "A tenant's budget in force", "tenant", "budget")
         self.budget_used_bytes = gauge("budget_used_bytes", "What a tenant's lanes hold", "tenant", "budget")
-        self.lane_gauges = (
-            self.backlog_rows,
-            self.backlog_bytes,
-            self.oldest_seconds,
-            self.dead_letters,
-            self.lane_state,
-            self.backoff_seconds,
-            self.lane_fill,
-            self.lane_stuck,
-            self.lane_loss,
-            self.lost_rows,
-            self.lane_full,
-            self.parked_rows,
-            self.oldest_parked_seconds,
-            self.dead_letters_stale,
-            self.budget_bytes,
-            self.budget_used_bytes,
-        )
-        """Cleared and set again at each scrape, so that a lane or tenant that is gone leaves no figure."""
         self.server_up = gauge("server_up", "1 while a ClickHouse replica answers", "tenant", "url")
         self.nats_up = gauge("nats_up", "1 while JetStream takes writes")
         self.settings_rejected = gauge("settings_rejected", "1 from a rejected reload until one is adopted")
