@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from sidecar.cli.remote import Away, OpsClient, json_option, tenant_option, with_ops
-from sidecar.cli.text import Parsed, payload_text, plain, print_json, report, rows, say
+from sidecar.cli.text import payload_text, plain, print_json, report, rows, say
 from sidecar.model import Reason, UserError
 from sidecar.units import Duration
 
@@ -45,10 +45,10 @@ def _with_filters(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--reason", type=click.Choice([str(reason) for reason in Reason]))
     @click.option("--code", type=click.IntRange(0), metavar="N", help="ClickHouse's error code.")
     @click.option(
-        "--since", type=Parsed("time", _moment), help="Failed then or later: a time, or an age like 2h."
+        "--since", type=_moment, metavar="TIME", help="Failed then or later: a time, or an age like 2h."
     )
     @click.option(
-        "--until", type=Parsed("time", _moment), help="Failed before then. Times are UTC by default."
+        "--until", type=_moment, metavar="TIME", help="Failed before then. Times are UTC by default."
     )
     @click.option("--id", multiple=True, metavar="ID", help="May be repeated.")
     @click.option("--group", metavar="ID", help="A cause or a sender, from `stats --by`.")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import click
 
 from sidecar.cli.remote import OpsClient, tenant_option, with_ops
-from sidecar.cli.text import Parsed, lane_name, rows, say
+from sidecar.cli.text import lane_name, rows, say
 from sidecar.model import UserError
 from sidecar.units import Duration
 
@@ -75,7 +75,7 @@ def _seconds(text: str) -> Duration:
 
 @click.command()
 @click.argument("table")
-@click.option("--timeout", type=Parsed("duration", _seconds), default="1m", show_default=True)
+@click.option("--timeout", type=_seconds, metavar="DURATION", default="1m", show_default=True)
 @tenant_option
 @with_ops
 def flush(ops: OpsClient, table: str, timeout: Duration, tenant: str) -> None:
@@ -92,7 +92,7 @@ def flush(ops: OpsClient, table: str, timeout: Duration, tenant: str) -> None:
 
 
 @click.command()
-@click.option("--timeout", type=Parsed("duration", _seconds), default="1m", show_default=True)
+@click.option("--timeout", type=_seconds, metavar="DURATION", default="1m", show_default=True)
 @with_ops
 def drain(ops: OpsClient, timeout: Duration) -> None:
     """Wait until NATS holds no row, so that its store can go.

@@ -8,7 +8,6 @@ import click
 
 from sidecar.cli.remote import connect_ingest, read_secret
 from sidecar.cli.serve import config_option
-from sidecar.cli.text import Parsed
 from sidecar.units import Duration, Size
 
 INVALID_ROWS = 3
@@ -40,17 +39,19 @@ INVALID_ROWS = 3
     type=click.Path(file_okay=False, path_type=Path),
     help="Write a piece that is refused for its rows into this folder, and go on.",
 )
-@click.option("--piece-size", type=Parsed("size", Size.parse), default="1MiB", show_default=True)
+@click.option("--piece-size", type=Size.parse, metavar="SIZE", default="1MiB", show_default=True)
 @click.option(
     "--patience",
-    type=Parsed("duration", Duration.parse),
+    type=Duration.parse,
+    metavar="DURATION",
     default="1h",
     show_default=True,
     help="How long to wait for a sidecar that is full or away.",
 )
 @click.option(
     "--wait",
-    type=Parsed("duration", Duration.parse),
+    type=Duration.parse,
+    metavar="DURATION",
     default="30s",
     show_default=True,
     help="At the end, how long to wait for ClickHouse to take more of the rows.",

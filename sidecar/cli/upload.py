@@ -23,15 +23,10 @@ from sidecar.cli.read_as import cut_as, recognised
 from sidecar.cli.receipts import ReceiptFollower
 from sidecar.cli.remote import Away, Endpoint, JsonReply, NotConnected
 from sidecar.cli.text import age, report, rows, say
-from sidecar.formats.compression import compress
+from sidecar.formats.compression import compress, zstd
 from sidecar.model import UserError
 from sidecar.schema.options import Options
 from sidecar.schema.pieces import Piece, cut
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 _OPENERS: Mapping[str, Callable[..., Any]] = {
     ".gz": gzip.open,
