@@ -5,7 +5,6 @@ or change how the rows are sent. Bodies in binary formats have been turned into 
 """
 
 import dataclasses
-import io
 
 import structlog
 
@@ -24,7 +23,7 @@ from sidecar.lanes.records import Sent
 from sidecar.model import Reason
 from sidecar.schema.checker import Checker
 from sidecar.schema.options import Options
-from sidecar.schema.pieces import check_in_pieces
+from sidecar.schema.pieces import check_stored
 from sidecar.tasks import offload
 
 log = structlog.get_logger()
@@ -135,7 +134,7 @@ def _check(rows: Rows, checker: Checker) -> Rows:
     for window in rows.windows(rows.attempt):
         numbers = list(ranges.each(window))
         unwritten = iter(numbers)
-        for checked in check_in_pieces(checker, io.BytesIO(rows.data(window))):
+        for checked in check_stored(checker, rows.data(window)):
             invalid |= {numbers[each.index]: Cause(Reason.INVALID, 0, each.error) for each in checked.rejects}
             truncated |= checked.truncated
             if not invalid:

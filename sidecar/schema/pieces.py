@@ -1,17 +1,16 @@
 """Reads and checks rows a piece at a time, so that memory goes by the piece and not by the file."""
 
 import codecs
-import contextlib
 import functools
 import io
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, repeat, tee
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from sidecar.formats.base import BOM, Framed, FramingError
+from sidecar.formats.base import BOM, Framed
 from sidecar.formats.brackets import RowScanner
 from sidecar.formats.json_rows import JSONEachRow
 from sidecar.model import Column
@@ -46,17 +45,17 @@ class Piece(NamedTuple):
         return line + 2
 
 
-def cut(file: IO[bytes], size: int, options: Options, content_type: str = "") -> Iterator[Piece]:
+def cut(file: io.BufferedIOBase, size: int, options: Options) -> Iterator[Piece]:
     """Bodies for /v1/ingest of about `size` bytes that, sent in turn, give the rows of the whole file.
 
-    The same file, size and options always give the same pieces. The file need not be seekable, and is left
-    open. A fault in it raises FramingError, after the pieces before the fault.
+    The same file, size and options always give the same pieces. The file need not be seekable, and is closed
+    at the end. A fault in it raises FramingError, after the pieces before the fault.
     """
-    start = file.read(4096)
-    is_json, encoding = identify(start, content_type, options)
+    buffered = io.BufferedReader(file)  # a pipe's own `peek` gives only what has arrived so far
+    is_json, encoding = identify(buffered.peek(), "", options)
     # A byte that is not UTF-8 costs only its own row of JSON, when the row is checked.
     errors = "surrogateescape" if is_json and encoding.startswith("utf-8") else "strict"
-    text = io.TextIOWrapper(io.BufferedReader(_Resumed(start, file)), encoding, errors, newline="")
+    text = io.TextIOWrapper(buffered, encoding, errors, newline="")
 
     def read(count: int) -> bytes:
         return text.read(count).encode(errors=errors)
@@ -79,6 +78,8 @@ def cut(file: IO[bytes], size: int, options: Options, content_type: str = "") ->
                 above = [sheet.header]
     except UnicodeError as error:
         raise undecodable(error) from None
+    finally:
+        text.close()
 
 
 def read_in_pieces(
@@ -136,21 +137,9 @@ def check_pieces(
         before += piece.rows
 
 
-def check_in_pieces(checker: Checker, file: IO[bytes]) -> Iterator[Checked]:
+def check_stored(checker: Checker, records: bytes) -> Iterator[Checked]:
     """Like `check_pieces`, for JSONEachRow records as they were stored."""
-    return check_pieces(checker, _stored_pieces(file))
-
-
-def _stored_pieces(file: IO[bytes]) -> Iterator[Framed]:
-    held = b""
-    while more := file.read(max(_BLOCK, len(held))) + file.readline():
-        held += more
-        # A row that is not valid JSON can hold line breaks, so the block may stop inside one.
-        with contextlib.suppress(FramingError):
-            piece, held = _JSON.frame(held), b""
-            yield piece
-    if held:
-        yield _JSON.frame(held)
+    return check_pieces(checker, _JSON.windows(records))
 
 
 def _divided(piece: Framed | Cells) -> Iterator[Framed | Cells]:
@@ -220,19 +209,3 @@ def _lines(text: Iterator[str]) -> Iterator[str] | None:
     while line.isspace():
         line, blank = next(text, ""), blank + 1
     return chain(repeat("\n", blank), [line], text) if line else None
-
-
-class _Resumed(io.RawIOBase):
-    """A file with the bytes that were read from it put back."""
-
-    def __init__(self, start: bytes, file: IO[bytes]) -> None:
-        self._start = io.BytesIO(start)
-        self._file = file
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        data = self._start.read(len(buffer)) or self._file.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)

@@ -1,6 +1,5 @@
 """Reading and checking in pieces gives what reading and checking all at once would."""
 
-import io
 import random
 
 import pytest
@@ -23,10 +22,10 @@ def test_stored_rows_are_checked_alike_wherever_the_pieces_end(monkeypatch):
     """The same good bytes and the same rejects with the same numbers, also when rows hold line breaks."""
     rng, checker = random.Random(1), Checker(COLUMNS, Options())
     for _ in range(200):
-        monkeypatch.setattr(pieces, "_BLOCK", rng.choice([1, 9, 100, 10_000]))
+        monkeypatch.setattr("sidecar.formats.json_rows._WINDOW", rng.choice([1, 9, 100, 10_000]))
         monkeypatch.setattr(pieces, "_ROWS_AT_ONCE", most := rng.choice([1, 3, 50]))
         stored = get_format("JSONEachRow").frame(b"\n".join(rng.choices(ROWS, k=rng.randint(1, 60))))
-        whole, steps = checker.check(stored), list(pieces.check_in_pieces(checker, io.BytesIO(stored.data)))
+        whole, steps = checker.check(stored), list(pieces.check_stored(checker, stored.data))
         assert b"".join(step.data for step in steps) == whole.data
         assert [reject for step in steps for reject in step.rejects] == whole.rejects
         assert all(step.rows + len(step.rejects) <= most for step in steps)

@@ -48,9 +48,10 @@ def test_pieces_read_as_the_whole_file(monkeypatch):
 
 @pytest.mark.parametrize(("start", "row"), [(b"[", b'{"id":1},'), (b"id,a\n", b"1,x\n")])
 def test_a_file_is_streamed(start, row):
-    """The first piece comes long before the file has been read, and the file stays open."""
+    """The first piece comes long before the file has been read."""
     file = io.BytesIO(start + row * 1_000_000)
-    assert next(cut(file, 1000, Options())).rows > 100
+    pieces = cut(file, 1000, Options())
+    assert next(pieces).rows > 100
     assert file.tell() < 500_000
 
 
