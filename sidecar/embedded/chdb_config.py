@@ -1,10 +1,8 @@
 """Completes a server's config.xml and users.xml with what chdb needs in order to act as a server."""
 
-import copy
-import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from xml.etree.ElementTree import Element, ParseError, SubElement, fromstring
 
 from sidecar.model import UserError
@@ -78,14 +76,11 @@ def _other_than(beginnings: Sequence[str]) -> str:
     return "|".join(f"{re.escape(start)}[^{characters}].*" for start, characters in following.items())
 
 
-def users_config(xml: str, logins: Mapping[str, str] | None) -> Element:
-    """`xml`, in which only `logins` can log in, if they are given. It suits any server. Raises UserError."""
+def users_config(xml: str) -> Element:
+    """`xml`, with a database and a profile for each user. It suits any server. Raises UserError."""
     config = _parse("users", xml or _ONLY_DEFAULT)
     _child(_child(config, "profiles"), "default")
-    users = _child(config, "users")
-    if logins is not None:
-        _apply_logins(users, logins)
-    for user in users:
+    for user in _child(config, "users"):
         _child(user, "default_database", "default")
         _child(user, "profile", "default")
     return config
@@ -97,20 +92,6 @@ def adapt_users_to_chdb(config: Element) -> None:
     for name, value in _SERVER_SETTINGS.items():
         _child(profile, name, value)
     _admit_chdb(_child(config, "users"))
-
-
-def _apply_logins(users: Element, logins: Mapping[str, str]) -> None:
-    declared = {user.tag: user for user in users}
-    users.clear()
-    for name, password in logins.items():
-        user = copy.deepcopy(declared.get(name, declared.get("default", Element(name))))
-        user.tag = name
-        user[:] = [part for part in user if "password" not in part.tag]
-        if password:
-            SubElement(user, "password_sha256_hex").text = hashlib.sha256(password.encode()).hexdigest()
-        else:
-            SubElement(user, "password")
-        users.append(user)
 
 
 def _admit_chdb(users: Element) -> None:

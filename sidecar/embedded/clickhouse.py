@@ -2,7 +2,6 @@
 
 import importlib.util
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -22,27 +21,16 @@ class EmbeddedClickHouse:
 
     It comes back on the same port with the same data. `config` and `users` are the XML of a server's
     config.xml and users.xml; with a `tcp_port` in `config` it can be another server's shard. Without `users`
-    there is one login, `default`, with every grant and no password. If `logins` is given, it maps the only
-    users who can log in to their passwords, and one that `users` does not declare has the grants of
-    `default`. All three are attributes that take effect at the next `start`.
+    there is one login, `default`, with every grant and no password. Both take effect at the next `start`.
 
     Unlike a server, it cannot change logins or grants while it runs, its replicated tables are always
     read-only, and async inserts run as ordinary ones. Any login can read and write the files that this
     process can, so requests from web pages are refused.
     """
 
-    def __init__(
-        self,
-        directory: Path,
-        *,
-        port: int = 0,
-        config: str = "",
-        users: str = "",
-        logins: Mapping[str, str] | None = None,
-    ) -> None:
+    def __init__(self, directory: Path, *, port: int = 0, config: str = "", users: str = "") -> None:
         self.config = config
         self.users = users
-        self.logins = logins
         self._directory = directory
         self._port = port
         self._child: Child | None = None
@@ -77,7 +65,7 @@ class EmbeddedClickHouse:
             raise UserError(
                 "the embedded ClickHouse needs the `dev` extra: pip install 'ingest-sidecar[dev]'"
             )
-        config, users = server_config(self.config, self._port), users_config(self.users, self.logins)
+        config, users = server_config(self.config, self._port), users_config(self.users)
         adapt_users_to_chdb(users)
         self._write_configuration(config, users)
         protocols = ["HTTP"] if config.find("tcp_port") is None else ["TCP", "HTTP"]

@@ -5,26 +5,24 @@ stream's last as lost, at 8 bytes each. A flipped bit in a sequence has a like e
 """
 
 import contextlib
-import re
 import time
 from collections import deque
 from collections.abc import Callable
 
 import psutil
 
+from sidecar.units import Size
+
 _LOOK_SECONDS = 0.05
 """Memory that runs away grows by about 1 GB a second."""
 _WINDOW_SECONDS = 30
 _STREAM_BYTES = 1 << 20
 """What a stream that has just been written to may hold, although Go would like it back."""
-_GO_SIZE = re.compile(r"(\d+)([KMGT]i)?B?")
-_GO_UNITS = {None: 1, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30, "Ti": 1 << 40}
 
 
 def soft_limit(gomemlimit: str) -> int:
-    """In bytes. For `off`, it is 1 GiB."""
-    size = _GO_SIZE.fullmatch(gomemlimit)
-    return int(size[1]) * _GO_UNITS[size[2]] if size else 1 << 30
+    """In bytes. For `off`, it is 1 GiB. nats-server does not start with any other word."""
+    return 1 << 30 if gomemlimit in ("off", "") else Size.parse(gomemlimit)
 
 
 class MemoryWatch:

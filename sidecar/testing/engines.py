@@ -88,7 +88,7 @@ class OwnEngine(EmbeddedClickHouse):
         for default in ElementTree.fromstring(_SERVER_CONFIG.format(port=self._port)):
             if config.find(default.tag) is None:
                 config.append(default)
-        self._write_configuration(config, users_config(self.users, self.logins))
+        self._write_configuration(config, users_config(self.users))
         child = Child("ClickHouse", self._directory, "Application: Ready for connections", self._log)
         await child.start([self._binary, "--config-file=config.xml"], {"CLICKHOUSE_WATCHDOG_ENABLE": "0"})
         return child

@@ -8,7 +8,7 @@ import pytest
 from sidecar.api.server import ops_app
 from sidecar.testing import eventually
 from tests.api.tokens import SECRET, bearer, token
-from tests.servers import own_engine
+from tests.servers import Login, own_engine
 
 ROW = b'{"n":1}\n'
 INSERT = "INSERT INTO t FORMAT JSONEachRow"
@@ -48,12 +48,9 @@ async def knock(sidecar, base, method, path, headers):
 
 async def test_the_ingest_port_needs_the_tenants_own_credential(start_sidecar, tmp_path):
     """No route writes with no key, a wrong one or another tenant's. Only a ping is answered."""
-    logins = {"default": "pw", "other": "other-pw"}
     async with own_engine(tmp_path, "ours") as (engine, database):
         await database.create("t")
-        await engine.stop()
-        engine.logins = logins
-        await engine.start()
+        await engine.regrant(default=Login("pw"), other=Login("other-pw"))
         other = {
             "keys": ["other-key"],
             "clickhouse": {"database": "theirs", "user": "other", "password": "other-pw"},

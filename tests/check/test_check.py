@@ -8,7 +8,7 @@ from sidecar.embedded import lock_data_dir
 from sidecar.settings import Source
 from sidecar.testing.ports import Port
 from tests.lanes.support import OwnNats
-from tests.servers import closed_port, own_engine
+from tests.servers import Login, closed_port, own_engine
 from tests.tools import need
 
 
@@ -136,8 +136,7 @@ async def test_clusters_logins_and_grants(check, tmp_path):
                 await database.query(f"CREATE TABLE {name} (n UInt64) ENGINE = {engine_clause}")
             found = await check("random", "hashed", "far", clickhouse=clickhouse)
             match(found, "far: an insert reaches a view or table that this login cannot see")
-            engine.logins = {"default": "secret"}
-            await engine.regrant("GRANT SHOW ON *.*", "GRANT INSERT ON d.open")
+            await engine.regrant(default=Login("secret", ["GRANT SHOW ON *.*", "GRANT INSERT ON d.open"]))
             match(await check(clickhouse=clickhouse), "error ClickHouse.*clickhouse.password")
             found = await check("open", "local", clickhouse=clickhouse | {"password": "secret"})
             found = [line for line in found if "query log" not in line]  # only older servers need a grant

@@ -4,13 +4,13 @@ import contextlib
 import pytest
 
 from tests.clients.programs import LOGIN, PASSWORD, USER
-from tests.servers import OwnEngine
+from tests.servers import Login, OwnEngine, users
 
 
 @pytest.fixture(scope="session")
 def engine(background, tmp_path_factory):
     """A ClickHouse that checks passwords, and may be stopped."""
-    server = OwnEngine(tmp_path_factory.mktemp("clients"), logins={"default": "", USER: PASSWORD})
+    server = OwnEngine(tmp_path_factory.mktemp("clients"), users=users(**{USER: Login(PASSWORD)}))
     background(server.start())
     yield server
     background(server.stop())

@@ -11,7 +11,7 @@ from sidecar.lanes.stream import Write
 from sidecar.model import LaneKey, Table, UserError
 from sidecar.plugin import hookimpl
 from sidecar.testing import eventually
-from tests.servers import own_engine
+from tests.servers import Login, own_engine, users
 
 TABLES = [f"t{n}" for n in range(24)]
 """So many that two sidecars all but surely get some each."""
@@ -156,7 +156,7 @@ async def test_budgets_in_a_rolling_update(start, database):
 
 async def test_refused_login_gives_up_its_lanes(start, tmp_path):
     """A sidecar whose login is refused says so while alone, and leaves its lanes to one that can log in."""
-    async with own_engine(tmp_path, "shop", logins={"default": "", "writer": "right"}) as (engine, database):
+    async with own_engine(tmp_path, "shop", users=users(writer=Login("right"))) as (engine, database):
         login = {"url": engine.url, "database": "shop", "user": "writer"}
         stale = await start("stale", clickhouse=login | {"password": "right"})
         await open_lanes(stale, database)

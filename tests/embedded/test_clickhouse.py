@@ -54,9 +54,9 @@ async def test_grants(tmp_path):
 
 async def test_replicated_tables_and_logins(tmp_path):
     """With testkeeper a replicated table gives a real 242 until it is converted; all three logins count."""
-    logins = {"default": "", "app": "s3:cret"}
+    logins = users(app=Login("s3:cret"))
     config = f"<clickhouse>{KEEPER}</clickhouse>"
-    async with running(EmbeddedClickHouse(tmp_path, config=config, logins=logins)) as server:
+    async with running(EmbeddedClickHouse(tmp_path, config=config, users=logins)) as server:
         url = server.url
         await sql(url, "CREATE TABLE t (n UInt8) ENGINE ReplicatedMergeTree('/t', 'r') ORDER BY n")
         assert (await ask(url, "INSERT INTO t VALUES (1)", insert_keeper_max_retries=0)).code == 242
@@ -123,7 +123,8 @@ async def test_logins_have_their_own_grants_and_profiles(tmp_path):
 @pytest.mark.parametrize("user", ["default", "app"])
 async def test_logins_shut_everyone_else_out(tmp_path, user):
     """chdb's own login, which is `default` with no password, is not left open to others."""
-    async with running(EmbeddedClickHouse(tmp_path, logins={user: "secret"})) as server:
+    only_user = f"<clickhouse><users><{user}><password>secret</password></{user}></users></clickhouse>"
+    async with running(EmbeddedClickHouse(tmp_path, users=only_user)) as server:
         for attempt in {}, {"password": "wrong"}, {"user": user}:
             assert (await ask(server.url, "SELECT 1", **attempt)).code in (194, 516)
         await sql(server.url, "CREATE TABLE t (n UInt8) ORDER BY n", user=user, password="secret")
