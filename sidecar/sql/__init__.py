@@ -13,7 +13,7 @@ from sidecar.sql.insert import (
     parse_insert,
 )
 from sidecar.sql.lexer import Token, TokenKind, tokenize
-from sidecar.sql.metadata import MetadataQuery, created_if_absent, metadata_query
+from sidecar.sql.metadata import MetadataQuery, metadata_query
 from sidecar.sql.quoting import quote_name, quote_string, quote_table, unescape
 from sidecar.sql.reader import MAX_STATEMENT_BYTES, OutOfText, TokenReader
 
@@ -31,7 +31,6 @@ __all__ = [
     "TokenReader",
     "Unbufferable",
     "canonical_format",
-    "created_if_absent",
     "metadata_query",
     "parse_column_list",
     "parse_insert",

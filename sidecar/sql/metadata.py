@@ -37,7 +37,6 @@ _NOT_ALLOWED = re.compile(
     r"| IN (?!\( (?:(?:'|\d+) (?:, )?)+\))| (?:TOTAL_|LIFETIME_|\w*(?:BYTES|PARTS|MARKS))\w* "
 )
 _BARE_NAME = re.compile(r"(?:^|,) [A-Z_]\w* (?!\()")
-_CREATES = re.compile(r"CREATE (?:MATERIALIZED )?" + _KIND + " IF NOT EXISTS ")
 
 
 class MetadataQuery(NamedTuple):
@@ -67,19 +66,6 @@ def metadata_query(text: bytes, params: Mapping[str, str]) -> MetadataQuery | No
     if spelt[0] in ("DESC", "DESCRIBE"):
         spelt[: 1 + (spelt[1] == "TABLE")] = ["DESCRIBE"]
     return MetadataQuery(tuple(spelt), table)
-
-
-def created_if_absent(text: bytes, params: Mapping[str, str]) -> tuple[str, str] | None:
-    """The database and the name in `CREATE … IF NOT EXISTS`. For a database itself, the name is empty."""
-    reader, words = TokenReader(text, params, complete=True), ""
-    try:
-        while not _CREATES.fullmatch(words):
-            if words.count(" ") > 5:
-                return None
-            words += reader.next().text.upper().decode() + " "
-        return (reader.name(), "") if "DATABASE" in words else reader.table()
-    except (ValueError, OutOfText):
-        return None
 
 
 def _without_other_functions(text: bytes) -> Iterator[tuple[Token, str]]:

@@ -1,6 +1,6 @@
 import pytest
 
-from sidecar.sql import created_if_absent, metadata_query
+from sidecar.sql import metadata_query
 
 
 @pytest.mark.parametrize(
@@ -73,19 +73,3 @@ def test_spelling_does_not_matter_but_names_do():
     )
     assert same == [first] * 2 and other.tokens != first.tokens
     assert first.table == metadata_query(b"SELECT n FROM d.t WHERE 1=0", {}).table == ("d", "t")
-
-
-@pytest.mark.parametrize(
-    ("text", "name"),
-    [
-        ("create database if not exists `a b` ENGINE = Atomic", ("a b", "")),
-        ("CREATE TABLE IF NOT EXISTS d.t (n UInt8)", ("d", "t")),
-        ("CREATE MATERIALIZED VIEW IF NOT EXISTS v TO t AS SELECT 1", ("", "v")),
-        ("CREATE TABLE t (n UInt8)", None),
-        ("CREATE OR REPLACE TABLE IF NOT EXISTS t (n UInt8)", None),
-        ("CREATE TEMPORARY TABLE IF NOT EXISTS t (n UInt8)", None),
-    ],
-)
-def test_only_a_create_that_may_do_nothing_is_known(text, name):
-    """With the name that it would create."""
-    assert created_if_absent(text.encode(), {}) == name

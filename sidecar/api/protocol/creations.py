@@ -14,6 +14,7 @@ from sidecar.api.protocol.relay import Relay
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.dependencies import table_exists
 from sidecar.model import ClickHouseError, LaneKey, Table
+from sidecar.sql.references import ANYTHING, Reference
 from sidecar.sql.statements import Statement
 
 _GONE = b"gone"
@@ -36,11 +37,11 @@ class Creations:
         self._handshakes = handshakes
         self._databases = databases
 
-    async def create(
-        self, exchange: Exchange, statement: Statement, database: str, name: str
-    ) -> web.StreamResponse:
-        call = exchange.call
-        table = await self._resolved(call, database, name)
+    async def create(self, exchange: Exchange, statement: Statement) -> web.StreamResponse:
+        call, made = exchange.call, next(iter(statement.redefines), ANYTHING)
+        if made == ANYTHING:
+            return await self._barrier.forward(exchange, statement)
+        table = await self._resolved(call, made)
         mark = b"exists " + await self._recall(call, "dropped", table.database)
         noted = await self._recall(call, "exists", table)
         exists = noted == mark or (
@@ -58,7 +59,7 @@ class Creations:
         """For a DROP, DETACH or RENAME. If that then fails, it costs only an answer in the next outage."""
         server = call.identity.tenant.server
         for reference in statement.redefines:
-            table = await self._resolved(call, reference.database or "", reference.name)
+            table = await self._resolved(call, reference)
             await self._handshakes.put(("exists", server, table), _GONE, {})
             if not table.name:  # A new mark makes every note on that database's tables void.
                 await self._handshakes.put(("dropped", server, table.database), secrets.token_bytes(8), {})
@@ -73,8 +74,9 @@ class Creations:
         except (ClickHouseError, TimeoutError):
             return is_remembered
 
-    async def _resolved(self, call: Call, database: str, name: str) -> Table:
-        return Table(database or call.database or await self._databases.of(call.identity), name)
+    async def _resolved(self, call: Call, named: Reference) -> Table:
+        """For a whole database, the table's name is empty."""
+        return Table(named.database or call.database or await self._databases.of(call.identity), named.name)
 
     async def _recall(self, call: Call, fact: str, about: object) -> bytes:
         found = await self._handshakes.get((fact, call.identity.tenant.server, about))

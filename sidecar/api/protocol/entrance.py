@@ -28,7 +28,7 @@ from sidecar.api.waiters import Waiters
 from sidecar.clickhouse.passthrough import NotSent, Passthrough
 from sidecar.jetstream.errors import TooLarge, TooManyTables
 from sidecar.model import LaneKey
-from sidecar.sql import created_if_absent, metadata_query
+from sidecar.sql import metadata_query
 from sidecar.sql.statements import Statement
 from sidecar.tasks import Tasks
 
@@ -196,9 +196,8 @@ class Entrance:
                 return await self._barrier.forward_query(exchange, analyze)
 
             statement = await analyze()
-            names = created_if_absent(sql.text, sql.arguments) if may_remember else None
-            if names and request.method == "POST":
-                return await self._creations.create(exchange, statement, *names)
+            if may_remember and request.method == "POST" and outlines.creates_if_absent(words):
+                return await self._creations.create(exchange, statement)
             if identity.known and request.method == "POST" and outlines.removes_names(words):
                 await self._creations.forget(call, statement)
             return await self._barrier.forward(exchange, statement)

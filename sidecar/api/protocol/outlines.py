@@ -1,4 +1,4 @@
-"""Recognises the statements that only read, change a session or remove a name, by their first words. Pure."""
+"""Recognises the statements that only read, change a session, or add or remove a name. Pure."""
 
 import re
 from itertools import islice
@@ -9,6 +9,7 @@ _MAX_TOKENS = 48
 _CHANGES_SESSION = re.compile(
     r"(?:SET|USE|BEGIN|START TRANSACTION|EXECUTE AS|(?:CREATE (?:OR )?)?(?:REPLACE )?TEMPORARY) "
 )
+_CREATES_IF_ABSENT = re.compile(r"CREATE (?:MATERIALIZED )?(?:TABLE|VIEW|DICTIONARY|DATABASE) IF NOT EXISTS ")
 _CHANGES_DATABASE = re.compile(r"USE |SET (?:.* )?DATABASE ")
 
 
@@ -23,6 +24,10 @@ def outline(text: bytes) -> str:
 
 def begins_query(words: str) -> bool:
     return words.startswith(("SELECT ", "WITH ", "FROM ", "( "))
+
+
+def creates_if_absent(words: str) -> bool:
+    return bool(_CREATES_IF_ABSENT.match(words))
 
 
 def removes_names(words: str) -> bool:

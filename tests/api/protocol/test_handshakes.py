@@ -3,7 +3,7 @@
 import pytest
 
 from sidecar.api.protocol.handshakes import MAX_REPLY_BYTES, HandshakeCache
-from sidecar.api.protocol.outlines import changes_database, changes_session, outline
+from sidecar.api.protocol.outlines import changes_database, changes_session, creates_if_absent, outline
 from tests.api.protocol.support import basic, fate, insert, lands, send
 from tests.servers import Login, engine_with
 
@@ -128,3 +128,18 @@ async def test_create_if_not_exists_is_confirmed_only_for_what_exists(start_side
     await sidecar.restart()
     assert [await create(name) for name in ("t", f"{database.name}.`kept`")] == ["passed"] * 2
     assert [await create(name) for name in ("new", "dropped", other, f"{other}.t")] == [210] * 4
+
+
+@pytest.mark.parametrize(
+    ("text", "may_do_nothing"),
+    [
+        ("create database if not exists `a b` ENGINE = Atomic", True),
+        ("CREATE TABLE IF NOT EXISTS d.t (n UInt8)", True),
+        ("CREATE MATERIALIZED VIEW IF NOT EXISTS v TO t AS SELECT 1", True),
+        ("CREATE TABLE t (n UInt8)", False),
+        ("CREATE OR REPLACE TABLE IF NOT EXISTS t (n UInt8)", False),
+        ("CREATE TEMPORARY TABLE IF NOT EXISTS t (n UInt8)", False),
+    ],
+)
+def test_only_a_create_that_may_do_nothing_is_known(text, may_do_nothing):
+    assert creates_if_absent(outline(text.encode())) is may_do_nothing
