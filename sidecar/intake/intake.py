@@ -191,13 +191,14 @@ class Intake:
                 self._namespace, self._tenants, self._metrics, self._tasks, self._namespace.lane(key)
             )
             self._commits[key] = commit
+        commit.lane.writers += 1
         try:
-            with commit.lane.writers:
-                if not (rows.requests and rows.requests[0].key):
-                    return await commit.store(rows, awaited)
-                store = functools.partial(commit.store, rows, awaited)
-                return await self._recent.store_once(commit.lane, rows.requests[0].key, store)
+            if not (rows.requests and rows.requests[0].key):
+                return await commit.store(rows, awaited)
+            store = functools.partial(commit.store, rows, awaited)
+            return await self._recent.store_once(commit.lane, rows.requests[0].key, store)
         finally:
+            commit.lane.writers -= 1
             if not commit.lane.rows.info and self._namespace.discard(commit.lane):
                 self._commits.pop(key, None)
 

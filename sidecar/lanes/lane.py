@@ -48,23 +48,8 @@ class Signal(StrEnum):
     DAMAGE = "damage"
 
 
-class _Count:
-    """True while anyone is inside its `with`. Every request enters one, and a generator would cost more."""
-
-    _inside = 0
-
-    def __enter__(self) -> None:
-        self._inside += 1
-
-    def __exit__(self, *_: object) -> None:
-        self._inside -= 1
-
-    def __bool__(self) -> bool:
-        return self._inside > 0
-
-
 class Lane:
-    """Other packages read its fields, and change them only through its methods."""
+    """Other packages read its fields, and change only `writers` and `announced` directly."""
 
     def __init__(
         self, jetstream: JetStream, state: State, namespace: str, replicas: int, key: LaneKey
@@ -84,8 +69,8 @@ class Lane:
         """What this process has added since the last batch was read."""
         self.unreadable = ""
         """Why this release cannot work the lane, if it cannot."""
-        self.writers = _Count()
-        """Entered by each request while it stores rows here, so that the lane is not discarded."""
+        self.writers = 0
+        """How many requests are storing rows here. While any is, the lane is not discarded."""
         self.announced = False
         """Another sidecar has spoken of it, so it exists even if we have not seen its streams."""
         self._faults: dict[Part, tuple[Fault, float]] = {}

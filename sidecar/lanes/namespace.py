@@ -85,11 +85,12 @@ class Namespace:
     async def ensure(self, key: LaneKey, settings: QueueSettings) -> Lane:
         """The lane, made now if it has taken no rows yet."""
         lane = self.lane(key)
+        lane.writers += 1
         try:
-            with lane.writers:
-                if not await lane.rows.refresh():
-                    await self.budget(key.tenant, Pool.QUEUE).grow(lane.rows, 0, settings, delivering=True)
+            if not await lane.rows.refresh():
+                await self.budget(key.tenant, Pool.QUEUE).grow(lane.rows, 0, settings, delivering=True)
         finally:
+            lane.writers -= 1
             self.discard(lane)
         return lane
 
