@@ -130,7 +130,6 @@ class Message(NamedTuple):
 
 class Ack(Struct):
     seq: int
-    duplicate: bool = False
 
 
 class Account(Struct):

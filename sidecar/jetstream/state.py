@@ -294,13 +294,14 @@ class BusyRecord(Record[T]):
     def __init__(self, state: State, key: str, default: T) -> None:
         super().__init__(state, key, default)
         self._queued: list[_Update[T]] = []
-        self._writing: asyncio.Event | None = None
+        self._writing = asyncio.Lock()
 
     async def update(self, change: Callable[[T], T]) -> T:
         self._queued.append(update := _Update(change, self._default))
         try:
-            while not update.done:
-                await (self._writing.wait() if self._writing else self._write_all())
+            async with self._writing:
+                if not update.done:
+                    await self._write_all()
         finally:
             self._queued.remove(update)
         if isinstance(update.outcome, Exception):
@@ -318,11 +319,6 @@ class BusyRecord(Record[T]):
                     update.outcome = error
             return value
 
-        self._writing = writing = asyncio.Event()
-        try:
-            await super().update(change_all)
-            for update in updates:
-                update.done = True
-        finally:
-            self._writing = None
-            writing.set()
+        await super().update(change_all)
+        for update in updates:
+            update.done = True

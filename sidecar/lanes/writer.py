@@ -28,8 +28,6 @@ _DOUBT_SECONDS = 15
 _AWAY_SECONDS = 2
 _PROOF_SECONDS = 3
 _MAX_LOST_RACES = 100
-_FINDING_ROOM_AT_ONCE = 16
-"""A write that finds none asks for its id in an atomic batch, of which a stream lets 50 be in flight."""
 _ENTRY_BYTES = 50
 _SMALL_BYTES = 16 << 10
 _LARGE_AT_ONCE = 16
@@ -48,7 +46,6 @@ class Receipt(NamedTuple):
 class Writer:
     def __init__(self, namespace: Namespace, lane: Lane) -> None:
         self._large_writes = asyncio.Semaphore(_LARGE_AT_ONCE)
-        self._finding_room = asyncio.Semaphore(_FINDING_ROOM_AT_ONCE)
         self._ids = map(f"{secrets.token_urlsafe(12)}{{:x}}".format, itertools.count())
         self._namespace = namespace
         self._lane = lane
@@ -82,14 +79,13 @@ class Writer:
         while True:
             try:
                 if crowded or not stream.info or stream.held + write.size > stream.info.max_bytes:
-                    async with self._finding_room:
-                        try:
-                            await self._make_room(write, settings)
-                        except (Full, TooLarge):
-                            # The lane may be full because an earlier try of this write was stored.
-                            if in_doubt and await stream.remembers(write_id):
-                                return await self._stored_before()
-                            raise
+                    try:
+                        await self._make_room(write, settings)
+                    except (Full, TooLarge):
+                        # The lane may be full because an earlier try of this write was stored.
+                        if in_doubt and await stream.remembers(write_id):
+                            return await self._stored_before()
+                        raise
                 epoch = stream.epoch
                 if in_doubt and epoch != tried:  # this stream cannot tell whether the last took the write
                     failed_at = -math.inf
