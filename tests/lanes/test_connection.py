@@ -98,7 +98,7 @@ async def test_an_outage(start_sidecar, database, tmp_path):
 
 async def test_debians_server_is_refused(start_sidecar, tmp_path):
     """2.9.10 deletes on a shrink. It is refused for that, embedded or by URL, before anything is stored."""
-    binary, reason = need("nats-server-debian"), r"2\.9\.10 is too old: it deletes stored messages"
+    binary, reason = need("nats-server-debian"), r"2\.9\.10 is too old: it can lose rows"
     with pytest.raises(UserError, match=reason):
         await EmbeddedNats(tmp_path / "embedded", binary=binary).start()
     async with OwnNats(tmp_path, binary=binary) as server:
