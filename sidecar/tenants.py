@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import hmac
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from sidecar.clickhouse.client import Client
@@ -28,30 +27,6 @@ class Tenant:
         return self.settings.clickhouse.name or min(self.settings.clickhouse.urls)
 
 
-class RowPlugins(Mapping[LaneKey, tuple[str, ...]]):
-    """The plugins of any table that has some. Iteration gives the names and patterns of the settings."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._written = settings.row_plugins()
-
-    def __contains__(self, key: object) -> bool:
-        if not (self._written and isinstance(key, LaneKey) and key.tenant in self._settings.tenants):
-            return False
-        return bool(self._settings.table(key.tenant, key.table).plugins)
-
-    def __getitem__(self, key: LaneKey) -> tuple[str, ...]:
-        if key not in self:
-            raise KeyError(key)
-        return self._settings.table(key.tenant, key.table).plugins
-
-    def __iter__(self) -> Iterator[LaneKey]:
-        return iter(self._written)
-
-    def __len__(self) -> int:
-        return len(self._written)
-
-
 class Tenants:
     def __init__(self, settings: Settings) -> None:
         self.by_name: dict[str, Tenant] = {}
@@ -68,7 +43,8 @@ class Tenants:
             if (login := logins[name]) not in clients:
                 clients[login] = old.get(login) or Client(tenant.clickhouse)
         self.settings, self._clients = settings, clients
-        self.row_plugins = RowPlugins(settings)
+        self.with_plugins = list(settings.row_plugins())
+        """The tables and patterns that have `plugins`, as the settings name them."""
         self._deduping = {n for n, t in settings.tenants.items() if _sets_dedupe(t)}
         known = {tenant.client: tenant.health for tenant in self.by_name.values()}
         health = {login: known.get(client) or Health(client) for login, client in clients.items()}
@@ -99,6 +75,10 @@ class Tenants:
             for other in self.by_name.values()
             if other.server == tenant.server or urls.intersection(other.settings.clickhouse.urls)
         }
+
+    def row_plugins(self, key: LaneKey) -> tuple[str, ...]:
+        """Those that must see the table's rows. It is quick if no table has any."""
+        return self.table(key).plugins if self.with_plugins and key.tenant in self.by_name else ()
 
     def dedupe(self, key: LaneKey) -> DedupeSettings | None:
         """As in `table`, which would cost each request more."""

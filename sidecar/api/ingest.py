@@ -102,7 +102,7 @@ class Ingest:
             if context.intake.knows(key):
                 body.assign(key)
             if body.at_once() is None:
-                body.start(keep_raw=key in context.tenants.row_plugins)
+                body.start(keep_raw=bool(context.tenants.row_plugins(key)))
                 await body.read()
             content_type = headers.get("Content-Type", "")
             rows: Rows | Document = Document(body.text, content_type, options, caller.claims)

@@ -84,7 +84,7 @@ class Intake:
 
     def knows(self, key: LaneKey) -> bool:
         """Whether uploads count as the table's as they arrive. A made-up name gets no share of its own."""
-        return key in self._namespace.lanes or key in self._tenants.row_plugins
+        return key in self._namespace.lanes or bool(self._tenants.row_plugins(key))
 
     def admit(self, key: LaneKey, size: int, idempotency_key: str) -> None:
         """Raises `Full` if a request of this size has just found no room, to save the work on another."""
@@ -114,7 +114,7 @@ class Intake:
         if idempotency_key:
             request.key = await offload(len(rows.data), fingerprint, idempotency_key, rows)
         # Every buffered row passes this point, as it was sent: it is not checked or written anywhere yet.
-        if key in self._tenants.row_plugins:
+        if self._tenants.row_plugins(key):
             rows = await self._through_plugins(key, rows, upload)
         if isinstance(rows, Document):
             rows = await self._validator.check(key, rows, upload)

@@ -40,7 +40,7 @@ class RefusedRequests:
         if key in self._namespace.lanes or self._catalog.get_and_schedule_refresh(key).definition:
             self._metrics.table_refused.labels(key.tenant, str(key.table), status).inc()
             # The error can quote a value that the table's plugins would have removed.
-            text = "" if key in self._tenants.row_plugins else error[:_MAX_CHARACTERS]
+            text = "" if self._tenants.row_plugins(key) else error[:_MAX_CHARACTERS]
             text = text.encode(errors="backslashreplace").decode().strip()
             last = f"{status}: {text}" if text else str(status)
             self._counts[key] = _Refusals(

@@ -101,9 +101,9 @@ class RowHooks:
 
     async def _plugins_of(self, key: LaneKey) -> Sequence[Running]:
         """Waits out a reload, so that no row meets a plugin that has not been given its new settings."""
-        while self._plugins.changing.intersection(self._tenants.row_plugins.get(key, ())):
+        while self._plugins.changing.intersection(self._tenants.row_plugins(key)):
             await self._plugins.switched.wait()
-        names, running = self._tenants.row_plugins.get(key, ()), self._plugins.running
+        names, running = self._tenants.row_plugins(key), self._plugins.running
         if off := [name for name in names if name not in running]:
             raise PluginFailed(f"plugin {off[0]} is not running: `sidecar plugins` says why")
         return [running[name] for name in names]

@@ -151,7 +151,7 @@ class Entrance:
         context, identity = self._context, call.identity
         if identity.refusal and reason != "ping":
             raise Refusal(*identity.refusal)
-        if context.tenants.row_plugins and request.method == "POST":
+        if context.tenants.with_plugins and request.method == "POST":
             refuse_if_unseen(context.tenants, call, exchange.body.text, reason, fault)
         key = await self._planner.inserted(exchange) if reason not in ("ping", "query", "refused") else None
         if not key or identity.known:

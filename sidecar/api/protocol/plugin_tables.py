@@ -31,7 +31,7 @@ def refuse_if_unseen(tenants: Tenants, call: Call, text: bytes, reason: str, fau
             return
         database = insert.database or (None if reason == "settings" else call.database)
         name = insert.table
-    for key in tenants.row_plugins:
+    for key in tenants.with_plugins:
         meant = (not name or matches(key.table.name, name)) and (
             not database or matches(key.table.database, database)
         )
