@@ -148,7 +148,7 @@ async def test_clusters_logins_and_grants(check, tmp_path):
                 "error d.local.*GRANT INSERT ON `d`.`local`",
             )
 
-            await engine.regrant("GRANT ALL ON d.*")
+            await engine.regrant(default=Login("secret", ["GRANT ALL ON d.*"]))
             found = await check("open", clickhouse=clickhouse | {"password": "secret"})
             match([line for line in found if "views" in line], r"warning views.*GRANT SHOW TABLES ON \*\.\*")
 

@@ -124,12 +124,12 @@ async def test_pause_drain_resume_and_skip(command, sidecar, database):
 
 async def test_check_gives_its_verdict_in_the_exit_status(command, database, tmp_path):
     """An error fails it, and a warning only under --strict; it runs alone or in a running sidecar."""
-    await database.create("plain", deduplicates=False)
+    await database.query("CREATE TABLE no_views (n UInt8) ENGINE = Null")
     (config := tmp_path / "sidecar.toml").write_text(
         f'server.data_dir = "{tmp_path}/data"\n'
         f'clickhouse = {{url = "{database.url}", database = "{database.name}"}}'
     )
-    assert "non_replicated_deduplication_window" in (await command("check", "--config", config)).out
+    assert "stores nothing" in (await command("check", "--config", config)).out
     remote = ("check", "--ops", command.sidecar.ops_url)
-    await command(*remote, "plain", "--strict", status=1)
+    await command(*remote, "no_views", "--strict", status=1)
     assert not json.loads((await command(*remote, "t", "missing", "--json", status=1)).out)["ok"]
