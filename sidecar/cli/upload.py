@@ -221,7 +221,7 @@ class FileSender:
 
     def _explain(self, reply: JsonReply, span: str, piece: Piece) -> str:
         error = with_flags(str(reply.body.get("error")))
-        if error.endswith(("POST /v1/ingest", "server.ops_token")) or "error" not in reply.body:
+        if "error" not in reply.body or (reply.status == 401 and "server.ops_token" in error):
             return (
                 f"{self._endpoint.url} answered {reply.status}, and not as an ingest port does. "
                 "--url or SIDECAR_URL must name a running sidecar's server.listen"
