@@ -24,6 +24,8 @@ STALLED_SECONDS = 20.0
 """Under the default timeouts, and over what work takes on a machine that is only overloaded."""
 _FORGET_SECONDS = 60
 """A table stays stalled for this long. One that has held nothing for this long starts afresh."""
+_LITTLE = 32
+"""A table may hold one such part of what is free without having shown that its work ends."""
 _POLL_SECONDS = 0.05
 """Other processes do not tell a waiter when they give something back."""
 _USED, _UNPROVEN, _FIRST_SLOT = range(3)
@@ -131,7 +133,7 @@ class Limiter:
         elif is_oldest:
             trusted = most
         else:  # A little needs no proof, or a table's first requests could not overlap.
-            trusted = min(most, max(2 * holder.proven, (self.total - used) // 32))
+            trusted = min(most, max(2 * holder.proven, (self.total - used) // _LITTLE))
         trusted_room = max(0, trusted - held, self.floor - holder.held)
 
         unproven = sum(self._counters[_UNPROVEN::COUNTERS])
@@ -152,14 +154,16 @@ class Limiter:
 
     def _take(self, grant: "Grant", size: int, *, force: bool = False) -> bool:
         holder, unproven = self._holder(grant), 0
-        if holder.held + size > self.floor:
+        held = self._held(holder)
+        is_little = not holder.stalled_until and held + size <= (self.total - self.used) // _LITTLE
+        if not is_little and holder.held + size > self.floor:  # nearly every request is spared `_room`
             room, trusted_room = self._room(grant)
             if size > room and not force:
                 return False
             unproven = max(0, size - trusted_room)
         if grant not in holder.grants:
             holder.grants[grant] = None
-            grant.began, grant.began_alone = time.monotonic(), self._held(holder) == holder.held
+            grant.began, grant.began_alone = time.monotonic(), held == holder.held
         self._count(grant, holder, size, unproven)
         return True
 

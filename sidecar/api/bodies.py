@@ -69,7 +69,8 @@ class RequestBody:
         if encoded or not content.is_eof() or content.total_bytes > self._settings.max_body:
             return None
         self._text = text = content.read_nowait()
-        self._charge(len(text))
+        if self._grant.table or len(text) > _REQUEST_BYTES:  # a small one need only count once it is assigned
+            self._charge(len(text))
         return text
 
     def start(self, *, in_blocks: bool = False, keep_raw: bool = False) -> None:
@@ -130,6 +131,8 @@ class RequestBody:
             self._grant = self._memory.grant(table, self._part)
             if size:
                 self._charge(size - _REQUEST_BYTES)
+            elif self._text:
+                self._charge(len(self.text))
 
     def reserve(self, size: int) -> None:
         """Counts the request as holding `size` bytes, or `server.max_body` if that is less."""

@@ -118,6 +118,8 @@ class Definition(Struct, frozen=True):
 
     def isolation_for(self, format: str, cast: Iterable[Column] = ()) -> Isolation:
         """`cast` has the old and the new columns, for rows that are cast to a table that has changed."""
+        if not cast and self.isolation is Isolation.NONE:
+            return self.isolation
         is_json = format.startswith("JSON") and "String" not in format
         isolation = self.json_isolation if is_json else self.isolation
         if isolation is Isolation.INSERTS:

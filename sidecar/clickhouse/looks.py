@@ -17,7 +17,7 @@ MAX_TABLES = 200
 _SECONDS_A_TABLE = 0.005
 _LONGEST_WAIT_SECONDS = 0.05
 """After a query for several tables, more are likely to be due, so the next waits a little for them."""
-_SLOW_SECONDS = 1
+_SLOW_SECONDS = 3
 """One table may be what holds up a query, so each asks by itself after this long."""
 
 

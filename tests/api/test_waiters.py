@@ -13,7 +13,7 @@ TARGETS = ["/?query=INSERT+INTO+{}.t+FORMAT+JSONEachRow&wait_for_async_insert=1"
 
 @pytest.fixture
 async def sidecar(start_sidecar, database):
-    await database.create("t")
+    await database.create("t", deduplicates=False)
     sidecar = await start_sidecar()
     await sidecar.ops("POST", "pause", table="t")
     return sidecar

@@ -77,6 +77,7 @@ async def test_a_table_that_hangs_the_query_holds_up_no_other(look, monkeypatch)
         return await take_look(client, pipelines, with_marks)
 
     monkeypatch.setattr(looks, "take_look", hangs_on_t0)
+    monkeypatch.setattr(looks, "_SLOW_SECONDS", 0.01)
     hung, *others = [asyncio.create_task(look(name)) for name in NAMES]
     await eventually(lambda: all(task.done() for task in others))
     assert ([task.result() for task in others], hung.done()) == ([(["n"], 0)] * 4, False)

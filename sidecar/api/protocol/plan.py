@@ -20,7 +20,7 @@ from sidecar.formats.row_binary import ROW_BINARY
 from sidecar.intake.rows import Rows
 from sidecar.model import Column, LaneKey, Shape
 from sidecar.sql import Insert
-from sidecar.tasks import offload
+from sidecar.tasks import THREAD_BYTES, offload
 
 _ONE_SHAPE = ("JSONEachRow", "JSONCompactEachRow")
 """These have no header, so every body can be merged with others under the same shape."""
@@ -100,6 +100,8 @@ class InsertPlan:
         cost = len(data) * (_ROW_BINARY_COST if self._is_row_binary else 1)
         try:
             try:
+                if cost < THREAD_BYTES:
+                    return self._frame(data, table)
                 return await offload(cost, self._frame, data, table)
             except FramingError:
                 if not (self._is_row_binary and self._needs_columns):

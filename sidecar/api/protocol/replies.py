@@ -1,5 +1,6 @@
 """The sidecar's own replies, worded as ClickHouse words its replies."""
 
+import functools
 import itertools
 import uuid
 from urllib.parse import quote, unquote_to_bytes
@@ -51,10 +52,12 @@ def accepted(result: Accepted, waited: bool) -> web.StreamResponse:
 
 
 def _buffered(rows: int, size: int) -> web.StreamResponse:
-    summary = (
-        f'{{"read_rows":"{rows}","read_bytes":"{size}","written_rows":"{rows}","written_bytes":"{size}"}}'
-    )
-    return Acknowledgement({"X-ClickHouse-Summary": summary, "X-Sidecar-Buffered": "1"})
+    return Acknowledgement({"X-ClickHouse-Summary": _summary(rows, size), "X-Sidecar-Buffered": "1"})
+
+
+@functools.lru_cache(1024)
+def _summary(rows: int, size: int) -> str:
+    return f'{{"read_rows":"{rows}","read_bytes":"{size}","written_rows":"{rows}","written_bytes":"{size}"}}'
 
 
 def _awaited(rows: int, size: int, refused: dict[int, Cause] | None) -> web.StreamResponse:

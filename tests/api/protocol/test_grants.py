@@ -21,7 +21,7 @@ WRITER = basic("writer", "w")
 @pytest.fixture
 async def shop(tmp_path):
     async with own_engine(tmp_path, "shop", users=users(**USERS)) as (engine, database):
-        await database.create("t", "n UInt8, secret String")
+        await database.create("t", "n UInt8, secret String", deduplicates=False)
         yield engine, database
 
 

@@ -99,9 +99,8 @@ async def test_alternating_shapes_make_a_handful_of_parts(sidecar, database, pro
     assert await database.parts_written("t") <= 4
     inserts = [exchange for exchange in proxy.requests if exchange.query.startswith("INSERT")]
     assert sum(not writes_rows(exchange) for exchange in inserts) == 2, "each shape is tried once"
-    assert not {"query_id", "session_id", "log_comment", "max_execution_time"} & {
-        n for e in inserts for n in e.params
-    }
+    assert not {"session_id", "log_comment", "max_execution_time"} & {n for e in inserts for n in e.params}
+    assert all(e.params["query_id"].startswith("sidecar-") for e in inserts if "query_id" in e.params)
 
 
 async def test_the_reply_has_the_headers_that_clients_read(sidecar):

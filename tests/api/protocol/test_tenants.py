@@ -16,7 +16,7 @@ async def accepted(sidecar, tenant):
 
 async def test_only_a_tenants_login_is_buffered(start_sidecar, database, proxy):
     """In any of the three places. Any other goes on as it came, with a warning that holds no password."""
-    await database.create("t")
+    await database.create("t", deduplicates=False)
     logins = [{"user": "app", "password": "old:é"}]
     sidecar = await start_sidecar(
         clickhouse={"url": proxy.url, "user": "app", "password": "new", "logins": logins}
