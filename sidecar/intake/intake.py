@@ -114,7 +114,10 @@ class Intake:
         if idempotency_key:
             request.key = await offload(len(rows.data), fingerprint, idempotency_key, rows)
         # Every buffered row passes this point, as it was sent: it is not checked or written anywhere yet.
+        before_plugins = b""  # they can make two requests equal, and neither is then a retry
         if self._tenants.row_plugins(key):
+            if isinstance(rows, Rows):
+                before_plugins = await offload(rows.size, fingerprint, "", rows)
             rows = await self._through_plugins(key, rows, upload)
         if isinstance(rows, Document):
             rows = await self._validator.check(key, rows, upload)
@@ -129,7 +132,8 @@ class Intake:
             request.digest = await offload(rows.size, _body_id, rows)
         elif not request.key and _may_be_dropped_as_a_retry(rows, dedupe, definition):
             request.deduplication = rows.deduplication or ()
-            request.digest = await offload(rows.size, fingerprint, repr(request.deduplication), rows)
+            name = f"{request.deduplication} {before_plugins.hex()}"
+            request.digest = await offload(rows.size, fingerprint, name, rows)
         if request.key or request.digest:
             request.size, rows.requests = rows.size, [request]
         if rows.invalid:

@@ -231,6 +231,7 @@ async def test_shapes_in_turn(start_sidecar, database):
 
 
 @pytest.mark.parametrize("format", ["RowBinary", "Native"])
+@pytest.mark.min_clickhouse("25.3", "the JSON type")
 async def test_exact_values(start_sidecar, database, format):
     """Merged rows, and a letter that is replayed, store the bytes that a direct insert does."""
     values = [(kind, value) for kind, some in AWKWARD.items() for value in some]
@@ -258,6 +259,7 @@ async def test_exact_values(start_sidecar, database, format):
 
 
 @needs_json
+@pytest.mark.min_clickhouse("25.3", "the Dynamic type")
 async def test_what_json_cannot_hold(start_sidecar, database):
     """A row that would change as JSON, here the type of a Dynamic value, is a letter of one binary row."""
     await database.create("t", "n UInt64, d Dynamic, CONSTRAINT not_one CHECK n != 1")
@@ -302,6 +304,7 @@ async def test_text_that_is_no_value(start_sidecar, database):
 
 
 @needs_json
+@pytest.mark.min_clickhouse("25.3", "the Variant type")
 async def test_a_type_that_cannot_be_cast(start_sidecar, database):
     """No row of the body can be read, so it is kept whole, and its neighbour lands."""
     await database.create("t", "n UInt64, v Variant(DateTime, String)")

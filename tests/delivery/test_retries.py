@@ -8,6 +8,7 @@ import pytest
 
 from sidecar.clickhouse.retries import RetryRules
 from sidecar.intake import group_commit
+from sidecar.plugin import hookimpl
 from tests.api.protocol.support import fate, send
 from tests.delivery.support import CHECKED, drained, order, parquet
 
@@ -32,7 +33,6 @@ CASES = {
     "still in the window": ("n UInt64", 3, values(1, 2, 3, 1, 2), {}, 3),
     "out of the window": ("n UInt64", 3, values(1, 2, 3, 4, 1, 4, 2), {}, 6),
     "turned off": ("n UInt64", 100, values(1, 1), {"insert_deduplicate": 0, "async_insert": 0}, None),
-    "async": ("n UInt64", 100, values(1, 1), {"async_insert": 1, "async_insert_busy_timeout_ms": 1}, None),
     "a steady default": ("n UInt64, m UInt64 MATERIALIZED n + 1", 100, values(1, 1), {}, 1),
     "a default that is used": (STAMPED, 100, [("FORMAT JSONEachRow", b'{"n":1}')] * 2, {}, None),
     "a default that is not listed": (STAMPED, 100, [("(n) VALUES", b"(1)")] * 2, {}, None),
@@ -42,8 +42,8 @@ CASES = {
     "Parquet": ("n UInt64", 100, [("FORMAT Parquet", parquet(n=[n])) for n in (1, 2, 1)], {}, 2),
     "Parquet with a default": (STAMPED, 100, [("FORMAT Parquet", parquet(n=[1]))] * 2, {}, None),
 }
-"""The columns, the window, the inserts, their settings, and how many rows land. None: one for each insert,
-unless the server's release decides otherwise.
+"""The columns, the window, the inserts, their settings, and how many rows land. None: every insert lands,
+as it does directly on 24.8 and 25.8.
 """
 
 
@@ -63,10 +63,9 @@ async def test_as_a_direct_insert(start_sidecar, database, case, one_batch):
         if not one_batch:
             await flush(sidecar)
     await flush(sidecar)
-    if landed or case == "async":
+    if landed:
         assert await database.column("t") == await database.column("direct")
-    if case != "async":
-        assert await database.count("t") == (landed or len(inserts))
+    assert await database.count("t") == (landed or len(inserts))
     accepted = await sidecar.metric("sidecar_rows_accepted_total")
     assert await sidecar.field("t", "deduplicated_total") == accepted - await database.count("t")
 
@@ -93,6 +92,14 @@ async def insert(sidecar, *numbers, **options):
     for n in numbers:
         await send(sidecar, f"INSERT INTO t (n) VALUES ({n})", **options)
     await flush(sidecar)
+
+
+async def test_async_inserts(start_sidecar, database):
+    """Only a server that has the setting `deduplicate_insert` deduplicates them by default."""
+    await database.create("t")
+    await insert(await start_sidecar(**HELD), 1, 1, async_insert=1)
+    is_newer = await database.query("SELECT 1 FROM system.settings WHERE name = 'deduplicate_insert'")
+    assert await database.column("t") == ([1] if is_newer else [1, 1])
 
 
 async def test_what_is_never_dropped(start_sidecar, database):
@@ -161,3 +168,20 @@ async def test_a_replicated_table(start_sidecar, replicas, monkeypatch):
         monkeypatch.setattr(group_commit, "time", clock)
         await insert(sidecar, 1)
     assert await replicas.column("t") == [1, 1]
+
+
+async def test_requests_that_a_plugin_makes_equal(start_sidecar, database):
+    """Only the one that was sent twice is a retry."""
+
+    class Zero:
+        @hookimpl
+        async def before_store(self, event):
+            return [{"n": 0} for _ in event.rows]
+
+    await database.create("t")
+    tables = {f"{database.name}.t": {"plugins": ["zero"]}}
+    sidecar = await start_sidecar(with_plugins={"zero": Zero}, tables=tables, **HELD)
+    for n in (1, 2, 1):
+        await send(sidecar, "INSERT INTO t FORMAT JSONEachRow", b'{"n":%d}' % n)
+    await flush(sidecar)
+    assert await database.column("t") == [0, 0]

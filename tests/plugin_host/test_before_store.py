@@ -79,10 +79,9 @@ DOCUMENTS = [
 async def test_it_sees_every_format_on_both_entrances(start, database, insert):
     """Under the column's own name, however the key was spelt. A change in place needs no return."""
     sidecar = await start(hide)
-    await database.query("ALTER TABLE t MODIFY SETTING non_replicated_deduplication_window = 0")
     for clauses, body in SENT:
         assert (reply := await insert(sidecar, f"INSERT INTO t {clauses}", body)).status == 200, reply.body
-    packed = gzip.compress(b"INSERT INTO t FORMAT CSV\n1,secret\n")
+    packed = gzip.compress(b"INSERT INTO t (n, s) FORMAT CSV\n1,secret\n")
     assert (await insert(sidecar, "", packed, {"Content-Encoding": "gzip"})).status == 200
     for body in DOCUMENTS:
         await sidecar.ingest("t", body, wait=True)
