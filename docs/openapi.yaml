@@ -460,6 +460,7 @@ components:
         dead_lettered: {type: integer}
         errors: *rowErrors
         delivered: {const: false}
+        deduplicated: {type: [integer, "null"], description: "From /v1/receipt only: the accepted rows that dedupe dropped, or null if that is no longer known"}
         receipt: {type: string, description: For /v1/receipt}
         warning: {type: string, description: Names the columns whose times lost digits of their second}
     Lane:
@@ -514,6 +515,7 @@ components:
               id: {type: string}
               delivered: {type: integer}
               failed_again: {type: integer}
+              deduplicated: {type: integer, description: Dropped by dedupe}
               finished_at: {type: number, description: Unix time}
               error: *text
         server: {type: string, description: Equal for tables on the same ClickHouse}

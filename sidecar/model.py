@@ -211,6 +211,8 @@ class ReplayResult(Struct, frozen=True, kw_only=True):
     id: str
     delivered: int
     failed_again: int
+    deduplicated: int = 0
+    """Dropped by the table's `dedupe`, and so not among `delivered`."""
     finished_at: float
     error: str | None = None
 

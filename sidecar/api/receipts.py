@@ -52,4 +52,11 @@ async def look_up(context: Context, caller: Caller, request: web.BaseRequest) ->
     if are_parked(refused):
         return json_reply({"delivered": False, "parked": True}, 202)
     errors = [{"row": row + 1, "error": refused[row].error} for row in sorted(refused)[:MAX_ERRORS]]
-    return json_reply({"accepted": rows - len(refused), "dead_lettered": len(refused), "errors": errors})
+    accepted = rows - len(refused)
+    outcome: dict[str, object] = {"accepted": accepted, "dead_lettered": len(refused), "errors": errors}
+    repeats = sum(x.rows for x in cursor.repeats if x.seq == first and offset <= x.row < offset + rows)
+    if first <= cursor.repeats_expired_through:
+        outcome["deduplicated"] = None
+    elif repeats:
+        outcome["deduplicated"] = min(repeats, accepted)  # a binary body may count as one row
+    return json_reply(outcome)

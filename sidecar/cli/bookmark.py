@@ -39,6 +39,8 @@ class SendProgress(Struct, frozen=True):
     """The last piece whose delivery need not be asked about again."""
     landed: int = 0
     refused: int = 0
+    repeats: int = 0
+    """Rows that the table's `dedupe` dropped."""
     unknown: int = 0
     """Rows that were delivered, but whose outcome the sidecar had forgotten."""
 

@@ -258,7 +258,11 @@ def _report(results: list[Json], order: Json) -> bool:
     for error in errors:
         report("error", error, err=True)
     advice = " `sidecar dlq stats --by cause` says why." if failed else ""
-    say(f"Replayed {rows(delivered + failed)}: {delivered:,} delivered, {failed:,} failed again.{advice}")
+    repeats = sum(result["deduplicated"] for result in results)
+    outcome = f"{delivered:,} delivered, {failed:,} failed again"
+    if repeats:
+        outcome += f", {repeats:,} dropped as repeats"
+    say(f"Replayed {rows(delivered + failed + repeats)}: {outcome}.{advice}")
     return not (failed or errors)
 
 

@@ -63,8 +63,17 @@ class ReceiptFollower:
         if status == 200 and "accepted" in reply:
             for error in reply["errors"]:
                 self._show_error(piece.row_in_file(error["row"]), error["error"])
-            landed, refused = progress.landed + reply["accepted"], progress.refused + reply["dead_lettered"]
-            self._bookmark.move(settled=piece.number, landed=landed, refused=refused)
+            repeats = reply.get("deduplicated", 0)
+            if repeats is None:
+                counts = {"unknown": progress.unknown + reply["accepted"]}
+            else:
+                counts = {
+                    "landed": progress.landed + reply["accepted"] - repeats,
+                    "repeats": progress.repeats + repeats,
+                }
+            self._bookmark.move(
+                settled=piece.number, refused=progress.refused + reply["dead_lettered"], **counts
+            )
         elif status == 410:
             self._bookmark.move(settled=piece.number, unknown=progress.unknown + piece.rows)
         elif reply.get("parked"):

@@ -76,9 +76,12 @@ class FileSender:
                 say(f"Stopped after row {done:,}{then}.", err=True)
             raise
         progress = self._bookmark.progress
-        waiting = max(0, progress.stored - progress.landed - progress.refused - progress.unknown)
+        settled = progress.landed + progress.refused + progress.repeats + progress.unknown
+        waiting = max(0, progress.stored - settled)
         if progress.landed or not (waiting or progress.unknown):
             say(f"Sent {rows(progress.landed)} to {self._query['table']}.")
+        if progress.repeats:
+            say(f"Dropped as repeats by the table's dedupe: {rows(progress.repeats)}.")
         if waiting:
             say(
                 f"Stored by the sidecar, but not yet seen in {self._query['table']}: {rows(waiting)}. "
@@ -88,7 +91,8 @@ class FileSender:
             refused = rows(progress.refused)
             say(f"Refused by ClickHouse, and kept as dead letters: {refused}. See `sidecar dlq list`.")
         if progress.unknown:
-            say(f"Delivered, but some may be dead letters: {rows(progress.unknown)}. See `sidecar dlq list`.")
+            unknown = rows(progress.unknown)
+            say(f"Delivered, but some may be dead letters or repeats: {unknown}. See `sidecar dlq list`.")
         if progress.invalid:
             say(f"Invalid, and kept as dead letters: {rows(progress.invalid)}. See `sidecar dlq list`.")
         if progress.set_aside:

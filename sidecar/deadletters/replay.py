@@ -158,18 +158,7 @@ def progress(lane: Lane) -> tuple[ReplayStatus | None, tuple[ReplayResult, ...]]
     """The replays under way as one, and the results of the latest whose rows have all had their try."""
     letters, cursor = lane.letters.value, lane.cursor.value
     waiting = [job for job in letters.ended if lane.has_backlog and job.last_page > cursor.replayed[0]]
-    results = tuple(
-        ReplayResult(
-            id=job.id,
-            delivered=max(0, job.rows - failed),  # a binary body may count as one row, and fail as many
-            failed_again=failed,
-            finished_at=job.at,
-            error=job.error or None,
-        )
-        for job in letters.ended
-        if job not in waiting
-        for failed in [cursor.failed_again.get(job.id, 0)]
-    )
+    results = tuple(_result(job, cursor) for job in letters.ended if job not in waiting)
     if not (letters.replays or waiting):
         return None, results
     staged = sum(job.rows for job in waiting)
@@ -179,6 +168,18 @@ def progress(lane: Lane) -> tuple[ReplayStatus | None, tuple[ReplayResult, ...]]
         error=letters.replays[0].error or None if letters.replays else None,
     )
     return status, results
+
+
+def _result(job: EndedReplay, cursor: Cursor) -> ReplayResult:
+    failed, repeats = cursor.failed_again.get(job.id, 0), cursor.replays_deduplicated.get(job.id, 0)
+    return ReplayResult(
+        id=job.id,
+        delivered=max(0, job.rows - failed - repeats),  # a binary body may count as one row, and fail as many
+        failed_again=failed,
+        deduplicated=repeats,
+        finished_at=job.at,
+        error=job.error or None,
+    )
 
 
 def _ended(state: Letters, error: str = "") -> Letters:

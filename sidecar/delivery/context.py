@@ -1,6 +1,5 @@
 """What the parts of delivery share: for all lanes, and for one lane while this sidecar works it."""
 
-import functools
 import time
 from dataclasses import dataclass
 
@@ -18,6 +17,7 @@ from sidecar.delivery.doubt import Resolution
 from sidecar.delivery.errors import Interrupted, Stuck
 from sidecar.delivery.evidence import digest
 from sidecar.delivery.letters import DeadLetterWriter
+from sidecar.delivery.pieces import Pieces
 from sidecar.delivery.repeats import RepeatedRequests
 from sidecar.delivery.rows import Target
 from sidecar.delivery.state import WorkerState
@@ -32,6 +32,7 @@ from sidecar.metrics import Metrics
 from sidecar.model import Failure, Kind
 from sidecar.plugin import InsertError
 from sidecar.plugin_host.plugins import Plugins
+from sidecar.ranges import Ranges
 from sidecar.resources import Resources
 from sidecar.settings import TableSettings
 from sidecar.tenants import Tenant, Tenants
@@ -60,7 +61,7 @@ class LaneContext:
         self.bodies = BodyReader(shared.resources.unpacked, lane.key, self.warn_once, lambda: self.table)
         self.ids = IdLogs(shared.namespace, lane)
         self.deduplicator = Deduplicator(self.ids)
-        self.repeats = RepeatedRequests(self.ids, functools.partial(self.count_repeats, 0))
+        self.repeats = RepeatedRequests(self.ids, self.warn_of_repeats)
         self.views_that_took_rows: set[str] | None = None
         """The queries of the table's views at the last delivery by this worker."""
         self.definition: Definition | None = None
@@ -153,11 +154,16 @@ class LaneContext:
         self.shared.metrics.rows_delivered.labels(*self.lane.labels).inc(rows)
         self.end_trouble()
 
-    def count_repeats(self, rows: int, warning: str, window: float) -> None:
-        if warning and self.cursor.value.dedupe_warning_until < time.time():
+    def count_repeats(self, pieces: Pieces, dropped: Ranges) -> None:
+        if dropped:
+            rows, requests = pieces.rows(dropped), pieces.repeats(dropped, time.time())
+            self.cursor.note(transitions.rows_deduplicated, rows, requests, pieces.rows_by_job(dropped))
+            self.shared.metrics.rows_deduplicated.labels(*self.lane.labels).inc(rows)
+
+    def warn_of_repeats(self, warning: str, window: float) -> None:
+        if self.cursor.value.dedupe_warning_until < time.time():
             self.log.warning(warning, remedy="see `dedupe` in the manual")
-        self.cursor.note(transitions.rows_deduplicated, rows, warning, time.time() + window)
-        self.shared.metrics.rows_deduplicated.labels(*self.lane.labels).inc(rows)
+        self.cursor.note(transitions.dedupe_warned, warning, time.time() + window)
 
     def end_trouble(self) -> None:
         if trouble := self.cursor.value.trouble:

@@ -11,6 +11,7 @@ from sidecar import ranges
 from sidecar.clickhouse.clock import Times, runs_of
 from sidecar.delivery.batch import Statement
 from sidecar.lanes.chunk import Entry, Stored
+from sidecar.lanes.records import Repeats
 from sidecar.model import Reason, RowSender
 from sidecar.ranges import Ranges
 
@@ -155,6 +156,18 @@ class Pieces:
                     self.rows(ranges.span(base, base + n)) + part.chunk.header.ordinal for n in (start, stop)
                 )
                 found[part.first] = (*found.get(part.first, ()), (a, b))
+        return found
+
+    def repeats(self, which: Ranges, now: float) -> list[Repeats]:
+        """These dropped pieces by awaited request. A retry under a key is left out: its first try counts."""
+        if not any(part.chunk.header.awaited for part in self.statement.parts):
+            return []
+        dropped, found = set(ranges.each(which)), []
+        for place, (start, stop) in enumerate(self.requests):
+            own = ranges.of(dropped.intersection(range(start, stop)))
+            if own and place not in self.statement.retries:
+                for seq, [(row, _)] in self.awaited(ranges.span(start, start + 1)).items():
+                    found.append(Repeats(seq, row, self.rows(own), now))
         return found
 
     def place(self, piece: int) -> tuple[Stored, int]:

@@ -114,7 +114,10 @@ class Recovery:
             return  # another lane made this window's probe, and nothing is new
         if not goes_on:
             self._state.verdicts = {}
-        trouble = Trouble(scope, failure.kind, failure.code, failure.message, since, attempts)
+        retry_at = time.time() + self._state.retry_at - time.monotonic()
+        trouble = Trouble(
+            scope, failure.kind, failure.code, failure.message, since, attempts, retry_at=retry_at
+        )
         if isinstance(stuck, NoRoom):
             trouble = replace(trouble, needs_room=True)
         is_half_written = failure.kind is Kind.VIEW and not failure.refused

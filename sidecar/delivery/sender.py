@@ -187,7 +187,7 @@ class Sender:
             return False
         pieces = await self._unpack()
         cursor.note(transitions.attempt_changed, Search(ranges.minus(pieces.all, repeats)))
-        context.count_repeats(pieces.rows(repeats), "", 0)
+        context.count_repeats(pieces, repeats)
         if cursor.value.parking:  # the first tries may be parked, so no client may hear of a delivery
             cursor.note(transitions.retries_parked, pieces.awaited(repeats), time.time())
         return True
@@ -370,7 +370,9 @@ class Sender:
             rest, overtaken = bisection.without(search, rows.attempt), search.passed_over
         if rows and context.table.dedupe:
             warning = await context.deduplicator.remember(rows, target)
-            context.count_repeats(rows.pieces.rows(rows.repeats), warning, context.table.dedupe.window)
+            if warning:
+                context.warn_of_repeats(warning, context.table.dedupe.window)
+            context.count_repeats(rows.pieces, rows.repeats)
         self._landed_in = target
         if rows:
             self._landed = ranges.union(self._landed, rows.attempt)

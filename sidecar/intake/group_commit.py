@@ -185,7 +185,8 @@ class GroupCommit:
         senders = [(sum(map(itemgetter(0), run)), sender) for sender, run in runs]
         rows = Rows(shape, b"".join(group.bodies), group.rows, group.size, senders=senders)
         # After a change of the table, each request of RowBinary may have been meant for other columns.
-        if any(group.requests) or is_walked(shape):
+        # A receipt counts the repeats of its own request only.
+        if any(group.requests) or is_walked(shape) or group.awaited:
             pairs = zip(group.requests, group.bodies, strict=True)
             rows.requests = [request or Request(len(body)) for request, body in pairs]
         result: Receipt | Exception

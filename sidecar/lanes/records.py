@@ -158,6 +158,8 @@ class Trouble(_Fields, frozen=True):
     attempts: int
     not_before: float = 0
     """Holds across restarts, for a retry that would repeat rows."""
+    retry_at: float = 0
+    """When the worker means to try next. Only status reads it."""
     needs_room: bool = False
     """The table works, and the lane waits for room among its dead letters."""
 
@@ -178,6 +180,16 @@ class Outcome(_Fields, frozen=True):
     at: float
     of: int = 0
     """The rows of the chunk, if intake could not count them."""
+
+
+class Repeats(_Fields, frozen=True):
+    """How many rows `dedupe` has dropped of a request in an awaited chunk."""
+
+    seq: int
+    row: int
+    """One of the request's rows in that chunk."""
+    rows: int
+    at: float
 
 
 class Losses(_Fields, frozen=True):
@@ -242,6 +254,11 @@ class Cursor(_Fields, frozen=True):
     retiring: Retiring | None = None
     """Set by `retirement.remove`, the only other writer."""
     deduplicated_total: int = 0
+    replays_deduplicated: dict[str, int] = {}
+    """Like `failed_again`, for the rows that `dedupe` has dropped."""
+    repeats: tuple[Repeats, ...] = ()
+    """Apart from `outcomes`, which they would crowd out on a table where repeats are usual."""
+    repeats_expired_through: int = 0
     dedupe_warning: str = ""
     """Why repeats may land in spite of the table's `dedupe`. It holds until `dedupe_warning_until`."""
     dedupe_warning_until: float = 0

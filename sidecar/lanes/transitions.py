@@ -16,6 +16,7 @@ from sidecar.lanes.records import (
     Outcome,
     Parking,
     PendingDeadLetters,
+    Repeats,
     Search,
     Sent,
     Trouble,
@@ -56,6 +57,7 @@ def damage_found(cursor: Cursor, damage: Damage, now: float) -> Cursor:
         cursor = replace(
             cursor, epoch=damage.epoch, seq=damage.seq, outcomes=(), outcomes_expired_through=0, gaps=()
         )
+        cursor = replace(cursor, repeats=(), repeats_expired_through=0)
     gaps = ranges.union(cursor.gaps, damage.gaps)
     return replace(
         cursor,
@@ -107,6 +109,7 @@ def batch_withdrawn(cursor: Cursor) -> Cursor:
 
 def batch_committed(cursor: Cursor, batch: BatchEnd, now: float) -> Cursor:
     old = [o for o in cursor.outcomes if o.at < now - OUTCOME_SECONDS and o.seq <= cursor.seq]
+    cursor = _expire_repeats(cursor, sum(each.at < now - OUTCOME_SECONDS for each in cursor.repeats))
     ahead = ranges.minus(cursor.gaps, ranges.span(0, batch.last + 1))
     cursor = replace(_expire_outcomes(cursor, old), passed=cursor.passed + batch.rows, gaps=ahead)
     return replace(cursor, seq=batch.last, mark=batch.mark, intent=None, replayed=batch.replayed)
@@ -156,10 +159,21 @@ def rows_delivered(cursor: Cursor, rows: int) -> Cursor:
     return replace(cursor, delivered_total=cursor.delivered_total + rows)
 
 
-def rows_deduplicated(cursor: Cursor, rows: int, warning: str, until: float) -> Cursor:
-    if warning:
-        cursor = replace(cursor, dedupe_warning=warning, dedupe_warning_until=until)
-    return replace(cursor, deduplicated_total=cursor.deduplicated_total + rows)
+def rows_deduplicated(
+    cursor: Cursor, rows: int, requests: Sequence[Repeats], replays: Mapping[str, int]
+) -> Cursor:
+    """Also notes whose rows they were, so that receipts and replays can report those that landed."""
+    cursor = replace(
+        cursor,
+        deduplicated_total=cursor.deduplicated_total + rows,
+        replays_deduplicated=_plus(cursor.replays_deduplicated, replays),
+        repeats=(*cursor.repeats, *requests),
+    )
+    return _expire_repeats(cursor, len(cursor.repeats) - MAX_OUTCOMES)
+
+
+def dedupe_warned(cursor: Cursor, warning: str, until: float) -> Cursor:
+    return replace(cursor, dedupe_warning=warning, dedupe_warning_until=until)
 
 
 def retries_parked(cursor: Cursor, awaited: Mapping[int, Ranges], now: float) -> Cursor:
@@ -195,7 +209,6 @@ def letters_stored(
     cursor: Cursor, rows: int, outcomes: Sequence[Outcome], first_id: str, replayed: Mapping[str, int] = {}
 ) -> Cursor:
     """`first_id` names the first of the letters. `replayed` counts their rows by replay."""
-    failed = cursor.failed_again | {job: cursor.failed_again.get(job, 0) + n for job, n in replayed.items()}
     intent, parking = open_intent(cursor), cursor.parking
     pending = intent.pending_letters
     assert pending
@@ -206,7 +219,7 @@ def letters_stored(
         intent=replace(intent, pending_letters=None),
         parking=parking,
         dead_epoch=pending.epoch,
-        failed_again=dict(list(failed.items())[-3 * REPLAYS_REMEMBERED :]),
+        failed_again=_plus(cursor.failed_again, replayed),
         dead_rows=pending.ordinal + rows,
         dead_lettered_total=cursor.dead_lettered_total + (0 if pending.parks else rows),
         outcomes=(*cursor.outcomes, *outcomes),
@@ -243,6 +256,20 @@ def abandoned(cursor: Cursor) -> Cursor:
 def pause_changed(cursor: Cursor, paused: bool) -> Cursor:
     """A pause is no part of a failure: the clock that leads to parking starts again after it."""
     return replace(cursor, paused=paused, trouble=None)
+
+
+def _plus(counts: dict[str, int], more: Mapping[str, int]) -> dict[str, int]:
+    """Adds to rows by replay, of which only the latest are kept."""
+    counts = counts | {job: counts.get(job, 0) + rows for job, rows in more.items()}
+    return dict(list(counts.items())[-3 * REPLAYS_REMEMBERED :])
+
+
+def _expire_repeats(cursor: Cursor, count: int) -> Cursor:
+    """Forgets this many of the oldest."""
+    if count <= 0:
+        return cursor
+    through = max(cursor.repeats_expired_through, *(each.seq for each in cursor.repeats[:count]))
+    return replace(cursor, repeats=cursor.repeats[count:], repeats_expired_through=through)
 
 
 def _expire_outcomes(cursor: Cursor, old: Sequence[Outcome]) -> Cursor:

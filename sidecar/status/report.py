@@ -146,9 +146,10 @@ def _notes(lane: LaneStatus) -> Iterator[tuple[str, str]]:
     for ended in lane.finished_replays:
         if time.time() - ended.finished_at < _NEWS_SECONDS:
             error = f"; {ended.error}" if ended.error else ""
-            has_failed = ended.error or (ended.failed_again and not ended.delivered)
+            repeats = f", {ended.deduplicated:,} dropped as repeats" if ended.deduplicated else ""
+            has_failed = ended.error or (ended.failed_again and not ended.delivered + ended.deduplicated)
             label = "replay failed" if has_failed else "replay"
-            yield label, f"{ended.delivered:,} delivered, {ended.failed_again:,} failed again{error}"
+            yield label, f"{ended.delivered:,} delivered, {ended.failed_again:,} failed again{repeats}{error}"
 
 
 def _parked(lane: LaneStatus) -> str:

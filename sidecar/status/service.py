@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -16,7 +16,7 @@ from sidecar.jetstream.errors import NatsAway
 from sidecar.lanes import budget as budgets
 from sidecar.lanes.lane import Lane
 from sidecar.lanes.namespace import Namespace
-from sidecar.lanes.records import LetterCount
+from sidecar.lanes.records import LetterCount, Trouble
 from sidecar.lanes.stream import Pool
 from sidecar.metrics import Metrics
 from sidecar.model import Reason
@@ -86,7 +86,11 @@ class Status:
             for tenant in {lane.key.tenant for lane in lanes}
             for pool in Pool
         }
-        described = [self._describe(lane, granted) for lane in lanes]
+        probes: dict[str, float] = {}
+        for lane in lanes:
+            if (trouble := lane.cursor.value.trouble) and trouble.scope == "server":
+                probes[lane.key.tenant] = max(trouble.retry_at, probes.get(lane.key.tenant, 0))
+        described = [self._describe(lane, granted, probes) for lane in lanes]
         return [*described, *map(unidentified, self._namespace.unidentified)]
 
     async def export(self, *, nats_up: bool) -> None:
@@ -177,7 +181,7 @@ class Status:
         most = budgets.allowed(ledger, lane.id, delivering=delivering, granted=granted[lane.key.tenant, pool])
         return round(min(1, lane.stream(pool).held / most), 3)
 
-    def _describe(self, lane: Lane, granted: _Granted) -> LaneStatus:
+    def _describe(self, lane: Lane, granted: _Granted, probes: Mapping[str, float]) -> LaneStatus:
         cursor, tenant, info = lane.cursor.value, self._tenants.by_name.get(lane.key.tenant), lane.rows.info
         trouble, members = cursor.trouble, self._namespace.members.alive
         holder = members.get(lane.lease.value.holder)
@@ -222,7 +226,7 @@ class Status:
             code=trouble.code if trouble else None,
             failing_seconds=_seconds_since(trouble.since) if trouble else 0,
             failing_since=trouble.since if trouble else None,
-            next_retry_at=trouble.not_before or None if trouble else None,
+            next_retry_at=_next_retry(trouble, probes.get(lane.key.tenant, 0)) if trouble else None,
             paused_since=cursor.progressed_at if cursor.paused and state == "paused" else None,
             queue_fill=self._fill(lane, Pool.QUEUE, granted),
             dead_letter_fill=self._fill(lane, Pool.DEAD_LETTERS, granted),
@@ -242,6 +246,12 @@ class Status:
             server=tenant.server if tenant else "",
             worker=holder.name if holder else None,
         )
+
+
+def _next_retry(trouble: Trouble, next_probe: float) -> float | None:
+    """Lanes that wait for their server share one probe, and only the lane that made it records the next."""
+    planned = next_probe if trouble.scope == "server" else trouble.retry_at
+    return max(planned, trouble.not_before) or None
 
 
 def _seconds_since(moment: float) -> float:

@@ -37,7 +37,9 @@ async def test_tables_and_dead_letters_can_be_read_and_replayed(page, start_side
     await expect(page.locator("#lanes .remedy")).to_contain_text(f"{MARKUP}` MODIFY SETTING")
     await expect(page.locator("#total-waiting")).to_have_text("2")
 
-    await expect(page.locator("#lanes .timing")).to_have_text(re.compile(r"Failing for \d+ s, since .* UTC"))
+    await expect(page.locator("#lanes .timing")).to_have_text(
+        re.compile(r"Failing for \d+ s, since .* UTC.*retry")
+    )
 
     await page.get_by_role("link", name="31", exact=True).click()
     await page.get_by_role("button", name="Show more").click()

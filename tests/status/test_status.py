@@ -1,5 +1,6 @@
 import secrets
 import shlex
+import time
 
 import pytest
 from msgspec.structs import replace
@@ -30,6 +31,28 @@ async def test_the_remedy_for_a_read_only_table_mends_it(start_sidecar, database
     await eventually(lambda: sidecar.field("my table", "delivered_total"), 3)
     lane = await sidecar.status("my table")
     assert (lane["state"], lane["backlog_rows"], lane["last_error"], lane["remedy"]) == ("ok", 0, None, None)
+
+
+async def test_since_when_and_the_next_retry(start_sidecar, database):
+    """A failure is timed from its first insert, and a pause from the order, however old the rows are."""
+    await database.create("t")
+    sidecar = await start_sidecar(backoff={"initial": "1h", "max": "1h"})
+    await sidecar.ingest("t", numbered(1), wait=True)
+    before = time.time()
+    await sidecar.ops("POST", "pause", table="t")
+    await sidecar.ingest("t", numbered(2))
+    await sidecar.restart()
+    lane = await sidecar.status("t")
+    assert before <= lane["paused_since"] <= time.time() - lane["oldest_seconds"] + 0.01
+    assert lane["failing_since"] is lane["next_retry_at"] is None
+
+    await database.break_table("t")
+    before = time.time()
+    await sidecar.ops("POST", "resume", table="t")
+    await eventually(lambda: sidecar.field("t", "failing_since"))
+    lane = await sidecar.status("t")
+    assert before <= lane["failing_since"] < lane["next_retry_at"] <= time.time() + 3600
+    assert lane["paused_since"] is None
 
 
 async def test_the_rows_of_a_removed_tenant_stay_in_sight(start_sidecar, database):
