@@ -4,6 +4,7 @@ import itertools
 import statistics
 import time
 
+from tests.bench.result import Result
 from tests.bench.rig import drain
 
 _READS = 100
@@ -11,48 +12,57 @@ _OTHERS = [f"held_{number}" for number in range(100)]
 _HOLD = {"max_wait": "1h"}
 
 
-async def read_latencies(rig):
-    """Yields each case with its milliseconds, and those of a sidecar with `flush_before_reads = false`."""
+async def reads(rig, options):
+    """Against a sidecar that has `flush_before_reads = false`, and holds nothing."""
     for table in ("counted", *_OTHERS):
         await rig.engine.query(f"CREATE OR REPLACE TABLE {table} (n UInt64) ENGINE = MergeTree ORDER BY n")
+    for workers, name in (1, "one process"), (2, "two processes"):
+        async with (
+            rig.sidecar(batch=_HOLD, server={"workers": workers}) as ours,
+            rig.sidecar(server={"workers": workers, "flush_before_reads": False}) as baseline,
+        ):
+            async for case, before_each in _cases(ours):
+                figures = await _measure(rig, ours, before_each), await _measure(rig, baseline, None)
+                for what, *pair in zip(("time", "sidecar's CPU", "ClickHouse's CPU"), *figures, strict=True):
+                    yield Result(f"A read, {case}, {name}: {what}", *pair, None, "ms")
+
+
+async def _cases(sidecar):
+    """Sets each up in turn, and yields its name and what to do before each read."""
     numbers = itertools.count()
 
-    async def insert(sidecar, table):
+    async def insert(table="counted"):
         await _send(sidecar, f"INSERT INTO {table} VALUES ({next(numbers)})")
 
-    for workers, name in (1, "One process"), (2, "Two processes"):
-        async with (
-            rig.sidecar(rig.engine.url, batch=_HOLD, server={"workers": workers}) as ours,
-            rig.sidecar(rig.engine.url, server={"workers": workers, "flush_before_reads": False}) as baseline,
-        ):
-            await insert(ours, "counted")
-            yield f"{name}, nothing held", *await _latencies(ours, baseline)
+    await insert()
+    await drain(sidecar)
+    yield "nothing held", None
 
-            await insert(ours, _OTHERS[0])
-            yield f"{name}, another table holds rows", *await _latencies(ours, baseline)
+    yield "after an insert into its table", insert
 
-            for table in _OTHERS:
-                await insert(ours, table)
-            yield f"{name}, 100 other tables hold rows", *await _latencies(ours, baseline)
+    await insert(_OTHERS[0])
+    yield "another table holds rows", None
 
-            await drain(ours)
-            yield f"{name}, nothing held in 101 tables", *await _latencies(ours, baseline)
+    for table in _OTHERS:
+        await insert(table)
+    yield "100 other tables hold rows", None
 
-            latencies = await _latencies(ours, baseline, lambda: insert(ours, "counted"))
-            yield f"{name}, its own table holds a row", *latencies
+    await drain(sidecar)
+    yield "nothing held in 101 tables", None
 
 
-async def _latencies(ours, baseline, before_each=None):
-    """The tenth percentile of each, which other programs on the machine disturb less than the median."""
-    seconds = {ours: [], baseline: []}
+async def _measure(rig, sidecar, before_each):
+    """Milliseconds a read. Its time is the tenth percentile, which other programs disturb least."""
+    await _send(sidecar, "SELECT count() FROM counted")
+    seconds, cpu_before = [], rig.cpu_used(sidecar)
     for _ in range(_READS):
         if before_each:
             await before_each()
-        for sidecar, found in seconds.items():
-            started = time.perf_counter()
-            await _send(sidecar, "SELECT count() FROM counted")
-            found.append(time.perf_counter() - started)
-    return [1000 * statistics.quantiles(found, n=10)[0] for found in seconds.values()]
+        started = time.perf_counter()
+        await _send(sidecar, "SELECT count() FROM counted")
+        seconds.append(time.perf_counter() - started)
+    server, own, _ = (after - before for before, after in zip(cpu_before, rig.cpu_used(sidecar), strict=True))
+    return [1000 * each for each in (statistics.quantiles(seconds, n=10)[0], own / _READS, server / _READS)]
 
 
 async def _send(sidecar, sql):

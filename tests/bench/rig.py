@@ -140,13 +140,13 @@ class Rig:
 
     async def sample(self, load, sidecar=None, flush=drain):
         """Through the sidecar, or else directly. Only rows in parts count, and so does the last flush."""
-        before, cpu_before = await self.written(), self._cpu(sidecar)
+        before, cpu_before = await self.written(), self.cpu_used(sidecar)
         url = sidecar.url if sidecar else self.engine.url
         count, seconds, p50, p99 = await self.wrk(url, load, self._options.seconds)
         started = time.monotonic()
         await (flush(sidecar) if sidecar else self.engine.query("SYSTEM FLUSH ASYNC INSERT QUEUE"))
         seconds += time.monotonic() - started
-        cpu = [after - before for before, after in zip(cpu_before, self._cpu(sidecar), strict=True)]
+        cpu = [after - before for before, after in zip(cpu_before, self.cpu_used(sidecar), strict=True)]
         after = await self.written()
         count = min(count, after["rows"] - before["rows"])
         assert count, "no row was delivered"
@@ -171,7 +171,8 @@ class Rig:
         for table in loads.table_names(load):
             await self.engine.query(f"TRUNCATE TABLE {table}")
 
-    def _cpu(self, sidecar):
+    def cpu_used(self, sidecar):
+        """Seconds so far: of ClickHouse, of the sidecar with its NATS, and of that NATS alone."""
         if not sidecar:
             return _cpu_seconds(self._server.pid), 0, 0
         own = [process.pid for process in processes(sidecar)]

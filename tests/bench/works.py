@@ -16,7 +16,7 @@ from tests.api.tokens import SECRET, token
 from tests.bench import rows
 from tests.bench.compare import compare
 from tests.bench.loads import BULK, INGEST, PROTOCOL, SINGLE
-from tests.bench.reads import read_latencies
+from tests.bench.reads import reads
 from tests.bench.result import Result
 from tests.bench.rig import drain, peak_memory, processes
 
@@ -237,11 +237,6 @@ async def memory(rig, options):
             await asyncio.sleep(1)
         yield _memory("46 MiB of invalid rows from an outage, through 200,000 dead letters", sidecar)
     port.release()
-
-
-async def reads(rig, options):
-    async for work, ours, baseline in read_latencies(rig):
-        yield Result(work, ours, baseline, None, "ms")
 
 
 SPEED = {work.__name__: work for work in (compare, transform, jwt, dedupe, backlog, broken)}
