@@ -42,10 +42,12 @@ async def _cases(sidecar):
 
     await insert(_OTHERS[0])
     yield "another table holds rows", None
+    await _require_held(sidecar, _OTHERS[0])
 
     for table in _OTHERS:
         await insert(table)
     yield "100 other tables hold rows", None
+    await _require_held(sidecar, _OTHERS[-1])
 
     await drain(sidecar)
     yield "nothing held in 101 tables", None
@@ -63,6 +65,11 @@ async def _measure(rig, sidecar, before_each):
         seconds.append(time.perf_counter() - started)
     server, own, _ = (after - before for before, after in zip(cpu_before, rig.cpu_used(sidecar), strict=True))
     return [1000 * each for each in (statistics.quantiles(seconds, n=10)[0], own / _READS, server / _READS)]
+
+
+async def _require_held(sidecar, table):
+    """A read flushes every table if ClickHouse takes over 2 s to describe them, as on a busy machine."""
+    assert await sidecar.field(table, "backlog_rows"), "the rows were not held, so the figures are wrong"
 
 
 async def _send(sidecar, sql):
