@@ -11,8 +11,6 @@ from aiohttp.helpers import rfc822_formatted_time
 class ClientConnection(web.RequestHandler):
     """Still answers a client that has closed its sending side, as `nc` does. aiohttp alone would hang up."""
 
-    request: web.BaseRequest | None = None
-    """The request being handled. The port's handler sets it."""
     half_closed = False
     closed_at: float | None = None
     """When the client closed its sending side, by the monotonic clock."""
@@ -37,12 +35,13 @@ class ClientConnection(web.RequestHandler):
 
     def _after_eof(self) -> None:
         self.half_closed = True
-        if not self.request:
+        request = self._current_request
+        if not request:
             self.force_close()
             return
         self.close()  # after the reply
-        if not self.request.content.is_eof():
-            self.request.content.set_exception(ConnectionResetError())
+        if not request.content.is_eof():
+            request.content.set_exception(ConnectionResetError())
             asyncio.get_running_loop().call_later(1, self.force_close)
 
 

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import cast
 
 from aiohttp import HttpVersion11, web
-from aiohttp.typedefs import Handler
 
 from sidecar.api.connection import ClientConnection
 from sidecar.api.context import Context
@@ -39,8 +38,7 @@ class IngestRunner(web.ServerRunner):
         await self._protocol.close()
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
-        connection, path = cast(ClientConnection, request.protocol), request.rel_url.raw_path
-        connection.request = request
+        path = request.rel_url.raw_path
         self._context.in_hand += 1
         try:
             expect = request.headers.get("Expect")
@@ -50,28 +48,17 @@ class IngestRunner(web.ServerRunner):
                 return await self._protocol.handle(request)
             return await self._ingest.handle(request, path)
         finally:
-            connection.request = None
             self._context.in_hand -= 1
 
 
 def ops_app(context: Context) -> web.Application:
-    app = web.Application(middlewares=[_note_request, guard(context)])
+    app = web.Application(middlewares=[guard(context)])
     app.add_routes([*OpsRoutes(context).routes(), *Dlq(context).routes()])
     return app
 
 
 def ops_runner(context: Context) -> web.AppRunner:
     return web.AppRunner(ops_app(context), shutdown_timeout=_SHUTDOWN_SECONDS)
-
-
-@web.middleware
-async def _note_request(request: web.Request, handler: Handler) -> web.StreamResponse:
-    connection = cast(ClientConnection, request.protocol)
-    connection.request = request
-    try:
-        return await handler(request)
-    finally:
-        connection.request = None
 
 
 class _TooManyConnections(asyncio.Protocol):
