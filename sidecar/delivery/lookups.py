@@ -58,18 +58,13 @@ class LookupBarrier:
 
     async def _held_lanes(self) -> set[Lane]:
         """Those whose rows wait for this lane's ClickHouse."""
-        shared, server = self._context.shared, self._context.tenant.server
+        shared = self._context.shared
         settings = shared.tenants.settings
         if settings.nats.urls or settings.server.workers > 1:
             held = await shared.namespace.lanes_holding_rows()
         else:
             held = shared.namespace.lanes_holding_rows_here()
-        urls = set(self._context.tenant.settings.clickhouse.urls)
-        tenants = {
-            name
-            for name, tenant in shared.tenants.by_name.items()
-            if tenant.server == server or urls.intersection(tenant.settings.clickhouse.urls)
-        }
+        tenants = shared.tenants.on_server_of(self._context.tenant)
         return {lane for lane in held if lane.key.tenant in tenants and not _is_failing(lane)}
 
     async def _sources(self, reader: Lane, lanes: set[Lane]) -> set[Lane]:
