@@ -57,7 +57,7 @@ class Pieces:
             yield from (data[a:b] for a, b in itertools.pairwise(self._offsets[part][start : stop + 1]))
 
     def body(self, which: Ranges) -> bytes:
-        return self.format.join(self.statement.shape.header, [self.data(which)])
+        return self.statement.shape.header + self.data(which)
 
     def rows(self, which: Ranges) -> int:
         return sum(sum(self._counts[a:b]) for a, b in which) if self._counts else ranges.count(which)

@@ -1,8 +1,8 @@
-"""The one interface of all formats: frame, split and join."""
+"""The one interface of all formats: frame and split."""
 
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from sidecar.model import UserError
@@ -32,7 +32,7 @@ class Framed(NamedTuple):
 
 
 class Format:
-    """How the bodies of one ClickHouse input format are checked, taken apart and put together.
+    """How the bodies of one ClickHouse input format are checked and taken apart.
 
     This base is the opaque format: a body is one piece that counts as one row and is sent alone.
     """
@@ -66,10 +66,6 @@ class Format:
     def count(self, piece: bytes) -> int:
         """The rows in one piece from `split`."""
         return 1
-
-    def join(self, header: bytes, pieces: Iterable[bytes]) -> bytes:
-        """The body of an insert of these pieces."""
-        return header + b"".join(pieces)
 
 
 def last_match(pattern: re.Pattern[bytes], data: bytes) -> tuple[int, re.Match[bytes]]:

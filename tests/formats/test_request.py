@@ -36,7 +36,7 @@ def deliver(engine, table, requests, *, one_by_one=False):
         if form.merges:
             bodies = form.split(b"".join(bodies)) if one_by_one else [b"".join(bodies)]
         for body in bodies:
-            engine.insert(table, name, form.join(header, [body]), settings)
+            engine.insert(table, name, header + body, settings)
             inserts += 1
     return inserts
 
