@@ -126,7 +126,7 @@ class Entrance:
             await context.catalog.refresh_if_stale(key, patience.SECONDS)
         definition = table.definition
         reads_request = definition and definition.needs_own_request(is_our_login=call.identity.delivers)
-        if reads_request and key not in context.tenants.row_plugins:  # plugins must see every row
+        if reads_request and not context.tenants.row_plugins(key):  # plugins must see every row
             raise PassThrough("request")
         if not call.identity.delivers:
             await self._grants.require(call.identity, key.table, rows.shape.columns)
