@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-servers lint format chaos differential bench lock
+.PHONY: run test test-servers lint format chaos stress differential bench lock
 
 run: $(VENV)/.run  ## A sidecar with its own NATS and ClickHouse, to try things
 	$(BIN)/sidecar dev
@@ -31,6 +31,9 @@ format: $(VENV)/.develop  ## Also regenerates the charts' schema from the settin
 
 chaos: $(VENV)/.develop  ## Random faults under load, then an exact count
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/python -m tests.chaos --faults 200 $(ARGS)
+
+stress: $(VENV)/.develop  ## Healthy tables beside many in trouble
+	$(BIN)/python -m tests.stress $(ARGS)
 
 differential: $(VENV)/.develop  ## Random programs and requests, through the sidecar and directly
 	$(BIN)/python -m tests.differential $(ARGS)

@@ -13,8 +13,8 @@ import uvloop
 
 from sidecar import logs
 from sidecar.app import Sidecar
-from sidecar.cli.memory import tune_memory
 from sidecar.cli.remote import page_link
+from sidecar.cli.tuning import tune_process
 from sidecar.embedded import EmbeddedClickHouse, lock_data_dir
 from sidecar.model import ClickHouseError, UserError
 from sidecar.settings import DEFAULT_TENANT, Settings, Source
@@ -113,7 +113,7 @@ async def _run(source: Source, started: Callable[[Sidecar], Awaitable[None]] | N
                 if sidecar.context.opened:
                     await sidecar.context.reloader.reload()
 
-        tune_memory()
+        tune_process()
         if started:
             await started(sidecar)
         tasks.spawn(reload_on_hangup(), "reload on SIGHUP")

@@ -12,7 +12,7 @@ import uvloop
 from sidecar import logs
 from sidecar.api.server import IngestRunner, Listener
 from sidecar.app import Sidecar
-from sidecar.cli.memory import tune_memory
+from sidecar.cli.tuning import tune_process
 from sidecar.settings import Source
 from sidecar.workers.channel import Channel
 from sidecar.workers.processes import Boot, map_usage
@@ -44,7 +44,7 @@ class IntakeWorker(Sidecar):
         }
 
     async def _listen(self, ingest: Listener, sockets: tuple[int, ...]) -> None:
-        tune_memory()
+        tune_process()
         await ingest.adopt(sockets)
 
     async def _drain(self, ingest: Listener) -> None:

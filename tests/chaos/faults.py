@@ -12,10 +12,12 @@ import psutil
 
 from sidecar.testing import eventually
 from tests.chaos.balancer import ODD_REPLIES
+from tests.chaos.disk import cut_a_write_short, fill_disk
 from tests.chaos.layouts import TableLayout
 from tests.chaos.migrations import alter, exchange
 from tests.chaos.nodes import NODES, cut_short, flip_bit
 from tests.chaos.world import CHANGING, FLEETING, GROWING, ROOMY, TABLES, VIEW_TARGET, WITH_WORKER
+from tests.disks import can_mount
 
 SIDECARS = ()
 """As a fault's targets: the sidecars that the run has."""
@@ -315,6 +317,9 @@ EMBEDDED_FAULTS = _EITHER | {
     "kill NATS": InjectedFault(kill_nats, ("nats",), 2),
     "freeze NATS": InjectedFault(freeze_nats, ("nats",)),
 }
+if can_mount():
+    EMBEDDED_FAULTS["fill the disk"] = InjectedFault(fill_disk, ("disk",))
+    EMBEDDED_FAULTS["cut a write short"] = InjectedFault(cut_a_write_short, ("nats",))
 CLUSTER_FAULTS = _EITHER | {
     "kill sidecar": InjectedFault(kill_sidecar, SIDECARS, 2),
     "freeze sidecar": InjectedFault(freeze_sidecar, SIDECARS, 3),

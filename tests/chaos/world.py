@@ -13,6 +13,7 @@ import psutil
 from sidecar.embedded.nats import _safe_binary
 from sidecar.testing import Database, OwnEngine, eventually, running
 from tests.chaos.balancer import Balancer
+from tests.chaos.disk import own_disk
 from tests.chaos.layouts import TableLayout
 from tests.chaos.nodes import RelayedCluster
 from tests.chaos.replica_set import CLUSTER, REPLICAS, ReplicaSet
@@ -140,6 +141,8 @@ async def open_world(directory, launcher, *, cluster=False, replicas=False):
                 sidecar.configure(
                     nats=world.cluster.settings("chaos") | {"url": world.cluster.urls_from(name)}
                 )
+            else:
+                sidecar.configure(server={"data_dir": str(stack.enter_context(own_disk(directory / name)))})
             if replicas:
                 sidecar.configure(plugins={"dlq-clickhouse": {"cluster": CLUSTER}})
             if name == WITH_WORKER:
