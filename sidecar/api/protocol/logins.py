@@ -89,7 +89,8 @@ def _presented(headers: Mapping[str, str], params: Mapping[str, str]) -> Login:
         found.add((headers.get("X-ClickHouse-User") or "default", headers.get("X-ClickHouse-Key", "")))
     if "user" in params or "password" in params:
         found.add((params.get("user") or "default", params.get("password", "")))
-    if authorization := headers.get("Authorization"):
+    authorization = headers.get("Authorization", "").strip()
+    if authorization not in ("", "never"):  # newer servers take "never" for no header at all
         found.add(_from_authorization(authorization))
     if len(found) > 1:
         raise Refusal(401, "the request holds two logins: use Basic, the X-ClickHouse headers or the URL")

@@ -72,7 +72,8 @@ async def test_keys_are_not_undone_by_a_login_without_a_password(start_sidecar, 
             "open": {"clickhouse": {"user": "o", "password": "o", "database": "o", "logins": []}},
         },
     )
-    for headers in ({}, basic("default"), basic("default", "any"), basic("app"), {"X-Tenant-ID": "open"}):
+    without_login = ({}, {"Authorization": "never"}, {"X-Tenant-ID": "open"})
+    for headers in (*without_login, basic("default"), basic("default", "any"), basic("app")):
         for query in ("INSERT INTO t VALUES (1)", "INSERT INTO t SELECT 1", "DROP TABLE t"):
             assert fate(await send(sidecar, query, headers=headers)) == 516
         assert fate(await send(sidecar, "SELECT 1", method="GET", headers=headers)) == 516
