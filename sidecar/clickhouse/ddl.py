@@ -10,6 +10,7 @@ from sidecar.sql import quote_name, split_call, split_label, tokenize
 
 _AFTER_DEFAULT = re.compile(r" (?:COMMENT '|CODEC\(|STATISTICS\(|TTL |SETTINGS \()")
 _DEFAULT = re.compile(r"(.*?) (DEFAULT|MATERIALIZED|EPHEMERAL|ALIAS)\b ?(.*)", re.DOTALL)
+_QUOTED = re.compile(r"'(?:[^'\\]|\\.)*'|`(?:[^`\\]|\\.)*`", re.DOTALL)
 
 
 class Constraint(NamedTuple):
@@ -28,11 +29,12 @@ def declared_columns(ddl: str) -> tuple[Column, ...]:
     for declaration in _declarations(ddl):
         if declaration.startswith("`"):
             name, rest = split_label(declaration)
-            rest = _AFTER_DEFAULT.split(rest)[0]
-            default = _DEFAULT.fullmatch(rest)
-            parts = default.groups() if default else [rest]
-            columns.append(Column(name or "", *parts))
+            columns.append(Column(name or "", *_type_and_default(rest)))
     return tuple(columns)
+
+
+def stored_columns(ddl: str) -> list[Column]:
+    return [column for column in declared_columns(ddl) if column.default_kind not in ("ALIAS", "EPHEMERAL")]
 
 
 @functools.lru_cache(1024)
@@ -52,6 +54,16 @@ def violated_constraint(constraints: Sequence[Constraint]) -> str:
         return "0"
     cases = (f"ifNull({each.expression}, 0) = 0, {number}" for number, each in enumerate(constraints, 1))
     return f"multiIf({', '.join(cases)}, 0)"
+
+
+def _type_and_default(declaration: str) -> list[str]:
+    """The type, and then any default's kind and expression. A keyword between quotes is only text."""
+    masked = _QUOTED.sub(lambda quoted: "'" * len(quoted[0]), declaration)
+    masked = _AFTER_DEFAULT.split(masked)[0]
+    default = _DEFAULT.fullmatch(masked)
+    if not default:
+        return [declaration[: len(masked)]]
+    return [declaration[default.start(part) : default.end(part)] for part in (1, 2, 3)]
 
 
 def _declarations(ddl: str) -> list[str]:

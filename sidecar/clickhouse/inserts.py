@@ -1,7 +1,7 @@
 """The statements that delivery sends: the insert, its probe and its dry runs."""
 
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -227,11 +227,25 @@ def with_defaults(values: Mapping[str, str], source: str, columns: Sequence[Colu
     """A subquery with an expression over `source` for each name in `values`, and defaults for the rest."""
     given = (f"{value} AS {quote_name(name)}" for name, value in values.items())
     computed = (
-        f"{default_of(column)} AS {quote_name(column.name)}"
+        f"{_omitted_value(column, values, columns)} AS {quote_name(column.name)}"
         for column in columns
         if column.name not in values
     )
     return f"(SELECT {', '.join(['*', *computed])} FROM (SELECT {', '.join(given)} FROM {source}))"
+
+
+def _omitted_value(column: Column, given: Container[str], columns: Sequence[Column]) -> str:
+    """An insert makes an omitted array of a Nested column as long as those that are given."""
+    parent, dot, _ = column.name.partition(".")
+    if dot and column.type.startswith("Array(") and not column.default_expression:
+        for other in columns:
+            if (
+                other.name in given
+                and other.name.startswith(f"{parent}.")
+                and other.type.startswith("Array(")
+            ):
+                return f"arrayResize({default_of(column)}, length({quote_name(other.name)}))"
+    return default_of(column)
 
 
 def source_of(shape: Shape, given: Sequence[Column], body: bytes) -> str:

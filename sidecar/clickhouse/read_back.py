@@ -8,7 +8,7 @@ can account for the table's growth.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from sidecar.clickhouse.ddl import declared_columns
+from sidecar.clickhouse.ddl import declared_columns, stored_columns
 from sidecar.clickhouse.describe import Definition
 from sidecar.clickhouse.functions import is_steady
 from sidecar.clickhouse.inserts import Inserter
@@ -16,7 +16,7 @@ from sidecar.clickhouse.pipeline import Node
 from sidecar.clickhouse.snapshot import Mark, Snapshot
 from sidecar.clickhouse.type_names import uses_type
 from sidecar.clickhouse.views import rows_reaching
-from sidecar.model import Column, Shape
+from sidecar.model import Shape
 from sidecar.sql import quote_name, quote_string, quote_table
 
 _NOT_COMPARED = ("JSON", "Object", "Dynamic", "Variant", "AggregateFunction")
@@ -84,7 +84,7 @@ async def find_gaps(
         expected = rows_reaching(definition.pipeline, node, rows())
         counts, is_exact = await _count(inserter, shape, node, expected, old, new)
         # Only there does a row that is not found prove anything: elsewhere it may be stored in another form.
-        keeps_rows = node is definition.pipeline and node.engine == "MergeTree" and not is_altered
+        keeps_rows = node is definition.pipeline and _keeps_rows_as_sent(node) and not is_altered
         missing = judge(counts, new.rows - old.rows, node, proves_absence=keeps_rows and is_exact)
         if missing:
             gaps.append(Gap(node, None if len(missing) == len(counts) else missing))
@@ -114,7 +114,7 @@ def select_missing(pipeline: Node, gap: Gap, rows: str) -> tuple[dict[str, str],
     if gap.partitions is not None:
         keys = ", ".join(map(quote_string, gap.partitions))
         source = f"(SELECT * FROM {source} WHERE {_partition_text(gap.node)} IN ({keys}))"
-    return {column.name: quote_name(column.name) for column in _stored_columns(gap.node)}, source
+    return {column.name: quote_name(column.name) for column in stored_columns(gap.node.ddl)}, source
 
 
 def _marks(definition: Definition, before: Snapshot, now: Snapshot) -> list[tuple[Node, Mark, Mark]]:
@@ -144,7 +144,7 @@ async def _count(
     columns = declared_columns(node.ddl)
     compared = [
         quote_name(column.name)
-        for column in _stored_columns(node)
+        for column in stored_columns(node.ddl)
         if is_steady(column.default_expression, columns)
         and not any(uses_type(column.type, name) for name in _NOT_COMPARED)
     ]
@@ -169,19 +169,23 @@ async def _count(
     found = await inserter.query(
         f"WITH ` batch` AS (SELECT {row} FROM {expected}) "
         "SELECT ` key` AS key, sum(need) AS expected, sum(least(need, have_new)) AS in_new_parts, "
-        "sum(least(need, have)) AS in_merged_parts, sum(have) AS rows_read, max(changed) AS is_mutated "
+        "sum(least(need, have)) AS in_merged_parts, sum(have) AS rows_read, "
+        # Under a `session_timezone`, the batch's times are shown in another zone than the table's.
+        "max(changed) OR timezone() != serverTimezone() AS may_differ "
         f"FROM ({by_row}) GROUP BY ` key`",
         shape,
         more={"final": 0, "use_query_cache": 0},
     )
     counts = [PartitionCount(*(x[name] for name in PartitionCount._fields)) for x in found if x["expected"]]
     sees_every_row = sum(x["rows_read"] for x in found) >= new.rows - old.rows  # a row policy can hide some
-    is_exact = sees_every_row and new.blocks > old.blocks and not any(x["is_mutated"] for x in found)
+    is_exact = sees_every_row and new.blocks > old.blocks and not any(x["may_differ"] for x in found)
     return counts, is_exact
 
 
-def _stored_columns(node: Node) -> list[Column]:
-    return [c for c in declared_columns(node.ddl) if c.default_kind not in ("ALIAS", "EPHEMERAL")]
+def _keeps_rows_as_sent(node: Node) -> bool:
+    """A column's TTL resets its values, and one with GROUP BY rolls rows up."""
+    has_column_ttl = node.ddl.count(" TTL ") > node.engine_full.count(" TTL ")
+    return node.engine == "MergeTree" and not has_column_ttl and " GROUP BY " not in node.engine_full
 
 
 def _partition_key(node: Node) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from sidecar.clickhouse import codes
-from sidecar.clickhouse.ddl import declared_columns, declared_constraints, violated_constraint
+from sidecar.clickhouse.ddl import declared_columns, declared_constraints, stored_columns, violated_constraint
 from sidecar.clickhouse.inserts import Inserter, with_defaults
 from sidecar.clickhouse.pipeline import DISTRIBUTED, NULL, VIEW, Node
 from sidecar.model import ClickHouseError, Column, Failure, Kind, Shape, Table
@@ -26,7 +26,9 @@ _NEVER_FAILS = re.compile(
 )
 """The functions that take any value, and the keywords that a parenthesis can follow."""
 _FAILS_ONLY_ON_TEXT = re.compile(r"toDate|toDateTime|toU?Int\d+|toFloat\d+")
-_CAST_MAY_FAIL = re.compile("String|Nullable|Decimal|Enum|Variant|Dynamic|JSON")
+_CAST_MAY_FAIL = re.compile("String|Nullable|Float|Decimal|Enum|Variant|Dynamic|JSON")
+_EVERY_ROW = f"LIMIT {1 << 62}"
+"""ClickHouse moves no filter past a LIMIT, so a view never meets the rows that an earlier one leaves out."""
 
 
 class Step(NamedTuple):
@@ -51,14 +53,16 @@ async def dry_run_views(
 ) -> Failure | None:
     """The first refusal of the subquery `rows`, which stands for what the first table would store.
 
-    A view that also fails on `no_rows` is passed over, since its dry run does not work, as for want of a
-    grant. The real insert then has the last word.
+    A view is passed over if its dry run does not work: it lacks a grant, or also fails on `no_rows`.
+    The real insert then has the last word.
     """
     for path in _paths_that_may_refuse(pipeline):
         failure = await _dry_run(inserter, path, shape, rows)
-        if failure and failure.kind is Kind.SERVER:
+        if not failure or failure.code in codes.GRANT:
+            continue
+        if failure.kind is Kind.SERVER:
             return failure
-        if failure and not await _dry_run(inserter, path, shape, no_rows()):
+        if not await _dry_run(inserter, path, shape, no_rows()):
             step = path[-1]
             name = f"the view {step.view.table}" if step.view else f"the shards' table {step.target.table}"
             return Failure(Kind.VIEW, failure.code, f"{failure.message} (refused by {name})")
@@ -98,8 +102,10 @@ async def _dry_run(inserter: Inserter, path: Path, shape: Shape, rows: str) -> F
     rows = _along(path, rows)
     target = path[-1].target
     constraints = declared_constraints(target.table, target.ddl)
+    stored = ", ".join(quote_name(column.name) for column in stored_columns(target.ddl)) or "*"
     sql = (
-        f"SELECT sum(ignore(*)) AS ` all`, max({violated_constraint(constraints)}) AS ` violated` FROM {rows}"
+        f"SELECT sum(ignore({stored})) AS ` all`, max({violated_constraint(constraints)}) AS ` violated` "
+        f"FROM {rows}"
     )
     try:
         (result,) = await inserter.query(sql, shape)
@@ -114,7 +120,7 @@ def _passed_on(step: Step, rows: str) -> str:
     """A subquery for what the step's target stores when its source stores `rows`."""
     if step.view:
         select = _unqualified(step.view.select, step.source.table)
-        rows = f"(WITH {quote_name(step.source.table.name)} AS {rows} SELECT * FROM ({select}))"
+        rows = f"(WITH {quote_name(step.source.table.name)} AS {rows} SELECT * FROM ({select}) {_EVERY_ROW})"
     arriving = {column.name for column in declared_columns((step.view or step.source).ddl)}
     columns = declared_columns(step.target.ddl)
     values = {
@@ -150,7 +156,7 @@ def _may_refuse(step: Step) -> bool:
         return True
     arriving = {column.name: column.type for column in declared_columns((step.view or step.source).ddl)}
     columns = declared_columns(step.target.ddl)
-    for column in columns:
+    for column in stored_columns(step.target.ddl):
         sent_type = arriving.get(column.name)
         if sent_type is None and _may_fail(column.default_expression, columns):
             return True

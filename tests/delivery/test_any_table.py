@@ -158,6 +158,32 @@ async def test_rows_that_have_been_merged_are_read_back(interrupt, database):
     )
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        f"(n UInt64, at DateTime, v UInt64 TTL at + INTERVAL 1 DAY) {PLAIN}",
+        f"(n UInt64, at DateTime, v UInt64) {PLAIN} TTL at + INTERVAL 1 DAY GROUP BY n SET v = sum(v)",
+    ],
+    ids=["of a column", "that groups"],
+)
+async def test_rows_that_a_ttl_has_changed_are_not_sent_again(interrupt, database, table):
+    await database.query(f"CREATE TABLE t {table}")
+    body = 2 * b'{"n":1,"at":"2020-01-01 00:00:00","v":1}\n'
+    sidecar, _ = await interrupt(database, body, settings=NO_LOG)
+    await database.query("OPTIMIZE TABLE t FINAL")
+    values = await database.column("t", "v")
+    assert (await resume_and_get_outcomes(sidecar), await database.column("t", "v")) == (["unknown"], values)
+
+
+async def test_rows_in_another_time_zone_are_not_sent_again(interrupt, database):
+    """The query that reads them back need not see a time, or its day, as the insert did."""
+    await database.query(f"CREATE TABLE t (n UInt64, at DateTime) {PLAIN} PARTITION BY toDate(at)")
+    settings = NO_LOG | {"session_timezone": "Pacific/Kiritimati"}
+    sidecar, _ = await interrupt(database, b'{"n":1,"at":"2026-01-01 01:00:00"}\n', settings=settings)
+    assert await resume_and_get_outcomes(sidecar) in (["landed"], ["unknown"])
+    assert await database.column("t") == [1]
+
+
 async def test_only_the_missing_partitions_are_sent(interrupt, database):
     """A crash can leave some partitions committed, which dropping the others imitates."""
     await database.query(f"CREATE TABLE t (n UInt64) {PLAIN} PARTITION BY n % 3")
