@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from sidecar.model import ClickHouseError
 from tests.differential.changes import Alter, Look, draw_alter
 from tests.differential.dice import FEATURES, Dice
-from tests.differential.inserts import FIRST_NUMBER, draw_inserts, draw_many_inserts
+from tests.differential.inserts import FIRST_NUMBER, FillLookup, draw_inserts, draw_many_inserts
 from tests.differential.tables import Schema, draw_changeable_schema, draw_schema
 
 
@@ -68,7 +68,8 @@ def draw_case(seed, features=FEATURES):
     schema = draw_schema(rng)
     if rng.uses("fine_views", 0) and rng.random() < 0.4:
         return Case(schema, tuple(draw_many_inserts(rng, schema)))
-    return Case(schema, tuple(draw_inserts(rng, schema, rng.randint(3, 11))))
+    lookups = [FillLookup()] if schema.has_joining_view else []
+    return Case(schema, (*lookups, *draw_inserts(rng, schema, rng.randint(3, 11))))
 
 
 def _draw_migration(rng):

@@ -146,6 +146,11 @@ _WIDENED = ("UInt8", "Float32", "Decimal(18, 2)", "Date", "DateTime")
 RETYPABLE = [kind for kind in TYPES["plain"] if kind.sql in _RETYPINGS]
 
 _BY_BLOCK = ["rowNumberInBlock()", "blockSize()", "rowNumberInAllBlocks()"]
+_CLOCKS = [
+    ("DateTime64(3)", "DEFAULT now64()"),
+    ("DateTime64(6, 'Asia/Tokyo')", "MATERIALIZED now64(6)"),
+    ("Nullable(DateTime64(6))", "DEFAULT now64(6) + INTERVAL 1 DAY"),
+]
 
 
 @dataclass(frozen=True)
@@ -176,6 +181,8 @@ NUMBER = Field("n", _plain("UInt64", []))
 KEY = Field("k", _plain("UInt8", bare(0, 1, 2)))
 NESTED = (Field("nest.a", _array(INTEGER)), Field("nest.b", _array(STRING)))
 """What `nest Nested(a Int64, b String)` declares: two arrays that must be equally long."""
+ZONED = (Field("local", _plain("DateTime", TIMES)), Field("hour", INTEGER, "DEFAULT toHour(`local`)"))
+"""Columns whose values depend on a request's `session_timezone`."""
 
 
 def retypings(old):
@@ -212,4 +219,10 @@ def draw_fields(rng, likely=()):
         fields += Field("raw", text, "DEFAULT '{}'"), Field("parsed", parsed[0], f"MATERIALIZED {parsed[1]}")
     if rng.uses("uneven_nested", 0) or rng.random() < 0.15:
         fields += NESTED
+    if rng.uses("time_zones", 0.05):
+        fields += ZONED
+    if rng.uses("clock", 0.15):
+        kind, default = rng.choice(_CLOCKS)
+        # The two runs differ in their times, but must agree on which rows are later than which.
+        fields.append(Field("at", _plain(kind, [*TIMES, NULL], "dense_rank() OVER (ORDER BY {0})"), default))
     return tuple(fields)

@@ -5,6 +5,7 @@ import random
 FEATURES = frozenset(
     {"json", "dynamic", "variant", "uneven_nested", "failing_defaults"}
     | {"distributed", "distributed_views", "fine_views", "refusing_views", "ingest"}
+    | {"order", "clock", "time_zones", "joining_views"}
 )
 """What cases may hold beyond plain columns, tables and views."""
 OPTIONAL = frozenset({"block_defaults", "block_views"})

@@ -55,8 +55,6 @@ class InsertRequest(Step):
     async def directly(self, run, answer):
         """Sends what the table should have got: all of it, less what is to be a dead letter."""
         if answer != "buffered":
-            # It overtook the buffered rows.
-            run.in_order &= answer is None
             own = await self._send(run, run.url, run.direct)
             return [] if own == answer else [f"the sidecar answered {answer}, and ClickHouse {own}"]
         refusal = await self._try(run)
@@ -167,9 +165,30 @@ class IngestRequest(InsertRequest):
         return f"POST /v1/ingest?table=t\n{self._text(schema)}"
 
 
+@dataclass(frozen=True)
+class FillLookup(Step):
+    """An insert into the table that views join. The sidecar holds it until an insert into `t` needs it."""
+
+    async def through_sidecar(self, run):
+        await self._send(run, run.sidecar.url, run.buffered)
+
+    async def directly(self, run, answer):
+        await self._send(run, run.url, run.direct)
+        return []
+
+    def describe(self, schema):
+        return "INSERT INTO allowed VALUES (0), (2)"
+
+    async def _send(self, run, url, database):
+        await run.sidecar.request(
+            "POST", url, params={"database": database.name}, data=self.describe(run.schema)
+        )
+
+
 def draw_inserts(rng, schema, count, first=FIRST_NUMBER):
     """Requests of a few shapes, so that most have neighbours to merge with."""
-    shapes = [_draw_shape(rng, schema) for _ in range(rng.choice([1, 1, 2, 3]))]
+    is_mixed = rng.uses("order", 0.1)
+    shapes = [_draw_shape(rng, schema) for _ in range(rng.choice([2, 3, 4] if is_mixed else [1, 1, 2, 3]))]
     inserts = []
     for number in range(first, first + 10 * count, 10):
         rows = [_draw_row(rng, schema, number + i) for i in range(rng.randint(1, 3))]
@@ -188,7 +207,7 @@ def draw_inserts(rng, schema, count, first=FIRST_NUMBER):
             insert = replace(insert, style=rng.choice([0, 1, 2] * 3 + [3]), wrapping=rng.randrange(10**6))
             if 0.15 < roll < 0.2 and insert.format in UNFINISHED and insert.style != 3:
                 insert = replace(insert, unfinished=True)
-            elif 0.2 < roll < 0.27 and schema.table.engine != "Unversioned":
+            elif 0.2 < roll < 0.27:
                 # A client that sends a token, and then retries.
                 insert = replace(insert, settings=insert.settings | {"insert_deduplication_token": number})
                 inserts.append(insert)
@@ -213,7 +232,10 @@ def _draw_shape(rng, schema):
     form = rng.choice(
         ["JSONEachRow", "Values", *TEXT_FORMATS, *TEXT_FORMATS, *WITH_NAMES, *CONVERTED_FORMATS]
     )
-    return InsertRequest(form, tuple(names), rng.choice(_SETTINGS) if rng.random() < 0.35 else {})
+    settings = rng.choice(_SETTINGS) if rng.random() < 0.35 else {}
+    if rng.uses("time_zones", 0.05):
+        settings = {"session_timezone": rng.choice(["Asia/Tokyo", "America/New_York"])}
+    return InsertRequest(form, tuple(names), settings)
 
 
 def _draw_row(rng, schema, n):

@@ -71,7 +71,7 @@ class DifferentialRig:
             return Comparison(differences, counts)
 
     async def _deliver(self, sidecar):
-        await sidecar.reload(batch={"max_wait": "1ms"})
+        await sidecar.reload(batch={"max_wait": "1ms"}, tables={"allowed": {"batch": {"max_wait": "1h"}}})
         started = time.monotonic()
         while (status := await sidecar.status("t")).get("backlog_rows"):
             patience = self._patience if status["state"] == "backoff" else 120
@@ -127,15 +127,9 @@ def _counts(case, run, answers):
 
 
 async def _compare(case, run, buffered, direct, counts):
-    shapes = {
-        (type(s), s.format, s.names, str(s.settings), s.style == 3)
-        for s in case.steps
-        if isinstance(s, InsertRequest)
-    }
-    in_order = run.in_order and len(shapes) == 1 and not run.letters
     differences, schema = [], case.last_schema
     for target in schema.targets:
-        if target.engine == "Null" or (target.engine == "Unversioned" and not in_order):
+        if target.engine == "Null":
             continue
         query = target.contents(schema.fields, without=run.either_way)
         got, expected = [

@@ -24,8 +24,6 @@ class Run:
     near_change: bool = False
     """Whether the sidecar cannot know if it came before or after a change."""
 
-    in_order: bool = True
-    """False once a request has passed through, and so overtaken the buffered ones."""
     comparable: bool = True
     either_way: set[int] = field(default_factory=set)
     """Bad rows from about the time of a change. The table on its other side may read them."""

@@ -28,6 +28,12 @@ _BY_BLOCK = [
     "SELECT DISTINCT k FROM {source}",
     "SELECT k, count() AS n FROM {source} GROUP BY k",
 ]
+_JOINING = [
+    "SELECT {all} FROM {source} INNER JOIN allowed USING k",
+    "SELECT {all} FROM {source} WHERE k NOT IN (SELECT k FROM allowed)",
+]
+_KEEPS_ONE_ROW = ("Summing", "Unversioned")
+"""Of rows with one key, these engines keep the values of the first and of the last."""
 _TOTALS = "SELECT k, sum(n) AS n FROM {source} GROUP BY k"
 _REFUSING = f"SELECT {{all}} FROM {{source}} WHERE NOT throwIf(k = {BREAKS_VIEW})"
 
@@ -56,8 +62,6 @@ class Target:
 
     def contents(self, fields, without=()):
         """A query for its rows as text, as they will be once its parts have merged."""
-        if self.engine == "Summing":  # Its other columns take the value of any row.
-            return f"SELECT toString((k, sum(n))) AS row FROM {self.local_name} GROUP BY k"
         shown = ", ".join(field.type.shown.format(f"`{field.name}`") for field in fields)
         final = "" if self.engine == "MergeTree" else "FINAL"
         where = f"WHERE n NOT IN {sorted(without)}" if without else ""
@@ -91,8 +95,14 @@ class Schema:
     def has_refusing_view(self):
         return any(view.select == _REFUSING for view in self.views)
 
+    @property
+    def has_joining_view(self):
+        return any(view.select in _JOINING for view in self.views)
+
     def statements(self):
         """What makes it, on each server."""
+        if self.has_joining_view:
+            yield "CREATE TABLE allowed (k UInt8) ENGINE = MergeTree ORDER BY k"
         own = ", ".join(field.declaration for field in self.fields)
         own += "".join(f", CONSTRAINT not_{k} CHECK k != {k}" for k in self.forbidden)
         yield from self.table.statements(own)
@@ -131,10 +141,12 @@ def draw_schema(rng):
         return rng.choice(["remote", "both"]) if rng.uses(feature, 0.07) else ""
 
     engine = rng.choice(["MergeTree", "MergeTree", "Null", *_ENGINES])
+    if rng.uses("order", 0):
+        engine = rng.choice(["Null", *_KEEPS_ONE_ROW, *_KEEPS_ONE_ROW])
     if refusing := rng.uses("refusing_views", 0.05):
         engine = "Null"
     # A key must stay within one partition for its rows to be summed, or replaced in order.
-    partitions = _PARTITIONS[:-1] if engine in ("Summing", "Unversioned") else _PARTITIONS
+    partitions = _PARTITIONS[:-1] if engine in _KEEPS_ONE_ROW else _PARTITIONS
     table = Target(
         "t", engine, rng.choice(partitions), cluster("distributed") or cluster("distributed_views")
     )
@@ -147,6 +159,12 @@ def draw_schema(rng):
         target = Target(f"t{number}", engine, partition, cluster("distributed_views"))
         if refusing and number == 0:
             select = _REFUSING
+        elif rng.uses("joining_views", 0.05):
+            select = rng.choice(_JOINING)
+        elif source == table and rng.uses("order", 0.1):
+            # It is no source and no second view's target, since a batch goes through one view after another.
+            views.append(View(source, select, Target(target.name, rng.choice(_KEEPS_ONE_ROW))))
+            continue
         elif rng.uses("block_views", 0.05):
             select = rng.choice(_BY_BLOCK)
         elif rng.random() < 0.15:
