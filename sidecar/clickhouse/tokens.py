@@ -20,7 +20,7 @@ _PARTITIONS_A_BATCH = 100
 _WHOLE_HOURS = re.compile(
     r"today|yesterday|toDate|toMonday|toYear|toYYYYMM(DD)?|toStartOf(Year|Quarter|Month|Week|Day|Hour)"
 )
-_QUARTER_HOUR = 900
+QUARTER_HOUR = 900
 """In every time zone, an hour or a day begins at a multiple of this."""
 _MARGIN_SECONDS = 10
 
@@ -54,7 +54,7 @@ def is_remembered(definition: Definition, before: Snapshot, now: Snapshot, *, sh
     Unless it is replicated, a table logs the token before it adds the part, and a crash can come between.
     """
     age = now.time - before.time
-    in_same_hour = before.time // _QUARTER_HOUR == (now.time + _MARGIN_SECONDS) // _QUARTER_HOUR
+    in_same_hour = before.time // QUARTER_HOUR == (now.time + _MARGIN_SECONDS) // QUARTER_HOUR
     if why_token_fails(definition, in_same_hour=in_same_hour):
         return False
     if before.views is None or now.views != before.views:

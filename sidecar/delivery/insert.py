@@ -92,7 +92,7 @@ async def _send(insert: Insert, inserter: Inserter, target: Target) -> Failure |
 async def _is_fault_of_select(failure: Failure, insert: Insert, target: Target) -> bool:
     """Whether the query that gives rows their times fails by itself, as for want of a grant."""
     select = insert.select
-    if not select or insert.is_cast or failure.kind in (Kind.SERVER, Kind.TOO_BIG):
+    if not select or insert.is_cast or failure.kind in (Kind.SERVER, Kind.TOO_BIG, Kind.VIEW):
         return False
     if failure.code in codes.GRANT:
         return failure.refused and "TEMPORARY" in failure.message
@@ -102,7 +102,9 @@ async def _is_fault_of_select(failure: Failure, insert: Insert, target: Target) 
     )
     if not probe or probe.code != failure.code:
         return False
-    return not await target.inserter.probe(Shape(columns=insert.shape.columns))
+    # A plain insert of the same shape must pass. Some formats have no empty body, which only `input` reads.
+    shape = insert.shape if select.streams else replace(insert.shape, format=Shape().format)
+    return not await target.inserter.probe(shape)
 
 
 async def fill_gap(gap: Gap, rows: Rows, target: Target, sent: Sent) -> Failure | None:

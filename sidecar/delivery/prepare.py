@@ -68,7 +68,8 @@ async def prepare(
     if not in_doubt:
         rows = _limit_size(rows, target)
     was_joined = bool(sent and sent.is_joined)
-    if was_joined or times.needs_times(statement, target):
+    was_sent_by_0_2 = in_doubt and not sent  # with the clock's time, which may have chosen its partition
+    if was_joined or (times.needs_times(statement, target) and not was_sent_by_0_2):
         first_try = FirstTry(in_doubt, was_joined)
         isolation = _isolation(statement, target, rows)
         rows = await offload(

@@ -16,6 +16,7 @@ from sidecar.clickhouse import clock, zones
 from sidecar.clickhouse.describe import Isolation
 from sidecar.clickhouse.functions import columns_read, default_of
 from sidecar.clickhouse.inserts import filled_columns, ignores_defaults, structure_of
+from sidecar.clickhouse.tokens import QUARTER_HOUR
 from sidecar.delivery.batch import Statement
 from sidecar.delivery.insert import Select
 from sidecar.delivery.rows import Rows, Target
@@ -55,7 +56,10 @@ def needs_times(statement: Statement, target: Target) -> bool:
         return False
     # Where the time is a row's version, a prompt row must not get a later one than a row that came after it.
     is_exact = target.definition.reads_fractions or target.keeps_order
-    return is_exact or time.time() - statement.oldest > PROMPT_SECONDS
+    now = time.time()
+    # A retry must meet the partition of the first try, so that one never gets a later hour or day.
+    is_same_hour = statement.oldest // QUARTER_HOUR == now // QUARTER_HOUR
+    return is_exact or not is_same_hour or now - statement.oldest > PROMPT_SECONDS
 
 
 def with_times(rows: Rows, target: Target, isolation: Isolation, first_try: FirstTry) -> Rows:

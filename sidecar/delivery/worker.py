@@ -119,7 +119,7 @@ class Worker:
                 cursor.note(transitions.batch_opened, batch.new_intent(in_order))
             if cursor.intent.in_order:
                 batch.regroup(cursor.intent.in_order)
-            # 3. Insert, one statement for each shape.
+            # 3. Insert, one statement after another.
             await send_batch(self._context, batch, self._lookups, set_aside)
         # A half-written batch that became a letter does not show that its view works again.
         trouble = cursor.value.trouble

@@ -1,6 +1,7 @@
 """A default that reads the clock gets the time at which its row was accepted."""
 
 import itertools
+import math
 import time
 
 import pytest
@@ -9,6 +10,7 @@ from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.clock import at_moment, reads_clock
 from sidecar.clickhouse.describe import describe
 from sidecar.delivery import times
+from sidecar.lanes import transitions
 from sidecar.model import Column, Table
 from sidecar.settings import ClickHouseSettings
 from sidecar.testing import eventually
@@ -121,13 +123,20 @@ async def test_requests_in_turn_get_different_milliseconds_and_share_a_part(requ
 
 
 @pytest.mark.parametrize(
-    ("prompt", "setting", "is_plain"),
-    [(3600, "accepted", True), (0, "accepted", False), (0, "delivered", True)],
+    ("prompt", "quarter_hour", "setting", "is_plain"),
+    [
+        (3600, math.inf, "accepted", True),
+        (0, math.inf, "accepted", False),
+        (3600, 1e-6, "accepted", False),
+        (0, math.inf, "delivered", True),
+    ],
+    ids=["prompt", "late", "in another hour", "late, with the time of delivery"],
 )
 async def test_whole_seconds_need_a_select_only_when_late(
-    requests, proxy, monkeypatch, prompt, setting, is_plain
+    requests, proxy, monkeypatch, prompt, quarter_hour, setting, is_plain
 ):
     monkeypatch.setattr(times, "PROMPT_SECONDS", prompt)
+    monkeypatch.setattr(times, "QUARTER_HOUR", quarter_hour)
     sections = {"clickhouse": {"url": proxy.url}, "tables": {"t": {"default_time": setting}}}
     sent = await requests("n UInt32, at DateTime DEFAULT now()", **sections)
     await sent.send()
@@ -194,6 +203,19 @@ async def test_a_retry_is_dropped_whatever_form_it_takes(
     await order(sent.sidecar, "resume", table="t")
     await drained(sent.sidecar, "t")
     assert await database.column("t") == [0, 1, 2, 3]
+
+
+async def test_an_attempt_that_an_older_release_left_in_doubt_goes_as_it_did(requests, proxy, monkeypatch):
+    """It got the time of its delivery, and another time could take its token to another partition."""
+    record = transitions.attempt_sent
+    monkeypatch.setattr(transitions, "attempt_sent", lambda cursor, mark, sent: record(cursor, mark, None))
+    sent = await requests(clickhouse={"url": proxy.url})
+    await sent.send()
+    proxy.lose_replies()
+    await order(sent.sidecar, "flush", table="t")
+    *_, retry = filter(writes_rows, proxy.requests)
+    assert proxy.lost and "SELECT" not in retry.query
+    assert await sent.database.column("t") == [0, 1]
 
 
 async def test_rows_land_under_a_login_that_may_only_insert(start_sidecar, tmp_path, database):
