@@ -20,6 +20,7 @@ from sidecar.model import ClickHouseError
 _HOP_BY_HOP = frozenset(
     {"connection", "expect", "host", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
     | {"proxy-authorization", "proxy-connection"}
+    | {"x-clickhouse-ssl-certificate-auth"}  # it would log a client in by our own certificate
 )
 
 

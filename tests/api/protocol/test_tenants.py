@@ -82,6 +82,14 @@ async def test_keys_are_not_undone_by_a_login_without_a_password(start_sidecar, 
     await lands(database, [2])
 
 
+async def test_a_client_cannot_ask_to_log_in_by_our_certificate(start_sidecar, proxy):
+    sidecar = await start_sidecar(clickhouse={"url": proxy.url})
+    headers = {"X-ClickHouse-User": "by_certificate", "X-ClickHouse-SSL-Certificate-Auth": "on"}
+    await send(sidecar, "SELECT 1", headers=headers)
+    (passed,) = (sent for sent in proxy.requests if "X-ClickHouse-User" in sent.headers)
+    assert "X-ClickHouse-SSL-Certificate-Auth" not in passed.headers
+
+
 async def test_passing_through_is_no_way_round_allow_tables(start_sidecar, database):
     """Whatever keeps an insert from being buffered, its table is still checked, or it is refused."""
     for table in ("t", "allowed"):
