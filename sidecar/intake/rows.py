@@ -19,23 +19,19 @@ _FRAME_BYTES = 4 << 20
 _ENTRY_BYTES = 128
 
 
-class Reservation(Protocol):
-    """A request's share of `server.intake_memory`."""
-
-    def reserve(self, size: int) -> None:
-        """Grows it to `size`, or refuses the request."""
-
-    def release(self) -> None: ...
-
-
-class Upload(Reservation, Protocol):
-    """The request that has brought some rows."""
+class Upload(Protocol):
+    """The request that has brought some rows, with its share of `server.intake_memory`."""
 
     @property
     def headers(self) -> Mapping[str, str]: ...
 
     def assign(self, table: LaneKey) -> None:
         """Counts its memory as this table's, or refuses the request."""
+
+    def reserve(self, size: int) -> None:
+        """Grows its share to `size`, or refuses the request."""
+
+    def release(self) -> None: ...
 
     def exact_body(self) -> bytes:
         """The whole body as it was sent, so still compressed if it has a Content-Encoding."""

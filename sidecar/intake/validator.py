@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from sidecar.catalog import CachedSchema
 from sidecar.formats.base import Framed, FramingError
-from sidecar.intake.rows import Document, RejectSpool, Reservation, Rows, Spool
+from sidecar.intake.rows import Document, RejectSpool, Rows, Spool, Upload
 from sidecar.intake.tables import TableLookup
 from sidecar.model import LaneKey, Shape, UserError
 from sidecar.schema.bodies import may_be_clean
@@ -48,7 +48,7 @@ class Validator:
         self._thread = asyncio.Lock()
         self._queues: WeakValueDictionary[tuple[LaneKey, bool], asyncio.Lock] = WeakValueDictionary()
 
-    async def check(self, key: LaneKey, document: Document, memory: Reservation) -> Rows:
+    async def check(self, key: LaneKey, document: Document, memory: Upload) -> Rows:
         """Only a current definition refuses or rewrites a row. Without one, all pass, to be checked later."""
         known, options = self._tables.get_and_schedule_refresh(key), document.options
         is_current = known.is_current or (await self._tables.require(key)).is_current
@@ -75,7 +75,7 @@ class Validator:
         return rows
 
     async def _check_against_latest(
-        self, key: LaneKey, known: CachedSchema, document: Document, memory: Reservation
+        self, key: LaneKey, known: CachedSchema, document: Document, memory: Upload
     ) -> Rows:
         """The table can change before or during a check, so the result counts only once that is ruled out."""
         for _ in range(_MAX_CHECKS):
@@ -99,7 +99,7 @@ class Validator:
         return await self._in_turns(key, known, document, memory, checking=False)
 
     async def _in_turns(
-        self, key: LaneKey, table: CachedSchema, document: Document, memory: Reservation, *, checking: bool
+        self, key: LaneKey, table: CachedSchema, document: Document, memory: Upload, *, checking: bool
     ) -> Rows:
         size = len(document.data)
         steps = _steps(table, document, self._tenants.settings.server.max_body, checking)
