@@ -1,7 +1,7 @@
 """Has ClickHouse say in one query which of many rows it can read, and which constraint each violates."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from sidecar.clickhouse.classify import means_no_rows
 from sidecar.clickhouse.ddl import Constraint, violated_constraint
@@ -26,7 +26,6 @@ async def read_rows(
     records: Sequence[bytes],
     columns: Sequence[Column],
     constraints: Sequence[Constraint] = (),
-    settings: Mapping[str, int] = {},
 ) -> dict[int, Constraint | None]:
     """By its place in `records`, each row that ClickHouse has read, with a constraint that it violates.
 
@@ -44,17 +43,18 @@ async def read_rows(
         lines += (_prefixed(format, delimiter, row, name, first + n) for n, row in enumerate(records))
         source = source_of(shape, [Column(name, "UInt64"), *given], b"".join(lines))
         values[name] = f"{name} - {first}"
-        settings = {**settings, **_SKIP_BAD_ROWS}
+        settings = IN_ORDER | _SKIP_BAD_ROWS
     else:
         source = source_of(shape, given, shape.header + b"".join(records))
         values[name] = "rowNumberInAllBlocks()"
+        settings = IN_ORDER
     sql = (
         f"SELECT groupArray(toUInt32({name})) AS places, "
         f"groupArray({violated_constraint(constraints)}) AS violated "
         f"FROM {with_defaults(values, source, columns)} WHERE NOT ignore(*)"
     )
     try:
-        (result,) = await inserter.query(sql, shape, more={**IN_ORDER, **settings})
+        (result,) = await inserter.query(sql, shape, more=settings)
     except ClickHouseError as error:
         if means_no_rows(error.failure):
             return {}

@@ -10,6 +10,7 @@ from msgspec import Struct
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.pipeline import DISTRIBUTED, VIEW, Node
+from sidecar.clickhouse.version import parse_version
 from sidecar.model import ClickHouseError, Failure, Kind, Table
 from sidecar.sql import quote_string
 
@@ -158,7 +159,7 @@ async def shards_restarted(client: Client, pipeline: Node, seconds: float) -> bo
 
 def _views(client: Client, pipeline: Node, look: Look) -> str | None:
     views = {node.table for node in pipeline.walk() if node.engine == VIEW}
-    if not views or tuple(map(int, look.release.split(".")[:2])) >= _TOKENS_WITHOUT_UUIDS:
+    if not views or parse_version(look.release) >= _TOKENS_WITHOUT_UUIDS:
         return ""
     uuids = sorted(look.tables[view].uuid for view in views if view in look.tables)
     digest = f"{zlib.crc32(repr(uuids).encode()):x}"

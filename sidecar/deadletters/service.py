@@ -137,9 +137,8 @@ class DeadLetterService:
         """Records the order. Whoever works each lane carries it out, through any crash."""
         selection = _until_now(selection)  # otherwise a row that fails again is replayed for ever
         found = (await self.count(selection))._replace(replay=secrets.token_hex(6))
-        if (
-            found.warning
-        ):  # the replay waits for the store, so it also covers the tables that have letters there
+        if found.warning:
+            # The replay waits for the store, so it also covers the tables that have letters there.
             for lane in self.namespace.existing(selection.tenant):
                 if lane.letters.value.stored.rows and selection.table in (None, str(lane.key.table)):
                     found.tables.setdefault(str(lane.key.table), 0)

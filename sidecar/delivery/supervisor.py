@@ -19,7 +19,6 @@ from sidecar.lanes.members import Member, worker_for
 from sidecar.lanes.stream import Pool, lane_id
 from sidecar.logs import Throttle
 from sidecar.tasks import Tasks, cancel, wait_for_event
-from sidecar.tenants import Tenant
 
 log = structlog.get_logger()
 
@@ -211,19 +210,16 @@ class LaneSupervisor:
                 await self._namespace.refresh_lanes()
             for tenant in list(self._shared.tenants.by_name.values()):
                 with self._until_next_round():
-                    await self._sweep_tenant(tenant)
+                    for pool in Pool:
+                        await self._namespace.release_unused_grants(tenant.name, pool)
             for lane in list(self._namespace.lanes.values()):
                 with self._until_next_round(lane):
                     await self._sweep_lane(lane)
 
-    async def _sweep_tenant(self, tenant: Tenant) -> None:
-        for pool in Pool:
-            await self._namespace.release_unused_grants(tenant.name, pool)
-
     async def _sweep_lane(self, lane: Lane) -> None:
         cursor, letters = lane.cursor.value, lane.letters.value
         if self._given_up_at.get(lane, cursor.seq) != cursor.seq and not lane.has_backlog:
-            lane.set_unreadable("")  # a newer release has delivered what stood in the way
+            lane.unreadable = ""  # a newer release has delivered what stood in the way
             del self._given_up_at[lane]
         tenant = self._shared.tenants.by_name.get(lane.key.tenant)
         if not tenant or not lane.listeners or lane.unavailable:
@@ -254,7 +250,7 @@ class LaneSupervisor:
             pass  # the connection has said so
         except UnknownFormat as error:
             if lane:
-                lane.set_unreadable(str(error))
+                lane.unreadable = str(error)
                 self._given_up_at[lane] = lane.cursor.value.seq
             if self._complaints.allows((lane, UnknownFormat)):
                 log.error("cannot read what is stored", error=str(error), **where)

@@ -49,7 +49,7 @@ class Signal(StrEnum):
 
 
 class Lane:
-    """Other packages read its fields, and change only `writers` and `announced` directly."""
+    """Other packages read its fields, and change only `writers`, `announced` and `unreadable` directly."""
 
     def __init__(
         self, jetstream: JetStream, state: State, namespace: str, replicas: int, key: LaneKey
@@ -197,9 +197,6 @@ class Lane:
 
     def batch_read(self) -> None:
         self.fresh_rows = self.fresh_bytes = 0
-
-    def set_unreadable(self, why: str) -> None:
-        self.unreadable = why
 
     def failed(self, part: Part, error: Exception) -> None:
         if isinstance(error, Refused):
