@@ -49,7 +49,8 @@ class RefusedRequests:
 
     def tables(self) -> list[LaneKey]:
         """Those with a recent refusal."""
-        return [key for key in list(self._counts) if self.recent(key)]
+        keys = set(self._counts).union(*self.elsewhere)
+        return [key for key in keys if self.recent(key)]
 
     def counts(self) -> dict[LaneKey, _Refusals]:
         return dict(self._counts)

@@ -41,6 +41,14 @@ async def sidecar(start_process, database):
     return await start_process(server={"workers": 2, "max_body": "1MiB", "intake_memory": "2MiB"})
 
 
+async def test_status_shows_a_table_that_only_a_worker_has_refused(sidecar):
+    await workers_of(sidecar, 1)
+    with frozen(sidecar.pid):
+        assert (await post(sidecar, "/v1/ingest?table=t", '{"n": "x"}'))[0] == 400
+    [table] = (await sidecar.ops("GET", "status")).json["unbuffered_tables"]
+    assert table["condition"] == "rejecting"
+
+
 async def test_one_sidecar_to_its_operator_and_clients(sidecar, database):
     """Keys, metrics, status, memory, sessions and reloads hold for whichever process a request reaches."""
     (worker,), path, key = await workers_of(sidecar, 1), "/v1/ingest?table=t", {"Idempotency-Key": "k"}
