@@ -36,7 +36,7 @@ async def test_an_insert_during_the_start_waits_for_it(start_sidecar, database, 
 @pytest.mark.parametrize("entrance", ENTRANCES)
 async def test_large_and_small_requests_may_be_pipelined(start_sidecar, database, entrance):
     """Reading pauses within the large ones, and goes on for every request behind them."""
-    table, sidecar = await database.create("t"), await start_sidecar()
+    table, sidecar = await database.create("t", deduplicates=False), await start_sidecar()
     reader, writer = await asyncio.open_connection("127.0.0.1", int(sidecar.url.rpartition(":")[2]))
     counts = [1, 40_000, 1, 1, 33_000, 100_000, 1]
     for count in counts:
@@ -73,7 +73,7 @@ async def test_a_client_that_asks_is_told_to_continue(start_sidecar, database, e
 )
 async def test_the_connection_stays_open_as_asked(start_sidecar, database, entrance, version, header, stays):
     """In both versions of HTTP, the reply says whether the connection stays open, and that holds."""
-    table, sidecar = await database.create("t"), await start_sidecar()
+    table, sidecar = await database.create("t", deduplicates=False), await start_sidecar()
     reader, writer = await asyncio.open_connection("127.0.0.1", int(sidecar.url.rpartition(":")[2]))
     head = f"POST {entrance.format(table)} HTTP/{version}\r\nHost: localhost\r\n{header}"
     for _ in range(1 + stays):
