@@ -21,7 +21,8 @@ from sidecar.control.retirement import Retirer
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.delivery.context import Shared
 from sidecar.delivery.supervisor import LaneSupervisor
-from sidecar.embedded import EmbeddedNats, lock_data_dir
+from sidecar.embedded.data_dir import lock_data_dir
+from sidecar.embedded.nats import EmbeddedNats
 from sidecar.intake.intake import Intake
 from sidecar.jetstream.errors import NatsAway
 from sidecar.lanes.members import Member
@@ -33,7 +34,9 @@ from sidecar.plugin_host.plugins import PluginPlan, Plugins
 from sidecar.plugin_host.running import Services
 from sidecar.reload.reloader import Reloader
 from sidecar.resources import Resources
-from sidecar.settings import NatsSettings, Settings, Source, contact
+from sidecar.settings import contact
+from sidecar.settings.load import Source
+from sidecar.settings.types import NatsSettings, Settings
 from sidecar.status.service import Status
 from sidecar.tasks import Tasks, cancel
 from sidecar.tenants import Tenants

@@ -2,7 +2,7 @@
 
 import random
 
-from sidecar.settings import BackoffSettings
+from sidecar.settings.types import BackoffSettings
 
 _LONGEST_SPACING = 3600
 

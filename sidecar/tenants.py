@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.health import Health
 from sidecar.model import LaneKey
-from sidecar.settings import ClickHouseSettings, Settings, TableSettings, TenantSettings
-from sidecar.settings.types import DedupeSettings
+from sidecar.settings.types import ClickHouseSettings, DedupeSettings, Settings, TableSettings, TenantSettings
 from sidecar.tasks import Tasks
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from sidecar.backoff import costly_delay, delay
-from sidecar.settings import BackoffSettings
+from sidecar.settings.types import BackoffSettings
 
 
 @pytest.mark.parametrize(("attempts", "window"), [(1, 1), (2, 2), (5, 16), (6, 30), (10**6, 30)])

@@ -4,7 +4,8 @@ import tomllib
 import pytest
 from msgspec import structs
 
-from sidecar.settings import convert, types
+from sidecar.settings import types
+from sidecar.settings.convert import convert
 from tests.tools import ROOT
 
 SECTIONS = {

@@ -6,8 +6,8 @@ from aiohttp import web
 
 from sidecar.api.refusals import Refusal
 from sidecar.model import LaneKey, Table
-from sidecar.settings import Address, Settings
 from sidecar.settings.origins import origin_pattern
+from sidecar.settings.types import Address, Settings
 from sidecar.tenants import Tenant
 from sidecar.units import Secret
 

@@ -10,7 +10,7 @@ from sidecar.api.context import Context
 from sidecar.api.jwts import JwtVerifier
 from sidecar.api.refusals import Refusal
 from sidecar.intake.claims import Claims
-from sidecar.settings import DEFAULT_TENANT
+from sidecar.settings.types import DEFAULT_TENANT
 from sidecar.tenants import Tenant
 
 _HOW = "as `Authorization: Bearer KEY`, as a Basic password, or in the URL as token=KEY"

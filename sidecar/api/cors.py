@@ -2,8 +2,8 @@
 
 from aiohttp import web
 
-from sidecar.settings import Settings
 from sidecar.settings.origins import origin_pattern
+from sidecar.settings.types import Settings
 
 
 def is_listed(origin: str, settings: Settings) -> bool:

@@ -24,7 +24,7 @@ from sidecar.intake.rows import MAX_ERRORS, Document, Rows
 from sidecar.lanes.chunk import Cause
 from sidecar.model import LaneKey, Table
 from sidecar.schema.options import Options
-from sidecar.settings import Settings
+from sidecar.settings.types import Settings
 from sidecar.tenants import Tenant
 
 _MAX_TARGETS = 4096

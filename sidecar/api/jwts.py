@@ -12,9 +12,8 @@ from sidecar.api.context import Context
 from sidecar.api.jwks import RemoteKeys
 from sidecar.api.refusals import Refusal
 from sidecar.intake.claims import Claims
-from sidecar.settings import Settings
 from sidecar.settings.jwt_keys import configured_key
-from sidecar.settings.types import JwtSettings
+from sidecar.settings.types import JwtSettings, Settings
 from sidecar.tasks import Tasks
 from sidecar.tenants import Tenant
 

@@ -15,7 +15,7 @@ from sidecar.api.refusals import Refusal, json_refusal, json_reply, refusal_for
 from sidecar.check import check
 from sidecar.jetstream.errors import Conflict, NatsAway
 from sidecar.model import LaneKey, Table
-from sidecar.settings import DEFAULT_TENANT
+from sidecar.settings.types import DEFAULT_TENANT
 from sidecar.tenants import Tenant
 
 _LONGEST_DRAIN_SECONDS = 600

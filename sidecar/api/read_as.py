@@ -14,7 +14,7 @@ from sidecar.clickhouse.inserts import Inserter
 from sidecar.formats.registry import READING_SETTING
 from sidecar.intake.rows import Rows
 from sidecar.model import Kind, LaneKey
-from sidecar.sql import Insert, parse_insert
+from sidecar.sql.insert import Insert, parse_insert
 from sidecar.tenants import Tenant
 
 

@@ -16,7 +16,7 @@ from sidecar.api.ops import OpsRoutes, guard
 from sidecar.api.protocol.entrance import Entrance
 from sidecar.api.tls import ServerCertificate
 from sidecar.model import UserError
-from sidecar.settings import Address
+from sidecar.settings.types import Address
 
 _MAX_URL_BYTES = 256 << 10
 _IDLE_SECONDS = 120

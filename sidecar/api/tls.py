@@ -6,7 +6,7 @@ import ssl
 import structlog
 
 from sidecar.logs import Throttle
-from sidecar.settings import SettingsError
+from sidecar.settings.convert import SettingsError
 
 log = structlog.get_logger()
 

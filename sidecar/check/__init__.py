@@ -8,7 +8,8 @@ from sidecar.check.findings import Finding, Report
 from sidecar.check.nats import check_nats
 from sidecar.model import Table, UserError
 from sidecar.plugin_host.plugins import Plugins
-from sidecar.settings import Settings, Source
+from sidecar.settings.load import Source
+from sidecar.settings.types import Settings
 
 __all__ = ["Finding", "Report", "check", "check_source"]
 

@@ -12,8 +12,8 @@ from sidecar.clickhouse.dependencies import ServerFacts
 from sidecar.clickhouse.describe import describe
 from sidecar.clickhouse.inserts import Inserter
 from sidecar.model import ClickHouseError, Column, Failure, Kind, Shape, Table, UserError
-from sidecar.settings import DEFAULT_TENANT, Settings
-from sidecar.sql import quote_name, quote_string, quote_table
+from sidecar.settings.types import DEFAULT_TENANT, Settings
+from sidecar.sql.quoting import quote_name, quote_string, quote_table
 from sidecar.status.remedies import remedy
 
 MAX_FOUND = 200

@@ -12,7 +12,7 @@ from sidecar.clickhouse.read_back import why_not_readable
 from sidecar.clickhouse.snapshot import PARTS_GRANT
 from sidecar.clickhouse.tokens import why_token_fails
 from sidecar.model import ClickHouseError
-from sidecar.sql import quote_name, quote_table
+from sidecar.sql.quoting import quote_name, quote_table
 
 
 async def check_query_log(client: Client, settings: Mapping[str, Any]) -> Finding:

@@ -11,13 +11,13 @@ import aiohttp
 from msgspec.structs import replace
 
 from sidecar.check.findings import Finding
-from sidecar.embedded import EmbeddedNats
 from sidecar.embedded.data_dir import FORMAT_VERSION, stored_format
+from sidecar.embedded.nats import EmbeddedNats
 from sidecar.jetstream.api import JetStream
 from sidecar.jetstream.connection import Connection
 from sidecar.jetstream.errors import NatsAway, NoResponder, Refused
 from sidecar.model import UserError
-from sidecar.settings import NatsSettings, Settings
+from sidecar.settings.types import NatsSettings, Settings
 from sidecar.units import Secret, Size
 
 _LOWER = "lower queue.max_bytes and dead_letters.max_bytes"

@@ -62,7 +62,7 @@ def _check_here(config: Path | None, tenant: str, tables: tuple[str, ...], monit
 
     from sidecar import logs
     from sidecar.check import check_source
-    from sidecar.settings import Source
+    from sidecar.settings.load import Source
     from sidecar.settings.types import LogSettings
 
     logs.configure(LogSettings(level="error"))

@@ -5,7 +5,9 @@ import ssl
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from sidecar.settings import Address, Source, contact
+from sidecar.settings import contact
+from sidecar.settings.load import Source
+from sidecar.settings.types import Address
 
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)

@@ -8,7 +8,8 @@ from sidecar.formats.registry import READING_SETTING, get_format
 from sidecar.formats.request import frame_request
 from sidecar.model import UserError
 from sidecar.schema.pieces import Piece
-from sidecar.sql import Insert, parse_insert, quote_string
+from sidecar.sql.insert import Insert, parse_insert
+from sidecar.sql.quoting import quote_string
 
 _SIGNATURES = {
     re.compile(rb"PAR1(?:\x15|.{0,4}[\0-\x08])", re.DOTALL): "Parquet",

@@ -15,10 +15,12 @@ from sidecar import logs
 from sidecar.app import Sidecar
 from sidecar.cli.remote import page_link
 from sidecar.cli.tuning import tune_process
-from sidecar.embedded import EmbeddedClickHouse, lock_data_dir
+from sidecar.embedded.clickhouse import EmbeddedClickHouse
+from sidecar.embedded.data_dir import lock_data_dir
 from sidecar.model import ClickHouseError, UserError
-from sidecar.settings import DEFAULT_TENANT, Settings, Source
-from sidecar.sql import quote_name
+from sidecar.settings.load import Source
+from sidecar.settings.types import DEFAULT_TENANT, Settings
+from sidecar.sql.quoting import quote_name
 from sidecar.tasks import Tasks
 
 _XML_NAME = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)

@@ -13,7 +13,7 @@ from sidecar import logs
 from sidecar.api.server import IngestRunner, Listener
 from sidecar.app import Sidecar
 from sidecar.cli.tuning import tune_process
-from sidecar.settings import Source
+from sidecar.settings.load import Source
 from sidecar.workers.channel import Channel
 from sidecar.workers.processes import Boot, map_usage
 

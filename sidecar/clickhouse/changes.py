@@ -8,7 +8,7 @@ from sidecar.clickhouse.inserts import column_list, filled_columns, ignores_defa
 from sidecar.formats.binary import BINARY
 from sidecar.formats.registry import setting
 from sidecar.model import Column, Pairs, Shape
-from sidecar.sql import quote_name, quote_string
+from sidecar.sql.quoting import quote_name, quote_string
 
 _BY_NAME = frozenset(
     {"BSONEachRow", "JSON", "JSONColumns", "JSONEachRow", "JSONObjectEachRow", "JSONStringsEachRow", "TSKV"}

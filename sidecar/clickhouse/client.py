@@ -19,7 +19,8 @@ from sidecar.clickhouse.library import ChClient
 from sidecar.clickhouse.version import VERSION_GUARD
 from sidecar.formats.compression import compress
 from sidecar.model import ClickHouseError, Failure, Kind
-from sidecar.settings import ClickHouseSettings, SettingsError
+from sidecar.settings.convert import SettingsError
+from sidecar.settings.types import ClickHouseSettings
 
 T = TypeVar("T")
 

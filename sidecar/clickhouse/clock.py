@@ -14,7 +14,7 @@ from sidecar.clickhouse.ddl import declared_columns
 from sidecar.clickhouse.functions import columns_read, with_defaults_inlined
 from sidecar.clickhouse.pipeline import DISTRIBUTED, VIEW, Node
 from sidecar.model import Column, Table
-from sidecar.sql import TokenKind, tokenize
+from sidecar.sql.lexer import TokenKind, tokenize
 
 Times = Sequence[tuple[int, int]]
 """Runs of rows: the number of each run's first row, from 0, and its time in microseconds."""

@@ -16,7 +16,8 @@ from sidecar.clickhouse.type_names import uses_type
 from sidecar.formats.registry import setting
 from sidecar.formats.row_binary import LAYOUT, typed_header
 from sidecar.model import ClickHouseError, Column, Failure, Shape
-from sidecar.sql import quote_name, quote_string, split_call
+from sidecar.sql.calls import split_call
+from sidecar.sql.quoting import quote_name, quote_string
 
 _SETTINGS = {
     # The same body must give the same rows in the same order, since an intent refers to them by number.

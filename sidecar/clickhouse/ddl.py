@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sidecar.model import Column, Table
-from sidecar.sql import quote_name, split_call, split_label, tokenize
+from sidecar.sql.calls import split_call, split_label
+from sidecar.sql.lexer import tokenize
+from sidecar.sql.quoting import quote_name
 
 _AFTER_DEFAULT = re.compile(r" (?:COMMENT '|CODEC\(|STATISTICS\(|TTL |SETTINGS \()")
 _DEFAULT = re.compile(r"(.*?) (DEFAULT|MATERIALIZED|EPHEMERAL|ALIAS)\b ?(.*)", re.DOTALL)

@@ -11,7 +11,7 @@ from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.ddl import declared_columns
 from sidecar.clickhouse.pipeline import NULL, VIEW, Node, view_target
 from sidecar.model import ClickHouseError, Table
-from sidecar.sql import quote_string, quote_table
+from sidecar.sql.quoting import quote_string, quote_table
 from sidecar.sql.references import ANYTHING, Match, Names, Reference, find_names, read_words
 
 ELSEWHERE = Table("", "")

@@ -36,7 +36,7 @@ from sidecar.clickhouse.snapshot import Snapshot, is_current, read_snapshot, sna
 from sidecar.clickhouse.type_names import uses_type
 from sidecar.formats.binary import BINARY
 from sidecar.model import ClickHouseError, Column, Failure, Kind, Table
-from sidecar.sql import quote_string, quote_table
+from sidecar.sql.quoting import quote_string, quote_table
 
 DEDUPLICATE = "deduplicate_insert"
 JSON_SUBCOLUMNS = "max_dynamic_subcolumns_in_json_type_parsing"

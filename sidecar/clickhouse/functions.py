@@ -4,7 +4,8 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from sidecar.model import Column
-from sidecar.sql import Token, TokenKind, quote_string, tokenize
+from sidecar.sql.lexer import Token, TokenKind, tokenize
+from sidecar.sql.quoting import quote_string
 
 CLOCK = re.compile(
     r"now(64|InBlock\w*)?|today|yesterday|(current|UTC|local)_?(date|timestamp)", re.IGNORECASE

@@ -11,7 +11,7 @@ from sidecar.backoff import delay
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.client import Client
 from sidecar.model import ClickHouseError, Failure
-from sidecar.settings import BackoffSettings
+from sidecar.settings.types import BackoffSettings
 
 TIMEOUT_SECONDS = 4.0
 

@@ -14,7 +14,9 @@ from sidecar.formats.registry import setting
 from sidecar.formats.row_binary import LAYOUT, layout_setting
 from sidecar.model import ClickHouseError, Column, Failure, Kind, Shape, Table
 from sidecar.settings.types import PINNED
-from sidecar.sql import MAX_STATEMENT_BYTES, parse_column_list, quote_name, quote_string, quote_table
+from sidecar.sql.insert import parse_column_list
+from sidecar.sql.quoting import quote_name, quote_string, quote_table
+from sidecar.sql.reader import MAX_STATEMENT_BYTES
 
 MAX_ROWS_IN_BLOCKS = 5000
 """Of an insert whose rows are each parsed in a block of their own, which costs the server 50 KB a row."""

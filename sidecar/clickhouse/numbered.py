@@ -8,7 +8,7 @@ from sidecar.clickhouse.ddl import Constraint, violated_constraint
 from sidecar.clickhouse.inserts import IN_ORDER, Inserter, filled_columns, source_of, with_defaults
 from sidecar.formats.base import Format
 from sidecar.model import ClickHouseError, Column, Shape
-from sidecar.sql import quote_name
+from sidecar.sql.quoting import quote_name
 
 _SKIP_BAD_ROWS = {
     "input_format_allow_errors_num": 1 << 62,

@@ -7,7 +7,8 @@ from sidecar.clickhouse.ddl import declared_columns
 from sidecar.clickhouse.functions import is_steady
 from sidecar.clickhouse.pipeline import DISTRIBUTED, Node
 from sidecar.model import Column
-from sidecar.sql import TokenKind, split_call, tokenize
+from sidecar.sql.calls import split_call
+from sidecar.sql.lexer import TokenKind, tokenize
 
 _KEEPS_EVERY_ROW = re.compile(r"(Replicated|Shared)?MergeTree")
 _NUMBERS_ITS_ROWS = re.compile(r"\bgenerate(SerialID|SnowflakeID|ULID|UUIDv7)\(")

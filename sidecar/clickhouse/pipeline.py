@@ -12,7 +12,9 @@ from msgspec import Struct
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.ddl import declared_columns
 from sidecar.model import ClickHouseError, Kind, Table
-from sidecar.sql import TokenKind, quote_string, quote_table, split_call, tokenize, unquote
+from sidecar.sql.calls import split_call, unquote
+from sidecar.sql.lexer import TokenKind, tokenize
+from sidecar.sql.quoting import quote_string, quote_table
 
 VIEW, DISTRIBUTED, NULL = "MaterializedView", "Distributed", "Null"
 PLAIN_WINDOW = "non_replicated_deduplication_window"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.client import Client
 from sidecar.model import ClickHouseError, Kind
-from sidecar.sql import quote_string
+from sidecar.sql.quoting import quote_string
 
 LOG_GRANT = "SELECT(event_date, query_id, type, exception_code, written_rows) ON system.query_log"
 

@@ -17,7 +17,7 @@ from sidecar.clickhouse.snapshot import Mark, Snapshot
 from sidecar.clickhouse.type_names import uses_type
 from sidecar.clickhouse.views import rows_reaching
 from sidecar.model import Shape
-from sidecar.sql import quote_name, quote_string, quote_table
+from sidecar.sql.quoting import quote_name, quote_string, quote_table
 
 _NOT_COMPARED = ("JSON", "Object", "Dynamic", "Variant", "AggregateFunction")
 """The same value of these types can be written out in several ways."""

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from sidecar.clickhouse.client import Client
 from sidecar.model import ClickHouseError, Column, Failure, Kind, Table
-from sidecar.sql import quote_string, split_call
+from sidecar.sql.calls import split_call
+from sidecar.sql.quoting import quote_string
 
 _MAX_UUIDS = 32
 

@@ -12,7 +12,7 @@ from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.pipeline import DISTRIBUTED, VIEW, Node
 from sidecar.clickhouse.version import parse_version
 from sidecar.model import ClickHouseError, Failure, Kind, Table
-from sidecar.sql import quote_string
+from sidecar.sql.quoting import quote_string
 
 PARTS_GRANT = "SELECT(database, table, partition_id, active, max_block_number, rows) ON system.parts"
 _TOKENS_WITHOUT_UUIDS = (25, 8)

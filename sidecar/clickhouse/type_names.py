@@ -2,7 +2,7 @@
 
 import re
 
-from sidecar.sql import Token, TokenKind, tokenize
+from sidecar.sql.lexer import Token, TokenKind, tokenize
 
 _TAKES_A_TYPE = re.compile(rb"(?i)\w*cast\w*|JSONExtract(KeysAndValues)?|defaultValueOfTypeName|Object")
 """Functions that are given a type as a string, as in `CAST(x, 'JSON')`."""

@@ -14,7 +14,8 @@ from sidecar.clickhouse.ddl import declared_columns, declared_constraints, store
 from sidecar.clickhouse.inserts import Inserter, with_defaults
 from sidecar.clickhouse.pipeline import DISTRIBUTED, NULL, VIEW, Node
 from sidecar.model import ClickHouseError, Column, Failure, Kind, Shape, Table
-from sidecar.sql import TokenKind, quote_name, quote_string, quote_table, tokenize
+from sidecar.sql.lexer import TokenKind, tokenize
+from sidecar.sql.quoting import quote_name, quote_string, quote_table
 
 _NEVER_FAILS = re.compile(
     r"(count|sum|min|max|avg|any|anyLast|argMin|argMax|uniq\w*|quantile\w*|group(Uniq)?Array|topK)"

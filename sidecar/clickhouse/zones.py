@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from sidecar.clickhouse.functions import with_names_replaced
 from sidecar.formats.binary import BINARY
 from sidecar.model import Column, Shape
-from sidecar.sql import quote_name, quote_string
+from sidecar.sql.quoting import quote_name, quote_string
 
 _MARK = "the zone of a plain insert"
 _STRING_OR_TIME = re.compile(

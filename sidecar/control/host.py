@@ -15,7 +15,7 @@ from sidecar.deadletters.service import DeadLetterService
 from sidecar.model import LaneKey
 from sidecar.plugin import ClickHouse, ClickHouseError, Column, LaneStatus, Selection, Store, Table, UserError
 from sidecar.plugin_host.running import Running, Services
-from sidecar.settings import ClickHouseSettings
+from sidecar.settings.types import ClickHouseSettings
 from sidecar.status.service import Status
 from sidecar.tenants import Tenant
 

@@ -34,7 +34,7 @@ from sidecar.lanes.records import Conversion, Intent, Search, Verdict
 from sidecar.limiter import Limiter
 from sidecar.model import ClickHouseError, Column, Failure, Kind, LaneKey
 from sidecar.ranges import Ranges
-from sidecar.settings import TableSettings
+from sidecar.settings.types import TableSettings
 from sidecar.tasks import offload
 
 MAX_BYTES = 32 << 20

@@ -34,7 +34,7 @@ from sidecar.plugin import InsertError
 from sidecar.plugin_host.plugins import Plugins
 from sidecar.ranges import Ranges
 from sidecar.resources import Resources
-from sidecar.settings import TableSettings
+from sidecar.settings.types import TableSettings
 from sidecar.tenants import Tenant, Tenants
 
 

@@ -13,7 +13,7 @@ from sidecar.lanes.chunk import Cause
 from sidecar.lanes.records import NOTHING_LEFT, Search, Verdict
 from sidecar.model import Failure, Kind, Reason
 from sidecar.ranges import Ranges
-from sidecar.sql import quote_name
+from sidecar.sql.quoting import quote_name
 
 MAX_REFUSALS = 2000
 """After this many inserts of one statement were refused for unnamed rows, the rest become `mostly_bad`."""

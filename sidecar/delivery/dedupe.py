@@ -21,7 +21,7 @@ from sidecar.delivery.rows import Rows, Target
 from sidecar.lanes.ids import IdKind, IdLog, IdLogs, id_of
 from sidecar.model import ClickHouseError, Column, Kind, Shape
 from sidecar.ranges import Ranges
-from sidecar.sql import quote_name, quote_string
+from sidecar.sql.quoting import quote_name, quote_string
 from sidecar.tasks import offload
 
 MAX_ROWS = 40_000

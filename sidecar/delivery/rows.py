@@ -24,8 +24,8 @@ from sidecar.model import Column, Shape
 from sidecar.ranges import Ranges
 from sidecar.schema.checker import Checker
 from sidecar.schema.options import Options
-from sidecar.settings import TableSettings
-from sidecar.sql import quote_name
+from sidecar.settings.types import TableSettings
+from sidecar.sql.quoting import quote_name
 
 WINDOW_BYTES = 1 << 20
 """About how much of a statement is in memory at once as it is compressed, or goes into one query's text."""

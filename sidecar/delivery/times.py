@@ -26,7 +26,7 @@ from sidecar.formats.row_binary import read_header
 from sidecar.model import Column
 from sidecar.ranges import Ranges
 from sidecar.schema.checker import was_checked
-from sidecar.sql import quote_name
+from sidecar.sql.quoting import quote_name
 
 PROMPT_SECONDS = 1.5
 """Rows that have waited less go as a plain insert, if their defaults read only whole seconds."""

@@ -7,7 +7,7 @@ from functools import cache
 from itertools import islice
 
 from sidecar.formats.base import BOM, Format, Framed, FramingError, NotBufferable, last_match, take_header
-from sidecar.sql import unescape
+from sidecar.sql.quoting import unescape
 
 _MAX_DEPTH = 16
 _QUOTED = r'(?:"[^"]*+")++'

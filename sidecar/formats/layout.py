@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from sidecar.formats.base import NotBufferable
-from sidecar.sql import split_call, split_label
+from sidecar.sql.calls import split_call, split_label
 
 MAX_TYPE_DEPTH = 32
 MAX_TYPE_BYTES = 64 * 1024

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 
 from sidecar.formats.base import NotBufferable
 from sidecar.formats.values import STRING, TYPE
-from sidecar.sql import quote_string, split_call, unescape
+from sidecar.sql.calls import split_call
+from sidecar.sql.quoting import quote_string, unescape
 
 MAX_GROWTH = 8
 """How many times the size of the body and its parameters the rows may take, beyond a first 64 KiB."""

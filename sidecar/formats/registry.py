@@ -11,7 +11,7 @@ from sidecar.formats.native import Native
 from sidecar.formats.row_binary import LAYOUT, ROW_BINARY, RowBinary
 from sidecar.formats.values import Values
 from sidecar.model import Pairs
-from sidecar.sql import canonical_format
+from sidecar.sql.format_names import canonical_format
 
 UNMERGEABLE_MARKERS = {
     "CSV": ("input_format_csv_detect_header", "1"),

@@ -16,7 +16,7 @@ from sidecar.jetstream.errors import NatsAway, NoAnswer, NoResponder
 from sidecar.jetstream.version import check_version
 from sidecar.logs import Throttle
 from sidecar.model import UserError
-from sidecar.settings import NatsSettings
+from sidecar.settings.types import NatsSettings
 from sidecar.tasks import Tasks
 
 log = structlog.get_logger()

@@ -9,7 +9,7 @@ from sidecar.lanes.members import worker_id
 from sidecar.lanes.namespace import Namespace
 from sidecar.lanes.stream import Pool
 from sidecar.model import UserError
-from sidecar.settings import ClickHouseSettings, Settings
+from sidecar.settings.types import ClickHouseSettings, Settings
 
 
 class Destination(Struct, frozen=True):

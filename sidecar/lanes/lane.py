@@ -14,7 +14,7 @@ from sidecar.jetstream.state import Record, State
 from sidecar.lanes.records import BacklogCheckpoint, Cursor, Lease, Letters, Losses, Orders
 from sidecar.lanes.stream import Pool, Stream
 from sidecar.model import LaneKey, Reason
-from sidecar.settings import BatchSettings
+from sidecar.settings.types import BatchSettings
 
 _FIRST_POLL_SECONDS = 0.005
 _POLL_SECONDS = 0.1

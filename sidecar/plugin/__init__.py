@@ -30,7 +30,7 @@ from sidecar.plugin.host import ClickHouse, GroupingStore, Host, Store
 from sidecar.plugin.verdicts import Allow, Defer, Keep, Park, Refuse, ResizeVerdict, RowsRefused, Unauthorized
 from sidecar.schema.names import fold_name
 from sidecar.settings.patterns import best_match
-from sidecar.sql import quote_name, quote_string, quote_table
+from sidecar.sql.quoting import quote_name, quote_string, quote_table
 from sidecar.units import Duration, Secret, Size
 
 __all__ = [

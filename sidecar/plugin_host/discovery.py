@@ -13,7 +13,8 @@ import pluggy
 
 from sidecar.model import Table, UserError
 from sidecar.plugin import hooks
-from sidecar.settings import Settings, convert
+from sidecar.settings.convert import convert
+from sidecar.settings.types import Settings
 
 GROUP = "sidecar.plugins"
 _DEFAULTS_GROUP = "sidecar.default_plugins"

@@ -27,7 +27,7 @@ from sidecar.plugin_host import discovery
 from sidecar.plugin_host.calls import PluginFailed
 from sidecar.plugin_host.discovery import Prepared
 from sidecar.plugin_host.running import Running, Services
-from sidecar.settings import Settings
+from sidecar.settings.types import Settings
 from sidecar.tasks import Tasks
 
 _STRICTNESS = (Allow, Defer, Keep, Refuse)

@@ -18,7 +18,8 @@ from sidecar.plugin import RowsRefused
 from sidecar.plugin_host.pieces import RowPieces
 from sidecar.plugin_host.values import from_json, from_json_quickly, to_json_lines, to_text
 from sidecar.schema.names import Names
-from sidecar.sql import parse_column_list, quote_name
+from sidecar.sql.insert import parse_column_list
+from sidecar.sql.quoting import quote_name
 
 Row = dict[str, Any]
 

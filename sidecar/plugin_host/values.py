@@ -13,7 +13,7 @@ from uuid import UUID
 import msgspec
 
 from sidecar.formats.json_values import dump
-from sidecar.sql import quote_string
+from sidecar.sql.quoting import quote_string
 
 _MAX_INT_DIGITS = 100
 """More than any integer column holds, and few enough for Python to convert."""

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from sidecar.settings import DEFAULT_TENANT, Settings
+from sidecar.settings.types import DEFAULT_TENANT, Settings
 
 _TLS = ("cert_file", "key_file", "ops_tls")
 _AT_START = {

@@ -19,8 +19,8 @@ from sidecar.plugin_host.plugins import PluginPlan, Plugins
 from sidecar.plugin_host.running import Services
 from sidecar.reload import changes
 from sidecar.reload.resize import Decision, Resizer
-from sidecar.settings import Settings, Source
-from sidecar.settings.load import check_tenants
+from sidecar.settings.load import Source, check_tenants
+from sidecar.settings.types import Settings
 from sidecar.units import Size
 
 log = structlog.get_logger()

@@ -18,7 +18,7 @@ from sidecar.lanes.stream import Pool
 from sidecar.metrics import Metrics
 from sidecar.plugin import Allow, Defer, Resize, ResizeVerdict
 from sidecar.plugin_host.plugins import Plugins
-from sidecar.settings import Settings
+from sidecar.settings.types import Settings
 from sidecar.units import Size
 
 log = structlog.get_logger()

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from sidecar.formats.json_values import Value, load, quote
 from sidecar.schema.values import Mismatch
-from sidecar.sql import unescape
+from sidecar.sql.quoting import unescape
 
 _WORDS = {"NULL": "null", "None": "null", "True": "true", "False": "false", "(": "[", ")": "]"}
 _WORDS |= {"nan": "NaN", "inf": "Infinity"}

@@ -18,7 +18,7 @@ from sidecar.schema.cells import Cells
 from sidecar.schema.names import Names
 from sidecar.schema.options import Options
 from sidecar.schema.values import shorten
-from sidecar.sql import unescape
+from sidecar.sql.quoting import unescape
 
 MAX_CELL = 2**30
 _SAMPLE_LINES = 1000

@@ -9,7 +9,7 @@ from sidecar.model import Column
 from sidecar.schema.names import Names
 from sidecar.schema.types import family_of
 from sidecar.schema.values import Mismatch, shorten
-from sidecar.sql import split_call, split_label
+from sidecar.sql.calls import split_call, split_label
 
 
 class NestedColumns:

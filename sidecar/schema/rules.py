@@ -13,7 +13,7 @@ from sidecar.schema.cells import parse_cell
 from sidecar.schema.options import Options
 from sidecar.schema.types import element_types, family_of, integer_range
 from sidecar.schema.values import Mismatch, Rule, shorten
-from sidecar.sql import split_label, unquote
+from sidecar.sql.calls import split_label, unquote
 
 _ASCII_STRING = r'"(?:[ !#-\[\]-~]|\\[^u])*"'
 _UUID = re.compile(r"(?ai)[0-9a-f]{8}(-?)(?:[0-9a-f]{4}\1){3}[0-9a-f]{12}")

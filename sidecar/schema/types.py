@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
-from sidecar.sql import split_call, split_label
+from sidecar.sql.calls import split_call, split_label
 
 ALIASES = {
     "Point": "Tuple(Float64, Float64)",

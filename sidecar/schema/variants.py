@@ -13,7 +13,7 @@ from sidecar.formats.json_values import Number, Object, Value, dump, load, quote
 from sidecar.schema.cells import parse_cell
 from sidecar.schema.types import element_types, family_of, integer_range
 from sidecar.schema.values import Mismatch, Rule, TooFine, shorten
-from sidecar.sql import split_label
+from sidecar.sql.calls import split_label
 
 _ORDER = """
     Array Tuple Map AggregateFunction Enum8 Enum16 UUID IPv4 IPv6 Int8 UInt8 Int16 UInt16 Int32 UInt32 Int64

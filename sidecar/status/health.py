@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from sidecar.lanes.lane import Fault, Lane
 from sidecar.lanes.members import Member
 from sidecar.plugin import LaneStatus
-from sidecar.settings import BatchSettings
+from sidecar.settings.types import BatchSettings
 from sidecar.status.remedies import remedy
 
 _NEWER_RELEASE = "run the newer release that wrote it"

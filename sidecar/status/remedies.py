@@ -6,8 +6,8 @@ from sidecar.clickhouse import codes
 from sidecar.clickhouse.version import OLDEST_VERSION
 from sidecar.lanes.records import Trouble
 from sidecar.model import Failure, Kind, Table
-from sidecar.settings import DEFAULT_TENANT
-from sidecar.sql import quote_table
+from sidecar.settings.types import DEFAULT_TENANT
+from sidecar.sql.quoting import quote_table
 
 _BY_CODE = {
     codes.TABLE_IS_READ_ONLY: "the replica has lost Keeper, or its metadata: see system.replicas",

@@ -7,8 +7,8 @@ from sidecar.clickhouse.version import parse_version
 from sidecar.control.host import PluginClickHouse
 from sidecar.model import Table
 from sidecar.plugin import ClickHouse
-from sidecar.settings import ClickHouseSettings
-from sidecar.sql import quote_name, quote_string, quote_table
+from sidecar.settings.types import ClickHouseSettings
+from sidecar.sql.quoting import quote_name, quote_string, quote_table
 
 Fault = Literal["read_only", "too_many_parts", "missing", "view"]
 

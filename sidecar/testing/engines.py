@@ -9,9 +9,9 @@ from typing import Any
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
-from sidecar.embedded import EmbeddedClickHouse
 from sidecar.embedded.chdb_config import users_config
 from sidecar.embedded.child import Child
+from sidecar.embedded.clickhouse import EmbeddedClickHouse
 from sidecar.testing.database import Database
 from sidecar.testing.ports import Port
 from sidecar.testing.processes import running

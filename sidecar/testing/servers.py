@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 import pytest_asyncio
 
-from sidecar.embedded import EmbeddedNats
+from sidecar.embedded.nats import EmbeddedNats
 from sidecar.testing.database import Database
 from sidecar.testing.engines import OwnEngine
 from sidecar.testing.processes import running

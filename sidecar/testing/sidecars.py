@@ -11,11 +11,11 @@ import pytest
 import pytest_asyncio
 
 from sidecar.app import Sidecar
-from sidecar.embedded import EmbeddedNats
+from sidecar.embedded.nats import EmbeddedNats
 from sidecar.model import ClickHouseError
 from sidecar.plugin_host import discovery
-from sidecar.settings import Source, convert
-from sidecar.settings.load import Raw, merge
+from sidecar.settings.convert import convert
+from sidecar.settings.load import Raw, Source, merge
 from sidecar.testing.client import Reply, SidecarClient
 from sidecar.testing.database import Database
 

@@ -23,7 +23,7 @@ from sidecar.jetstream.disk import Disk
 from sidecar.lanes.members import Member, worker_id
 from sidecar.lanes.namespace import Namespace
 from sidecar.resources import SHARED_COUNTERS, Resources
-from sidecar.settings import NatsSettings, Settings
+from sidecar.settings.types import NatsSettings, Settings
 from sidecar.tasks import Tasks
 from sidecar.workers.channel import Channel
 

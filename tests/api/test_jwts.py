@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from sidecar.api import jwks, jwts
 from sidecar.model import UserError
 from sidecar.plugin import hookimpl
-from sidecar.settings import Source
+from sidecar.settings.load import Source
 from sidecar.testing import eventually
 from tests.api.tokens import SECRET, bearer, token
 from tests.certificates import issue

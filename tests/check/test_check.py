@@ -4,8 +4,8 @@ import re
 import pytest
 
 from sidecar.check import check_source
-from sidecar.embedded import lock_data_dir
-from sidecar.settings import Source
+from sidecar.embedded.data_dir import lock_data_dir
+from sidecar.settings.load import Source
 from sidecar.testing.ports import Port
 from tests.lanes.support import OwnNats
 from tests.servers import Login, closed_port, own_engine

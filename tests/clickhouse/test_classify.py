@@ -7,7 +7,7 @@ from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.inserts import Inserter
 from sidecar.formats.compression import compress
 from sidecar.model import Shape, Table
-from sidecar.settings import ClickHouseSettings
+from sidecar.settings.types import ClickHouseSettings
 
 ENDINGS = ["", " (version 26.11.1.1)", " (version 24.8.14.39 (official build))\n"]
 

@@ -7,7 +7,7 @@ from aiohttp.test_utils import RawTestServer
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.describe import describe
 from sidecar.model import ClickHouseError, Table
-from sidecar.settings import ClickHouseSettings
+from sidecar.settings.types import ClickHouseSettings
 from sidecar.units import Duration, Secret
 
 LATE = "Code: 252. DB::Exception: Too many parts. (TOO_MANY_PARTS)"

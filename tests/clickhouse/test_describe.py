@@ -5,7 +5,7 @@ import pytest
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.describe import describe
 from sidecar.model import Table
-from sidecar.settings import ClickHouseSettings
+from sidecar.settings.types import ClickHouseSettings
 from tests.servers import needs_json
 
 

@@ -8,7 +8,7 @@ from sidecar.clickhouse import looks
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.describe import describe
 from sidecar.model import ClickHouseError, Table
-from sidecar.settings import ClickHouseSettings
+from sidecar.settings.types import ClickHouseSettings
 from sidecar.tasks import Tasks
 from sidecar.testing import eventually
 

@@ -6,7 +6,7 @@ from sidecar_dlq_clickhouse import schema
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.describe import describe
 from sidecar.model import ClickHouseError, Table
-from sidecar.settings import ClickHouseSettings
+from sidecar.settings.types import ClickHouseSettings
 from sidecar.testing import Proxy, eventually, running
 from tests.replicas import replicated_engine
 

@@ -6,7 +6,7 @@ from sidecar.check import check
 from sidecar.clickhouse.classify import classify
 from sidecar.clickhouse.client import Client
 from sidecar.model import ClickHouseError
-from sidecar.settings import ClickHouseSettings
+from sidecar.settings.types import ClickHouseSettings
 from sidecar.testing import OwnEngine, eventually, running
 from tests.tools import need
 

@@ -16,7 +16,8 @@ from sidecar.formats.compression import compress
 from sidecar.intake import group_commit
 from sidecar.lanes import ids
 from sidecar.model import ClickHouseError, Failure, Kind, Shape
-from sidecar.settings import SettingsError, TableSettings, convert
+from sidecar.settings.convert import SettingsError, convert
+from sidecar.settings.types import TableSettings
 from sidecar.testing import eventually
 from tests.api.protocol.support import fate, send
 from tests.delivery.support import (

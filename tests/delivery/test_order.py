@@ -12,7 +12,7 @@ from sidecar.delivery.order import MAX_RANGES, keep_in_place
 from sidecar.lanes.chunk import Chunk, Header, Stored
 from sidecar.lanes.lane import Signal
 from sidecar.model import ClickHouseError, Failure, Kind, Shape, Table
-from sidecar.settings import ClickHouseSettings
+from sidecar.settings.types import ClickHouseSettings
 from sidecar.testing import eventually
 from tests.api.protocol.support import HOLD, fate, run, send
 from tests.delivery.support import NO_RETRY, ParkAtOnce, drained, lane_of, order, stuck

@@ -12,7 +12,7 @@ from sidecar.clickhouse.describe import describe
 from sidecar.delivery import times
 from sidecar.lanes import transitions
 from sidecar.model import Column, Table
-from sidecar.settings import ClickHouseSettings
+from sidecar.settings.types import ClickHouseSettings
 from sidecar.testing import eventually
 from sidecar.testing.engines import own_engine
 from sidecar.testing.proxy import writes_rows

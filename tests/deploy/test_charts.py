@@ -8,7 +8,7 @@ import yaml
 
 from helm import generate_schema
 from sidecar.reload.changes import _AT_START
-from sidecar.settings import Source
+from sidecar.settings.load import Source
 from sidecar.settings.types import DeadLetterSettings, QueueSettings
 from sidecar.units import Duration, Size
 from tests.deploy.charts import (

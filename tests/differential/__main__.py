@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 import structlog
 
-from sidecar.embedded import EmbeddedNats
+from sidecar.embedded.nats import EmbeddedNats
 from tests.differential.cases import draw_case, shrink
 from tests.differential.dice import FEATURES, OPTIONAL
 from tests.differential.program_rig import ProgramRig

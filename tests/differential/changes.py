@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from sidecar.model import LaneKey, Table
-from sidecar.settings import DEFAULT_TENANT
+from sidecar.settings.types import DEFAULT_TENANT
 from tests.api.protocol.support import fate
 from tests.differential.columns import INTEGER, NESTED, STRING, TYPES, Field, retypings
 from tests.differential.steps import Step

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, replace
 
-from sidecar.sql import quote_string
+from sidecar.sql.quoting import quote_string
 from tests.api.protocol.support import fate
 from tests.differential.bodies import CONVERTED_FORMATS, TEXT_FORMATS, UNFINISHED, WITH_NAMES, encode, wrap
 from tests.differential.changes import look

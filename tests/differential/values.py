@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from sidecar.sql import quote_string
+from sidecar.sql.quoting import quote_string
 
 
 class Value(NamedTuple):

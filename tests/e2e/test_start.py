@@ -4,7 +4,8 @@ import socket
 
 import pytest
 
-from sidecar.embedded import EmbeddedClickHouse, EmbeddedNats
+from sidecar.embedded.clickhouse import EmbeddedClickHouse
+from sidecar.embedded.nats import EmbeddedNats
 from sidecar.testing import Database, eventually
 from sidecar.testing.ports import Port
 

@@ -6,7 +6,7 @@ import sys
 import aiohttp
 import pytest
 
-from sidecar.embedded import EmbeddedClickHouse
+from sidecar.embedded.clickhouse import EmbeddedClickHouse
 from sidecar.model import UserError
 from sidecar.testing import eventually
 from tests.embedded.support import ask, group_members, sql
@@ -75,7 +75,7 @@ async def test_replicated_tables_and_logins(tmp_path):
 
 OWNER = """
 import asyncio, os, pathlib, signal, sys
-from sidecar.embedded import EmbeddedClickHouse
+from sidecar.embedded.clickhouse import EmbeddedClickHouse
 
 server = EmbeddedClickHouse(pathlib.Path(sys.argv[1]))
 asyncio.run(server.start())

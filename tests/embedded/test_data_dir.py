@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from sidecar.embedded import lock_data_dir
+from sidecar.embedded.data_dir import lock_data_dir
 from sidecar.model import UserError
 
 

@@ -13,7 +13,8 @@ import nats
 import pytest
 from structlog.testing import capture_logs
 
-from sidecar.embedded import EmbeddedNats, child
+from sidecar.embedded import child
+from sidecar.embedded.nats import EmbeddedNats
 from sidecar.model import UserError
 from sidecar.testing import eventually
 from tests import disks
@@ -147,7 +148,8 @@ async def test_full_disk(small_disk):
 
 OWNER = """
 import asyncio, pathlib, signal, sys
-from sidecar.embedded import EmbeddedNats, lock_data_dir
+from sidecar.embedded.data_dir import lock_data_dir
+from sidecar.embedded.nats import EmbeddedNats
 
 async def main(folder):
     for number in signal.SIGINT, signal.SIGTERM:

@@ -1,16 +1,8 @@
 """Fuzzes the tokenizer, quoting and `parse_insert`."""
 
-from sidecar.sql import (
-    Incomplete,
-    Insert,
-    TokenKind,
-    Unbufferable,
-    parse_insert,
-    quote_name,
-    quote_string,
-    tokenize,
-)
-from sidecar.sql.lexer import skip_blanks
+from sidecar.sql.insert import Incomplete, Insert, Unbufferable, parse_insert
+from sidecar.sql.lexer import TokenKind, skip_blanks, tokenize
+from sidecar.sql.quoting import quote_name, quote_string
 from tests.fuzz.harness import fuzz, spell
 
 KEYWORDS = "INSERT INTO TABLE FUNCTION VALUES FORMAT SETTINGS SELECT FROM INFILE EXCEPT STRICT"

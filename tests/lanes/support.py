@@ -18,7 +18,7 @@ from sidecar.lanes.members import Member
 from sidecar.lanes.namespace import Namespace
 from sidecar.lanes.stream import Pool
 from sidecar.model import LaneKey, Shape, Table
-from sidecar.settings import Source
+from sidecar.settings.load import Source
 from sidecar.settings.types import QueueSettings
 from sidecar.testing import eventually
 from sidecar.testing.ports import Port

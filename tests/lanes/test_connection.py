@@ -5,12 +5,12 @@ import asyncio
 import pytest
 import uvloop
 
-from sidecar.embedded import EmbeddedNats
+from sidecar.embedded.nats import EmbeddedNats
 from sidecar.jetstream.connection import Connection
 from sidecar.jetstream.errors import NoAnswer
 from sidecar.jetstream.version import MIN_NATS_VERSION, check_version
 from sidecar.model import UserError
-from sidecar.settings import NatsSettings
+from sidecar.settings.types import NatsSettings
 from sidecar.testing import eventually
 from sidecar.units import Secret
 from tests import certificates

@@ -8,7 +8,8 @@ import shutil
 import pytest
 from structlog.testing import capture_logs
 
-from sidecar.embedded import EmbeddedNats, repair
+from sidecar.embedded import repair
+from sidecar.embedded.nats import EmbeddedNats
 from sidecar.lanes.records import Orders
 from sidecar.lanes.stream import Pool
 from tests.lanes.support import SETTINGS, KiB, chunk, contents, flip, folder_of, joined, key, noise

@@ -12,7 +12,7 @@ from sidecar.model import UserError
 from sidecar.plugin import Duration, Secret, hookimpl
 from sidecar.plugin_host.discovery import discover
 from sidecar.plugin_host.plugins import Plugins
-from sidecar.settings import Source
+from sidecar.settings.load import Source
 from tests.tools import BUNDLED, ROOT
 
 

@@ -1,7 +1,8 @@
 import pytest
 
 from sidecar.model import Table
-from sidecar.settings import SettingsError, Source
+from sidecar.settings.convert import SettingsError
+from sidecar.settings.load import Source
 
 URL = '[clickhouse]\nurl = "http://localhost:8123"\n'
 

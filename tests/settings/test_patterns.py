@@ -4,7 +4,8 @@ import itertools
 import pytest
 
 from sidecar.model import Table
-from sidecar.settings import SettingsError, Source
+from sidecar.settings.convert import SettingsError
+from sidecar.settings.load import Source
 from sidecar.settings.patterns import matches, overlap
 
 

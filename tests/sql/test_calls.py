@@ -1,6 +1,6 @@
 import pytest
 
-from sidecar.sql import split_call, split_label
+from sidecar.sql.calls import split_call, split_label
 
 
 @pytest.mark.parametrize(

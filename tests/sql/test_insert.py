@@ -1,7 +1,6 @@
 import pytest
 
-from sidecar.sql import (
-    MAX_STATEMENT_BYTES,
+from sidecar.sql.insert import (
     Incomplete,
     Insert,
     NotInsert,
@@ -10,6 +9,7 @@ from sidecar.sql import (
     parse_column_list,
     parse_insert,
 )
+from sidecar.sql.reader import MAX_STATEMENT_BYTES
 from tests.formats.engine import EngineRefused
 from tests.fuzz import statements
 from tests.fuzz.harness import samples

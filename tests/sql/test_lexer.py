@@ -3,7 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sidecar.model import Table
-from sidecar.sql import TokenKind, canonical_format, quote_name, quote_string, quote_table, tokenize
+from sidecar.sql.format_names import canonical_format
+from sidecar.sql.lexer import TokenKind, tokenize
+from sidecar.sql.quoting import quote_name, quote_string, quote_table
 
 HOSTILE = [
     "a`b",

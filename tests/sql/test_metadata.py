@@ -1,6 +1,6 @@
 import pytest
 
-from sidecar.sql import metadata_query
+from sidecar.sql.metadata import metadata_query
 
 
 @pytest.mark.parametrize(

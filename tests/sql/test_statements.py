@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from sidecar.sql import MAX_STATEMENT_BYTES
+from sidecar.sql.reader import MAX_STATEMENT_BYTES
 from sidecar.sql.references import ANYTHING, Match
 from sidecar.sql.statements import analyze
 

@@ -5,7 +5,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from sidecar.settings import ClickHouseSettings
+from sidecar.settings.types import ClickHouseSettings
 from sidecar.status import servers
 from sidecar.testing import eventually
 from tests.cli.support import numbered

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import uvloop
 
-from sidecar.embedded import EmbeddedClickHouse
+from sidecar.embedded.clickhouse import EmbeddedClickHouse
 from sidecar.testing import Database, running
 from tests.stress.run import draw, run
 from tests.stress.troubles import TROUBLES

@@ -4,7 +4,7 @@ import gzip
 import aiohttp
 import pytest
 
-from sidecar.embedded import EmbeddedClickHouse
+from sidecar.embedded.clickhouse import EmbeddedClickHouse
 from sidecar.formats.compression import zstd
 from sidecar.testing import eventually
 from sidecar.testing.proxy import Proxy

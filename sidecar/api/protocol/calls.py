@@ -12,7 +12,7 @@ from sidecar.api.bodies import RequestBody
 from sidecar.api.protocol.logins import identify
 from sidecar.api.protocol.plan import InsertPlan
 from sidecar.model import LaneKey
-from sidecar.sql import Insert, parse_insert
+from sidecar.sql.insert import Insert, parse_insert
 from sidecar.tenants import Tenants
 
 _FRESH_SECONDS = 5

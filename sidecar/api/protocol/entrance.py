@@ -28,7 +28,7 @@ from sidecar.api.waiters import Waiters
 from sidecar.clickhouse.passthrough import NotSent, Passthrough
 from sidecar.jetstream.errors import TooLarge, TooManyTables
 from sidecar.model import LaneKey
-from sidecar.sql import metadata_query
+from sidecar.sql.metadata import metadata_query
 from sidecar.sql.statements import Statement
 from sidecar.tasks import Tasks
 

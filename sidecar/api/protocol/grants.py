@@ -18,7 +18,7 @@ from sidecar.clickhouse import codes
 from sidecar.clickhouse.passthrough import NoReply, Passthrough
 from sidecar.model import Table
 from sidecar.settings.types import Login
-from sidecar.sql import quote_table
+from sidecar.sql.quoting import quote_table
 from sidecar.tasks import Tasks
 from sidecar.tenants import Tenant
 

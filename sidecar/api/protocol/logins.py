@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from sidecar.api.refusals import Refusal
-from sidecar.settings import DEFAULT_TENANT
-from sidecar.settings.types import Login
+from sidecar.settings.types import DEFAULT_TENANT, Login
 from sidecar.tenants import Tenant, Tenants
 from sidecar.units import Secret
 

@@ -3,7 +3,8 @@
 import re
 from itertools import islice
 
-from sidecar.sql import MAX_STATEMENT_BYTES, TokenKind, tokenize
+from sidecar.sql.lexer import TokenKind, tokenize
+from sidecar.sql.reader import MAX_STATEMENT_BYTES
 
 _MAX_TOKENS = 48
 _CHANGES_SESSION = re.compile(

@@ -19,7 +19,7 @@ from sidecar.formats.request import MAX_HEADER_BYTES, frame_request
 from sidecar.formats.row_binary import ROW_BINARY
 from sidecar.intake.rows import Rows
 from sidecar.model import Column, LaneKey, Shape
-from sidecar.sql import Insert
+from sidecar.sql.insert import Insert
 from sidecar.tasks import THREAD_BYTES, offload
 
 _ONE_SHAPE = ("JSONEachRow", "JSONCompactEachRow")

@@ -12,16 +12,8 @@ from sidecar.api.refusals import Refusal
 from sidecar.intake.intake import Intake
 from sidecar.logs import Throttle
 from sidecar.model import MAX_NAME_BYTES, LaneKey, Table
-from sidecar.sql import (
-    MAX_STATEMENT_BYTES,
-    Incomplete,
-    Insert,
-    NotInsert,
-    Parsed,
-    PassReason,
-    Unbufferable,
-    parse_insert,
-)
+from sidecar.sql.insert import Incomplete, Insert, NotInsert, Parsed, PassReason, Unbufferable, parse_insert
+from sidecar.sql.reader import MAX_STATEMENT_BYTES
 from sidecar.tenants import Tenants
 
 log = structlog.get_logger()

@@ -4,7 +4,7 @@ from sidecar.api.protocol.calls import Call
 from sidecar.api.refusals import Refusal
 from sidecar.plugin_host.rows import FORMATS
 from sidecar.settings.patterns import matches
-from sidecar.sql import Incomplete, NotInsert, PassReason, Unbufferable, parse_insert
+from sidecar.sql.insert import Incomplete, NotInsert, PassReason, Unbufferable, parse_insert
 from sidecar.tenants import Tenants
 
 _PARTLY_READ = ("form", "encoding", "malformed", "too_big", "slow")

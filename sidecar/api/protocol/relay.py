@@ -15,7 +15,7 @@ from sidecar.api.protocol.handshakes import MAX_REPLY_BYTES, HandshakeCache
 from sidecar.api.protocol.parameters import INCIDENTAL
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.passthrough import NoReply, NotSent, Passthrough, RelayedReply
-from sidecar.sql import MetadataQuery
+from sidecar.sql.metadata import MetadataQuery
 
 _AWAY = (502, 503, 504)
 _HUNG_SECONDS = 5

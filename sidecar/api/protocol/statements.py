@@ -10,7 +10,7 @@ from aiohttp import web
 from sidecar.api.bodies import RequestBody
 from sidecar.api.protocol.calls import Exchange
 from sidecar.api.protocol.plan import PassThrough, passing_on_failure
-from sidecar.sql import MAX_STATEMENT_BYTES
+from sidecar.sql.reader import MAX_STATEMENT_BYTES
 from sidecar.sql.references import ANYTHING
 from sidecar.sql.statements import Effect, Statement, analyze, rows_follow
 from sidecar.tasks import offload

@@ -14,7 +14,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from sidecar.embedded import EmbeddedClickHouse
+from sidecar.embedded.clickhouse import EmbeddedClickHouse
 from sidecar.testing import Database, Proxy, eventually
 from sidecar.testing.proxy import writes_rows
 from tests.e2e.process import SidecarProcess

@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from sidecar.embedded import EmbeddedClickHouse
+from sidecar.embedded.clickhouse import EmbeddedClickHouse
 from sidecar.testing import Database, eventually
 from tests.e2e.process import SidecarProcess, is_gone
 from tests.e2e.stored.make import pack
