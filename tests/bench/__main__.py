@@ -61,7 +61,7 @@ def report_ways(ways):
         print(
             f"| {title} | {way} | {with_range(rates)} | {' | '.join(figure(x) if x else '' for x in rest)} |"
         )
-    print()
+    print(flush=True)
 
 
 def with_range(numbers):
@@ -105,6 +105,7 @@ async def main(options):
     rounds, failed = {}, False
     with tempfile.TemporaryDirectory() as directory:
         async with Rig(Path(directory), options) as rig:
+            print(f"{os.cpu_count()} cores, Python {platform.python_version()}, ClickHouse {rig.version}\n")
             for name in options.works or SPEED:
                 started = time.monotonic()
                 try:
@@ -113,10 +114,9 @@ async def main(options):
                 except Exception:  # the other works' figures took minutes, and are still wanted
                     traceback.print_exc()
                     failed = True
+                if name == "compare":
+                    report_ways(rig.ways)
                 print(f"{name} took {time.monotonic() - started:.0f} s", file=sys.stderr)
-    print(f"\n{os.cpu_count()} cores, Python {platform.python_version()}, ClickHouse {rig.version}\n")
-    if rig.ways:
-        report_ways(rig.ways)
     return report(rounds, rig.peaks) and not failed
 
 

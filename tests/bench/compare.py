@@ -22,6 +22,8 @@ class Traffic(NamedTuple):
     load: Load
     others: tuple[str, ...] = ()
     """The ways that the sidecar is compared with."""
+    is_slow: bool = False
+    """Its rows take far longer to deliver than to send, so it has one turn."""
 
 
 TRAFFIC = {
@@ -32,7 +34,7 @@ TRAFFIC = {
     "windowed": Traffic(
         "1 JSON row, into a table with a window", SINGLE._replace(table=WINDOWED, new_ids=True)
     ),
-    "parquet": Traffic("10 Parquet rows", Load(10, 8, form="Parquet"), ("Directly", NO_WAIT)),
+    "parquet": Traffic("10 Parquet rows", Load(10, 8, form="Parquet"), ("Directly", NO_WAIT), is_slow=True),
     "spread": Traffic("1 JSON row, over 100 tables", SINGLE._replace(tables=100), _EVERY_WAY),
     "bulk": Traffic("1,000 JSON rows", BULK, _EVERY_WAY),
     "bulk-rowbinary": Traffic("1,000 RowBinary rows", BULK._replace(form="RowBinary"), tuple(_SETTINGS)),
@@ -56,7 +58,7 @@ async def compare(rig, options):
     """The ways take turns, since a shared machine's speed drifts. ClickHouse by itself has one turn each."""
     chosen = {name: TRAFFIC[name] for name in options.traffic or TRAFFIC}
     async with rig.sidecar() as ours, rig.sidecar(earlier=True) as earlier:
-        for title, load, others in chosen.values():
+        for title, load, others, is_slow in chosen.values():
             for table in table_names(load) if load.tables > 1 else ():
                 await rig.new_table(table)
             sidecars = {SIDECAR: await rig.warmed(ours, load)}
@@ -67,12 +69,13 @@ async def compare(rig, options):
                 for way in others
                 if way in _SETTINGS
             }
-            for turn in range(options.turns):
-                for way, measure in (sidecars | (direct if turn == options.turns // 2 else {})).items():
+            turns = 1 if is_slow else options.turns
+            for turn in range(turns):
+                for way, measure in (sidecars | (direct if turn == turns // 2 else {})).items():
                     rig.ways[title, load.rows_each, way].append(await measure())
 
     def median(name, way):
-        title, load, _ = TRAFFIC[name]
+        title, load, *_ = TRAFFIC[name]
         return statistics.median(sample.rate for sample in rig.ways[title, load.rows_each, way])
 
     for name, other, way, target in _TARGETS:

@@ -121,7 +121,9 @@ async def _from_clickhouse_connect(bodies, engine_url, settings):
             return web.Response(body=await reply.read())
 
     def insert(port):
-        with clickhouse_connect.get_client(host="127.0.0.1", port=port, database="default") as client:
+        # Requests of one session could not run at the same time.
+        options = {"database": "default", "autogenerate_session_id": False}
+        with clickhouse_connect.get_client(host="127.0.0.1", port=port, **options) as client:
             for body in bodies:
                 decoded = msgspec.json.Decoder().decode_lines(body)
                 values = [list((row | {"at": _time_of(row)}).values()) for row in decoded]
