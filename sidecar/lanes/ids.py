@@ -28,7 +28,9 @@ MAX_IDS_A_MESSAGE = 20_000
 _LEAST_STREAM_BYTES = 64 << 10
 _MESSAGE_OVERHEAD = 256
 _ID, _TIME = struct.Struct(f"{ID_BYTES}s"), struct.Struct("d")
-_IDS_A_BUCKET = 32
+_IDS_A_BUCKET = 128
+"""Smaller buckets are no quicker, and waste a third of their memory as they grow and shrink."""
+_MAX_BUCKETS = 1 << 16
 
 
 class IdKind(StrEnum):
@@ -114,7 +116,7 @@ class IdLog:
         self._subject = f"sidecar.{namespace.name}.ids.{lane.id}.{kind}"
         self._buckets: defaultdict[int, bytes] = defaultdict(bytes)
         """Ids and their times end to end, oldest first. A dict would take over twice the memory."""
-        self._bucket_count = capacity // _IDS_A_BUCKET + 1
+        self._bucket_count = min(capacity // _IDS_A_BUCKET + 1, _MAX_BUCKETS)
         self._kept: deque[_Kept] = deque()
         self._count = self._size = 0
         self._room = 0
@@ -209,7 +211,7 @@ class IdLog:
         self._room = info.max_bytes
 
     def _keep(self, seq: int, size: int, block: _Block) -> None:
-        numbers, times = array("I"), array("d")
+        numbers, times = array("H"), array("d")
         for at, ids in block.runs:
             if self._kind is IdKind.RETRIES:
                 times.extend([at] * (len(ids) // ID_BYTES))

@@ -179,7 +179,7 @@ async def _fill_tables(rig, sidecar, count):
     return seconds
 
 
-async def _idle_share(sidecar, seconds=15):
+async def _idle_share(sidecar, seconds=5):
     await asyncio.sleep(2)
     process = processes(sidecar)[0]
     used = sum(process.cpu_times()[:2])
@@ -239,6 +239,6 @@ async def memory(rig, options):
     port.release()
 
 
-SPEED = {work.__name__: work for work in (compare, transform, jwt, dedupe, backlog, broken)}
+SPEED = {work.__name__: work for work in (compare, transform, jwt, dedupe, backlog, broken, tables)}
 """What a run measures by default."""
-WORKS = SPEED | {work.__name__: work for work in (reads, tables, memory, recovery)}
+WORKS = SPEED | {work.__name__: work for work in (reads, memory, recovery)}

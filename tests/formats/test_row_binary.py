@@ -14,6 +14,7 @@ from tests.fuzz import row_binary
 from tests.fuzz.harness import samples
 
 SEEDS = int(os.environ.get("SIDECAR_TEST_SEEDS", "12"))
+"""Set it to a few hundred after a change of the walker."""
 KEYS = ["String", "UInt16", "Int64", "UUID", "FixedString(5)", "Date", "DateTime('Asia/Tokyo')"]
 SCALARS = [
     *KEYS,
