@@ -4,7 +4,7 @@ import { button, h, notes, pill } from "./dom.js";
 import { count, joined, moment, rows, senderOf, titleOf } from "./format.js";
 import { isCurrent, selection, showMore } from "./listing.js";
 import { letterOrders } from "./orders.js";
-import { address, amendAddress, link, now, state } from "./state.js";
+import { address, amendAddress, laneOf, link, now, state } from "./state.js";
 
 const MAX_CHARACTERS = 20000;
 const PREVIEW_CHARACTERS = 400;
@@ -20,7 +20,7 @@ export function deadLetterList() {
     h("a", { href: relative({ by: name }), "aria-current": by === name ? true : null }, `by ${name}`);
   return h("section.card", { id: "dlq", "aria-busy": !isCurrent() },
     h("div.bar",
-      h("h2", "Dead letters"),
+      h("h2", laneOf(address())?.parked_rows ? "Dead letters and parked rows" : "Dead letters"),
       h("nav.tabs", { "aria-label": "Group dead letters" }, grouping("cause"), grouping("sender")),
       h("input.end", {
         type: "search", "aria-label": "Search dead letters", placeholder: "Search row, error or id", maxlength: 1000,
