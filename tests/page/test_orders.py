@@ -5,6 +5,7 @@ import re
 import secrets
 
 import pytest
+from msgspec.structs import replace
 from playwright.async_api import expect
 
 from sidecar.testing import eventually
@@ -95,6 +96,19 @@ async def test_a_purge_confirms_the_table_the_cause_and_the_count(page, sidecar,
         await expect(page.locator("#outcomes li")).to_have_text([re.compile("2 rows deleted")] * accept)
         await expect(page.locator("#letters li")).to_have_count(left)
         assert len(await sidecar.dead_letters()) == left
+
+
+async def test_letters_in_doubt_are_sent_only_after_a_warning(page, sidecar, home):
+    """The order then names their reason, without which the sidecar would keep them."""
+    first = min(home.letters)
+    home.letters[first] = replace(home.letters[first], reason="in_doubt", doubt="unknown")
+    await page.route("**/dlq/replay?*", lambda route: route.abort())
+    await page.reload()
+    await expect(page.locator(".summary").first).to_contain_text("may be in the table")
+    asked = answer(page, accept=True)
+    async with page.expect_request(re.compile("dlq/replay.*reason=in_doubt")):
+        await page.get_by_role("button", name="Replay 1 row").click()
+    assert "may be in the table already" in await asked
 
 
 async def test_pause_resume_and_skip(page, start_sidecar, database):

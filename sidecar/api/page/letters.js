@@ -60,7 +60,9 @@ function everything({ total, groups, more_groups: hasMore }) {
 
 function groupItem(group) {
   const [first, last] = [group.first_failed_at, group.last_failed_at].map(moment);
-  const filters = { ...selection(), group: group.group };
+  // A replay sends letters that are in doubt only if it names them, or their reason.
+  const isInDoubt = group.reason === "in_doubt";
+  const filters = { ...selection(), group: group.group, reason: isInDoubt ? group.reason : undefined };
   const target = { filters, until: justAfter(group.last_failed_at), rows: group.rows, what: titleOf(group) };
   const show = { href: relative({ group: group.group, letter: "" }), "aria-label": `Show ${rows(group.rows)}: ${titleOf(group)}` };
   return h("li", { key: group.group },
@@ -69,7 +71,7 @@ function groupItem(group) {
       h("a.name", show, titleOf(group)), " ",
       h("span.muted", first === last ? last : `${first.replace(" UTC", "")} to ${last}`),
       h("p.message.clamped", group.example.error)),
-    h("div.bar", letterOrders({ ...target, ask: group.reason === "in_doubt" })));
+    h("div.bar", letterOrders({ ...target, ask: isInDoubt })));
 }
 
 // Bytes that are not text are spelt as escapes, so that none is hidden.
