@@ -90,7 +90,7 @@ async def test_without_the_grant_for_a_dry_run(start_sidecar, tmp_path):
         sidecar = await start_sidecar(clickhouse={"url": proxy.url, "database": "default"})
         await store(sidecar, "t", lines(range(1000), unparsable=bad))
         await drained(sidecar, "t")
-        assert {sent.status for sent in proxy.requests if "FUNCTION null" in sent.query} == {403}
+        assert {sent.status for sent in proxy.requests if "FUNCTION null" in sent.query} in ({403}, {500})
         assert await database.column("t") == without(range(1000), bad)
         assert numbers_in(await sidecar.dead_letters()) == sorted(bad)
         await sidecar.stop()

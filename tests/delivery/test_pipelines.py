@@ -26,7 +26,7 @@ from tests.delivery.support import (
     without,
 )
 from tests.delivery.test_binary import written
-from tests.servers import Login, own_engine, running, users
+from tests.servers import Login, needs_json, own_engine, running, users
 
 WINDOW = "SETTINGS non_replicated_deduplication_window = 1000"
 
@@ -101,6 +101,7 @@ async def test_a_shard_that_is_reached_once(start_sidecar, shards, is_seen):
 VALUES = ["2026-03-04T10:00:00Z", "12", "May", [1.5], [9007199254740993]]
 
 
+@needs_json
 @pytest.mark.parametrize(
     ("columns", "value", "is_old", "is_slow"),
     [
@@ -137,6 +138,7 @@ PARSED_LATER = {
 }
 
 
+@needs_json
 @pytest.mark.parametrize(("columns", "select"), PARSED_LATER.values(), ids=PARSED_LATER)
 async def test_text_that_is_parsed_in_a_later_table(start_sidecar, shards, columns, select):
     """Its neighbours do not change it, whether or not the first table has a column of such a type too."""
@@ -154,6 +156,7 @@ async def test_text_that_is_parsed_in_a_later_table(start_sidecar, shards, colum
     assert await shards.query(f"SELECT toString({name}.v) AS v FROM out WHERE n = 1") == [{"v": "12"}]
 
 
+@pytest.mark.min_clickhouse("26.1", describe.JSON_SUBCOLUMNS)
 async def test_a_client_cannot_have_its_rows_share_json_subcolumns(start_sidecar, database):
     await database.create("t", "n UInt8, j JSON")
     sidecar = await start_sidecar()
@@ -163,6 +166,7 @@ async def test_a_client_cannot_have_its_rows_share_json_subcolumns(start_sidecar
     assert await database.query("SELECT toString(j.v) AS v FROM t WHERE n = 1") == [{"v": "12"}]
 
 
+@needs_json
 @pytest.mark.parametrize("is_parked", [True, False], ids=["parked", "skipped"])
 async def test_a_batch_in_doubt_is_read_as_it_was_at_first(start_sidecar, database, is_parked):
     """It is sent again as one body, but its rows still came from several requests."""
@@ -182,6 +186,7 @@ async def test_a_batch_in_doubt_is_read_as_it_was_at_first(start_sidecar, databa
     assert await database.query("SELECT toString(j.v) AS v FROM out WHERE n = 1") == [{"v": "12"}]
 
 
+@needs_json
 @pytest.mark.parametrize(("old", "new"), [("JSON(v Dynamic)", "String"), ("String", "JSON(v Dynamic)")])
 async def test_rows_that_are_cast_to_a_changed_table(start_sidecar, database, old, new):
     """They are read in a query, where they must not change each other either."""
@@ -198,6 +203,7 @@ async def test_rows_that_are_cast_to_a_changed_table(start_sidecar, database, ol
     assert len(set(await database.column("t", "_part"))) == 1
 
 
+@needs_json
 async def test_blocks_with_too_many_rows_to_cast_apart(start_sidecar, database):
     """The limit counts rows, of which one Native block holds many."""
     await database.create("t", "n UInt8, j String")
@@ -214,6 +220,7 @@ async def test_blocks_with_too_many_rows_to_cast_apart(start_sidecar, database):
     assert await database.query("SELECT DISTINCT toString(j.v) AS v FROM t WHERE n = 1") == [{"v": "12"}]
 
 
+@needs_json
 async def test_a_dynamic_column_in_csv(start_sidecar, database):
     """The text NULL does not become an array because its neighbour is one."""
     await database.create("t", "n UInt8, d Dynamic")
@@ -226,12 +233,14 @@ async def test_a_dynamic_column_in_csv(start_sidecar, database):
 @pytest.mark.parametrize(
     "grants", [[], ["GRANT CREATE TEMPORARY TABLE ON *.*"]], ids=["insert", "documented"]
 )
-async def test_the_least_grants(start_sidecar, tmp_path, grants):
+async def test_the_least_grants(start_sidecar, database, tmp_path, grants):
     """Rows land, a row that fails with a code we do not list is a letter, and a retry repeats nothing.
 
     The login's profile would turn deduplication off, and send a header for each step of an insert.
     """
-    profile = {"deduplicate_insert": "disable", "send_progress_in_http_headers": 1}
+    profile = {"insert_deduplicate": 0, "send_progress_in_http_headers": 1}
+    if await database.is_at_least("26.2"):
+        profile["deduplicate_insert"] = "disable"
     login = Login("pw", ["GRANT INSERT ON d.*", *grants], profile | {"http_headers_progress_interval_ms": 0})
     async with own_engine(tmp_path, "d", users=users(app=login)) as (engine, database):
         await database.create("plain", deduplicates=False)

@@ -124,7 +124,9 @@ class InsertRequest(Step):
             params, headers, body = wrap(random.Random(self.wrapping), statement, body)
         params |= self.settings | {"database": database.name, "distributed_foreground_insert": 1}
         if url == run.url and "insert_deduplication_token" not in params:
-            params["deduplicate_insert"] = "disable"  # The sidecar does not drop equal blocks either.
+            params["insert_deduplicate"] = 0  # The sidecar does not drop equal blocks either.
+            if await database.is_at_least("26.2"):
+                params["deduplicate_insert"] = "disable"
         return fate(await run.sidecar.request("POST", url, params=params, headers=headers, data=body))
 
     def _fields(self, schema):

@@ -1,5 +1,7 @@
 """Random tables and requests end the same through the sidecar as they do directly."""
 
+import itertools
+import re
 from collections import Counter
 
 from tests.differential.cases import Case, draw_case, shrink
@@ -12,10 +14,18 @@ from tests.differential.values import bare
 SEEDS = range(20)
 
 
-async def test_the_tables_end_up_the_same(shard_engines, nats_server):
+def uses_newer_types(case):
+    return re.search(r"\b(JSON|Dynamic|Variant)\b", repr(case))
+
+
+async def test_the_tables_end_up_the_same(shard_engines, nats_server, database):
     """The replies too; except that a bad row is dead-lettered, and its neighbours land."""
     rig, totals = DifferentialRig(shard_engines, nats_server), Counter()
-    for seed in SEEDS:
+    seeds = SEEDS
+    if not await database.is_at_least("25.3"):
+        plain = (seed for seed in itertools.count() if not uses_newer_types(draw_case(seed)))
+        seeds = list(itertools.islice(plain, len(SEEDS)))
+    for seed in seeds:
         outcome = await rig.play(draw_case(seed))
         assert not outcome.differences, (
             f"cut it down with: python -m tests.differential --first {seed} --seeds 1"

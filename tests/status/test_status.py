@@ -13,8 +13,10 @@ from sidecar.status.remedies import remedy
 from sidecar.testing import eventually
 from tests.cli.support import numbered
 from tests.delivery.support import MemoryStore, ParkAtOnce, lane_of
+from tests.servers import needs_read_only
 
 
+@needs_read_only
 async def test_the_remedy_for_a_read_only_table_mends_it(start_sidecar, database):
     """Status counts the waiting rows, also after a restart, and its remedy can be run as it stands."""
     await database.create("my table")

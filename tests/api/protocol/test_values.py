@@ -2,6 +2,7 @@
 
 from sidecar.testing import eventually
 from tests.api.protocol.support import fate, lands, send
+from tests.servers import needs_json
 
 
 async def test_fixed_values_are_buffered_and_a_bad_one_is_one_readable_letter(start_sidecar, database):
@@ -36,6 +37,7 @@ async def test_fixed_values_are_buffered_and_a_bad_one_is_one_readable_letter(st
     await eventually(payloads, sorted(expected))
 
 
+@needs_json
 async def test_an_expression_does_not_change_a_later_requests_dynamic_value(start_sidecar, database):
     """In one insert, ClickHouse would read a NULL that follows an expression as text."""
     await database.create("t", "n UInt8, v Dynamic")
