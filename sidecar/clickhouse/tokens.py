@@ -65,7 +65,8 @@ def is_remembered(definition: Definition, before: Snapshot, now: Snapshot, *, sh
         if not node.is_replicated and (not is_same_process if node.table in local else shard_restarted):
             return False
         window, old, new = definition.window(node), before.mark(node.table), now.mark(node.table)
-        if old and new:
+        lags = node.is_replicated and old and new and new.blocks < old.blocks  # so its count says nothing
+        if old and new and not lags:
             later_blocks: float = new.blocks - old.blocks
         elif window >= SMALLEST_ASSUMED_WINDOW:
             later_blocks = ASSUMED_BLOCKS_PER_SECOND * age + _blocks_of_a_batch(node)

@@ -51,6 +51,8 @@ TOKENS = {
     "the same with nothing inserted": (table(REPLICATED), later(3600, 0), True),
     "blocks that cannot be counted": (table(REPLICATED), later(60, None), True),
     "the same much later": (table(REPLICATED), later(600, None), False),
+    "a replica that lags in rows": (table(REPLICATED), later(60, -3, server=""), True),
+    "the same when the window may be outrun": (table(REPLICATED), later(600, -3, server=""), False),
     "a partition by the day": (table(REPLICATED, partition="toDate(at)"), later(60), True),
     "the same when the day may have changed": (table(REPLICATED, partition="toDate(at)"), later(900), False),
     "a partition by the second": (table(REPLICATED, partition="at"), later(1), False),
