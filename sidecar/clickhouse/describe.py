@@ -35,7 +35,8 @@ from sidecar.clickhouse.revision import Revision, read_revision
 from sidecar.clickhouse.snapshot import Snapshot, is_current, read_snapshot, snapshot_of
 from sidecar.clickhouse.type_names import uses_type
 from sidecar.formats.binary import BINARY
-from sidecar.model import ClickHouseError, Column, Failure, Kind, Table
+from sidecar.formats.registry import setting
+from sidecar.model import ClickHouseError, Column, Failure, Kind, Shape, Table
 from sidecar.sql.quoting import quote_string, quote_table
 
 DEDUPLICATE = "deduplicate_insert"
@@ -143,6 +144,13 @@ class Definition(Struct, frozen=True):
     def needs_own_request(self, *, is_our_login: bool) -> bool:
         """Whether a client's rows would get other values in an insert of ours."""
         return any(not (is_our_login and LOGIN.fullmatch(name)) for name in self.request_functions)
+
+    def would_ignore_a_setting(self, shape: Shape) -> bool:
+        """With `JSON_SUBCOLUMNS` at 0, as we send it, ClickHouse infers no number from a string in JSON."""
+        if setting(dict(shape.settings), "input_format_json_try_infer_numbers_from_strings", "0") != "1":
+            return False
+        has_json = any(uses_type(node.ddl, "JSON") for node in self.pipeline.walk())
+        return has_json and JSON_SUBCOLUMNS in self.newer_settings
 
     def window(self, node: Node) -> int:
         """How many blocks a table of the pipeline remembers the tokens of."""

@@ -124,10 +124,11 @@ class Entrance:
             raise PassThrough("empty")
         if not table.definition:
             await context.catalog.refresh_if_stale(key, patience.SECONDS)
-        definition = table.definition
-        reads_request = definition and definition.needs_own_request(is_our_login=call.identity.delivers)
-        if reads_request and not context.tenants.row_plugins(key):  # plugins must see every row
-            raise PassThrough("request")
+        if table.definition and not context.tenants.row_plugins(key):  # plugins must see every row
+            if table.definition.needs_own_request(is_our_login=call.identity.delivers):
+                raise PassThrough("request")
+            if table.definition.would_ignore_a_setting(rows.shape):
+                raise PassThrough("settings")
         if not call.identity.delivers:
             await self._grants.require(call.identity, key.table, rows.shape.columns)
         wait = plan.wait or plan.at_once or headers.get("X-Sidecar-Wait") in ("1", "true")

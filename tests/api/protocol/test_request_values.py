@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.api.protocol.support import HOLD, insert, lands
+from tests.api.protocol.support import HOLD, JSON, insert, lands, send
 from tests.delivery.support import order
+from tests.servers import needs_json
 
 
 async def test_a_default_gets_its_own_requests_header(start_sidecar, database):
@@ -71,3 +72,11 @@ async def test_a_cell_keeps_its_type_in_a_dynamic_column(start_sidecar, database
     )
     assert {row["cell"]: row["type"] for row in scalars} == cells
     assert array["type"].startswith("Array(")
+
+
+@needs_json
+async def test_a_setting_that_a_batch_would_ignore_still_has_its_effect(start_sidecar, database):
+    await database.create("t", "j JSON")
+    body, settings = b'{"j":{"a":"12"}}', {"input_format_json_try_infer_numbers_from_strings": 1}
+    assert (await send(await start_sidecar(), JSON, body, **settings)).status == 200
+    await lands(database, ["Int64"], expression="dynamicType(j.a)")
