@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 
 from sidecar.clickhouse.functions import with_names_replaced
+from sidecar.clickhouse.type_names import uses_type
 from sidecar.formats.binary import BINARY
 from sidecar.model import Column, Shape
 from sidecar.sql.quoting import quote_name, quote_string
@@ -17,6 +18,7 @@ _STRING_OR_TIME = re.compile(
     r"""'(?:[^'\\]|\\.)*'|`(?:[^`\\]|\\.)*`|\bDateTime(?=[,)\n]|$)|\bDateTime64\(\d\)""", re.DOTALL
 )
 _IS_A_TIME = re.compile(r"(Nullable\()?DateTime(64\(\d\))?\)?")
+_NOT_CAST_BETWEEN_ZONES = ("Variant", "JSON", "AggregateFunction")
 _ZONE_OF_TEXT = (
     "if((SELECT formatRow('CSV', any(metadata_modification_time)) FROM system.tables WHERE database = '') "
     "= formatRow('CSV', toDateTime(0)), timezone(), serverTimezone())"
@@ -29,6 +31,8 @@ def has_session_zone(shape: Shape) -> bool:
 
 def marked_type(name: str) -> str:
     """The type with a mark for its zone, which `with_zone` fills in, wherever it names none."""
+    if any(uses_type(name, family) for family in _NOT_CAST_BETWEEN_ZONES):
+        return name
 
     def mark(found: re.Match[str]) -> str:
         if found[0] == "DateTime":

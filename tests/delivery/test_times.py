@@ -18,6 +18,7 @@ from sidecar.testing.engines import own_engine
 from sidecar.testing.proxy import writes_rows
 from tests.api.protocol.support import HOLD, fate, run, send
 from tests.delivery.support import NO_RETRY, ParkAtOnce, drained, order, replay, returned, stuck
+from tests.servers import needs_json
 
 FINE = "n UInt32, at DateTime64(6) DEFAULT now64(6)"
 MICROS = "toUnixTimestamp64Micro(assumeNotNull(at)) / 1e6"
@@ -249,6 +250,16 @@ async def test_a_session_timezone_gives_the_values_of_a_direct_insert(start_side
     await order(sidecar, "flush", table="t")
     row = "toString(tuple(*))"
     assert await database.column("t", row) == await database.column("direct", row)
+
+
+@needs_json
+async def test_a_variant_of_times_takes_rows_under_a_session_timezone(requests, database):
+    sent = await requests(f"{FINE}, v Variant(DateTime, String)")
+    await send(
+        sent.sidecar, "INSERT INTO t FORMAT JSONEachRow", b'{"n":1,"v":"x"}', session_timezone="Asia/Tokyo"
+    )
+    await order(sent.sidecar, "flush", table="t")
+    assert await database.column("t", "toString(v)") == ["x"]
 
 
 async def test_each_clock_function_gives_for_a_moment_what_it_gives_now(database):
