@@ -167,8 +167,7 @@ class Limiter:
         self._count(grant, holder, size, unproven)
         return True
 
-    def _give_back(self, grant: "Grant", size: int) -> None:
-        holder = self._holder(grant)
+    def _give_back(self, grant: "Grant", holder: _Holder, size: int) -> None:
         self._count(grant, holder, -size, -min(size, grant.unproven))
         if not grant.size:
             holder.grants.pop(grant, None)
@@ -185,9 +184,9 @@ class Limiter:
             grant.unproven += unproven
             self._counters[self._ours + _UNPROVEN] += unproven
 
-    def _judge(self, grant: "Grant", proves: bool) -> None:
+    def _judge(self, grant: "Grant", holder: _Holder, proves: bool) -> None:
         """Learns from how long the work took."""
-        holder, now = self._holder(grant), time.monotonic()
+        now = time.monotonic()
         seconds, holder.last_ended = now - grant.began, now
         if seconds >= self._stalled_after:
             holder.stalled_until, holder.proven = now + _FORGET_SECONDS, 0
@@ -250,6 +249,12 @@ class Grant:
         """Adds `size` if there is room now. Work that holds something must not wait for more."""
         return self._limiter._take(self, size)
 
+    def move(self, table: LaneKey) -> None:
+        """Releases what it holds, and counts as this table's from now on."""
+        if self.size:
+            self.release()
+        self.table, self.holder = table, (table, self.holder[1])
+
     def could_take(self, size: int) -> bool:
         return size <= self._limiter._room(self)[0]
 
@@ -268,10 +273,11 @@ class Grant:
         if size > self.size:
             self._limiter._take(self, size - self.size, force=True)
         elif size < self.size:
-            self._limiter._give_back(self, self.size - size)
+            self._limiter._give_back(self, self._limiter._holder(self), self.size - size)
 
     def release(self, *, is_done: bool = True) -> None:
         """Work that was refused or given up is not done, and its end says nothing good of its table."""
         if self.size:
-            self._limiter._judge(self, is_done)
-            self._limiter._give_back(self, self.size)
+            holder = self._limiter._holder(self)
+            self._limiter._judge(self, holder, is_done)
+            self._limiter._give_back(self, holder, self.size)

@@ -41,8 +41,7 @@ class RequestBody:
         self._memory = memory
         self._settings = settings
         # Bodies that have already arrived have a share of their own, which slow uploads cannot use up.
-        self._part = (tenant, request.content.is_eof())
-        self._grant = memory.grant(None, self._part)
+        self._grant = memory.grant(None, (tenant, request.content.is_eof()))
         self._sent = 0
         self._deadline = 0.0
         self._decoders: list[Decoder] = []
@@ -127,8 +126,7 @@ class RequestBody:
         """From now on it counts as this table's, so a table that hangs uses up only its own share."""
         if self._grant.table != table:
             size = self._grant.size
-            self._grant.release()
-            self._grant = self._memory.grant(table, self._part)
+            self._grant.move(table)
             if size:
                 self._charge(size - _REQUEST_BYTES)
             elif self._text:

@@ -51,11 +51,13 @@ class Acknowledgement(web.StreamResponse):
     For a request of one row, `web.Response` costs about as much as checking and storing the row.
     """
 
+    status = 200
+    prepared = False
     keep_alive = False
     headers: dict[str, str] = {}  # type: ignore[assignment]  # noqa: RUF012
 
     def __init__(self, headers: dict[str, str], body: str = "") -> None:
-        super().__init__()
+        """It leaves out the base class's, which builds only what `prepare` has no use for."""
         self.headers = headers
         self._text = body
 
@@ -65,8 +67,9 @@ class Acknowledgement(web.StreamResponse):
             headers["Connection"] = "keep-alive" if self.keep_alive else "close"
         head = f"HTTP/1.1 200 OK\r\nDate: {rfc822_formatted_time()}\r\nContent-Length: {len(self._text)}\r\n"
         lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
-        await request.writer.write(f"{head}{lines}\r\n{self._text}".encode("ascii"))
-        return request.writer
+        writer = request.writer
+        await writer.write(f"{head}{lines}\r\n{self._text}".encode("ascii"))
+        return writer
 
     async def write_eof(self, data: bytes = b"") -> None:
         """`prepare` has written it all."""

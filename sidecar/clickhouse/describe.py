@@ -143,6 +143,8 @@ class Definition(Struct, frozen=True):
 
     def needs_own_request(self, *, is_our_login: bool) -> bool:
         """Whether a client's rows would get other values in an insert of ours."""
+        if not self.request_functions:
+            return False
         return any(not (is_our_login and LOGIN.fullmatch(name)) for name in self.request_functions)
 
     def would_ignore_a_setting(self, shape: Shape) -> bool:

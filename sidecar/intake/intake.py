@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from sidecar import ranges
 from sidecar.catalog import CachedSchema, Catalog
-from sidecar.clickhouse.describe import Definition, Isolation
+from sidecar.clickhouse.describe import Isolation
 from sidecar.formats.base import Framed
 from sidecar.formats.compression import compress
 from sidecar.formats.registry import get_format
@@ -130,7 +130,7 @@ class Intake:
         dedupe = self._tenants.dedupe(key)
         if dedupe and dedupe.body:
             request.digest = await offload(rows.size, _body_id, rows)
-        elif not request.key and _may_be_dropped_as_a_retry(rows, dedupe, definition):
+        elif (not definition or definition.retries) and _may_be_a_retry(rows, request, dedupe):
             request.deduplication = rows.deduplication or ()
             name = f"{request.deduplication} {before_plugins.hex()}"
             request.digest = await offload(rows.size, fingerprint, name, rows)
@@ -245,13 +245,9 @@ def _read_whole(document: Document, known: CachedSchema, max_body: int) -> tuple
     return joined(pieces), options
 
 
-def _may_be_dropped_as_a_retry(
-    rows: Rows, dedupe: DedupeSettings | None, definition: Definition | None
-) -> bool:
-    """Delivery decides, so it is True for a table not seen yet. ClickHouse judges a token itself."""
-    if rows.deduplication is None or rows.shape.token or not drops_retries(dedupe):
-        return False
-    return definition is None or definition.retries is not None
+def _may_be_a_retry(rows: Rows, request: Request, dedupe: DedupeSettings | None) -> bool:
+    """Whether delivery is to judge it by its content. A key or a token is judged by itself."""
+    return rows.deduplication is not None and not (request.key or rows.shape.token) and drops_retries(dedupe)
 
 
 def _body_id(rows: Rows) -> bytes:

@@ -85,11 +85,15 @@ class CallCache:
             header("X-ClickHouse-Database"),
             header("X-Tenant-ID"),
         )
-        call = self._calls.get(key)
-        if not call or call.settings is not self._tenants.settings or time.monotonic() > call.expires:
-            call = Call(request, self._tenants, key)
-            if call.identity.known:
-                self._calls[key] = call
+        try:
+            call = self._calls[key]
+            if call.settings is self._tenants.settings and time.monotonic() <= call.expires:
+                return call
+        except KeyError:
+            pass
+        call = Call(request, self._tenants, key)
+        if call.identity.known:
+            self._calls[key] = call
         return call
 
     def keep(self, call: Call, body: bytes, insert: Insert, plan: InsertPlan) -> None:

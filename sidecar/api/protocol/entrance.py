@@ -61,8 +61,10 @@ class Entrance:
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         context, exchange, tenant = self._context, None, ""
-        target, query_id = cut(request.raw_path.replace("?", "?&", 1), "&query_id=")
-        target, session = cut(target, "&session_id=")
+        target, query_id, session = request.raw_path, "", ""
+        if "_id=" in target:
+            target, query_id = cut(target.replace("?", "?&", 1), "&query_id=")
+            target, session = cut(target, "&session_id=")
         try:
             access.refuse_pages(request, context.tenants.settings.server.listen)
             if not context.opened:
@@ -124,12 +126,13 @@ class Entrance:
             raise PassThrough("empty")
         if not table.definition:
             await context.catalog.refresh_if_stale(key, patience.SECONDS)
-        if table.definition and not context.tenants.row_plugins(key):  # plugins must see every row
-            if table.definition.needs_own_request(is_our_login=call.identity.delivers):
+        definition, is_our_login = table.definition, call.identity.delivers
+        if definition and not context.tenants.row_plugins(key):  # plugins must see every row
+            if definition.needs_own_request(is_our_login=is_our_login):
                 raise PassThrough("request")
-            if table.definition.would_ignore_a_setting(rows.shape):
+            if rows.shape.settings and definition.would_ignore_a_setting(rows.shape):
                 raise PassThrough("settings")
-        if not call.identity.delivers:
+        if not is_our_login:
             await self._grants.require(call.identity, key.table, rows.shape.columns)
         wait = plan.wait or plan.at_once or headers.get("X-Sidecar-Wait") in ("1", "true")
         sender = sender_of(request, call.identity.login.user, query_id and unquote_plus(query_id))

@@ -39,7 +39,10 @@ class ShapeProbe:
 
     def has_passed(self, key: LaneKey, shape: Shape, table: CachedSchema) -> bool:
         """False again once the table's columns have changed."""
-        return self._passed.get((key, shape)) == _version(table)
+        try:
+            return self._passed[key, shape] == _version(table)
+        except KeyError:  # the cache's `get` would take three calls
+            return False
 
     async def require(self, tenant: Tenant, key: LaneKey, shape: Shape, table: CachedSchema) -> None:
         """Raises `PassThrough` if ClickHouse refuses the statement, so that it can tell the client why."""
