@@ -231,6 +231,8 @@ def _draw_shape(rng, schema):
         optional = [field.name for field in schema.fields if field not in (NUMBER, KEY, *NESTED)]
         names = ["n", "k", *rng.sample(optional, rng.randint(0, len(optional)))]
         rng.shuffle(names)
+        if "hour" in names and "local" not in names and "local" in optional:
+            names.append("local")  # docs/values.md lists the default that reads a column which is not listed.
     form = rng.choice(
         ["JSONEachRow", "Values", *TEXT_FORMATS, *TEXT_FORMATS, *WITH_NAMES, *CONVERTED_FORMATS]
     )
