@@ -126,6 +126,7 @@ async def test_clusters_logins_and_grants(check, tmp_path):
         config = f"<clickhouse><remote_servers><two>{shards}</two></remote_servers></clickhouse>"
         async with own_engine(tmp_path / "engine", "d", config=config) as (engine, database):
             clickhouse = {"url": engine.url, "database": "d"}
+            await database.query("SYSTEM FLUSH LOGS")  # a new server has no query log before this
             await database.create("open")
             await database.create("local", deduplicates=False)
             for name, engine_clause in {

@@ -86,7 +86,7 @@ async def test_a_bad_statement_within_its_grace(start_sidecar, database):
     [
         ({"columns": "(n, gone)"}, 16),
         ({"settings": (("no_such_setting", "1"),)}, 115),
-        ({"settings": (("max_threads", "many"),)}, 27),
+        ({"settings": (("input_format_null_as_default", "maybe"),)}, 467),
     ],
 )
 async def test_a_bad_statement_after_its_grace(start_sidecar, database, shape, code):
@@ -117,7 +117,7 @@ async def test_a_mistake_has_one_grace(start_sidecar, database):
     assert await database.column("t") == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("setting", [{"no_such_setting": 1}, {"max_threads": "many"}])
+@pytest.mark.parametrize("setting", [{"no_such_setting": 1}, {"input_format_null_as_default": "maybe"}])
 async def test_a_bad_setting_of_our_own(start_sidecar, database, setting):
     """It is the operator's to mend, and makes no letters however long that takes."""
     await database.create("t")

@@ -31,7 +31,8 @@ def matching(selection: Selection, labels: bool = False) -> str:
     if selection.ids is not None:
         terms.append(f"id IN ({_listed(sorted(selection.ids))})" if selection.ids else "0")
     if selection.group and labels:
-        terms.append(f"({quote_string(selection.group)} IN (cause, sender) OR cause = '')")
+        group = quote_string(selection.group)
+        terms.append(f"(cause IN ({group}, '') OR sender = {group})")
     if selection.search:
         text = quote_string(selection.search)
         places = (f"positionCaseInsensitive({column}, {text})" for column in ("payload", "error", "id"))

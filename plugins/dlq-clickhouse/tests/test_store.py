@@ -207,6 +207,7 @@ async def test_ttl_spares_parked_rows(open_store, letter, database):
     assert await held(store) == letters[1:]
 
 
+@pytest.mark.min_clickhouse("25.1", "a system.detached_tables that forgets a table once it is attached")
 async def test_a_detached_table_is_not_an_empty_one(open_store, letter, database):
     """Its letters are out of reach, which is an error; a dropped table has none, and is made again."""
     await add(store := open_store(), [letter(0)])
