@@ -17,6 +17,8 @@ _END = r"\.? \(\w+\)(?: \(version [\w.+-]+(?: \([\w .-]+\))?\))?\s*\Z"
 _IN_VIEW = re.compile(rf": while pushing to view {_NAME}\.{_NAME}(?: \([0-9a-f-]+\))?{_END}")
 _VIEW_TARGET = re.compile(rf" of materialized view {_NAME}\.{_NAME}(?: \([0-9a-f-]+\))?{_END}")
 _IN_SETTING = re.compile(rf": while setting '\w+' to value '[^']*'{_END}")
+_BAD_SWITCH = "Code: 467. DB::Exception: Cannot parse bool from string "
+"""How 24.8 refuses a setting's value, without saying that it is a setting's."""
 _SHARD_LINE = r"Wrote \d+ blocks and \d+ rows on shard \d+ replica \d+, \S+(?: \(average [\w ,]+\))?\n"
 _SHARD_REPORT = re.compile(rf": Insertion status:\n(?:{_SHARD_LINE})+(?={_END})")
 _RELAYED = re.compile(r"\s*Code: \d+\. DB::\w*Exception: Received from ")
@@ -64,7 +66,8 @@ def _judge(status: int, code: int, message: str) -> tuple[Kind, bool]:
         return Kind.TOO_BIG, True
     if code in codes.TABLE:
         return Kind.TABLE, code in codes.TABLE_REFUSALS - codes.BETWEEN_COMMITS
-    if code in codes.STATEMENT or _BAD_HEADER.match(message) or _IN_SETTING.search(tail):
+    is_bad_setting = _IN_SETTING.search(tail) or message.startswith(_BAD_SWITCH)
+    if code in codes.STATEMENT or _BAD_HEADER.match(message) or is_bad_setting:
         return Kind.STATEMENT, True
     if code in codes.ROW or _IN_INPUT.search(tail) or _IN_EXPRESSION.search(message):
         # A message that was cut short may have lost the words that blame a view.

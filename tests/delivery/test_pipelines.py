@@ -338,7 +338,8 @@ async def test_one_of_several_views_refuses_a_row_that_is_alone(start_sidecar, d
 async def null_on_shards(shards, cluster):
     await shards.query("CREATE TABLE source (n UInt64, ok Bool DEFAULT 1) ENGINE = Null")
     await shards.query(
-        "CREATE TABLE out (n UInt64) ORDER BY n SETTINGS non_replicated_deduplication_window = 9"
+        "CREATE TABLE out (n UInt64) ENGINE = MergeTree ORDER BY n "
+        "SETTINGS non_replicated_deduplication_window = 9"
     )
     await shards.query("CREATE MATERIALIZED VIEW v TO out AS SELECT n FROM source WHERE NOT throwIf(NOT ok)")
     await shards.query(

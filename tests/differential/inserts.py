@@ -123,7 +123,9 @@ class InsertRequest(Step):
         if self.wrapping is not None:
             params, headers, body = wrap(random.Random(self.wrapping), statement, body)
         params |= self.settings | {"database": database.name, "distributed_foreground_insert": 1}
-        if url == run.url and "insert_deduplication_token" not in params:
+        if url == run.url and "insert_deduplication_token" in params:
+            params["deduplicate_blocks_in_dependent_materialized_views"] = 1  # as the sidecar and 26.1 do
+        elif url == run.url:
             params["insert_deduplicate"] = 0  # The sidecar does not drop equal blocks either.
             if await database.is_at_least("26.2"):
                 params["deduplicate_insert"] = "disable"
