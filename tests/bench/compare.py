@@ -1,6 +1,5 @@
 """The same traffic through the sidecar, and into ClickHouse in each of the other ways to insert."""
 
-import functools
 import statistics
 from typing import NamedTuple
 
@@ -55,7 +54,7 @@ _TARGETS = [
 
 
 async def compare(rig, options):
-    """The ways take turns, since a shared machine's speed drifts. ClickHouse by itself has one turn each."""
+    """The sidecars take turns, since a shared machine's speed drifts. Each other way has one turn."""
     chosen = {name: TRAFFIC[name] for name in options.traffic or TRAFFIC}
     async with rig.sidecar() as ours, rig.sidecar(earlier=True) as earlier:
         for title, load, others, is_slow in chosen.values():
@@ -64,15 +63,13 @@ async def compare(rig, options):
             sidecars = {SIDECAR: await rig.warmed(ours, load)}
             if EARLIER in others:
                 sidecars[EARLIER] = await rig.warmed(earlier, load)
-            direct = {
-                way: functools.partial(rig.sample, load._replace(settings=_SETTINGS[way]))
-                for way in others
-                if way in _SETTINGS
-            }
-            turns = 1 if is_slow else options.turns
-            for turn in range(turns):
-                for way, measure in (sidecars | (direct if turn == turns // 2 else {})).items():
+            for _ in range(1 if is_slow else options.turns):
+                for way, measure in sidecars.items():
                     rig.ways[title, load.rows_each, way].append(await measure())
+            # These go last, so that the next warm-up and no turn pays for the removal of their many parts.
+            for way in filter(_SETTINGS.__contains__, others):
+                direct = load._replace(settings=_SETTINGS[way])
+                rig.ways[title, load.rows_each, way].append(await rig.sample(direct))
 
     def median(name, way):
         title, load, *_ = TRAFFIC[name]
