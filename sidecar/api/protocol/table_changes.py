@@ -11,6 +11,7 @@ from sidecar.api.context import Context
 from sidecar.api.protocol import patience
 from sidecar.api.protocol.logins import Identity
 from sidecar.clickhouse.dependencies import Dependencies, ServerFacts, any_names_table
+from sidecar.clickhouse.pipeline import DISTRIBUTED, NULL, VIEW
 from sidecar.jetstream.errors import NatsAway, UnknownFormat
 from sidecar.lanes import ids
 from sidecar.lanes.lane import Lane
@@ -49,7 +50,7 @@ class TableChanges:
         emptied = {lane for lane in lanes if any_names_table(deleted, lane.key.table)}
         others = {lane: Reference.to(lane.key.table) for lane in lanes if lane not in emptied}
         graph = Dependencies(identity.tenant.client, self._facts)
-        with contextlib.suppress(ClickHouseError, TimeoutError):
+        try:
             async with asyncio.timeout(patience.SECONDS):
                 await graph.tables(others.values())
                 for lane, source in others.items():
@@ -58,7 +59,16 @@ class TableChanges:
                     filled = await graph.follow([source], attrgetter("feeds"))
                     if any(each.table and any_names_table(deleted, each.table) for each in filled):
                         emptied.add(lane)
+        except (
+            ClickHouseError,
+            TimeoutError,
+        ):  # a repeat does less harm than a row that is dropped
+            emptied.update(filter(self._may_pass_rows_on, others))
         return emptied
+
+    def _may_pass_rows_on(self, lane: Lane) -> bool:
+        definition = self._context.catalog.get_and_schedule_refresh(lane.key).definition
+        return not definition or definition.engine in (NULL, DISTRIBUTED, VIEW)
 
     async def _forget_ids(self, lane: Lane) -> None:
         """So that `dedupe` does not drop rows that are loaded again."""
