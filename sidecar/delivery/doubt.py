@@ -79,7 +79,7 @@ async def resolve(question: Question, target: Target) -> Resolution:
     except ClickHouseError as error:
         failure = error.failure
         may_pass = failure.kind in (Kind.SERVER, Kind.TOO_BIG)
-        is_other_replica = question.sent.before.url != target.snapshot.url
+        is_other_replica = target.replica_that_got(question.sent).url != target.snapshot.url
         is_given_up = is_other_replica and not (question.waits_for_replica or failure.code)
         if may_pass and not is_given_up:
             raise Stuck(failure) from None
@@ -101,9 +101,7 @@ async def _resolve(question: Question, target: Target) -> Resolution:
         return Resend()
 
     # 2. The query log of the replica that got it.
-    if before.url not in target.client.settings.urls:
-        return Unknown(f"it went to {before.url}, which is no longer configured")
-    replica = target.client.replica(before.url)
+    replica = target.replica_that_got(sent)
     await query_log.require_ended(replica, sent.query_id, seconds=0 if question.was_answered else 1)
     now = await read_snapshot(replica, pipeline)
     may_have_crashed = shard_restarted or now.has_restarted_since(before)

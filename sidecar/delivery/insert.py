@@ -115,6 +115,6 @@ async def fill_gap(gap: Gap, rows: Rows, target: Target, sent: Sent) -> Failure 
     """
     subquery = await offload(rows.pieces.size(rows.sent), rows.as_subquery, rows.sent, target)
     values, source = select_missing(target.definition.pipeline, gap, subquery)
-    inserter = target.inserter.on(target.client.replica(sent.before.url))
+    inserter = target.inserter.on(target.replica_that_got(sent))
     inserter = inserter.under({"query_id": sent.query_id, "log_queries": 0}, gap.node.table)
     return await inserter.insert_select(rows.shape, values, source, secrets.token_hex(16), rows_apart=False)

@@ -19,7 +19,7 @@ from sidecar.clickhouse.snapshot import Snapshot
 from sidecar.clickhouse.views import needs_dry_run
 from sidecar.delivery.pieces import Pieces
 from sidecar.lanes.ids import TableState
-from sidecar.lanes.records import Verdict
+from sidecar.lanes.records import Sent, Verdict
 from sidecar.model import Column, Shape
 from sidecar.ranges import Ranges
 from sidecar.schema.checker import Checker
@@ -67,6 +67,12 @@ class Target:
     @property
     def keeps_order(self) -> bool:
         return self.settings.keeps_order(self.definition.is_order_sensitive)
+
+    def replica_that_got(self, sent: Sent) -> Client:
+        """If its URL has left the settings, the same server may now be at the one in use."""
+        if sent.before.url in self.client.settings.urls:
+            return self.client.replica(sent.before.url)
+        return self.client
 
     @property
     def dry_runs_views(self) -> bool:
