@@ -58,7 +58,7 @@ async def test_a_page_writes_under_a_jwt_over_tls(start_sidecar, database, tmp_p
         for n, kind in ((2, ""), (3, "application/json")):
             await page.evaluate(BEACON, [f"{url}?token={ann}", f'{{"n": {n}, "User ID": "bob"}}', kind])
 
-        manual = re.search(r"```js\n(.*?)```", (ROOT / "docs/security.md").read_text(), re.DOTALL)[1]
+        manual = re.search(r"```js\n(.*?)```", (ROOT / "docs/browsers.md").read_text(), re.DOTALL)[1]
         script = manual.replace("https://ingest.example.com", sidecar.url)
         await page.evaluate(f"async (jwt) => {{ {script} }}", ann)
         expected = [[n, "ann"] for n in "00123"]
