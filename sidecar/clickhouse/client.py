@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import copy
 import ssl
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
@@ -23,6 +23,8 @@ from sidecar.settings.convert import SettingsError
 from sidecar.settings.types import ClickHouseSettings
 
 T = TypeVar("T")
+Body = bytes | Sequence[bytes]
+"""Whole, or as pieces that follow each other."""
 
 CONNECT_SECONDS = 5
 CONNECT_ERRORS = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
@@ -32,6 +34,7 @@ KEEPALIVE_SECONDS = 2
 
 _PING_SECONDS = 10
 _ANSWERS_REMEMBERED_SECONDS = 600
+_WRITE_BYTES = 512 << 10
 _LONGEST_IN_URL = 2048
 """A longer statement goes in the body, since proxies often limit a URL to 4 or 8 KB."""
 _ALWAYS_SENT = {
@@ -69,14 +72,22 @@ class Client:
         )
 
     async def insert(
-        self, statement: str, body: bytes, settings: Mapping[str, Any], encoding: str = ""
+        self, statement: str, body: Body, settings: Mapping[str, Any], encoding: str = ""
     ) -> None:
         """Posts `body` untouched, and returns once ClickHouse itself has acknowledged it."""
+        pieces = [body] if isinstance(body, bytes) else body
         if len(quote(statement)) > _LONGEST_IN_URL and encoding in ("", "zstd"):
             lead = f"{statement}\n".encode()  # ClickHouse reads the URL's query and the body as one text
-            statement, body = "", (compress(lead) if encoding else lead) + body
+            statement, pieces = "", [compress(lead) if encoding else lead, *pieces]
         headers = {"Content-Encoding": encoding} if encoding else {}
-        await self._send(lambda client: client.insert_file(statement, body), settings, headers)
+        size = sum(map(len, pieces))
+        if size <= _WRITE_BYTES:
+            await self._send(
+                lambda client: client.insert_file(statement, b"".join(pieces)), settings, headers
+            )
+            return
+        headers["Content-Length"] = str(size)
+        await self._send(lambda client: client.insert_file(statement, _writes(pieces)), settings, headers)
 
     async def query(self, sql: str, settings: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
         """Runs any statement and returns its rows. Values go in as `param_NAME` settings."""
@@ -209,6 +220,16 @@ class Client:
                 failure, message=f"{reply.url.origin()} did not answer as ClickHouse does: {answer}"
             )
         raise ClickHouseError(failure)
+
+
+async def _writes(pieces: Sequence[bytes]) -> AsyncIterator[bytes]:
+    """The body in runs of about `_WRITE_BYTES`, so that a batch is never in memory twice."""
+    start = size = 0
+    for stop, piece in enumerate(pieces, 1):
+        size += len(piece)
+        if size >= _WRITE_BYTES or stop == len(pieces):
+            yield b"".join(pieces[start:stop])
+            start, size = stop, 0
 
 
 class _Lines:

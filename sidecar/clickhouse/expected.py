@@ -19,8 +19,13 @@ _USES_HEADER = {"input_format_with_names_use_header": "1", "input_format_with_ty
 _TSV_ESCAPES = str.maketrans({"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"})
 
 
-def with_expectations(shape: Shape, frames: bytes, columns: Sequence[Column]) -> tuple[Shape, bytes]:
-    """The same rows, in an insert that only a table with these `columns` takes. `frames` are zstd."""
+def with_expectations(
+    shape: Shape, frames: list[bytes], columns: Sequence[Column]
+) -> tuple[Shape, list[bytes]]:
+    """The same rows, in an insert that only a table with these `columns` takes.
+
+    `frames` are zstd, and the shape's header has the first to itself.
+    """
     filled, listed = filled_columns(shape, columns), listed_names(shape)
     if len(filled) < len(listed):
         return shape, frames  # ClickHouse will name the column that is missing
@@ -31,10 +36,10 @@ def with_expectations(shape: Shape, frames: bytes, columns: Sequence[Column]) ->
     if not header:
         return shape, frames
     if shape.header:
-        frames = frames.removeprefix(compress(shape.header))
+        frames = frames[1:]
     settings = tuple(sorted((dict(shape.settings) | _USES_HEADER).items()))
     name = shape.format.removesuffix("WithNames") + "WithNamesAndTypes"
-    return replace(shape, format=name, settings=settings), compress(header) + frames
+    return replace(shape, format=name, settings=settings), [compress(header), *frames]
 
 
 def _header_of_types(shape: Shape, filled: Sequence[Column]) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from sidecar.clickhouse import zones
-from sidecar.clickhouse.client import Client
+from sidecar.clickhouse.client import Body, Client
 from sidecar.clickhouse.describe import DEDUPLICATE, JSON_SUBCOLUMNS, NEWER_SETTINGS, Definition
 from sidecar.clickhouse.functions import default_of, with_defaults_inlined
 from sidecar.formats.registry import setting
@@ -73,7 +73,7 @@ class Inserter:
         )
 
     async def insert(
-        self, shape: Shape, frames: bytes, token: str, *, rows_apart: bool = False
+        self, shape: Shape, frames: Body, token: str, *, rows_apart: bool = False
     ) -> Failure | None:
         """`frames` is the body as zstd frames. `rows_apart` has each row parsed in a block of its own."""
         settings = self.settings_for(shape, token) | ({"max_insert_block_size": 1} if rows_apart else {})
@@ -123,7 +123,7 @@ class Inserter:
         shape: Shape,
         values: Mapping[str, str],
         source: str,
-        frames: bytes,
+        frames: Body,
         token: str,
         *,
         rows_apart: bool,
@@ -172,7 +172,7 @@ class Inserter:
         return {name: value for name, value in settings.items() if name not in unknown}
 
     async def _post(
-        self, target: str, shape: Shape, body: bytes, settings: Mapping[str, Any], encoding: str = ""
+        self, target: str, shape: Shape, body: Body, settings: Mapping[str, Any], encoding: str = ""
     ) -> Failure | None:
         statement = " ".join(filter(None, ("INSERT INTO", target, shape.columns, "FORMAT", shape.format)))
         try:

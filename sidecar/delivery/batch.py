@@ -4,7 +4,6 @@ The same chunks must always give the same statements and tokens, in every releas
 """
 
 import hashlib
-import itertools
 import math
 from array import array
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
@@ -119,10 +118,10 @@ class Statement:
         """`chunk` holds these rows as dead letters. Returns it in the form in which they are to be kept."""
         return await self.to_json(chunk) if self.to_json else chunk
 
-    def frames(self) -> bytes:
+    def frames(self) -> list[bytes]:
         """The whole body, without a row being decompressed."""
         header = [compress(self.shape.header)] if self.shape.header else []
-        return b"".join(itertools.chain(header, (part.chunk.frame for part in self.parts)))
+        return header + [part.chunk.frame for part in self.parts]
 
 
 class Batch:

@@ -35,7 +35,7 @@ class Select:
 @dataclass(frozen=True)
 class Insert:
     shape: Shape
-    frames: bytes
+    frames: list[bytes]
     """The body, as zstd frames."""
     token: str
     rows: int
@@ -98,7 +98,7 @@ async def _is_fault_of_select(failure: Failure, insert: Insert, target: Target) 
         return failure.refused and "TEMPORARY" in failure.message
     empty = dataclasses.replace(select, source=select.without_rows or select.source)
     probe = await _send(
-        dataclasses.replace(insert, frames=compress(b""), token="", select=empty), target.inserter, target
+        dataclasses.replace(insert, frames=[compress(b"")], token="", select=empty), target.inserter, target
     )
     if not probe or probe.code != failure.code:
         return False

@@ -155,8 +155,8 @@ def _encode(rows: Rows, target: Target) -> Insert:
     if rows.sent == pieces.all and not rows.rewritten:
         frames = pieces.statement.frames()
     else:
-        header = compress(rows.shape.header) if rows.shape.header else b""
-        frames = header + b"".join(compress(rows.data(window)) for window in rows.windows(rows.sent))
+        header = [compress(rows.shape.header)] if rows.shape.header else []
+        frames = header + [compress(rows.data(window)) for window in rows.windows(rows.sent)]
     rows_apart = (
         _isolation(pieces.statement, target, rows) is Isolation.BLOCKS and count <= MAX_ROWS_IN_BLOCKS
     )

@@ -11,6 +11,8 @@ from sidecar.lanes.records import Intent
 from sidecar.tasks import cancel
 
 _MAX_CHUNKS = 20_000
+_USUAL_STORED_BYTES = 10 << 20
+"""A batch of rows that hardly compress ends here, since two batches can be in memory at once."""
 _MAX_REQUESTS = 40_000
 """If every other one is a repeat, the cursor must list each gap."""
 _LEAST_BYTES = 16 << 10
@@ -77,7 +79,8 @@ class BatchReader:
         context, stream = self._context, self._context.lane.rows
         grant = context.shared.resources.batches.grant(context.lane.key)
         memory.callback(grant.release)
-        size = intent.size if intent else min(stream.held, context.table.batch.max_bytes)
+        most = context.table.batch.max_bytes
+        size = intent.size if intent else min(stream.held, most, max(_USUAL_STORED_BYTES, most // 3))
         least = size if intent else min(size, _LEAST_BYTES)
         await grant.wait(size, least=least)
         batch = await self._read_within(after, replayed, intent, grant.size)

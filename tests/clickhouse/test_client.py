@@ -6,7 +6,7 @@ from aiohttp.test_utils import RawTestServer
 
 from sidecar.clickhouse.client import Client
 from sidecar.clickhouse.describe import describe
-from sidecar.model import ClickHouseError, Table
+from sidecar.model import ClickHouseError, Kind, Table
 from sidecar.settings.types import ClickHouseSettings
 from sidecar.units import Duration, Secret
 
@@ -174,3 +174,15 @@ async def test_the_librarys_own_parser_is_off(connect, database):
     client = connect(database.url)
     await client.insert(f"INSERT INTO {database.quoted('a' + chr(92))} (`n`) format TSV", b"1\n", {})
     assert await client.query(f"FROM {database.quoted('a' + chr(92))} SELECT toUInt8(n) AS n") == [{"n": 1}]
+
+
+async def test_a_large_body_goes_in_pieces(connect, database):
+    """Its pieces arrive whole and in order, and an error in the first is still heard."""
+    await database.create("t")
+    client, statement = connect(database.url), f"INSERT INTO {database.name}.t FORMAT CSV"
+    pieces = [b"%d\n" % n * 10_000 for n in range(10_000, 10_030)]
+    await client.insert(statement, pieces, {"async_insert": 0})
+    assert await database.column("t", "sum(n)") == [10_000 * sum(range(10_000, 10_030))]
+    with pytest.raises(ClickHouseError) as refused:
+        await client.insert(statement, [b"1\nx\n", *pieces], {"async_insert": 0})
+    assert (refused.value.failure.kind, refused.value.failure.refused) == (Kind.ROW, True)
