@@ -218,7 +218,9 @@ async def _count(world, sent, letters, count):
         return [row["n"] for row in await database.query(f"SELECT n FROM {table} WHERE {where}")]
 
     def can_be_judged(table):
-        return bool(world.replicas) or table not in _NOT_ALWAYS_JUDGED
+        if world.replicas:  # rows that name a column which has been renamed since cannot be sent again
+            return table != CHANGING
+        return table not in _NOT_ALWAYS_JUDGED
 
     for table in TABLES:
         # A row that has been summed with its repeat counts twice.
