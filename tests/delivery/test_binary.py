@@ -238,7 +238,7 @@ async def test_exact_values(start_sidecar, database, format):
     if not await database.is_at_least("25.3"):
         values = [(kind, value) for kind, value in values if "Variant" not in kind and kind != "JSON"]
     columns = "n UInt64, " + ", ".join(f"`c {i}` {kind}" for i, (kind, _) in enumerate(values))
-    casts = ", ".join(f"CAST(({value}) AS {kind}) AS `c {i}`" for i, (kind, value) in enumerate(values))
+    casts = ", ".join(f"CAST({value}, $${kind}$$) AS `c {i}`" for i, (kind, value) in enumerate(values))
     await database.create("direct", columns)
     await database.create("t", f"{columns}, CONSTRAINT not_one CHECK n != 1")
     sidecar = await start_sidecar(**HELD)

@@ -101,7 +101,7 @@ async def test_a_shard_that_is_reached_once(start_sidecar, shards, is_seen):
 VALUES = ["2026-03-04T10:00:00Z", "12", "May", [1.5], [9007199254740993]]
 
 
-@needs_json
+@pytest.mark.min_clickhouse("26.1", describe.JSON_SUBCOLUMNS)
 @pytest.mark.parametrize(
     ("columns", "value", "is_old", "is_slow"),
     [
