@@ -39,7 +39,7 @@ FORMATS += ["Arrow", "ArrowStream", "Parquet", "Native"]
 HELD = {"batch": {"max_wait": "1h"}}
 
 AWKWARD = {
-    "Float64": ["nan", "-0.0", "5e-324", "-inf", "0.1 + 0.2"],
+    "Float64": ["nan", "-0.0", "reinterpretAsFloat64(toUInt64(1))", "-inf", "0.1 + 0.2"],
     "Float32": ["-nan", "1 / 3"],
     "String": ["unhex('ff00c3280a5c22')"],
     "FixedString(3)": ["unhex('ff')"],
@@ -235,8 +235,6 @@ async def test_shapes_in_turn(start_sidecar, database):
 async def test_exact_values(start_sidecar, database, format):
     """Merged rows, and a letter that is replayed, store the bytes that a direct insert does."""
     values = [(kind, value) for kind, some in AWKWARD.items() for value in some]
-    if not await database.is_at_least("25.3"):
-        values = [(kind, value) for kind, value in values if "Variant" not in kind and kind != "JSON"]
     columns = "n UInt64, " + ", ".join(f"`c {i}` {kind}" for i, (kind, _) in enumerate(values))
     casts = ", ".join(f"CAST({value}, $${kind}$$) AS `c {i}`" for i, (kind, value) in enumerate(values))
     await database.create("direct", columns)
@@ -250,7 +248,8 @@ async def test_exact_values(start_sidecar, database, format):
         await send(sidecar, f"INSERT INTO direct FORMAT {format}", body, url=database.url)
     await delivered(sidecar)
     (letter,) = await sidecar.dead_letters()
-    assert json.loads(letter["payload"])["c 9"] == 2**256 - 1
+    if await database.is_at_least("26.1"):  # an older server cannot read all of them back, so it stays binary
+        assert json.loads(letter["payload"])["c 9"] == 2**256 - 1
     await database.query("ALTER TABLE t DROP CONSTRAINT not_one")
     await replay(sidecar, "t")
     exact = f"hex(formatRow('RowBinary', * EXCEPT `c {len(values) - 1}`)) || toString(`c {len(values) - 1}`)"
