@@ -143,6 +143,8 @@ def round_trip(ask, type_name, make, rng, rows):
         if text[0] != '"' or (json.loads(text).strip() not in ("", r"\N") and not is_open)
         if text[0] == '"' or not (type_name == "Dynamic" or (ENUM in type_name and text == "2"))
     ]
+    if type_name == "Dynamic":  # a cell that is spelt as a number, a Bool or an array is taken for one
+        fit = [(text, judge) for text, judge in fit if not re.match(r'"(-?\d|true"|false"|\[)', text)]
     accepted = []
     for sent, data, options in [
         (cases, body, {}),

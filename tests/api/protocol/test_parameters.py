@@ -10,7 +10,8 @@ def test_only_settings_that_bear_on_rows_are_stored():
     """No secret, id or pinned setting reaches the queue; session_timezone is no id."""
     dropped = ("user", "password", "session_id", "param_x", "async_insert_busy_timeout_ms", "compress")
     kept = {"session_timezone": "UTC", "date_time_input_format": "best_effort"}
-    assert read_options(dict.fromkeys(dropped, "1") | PINNED | kept) == (kept, "", False)
+    deduplication = (("async_insert", "0"), ("insert_deduplicate", "1"))  # they say if a retry is dropped
+    assert read_options(dict.fromkeys(dropped, "1") | PINNED | kept) == (kept, "", False, deduplication)
 
 
 @pytest.mark.parametrize(
