@@ -1,7 +1,7 @@
 openapi: 3.1.0
 info:
   title: ingest-sidecar
-  version: 0.2.0
+  version: 0.3.0
   description: Two ports. Each operation is tagged with its port, and each path names its server.
   license: {name: Apache-2.0, identifier: Apache-2.0}
 tags:

@@ -1,8 +1,8 @@
 apiVersion: v2
 name: gateway
 description: ingest-sidecar behind a Service, for many clients to share
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0
 kubeVersion: ">=1.30.0-0"
 dependencies:
   # charts/sidecar is a link to the library, which `helm package` copies in.

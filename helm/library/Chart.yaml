@@ -4,5 +4,5 @@ description: Adds ingest-sidecar to your own workload, as a native sidecar conta
 type: library
 # Charts that depend on this one name this version, so it rises only when they must change.
 version: 0.1.0
-appVersion: 0.2.0
+appVersion: 0.3.0
 kubeVersion: ">=1.29.0-0"

@@ -3,7 +3,7 @@
 image:
   # Required. No image is published: build the Dockerfile and push it.
   repository: ""
-  # The chart's appVersion if empty. It may end in a digest: 0.2.0@sha256:…
+  # The chart's appVersion if empty. It may end in a digest: 0.3.0@sha256:…
   tag: ""
   pullPolicy: IfNotPresent
 

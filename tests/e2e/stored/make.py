@@ -61,7 +61,7 @@ async def write(sidecar, database, proxy):
         await insert(sidecar, "changed FORMAT CSV", line)
         await asyncio.sleep(5)  # for the look that confirms which columns the row was written for
 
-    await sidecar.ingest("deduped", rows(1), wait=True)
+    await sidecar.ingest("deduped", rows(1), headers={"Idempotency-Key": "one"}, wait=True)
     await sidecar.ingest("backlog", rows(1), wait=True)
     await database.break_table("backlog")
     long = {"n": 8, "s": random.Random(1).randbytes(10_000).hex()}
@@ -76,30 +76,40 @@ async def write(sidecar, database, proxy):
         await insert(sidecar, f"backlog {statement}", body)
     await sidecar.ingest("backlog", [long])
 
-    tokens = []
+    committed = []
 
     def then_hang(exchange):
         if writes_rows(exchange) and "intent" in exchange.query:
-            tokens.append(exchange.params["insert_deduplication_token"])
+            committed.append(exchange.params)
             proxy.hang()
-        return bool(tokens)
+        return bool(committed)
 
     proxy.lose_replies(1, then_hang)
     await sidecar.ops("POST", "pause", table="intent")
-    for n in (1, 2):  # two binary bodies that are merged make a cursor of version 2
+    for n in (1, 2):
         await insert(sidecar, "intent FORMAT RowBinary", struct.pack("<Q6p", n, b"row %d" % n))
     await sidecar.ops("POST", "resume", table="intent")
     await eventually(lambda: proxy.lost)
     await sidecar.ingest("intent", rows(3))
     await sidecar.ingest("deduped", rows(1, 2))
+    (shown,) = await database.query(
+        "SHOW CREATE TABLE deduped", show_table_uuid_in_table_create_query_if_not_nil=1
+    )
     return {
         "clickhouse": {name: sidecar.settings["clickhouse"][name] for name in ("name", "database")},
         "columns": COLUMNS,
         "tables": SETTINGS,
-        "committed": {"table": "intent", "token": tokens[0], "rows": rows(1, 2)},
+        "committed": {
+            "table": "intent",
+            "token": committed[0]["insert_deduplication_token"],
+            "query_id": committed[0]["query_id"],
+            "rows": rows(1, 2),
+        },
+        # Ids count only for the very table that took their rows, and while it is not empty.
+        "existing": {"deduped": [shown["statement"], "INSERT INTO deduped VALUES (1, 'row 1')"]},
         "delivers": {
             "backlog": [*rows(2, 3, 4, 5, 6, 7), long],
-            "deduped": rows(2),
+            "deduped": rows(1, 2),
             "intent": rows(1, 2, 3),
             "parked": rows(1, 2, 3),
         },

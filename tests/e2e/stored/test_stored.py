@@ -9,7 +9,7 @@ import pytest
 from sidecar.testing import Database, eventually
 
 
-@pytest.mark.parametrize("version", ["1", "2"])
+@pytest.mark.parametrize("version", ["1", "2", "3"])
 async def test_folder_is_delivered_whole(version, start_process, clickhouse_url, tmp_path):
     """Backlog and parked rows land, a committed batch is not repeated, dead letters and a pause stay."""
     with tarfile.open(Path(__file__).with_name(f"format-{version}.tar.xz")) as archive:
@@ -23,12 +23,17 @@ async def test_folder_is_delivered_whole(version, start_process, clickhouse_url,
 
     await database.open()
     try:
+        existing = contents.get("existing", {})
         for table in (*delivers, *paused, *letters):
-            await database.create(table, contents["columns"])
+            if table not in existing:
+                await database.create(table, contents["columns"])
+            for statement in existing.get(table, ()):
+                await database.query(statement)
         committed = contents["committed"]
         await database.query(
             f"INSERT INTO {committed['table']} FORMAT JSONEachRow {json.dumps(committed['rows'])}",
             insert_deduplication_token=committed["token"],
+            query_id=committed.get("query_id", ""),
             async_insert=0,
         )
         assert await rows(committed["table"]) == committed["rows"]
