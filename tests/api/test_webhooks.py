@@ -75,7 +75,7 @@ async def test_a_plugin_sees_the_exact_request_on_both_entrances(start_sidecar, 
             if event.headers.get("x-signature") != "sesame":
                 raise Unauthorized("the signature is wrong")
 
-    table = await database.create("t")
+    table = await database.create("t", deduplicates=False)
     sidecar = await start_sidecar(with_plugins={"doorman": Doorman}, tables={"t": {"plugins": ["doorman"]}})
     body = b'\xef\xbb\xbf{ "N" : 1 }\r\n'
     sent = [(body, {}), (gzip.compress(body), {"Content-Encoding": "gzip"})]

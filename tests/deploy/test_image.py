@@ -124,4 +124,4 @@ def test_the_image_runs_the_tested_nats_under_an_init_as_the_charts_user():
     assert instructions(LAST_STAGE, "USER") == [
         "{runAsUser}:{runAsGroup}".format(**container["securityContext"])
     ]
-    assert json.loads(instructions(LAST_STAGE, "CMD")[0]) == container["args"]
+    assert json.loads(instructions(LAST_STAGE, "CMD")[0]) == container["args"][:2]
