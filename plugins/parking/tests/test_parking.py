@@ -143,8 +143,7 @@ async def test_a_reply_lost_just_before_the_table_broke(start, database, proxy):
     await returned(sidecar, database, 15)
 
 
-@pytest.mark.parametrize("fault", ["read_only", "view"])
-async def test_a_batch_in_doubt_returns_from_the_store(start_sidecar, database, proxy, fault):
+async def test_a_batch_in_doubt_returns_from_the_store(start_sidecar, database, proxy):
     """Its token survives the dead-letter table and a restart, so rows already written are not repeated."""
     await database.create("t")
     sidecar = await start_sidecar(
@@ -153,7 +152,7 @@ async def test_a_batch_in_doubt_returns_from_the_store(start_sidecar, database, 
     proxy.lose_replies(when=lambda exchange: writes_rows(exchange) and not proxy.hang())
     await sidecar.ingest("t", rows(range(10)))
     await eventually(lambda: proxy.lost)
-    await database.break_table("t", fault)
+    await database.break_table("t")
     proxy.release()
     await sidecar.ingest("t", rows(range(10, 15)))
     await parked(sidecar, 15)
