@@ -8,7 +8,7 @@ import pytest
 
 from sidecar.testing import Database
 from sidecar.testing.ports import Port
-from tests.servers import OwnEngine, running
+from tests.servers import OwnEngine, has_been_up, running
 
 
 @dataclass
@@ -55,6 +55,7 @@ async def sharded_database(engines, name):
         for database in databases:
             stack.push_async_callback(database.close)
             await database.open()
+            await has_been_up(database)
             stack.push_async_callback(database.query, f"DROP DATABASE {name} SYNC", database="default")
         yield Shards(*databases)
 

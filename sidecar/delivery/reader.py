@@ -28,7 +28,6 @@ class BatchReader:
     async def batch(self) -> AsyncIterator[Batch]:
         """The chunks of the intent, if there is one; else as many after the cursor as the limits allow."""
         cursor, state = self._context.cursor.value, self._context.state
-        state.hurry = False
         self._context.lane.batch_read()
         if self._ahead and (cursor.intent or self._ahead[0] != self._place(cursor.seq, cursor.replayed)):
             await self.forget()

@@ -109,6 +109,8 @@ class Worker:
     async def _deliver(self, set_aside: Cause | None = None) -> None:
         """With `set_aside`, the rows become dead letters for that cause instead of being inserted."""
         cursor = self._cursor
+        # A hurry that is newer than the batch, or than the last look, can be for rows that the batch lacks.
+        self._state.hurry &= self._must_ask or bool(cursor.value.intent)
         # 1. Read from the cursor: the intent's range if there is one, else up to the batch limits.
         async with self._reader.batch() as batch:
             if not await self._is_sendable(batch):

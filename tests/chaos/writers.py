@@ -98,7 +98,9 @@ def _any_format(table, layout, numbers, rng):
     body = layout.encode(format, numbers)
     if format in _CONTENT_TYPES and rng.random() < 0.5:
         return "/v1/ingest", {"table": table}, {"Content-Type": _CONTENT_TYPES[format]}, body
-    listed = f"({', '.join(each.name for each in layout.fields)}) " if rng.random() < 0.3 else ""
+    # Without a list, RowBinary can fit the columns before and after a change by chance, and be a letter.
+    has_list = rng.random() < 0.3 or (table, format) == (GROWING, "RowBinary")
+    listed = f"({', '.join(each.name for each in layout.fields)}) " if has_list else ""
     return "/", {"query": f"INSERT INTO {DATABASE}.{table} {listed}FORMAT {format}"}, {}, body
 
 

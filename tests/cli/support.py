@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import sys
 from asyncio.subprocess import PIPE
 from typing import NamedTuple
@@ -33,6 +34,8 @@ class Command:
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "sidecar", *map(str, arguments)),
             cwd=self.home,
+            # A shell starts its background jobs with Ctrl-C ignored, and their children inherit that.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             env=own | {"XDG_STATE_HOME": str(self.home / "state")} | (env or {}),
             **{"stdin": PIPE, "stdout": PIPE, "stderr": PIPE} | streams,
         )

@@ -84,7 +84,7 @@ async def test_a_program_makes_and_reads_the_same_table_as_directly(program, sta
 async def test_a_driver_starts_during_an_outage(name, sidecar, database, outage):
     """In each of its modes, having started once before."""
     programs = [program for program in DRIVERS if program.name == name]
-    await database.create("t", COLUMNS)
+    await database.create("t", COLUMNS, deduplicates=False)  # which would drop the modes' equal inserts
     for program in programs:
         await program.run(sidecar.url, database, "0", "read")
     async with outage():

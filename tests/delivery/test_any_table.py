@@ -21,7 +21,7 @@ from tests.delivery.support import (
     tokens_sent,
     without,
 )
-from tests.servers import Login, own_engine, running, users
+from tests.servers import Login, has_been_up, own_engine, running, users
 
 TEN = list(range(10))
 PLAIN = "ENGINE = MergeTree ORDER BY n"
@@ -38,6 +38,7 @@ def interrupt(start_sidecar):
     proxies = contextlib.AsyncExitStack()
 
     async def send(database, body, *, lands=True, settings={}, **sections):  # noqa: B006
+        await has_been_up(database)
         proxy = await proxies.enter_async_context(running(Proxy(database.url)))
         clickhouse = {"url": proxy.url, "database": database.name, "settings": settings}
         sidecar = await start_sidecar(clickhouse=clickhouse, backoff=NO_RETRY, **sections)

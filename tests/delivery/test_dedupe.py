@@ -149,7 +149,7 @@ async def test_a_row_without_a_key_lands(start, database, column, values, landed
     await sidecar.ingest(
         "t", [{"x": 1} if v is ... else {"n": v} for v in values if v is not None], wait=True
     )
-    await deliver(sidecar, *[("JSONEachRow", b'{"n":null}')] * values.count(None))
+    await deliver(sidecar, *(("JSONEachRow", b'{"x":%d,"n":null}' % x) for x in range(values.count(None))))
     assert await database.count("t") == landed
 
 

@@ -103,7 +103,7 @@ async def test_a_restart_forms_the_same_statements_whatever_the_settings_are_now
     proxy.lose_replies(0)
     await sidecar.start(tables={"t": {"keep_order": False}})
     await order(sidecar, "resume", table="t")
-    await drained(sidecar, "t")
+    await order(sidecar, "flush", table="t")
     assert await database.column("t") == [0, 1, 2]
 
 

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
+from sidecar.lanes.cursor import CursorOwner
 from sidecar.lanes.lane import Signal
 from sidecar.testing import eventually
 from tests.delivery.support import hang_inserts, lane_of
@@ -66,3 +67,24 @@ async def test_a_batch_is_purged_although_no_insert_follows(backlog, database, h
     freed.set()
     await eventually(lambda: sidecar.field("t", "backlog_rows"), 40)
     assert await database.count("t") == 20
+
+
+async def test_a_hurry_during_a_look_covers_the_rows_that_the_look_missed(
+    start_sidecar, database, monkeypatch
+):
+    await database.create("t")
+    sidecar = await start_sidecar(batch={"max_wait": "1h"})
+    await sidecar.ingest("t", [{"n": 1}])
+    lane, late_rows, reconcile = lane_of(sidecar, "t"), [{"n": 2}], CursorOwner.reconcile
+
+    async def look_and_then_take_a_row(cursor):
+        info = await reconcile(cursor)
+        if late_rows:
+            await sidecar.ingest("t", [late_rows.pop()])
+            lane.rows.learn(info)
+            lane.tell(Signal.HURRY)
+        return info
+
+    monkeypatch.setattr(CursorOwner, "reconcile", look_and_then_take_a_row)
+    lane.tell(Signal.RETRY)  # only to make it look
+    await eventually(lambda: database.column("t"), [1, 2])

@@ -83,8 +83,12 @@ async def test_leader_and_sidecar_killed_under_load(cluster, sidecars, database,
     load = ClusterLoad(sidecars.values(), tables)
     await load.flows()
     streams = await cluster.streams(database.name)
-    assert [stream["config"]["num_replicas"] for stream in streams] == [3] * len(tables)
-    leader = next(s["cluster"]["leader"] for s in streams if s["config"]["metadata"]["table"] == "a")
+    assert {stream["config"]["num_replicas"] for stream in streams} == {3}
+    (leader,) = (
+        stream["cluster"]["leader"]
+        for stream in streams
+        if {"table": "a", "pool": "queue"}.items() <= stream["config"]["metadata"].items()
+    )
     victim = sidecars.pop(await worker_of(sidecars["sidecar-1"], "a", among=sidecars))
 
     proxy.lose_replies(8)

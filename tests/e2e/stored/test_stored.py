@@ -29,6 +29,9 @@ async def test_folder_is_delivered_whole(version, start_process, clickhouse_url,
                 await database.create(table, contents["columns"])
             for statement in existing.get(table, ()):
                 await database.query(statement)
+        if version == "2":  # its ids name this row, and are forgotten if the table is found empty
+            await database.query("INSERT INTO deduped VALUES (1, 'row 1')")
+            delivers["deduped"].insert(0, {"n": 1, "s": "row 1"})
         committed = contents["committed"]
         await database.query(
             f"INSERT INTO {committed['table']} FORMAT JSONEachRow {json.dumps(committed['rows'])}",
