@@ -51,10 +51,6 @@ class Format:
         """Checks that `body` is whole and closes its last record. No value's bytes change."""
         return Framed(body, 1 if body else 0)
 
-    def frame_as_clickhouse(self, body: bytes) -> Framed:
-        """Like `frame`, but by ClickHouse's rules alone: a row need only have a clear end to be framed."""
-        return self.frame(body)
-
     def split(self, data: bytes) -> list[bytes]:
         """Cuts framed data into the smallest pieces that can be inserted alone. Joined, they are `data`."""
         return [data]

@@ -84,11 +84,11 @@ class CSV(Delimited):
         """False only if every quote opens or closes a field, or is doubled inside one."""
         return b'"' in data and not self._paired.fullmatch(data)
 
-    def frame_as_clickhouse(self, body: bytes) -> Framed:
+    def frame(self, body: bytes) -> Framed:
         # ClickHouse trims a field only if something follows it, so the newline that we add would change it.
         if body.endswith((b" ", b"\t", b"\r")):
             raise NotBufferable("line_ends", "the body ends in white space: end its last line with LF")
-        return self.frame(body)
+        return super().frame(body)
 
     def cells(self, record: bytes) -> list[tuple[str, str]]:
         """Each cell of one record as it is spelt, trimmed, with its quoted part if it begins with one."""
@@ -131,8 +131,8 @@ class TSV(Delimited):
         """Inside an array, tuple or map ClickHouse reads on past a newline, into the rows that follow."""
         return (b"[" in data or b"(" in data or b"{" in data) and bool(_open_bracket().search(data))
 
-    def frame_as_clickhouse(self, body: bytes) -> Framed:
-        framed = self.frame(body)
+    def frame(self, body: bytes) -> Framed:
+        framed = super().frame(body)
         # ClickHouse refuses this in the first row of an insert, but would store the CR of any later one.
         if not self._crlf and any(row.endswith(b"\r\n") for row in self.head(framed.data, 1)):
             raise NotBufferable("line_ends", "lines end with CR LF: set input_format_tsv_crlf_end_of_line=1")

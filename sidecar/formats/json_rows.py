@@ -38,12 +38,15 @@ class JSONRows(Format):
         self._up_to_last_gap = re.compile(rb"(?s).*\%s(?=\s*+,?+\s*+\%s)" % (closer, opener))
 
     def frame(self, body: bytes) -> Framed:
-        """Puts each row of valid JSON on one line. Any other well-bracketed row is kept as it is."""
-        return self._frame(body, as_clickhouse=False)
-
-    def frame_as_clickhouse(self, body: bytes) -> Framed:
         """Keeps the line breaks in a row, since a String column stores an object's text. Limits nesting."""
-        return self._frame(body, as_clickhouse=True)
+        out, rows = BytesIO(), 0
+        for window in self.windows(body, as_clickhouse=True):
+            if window.data is body:
+                return window
+            out.write(window.data)
+            rows += window.rows
+        data = out.getvalue()
+        return Framed(body if body == data else data, rows)
 
     def split(self, data: bytes) -> list[bytes]:
         try:
@@ -68,7 +71,10 @@ class JSONRows(Format):
                 yield len(row) + 1
 
     def windows(self, body: bytes, *, as_clickhouse: bool = False) -> Iterator[Framed]:
-        """The framed rows, about 256 KiB at a time. A fault is raised after the windows before it."""
+        """The framed rows, about 256 KiB at a time. A fault is raised after the windows before it.
+
+        Unless `as_clickhouse`, each row of valid JSON is put on one line, and may nest to any depth.
+        """
         if body.startswith(BOM):
             body = b"   " + body[3:]  # Blanked, not cut, so that errors count bytes as the sender does.
         if (
@@ -93,16 +99,6 @@ class JSONRows(Format):
                 rows.append((row if as_clickhouse else _on_one_line(row)) + b"\n")
             if rows:
                 yield Framed(b"".join(rows), len(rows))
-
-    def _frame(self, body: bytes, *, as_clickhouse: bool) -> Framed:
-        out, rows = BytesIO(), 0
-        for window in self.windows(body, as_clickhouse=as_clickhouse):
-            if window.data is body:
-                return window
-            out.write(window.data)
-            rows += window.rows
-        data = out.getvalue()
-        return Framed(body if body == data else data, rows)
 
     def _guess_end_of_rows(self, body: bytes, start: int) -> int:
         """Where a row near the window's end seems to stop, or 0. After a wrong guess, decoding fails."""
@@ -143,7 +139,7 @@ class JSONEachRow(JSONRows):
     def __init__(self, name: str) -> None:
         super().__init__(name, b"{", b"}")
 
-    def _frame(self, body: bytes, *, as_clickhouse: bool) -> Framed:
+    def frame(self, body: bytes) -> Framed:
         # One short row is the most frequent request of all.
         if len(body) <= SHORT and body[:1] == b"{":
             data = body + b"\n" if body[-1:] == b"}" else body
@@ -153,7 +149,7 @@ class JSONEachRow(JSONRows):
                     return Framed(data, 1)
                 except (DecodeError, RecursionError):
                     pass
-        return super()._frame(body, as_clickhouse=as_clickhouse)
+        return super().frame(body)
 
 
 class JSONCompactEachRow(JSONRows):
@@ -163,8 +159,8 @@ class JSONCompactEachRow(JSONRows):
         super().__init__(name, b"[", b"]")
         self._header_rows = header_rows
 
-    def _frame(self, body: bytes, *, as_clickhouse: bool) -> Framed:
-        framed = super()._frame(body, as_clickhouse=as_clickhouse)
+    def frame(self, body: bytes) -> Framed:
+        framed = super().frame(body)
         if not self._header_rows:
             return framed
         scanner = RowScanner(framed.data, self._opener)

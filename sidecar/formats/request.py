@@ -51,7 +51,7 @@ def frame_request(
     if form.name == "Values":
         return _frame_values(settings, bind(body, arguments) if arguments else body)
     try:
-        request = FramedRequest(form.name, settings, form.frame_as_clickhouse(body))
+        request = FramedRequest(form.name, settings, form.frame(body))
     except Unverifiable:
         return _unmergeable(form.name, settings, body)
     if isinstance(form, TSV) and form.may_span_rows(request.framed.data):
@@ -100,7 +100,7 @@ def _detect_header(
     if rows[1:] and all(map(_TYPE_NAME.match, form.fields(rows[1]))):
         return _unmergeable(name, settings, body)  # Only ClickHouse can say whether these are types.
     with_names = get_format(name + "WithNames", settings)
-    return FramedRequest(with_names.name, settings, with_names.frame_as_clickhouse(body))
+    return FramedRequest(with_names.name, settings, with_names.frame(body))
 
 
 def _unmergeable(name: str, settings: Mapping[str, str], body: bytes) -> FramedRequest:

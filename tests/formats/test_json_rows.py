@@ -7,9 +7,14 @@ import pytest
 from sidecar.formats.base import BOM, Framed, FramingError, NotBufferable
 from sidecar.formats.brackets import MAX_DEPTH, RowScanner
 from sidecar.formats.registry import get_format
+from sidecar.schema.pieces import joined
 
 ROWS = get_format("JSONEachRow")
 A, B = b'{"a":18446744073709551615}', b'{"b":[0.100000000000000000000000000001,"}\\n{\\""]}'
+
+
+def for_ingest(body):
+    return joined(ROWS.windows(body))
 
 
 @pytest.mark.parametrize(
@@ -27,11 +32,7 @@ A, B = b'{"a":18446744073709551615}', b'{"b":[0.100000000000000000000000000001,"
 )
 def test_layouts(layout):
     """However objects are laid out, they come out one a line with every digit."""
-    assert (
-        ROWS.frame(layout % (A, B))
-        == ROWS.frame_as_clickhouse(layout % (A, B))
-        == Framed(A + b"\n" + B + b"\n", 2)
-    )
+    assert for_ingest(layout % (A, B)) == ROWS.frame(layout % (A, B)) == Framed(A + b"\n" + B + b"\n", 2)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 20_000])
@@ -51,7 +52,7 @@ def test_no_rows(body):
 
 def test_as_many_lines_as_rows_is_not_enough():
     """Rows are counted as JSON, even where the lines happen to add up."""
-    assert ROWS.frame(b'{"a":\n{}}\n{}{}\n') == Framed(b'{"a":{}}\n{}\n{}\n', 3)
+    assert for_ingest(b'{"a":\n{}}\n{}{}\n') == Framed(b'{"a":{}}\n{}\n{}\n', 3)
 
 
 @pytest.mark.parametrize("indent", [None, 1])
@@ -59,7 +60,7 @@ def test_as_many_lines_as_rows_is_not_enough():
 def test_bodies_of_many_windows(indent, start, gap, end):
     """Long bodies keep every row, though strings and nested objects look like the gaps between rows."""
     rows = [{"n": n, "s": "},{" * (n % 50), "o": [{}, {}]} for n in range(6000)] + [{"s": "x" * 600_000}, {}]
-    framed = ROWS.frame((start + gap.join(json.dumps(row, indent=indent) for row in rows) + end).encode())
+    framed = for_ingest((start + gap.join(json.dumps(row, indent=indent) for row in rows) + end).encode())
     assert framed.rows == len(rows)
     assert [json.loads(line) for line in framed.data.splitlines()] == rows
 
@@ -93,7 +94,7 @@ def test_memory_does_not_go_by_rows():
 )
 def test_broken_bodies(body, message):
     """Both entrances refuse a body whose rows cannot be told apart, and say where and why."""
-    for frame in ROWS.frame, ROWS.frame_as_clickhouse:
+    for frame in for_ingest, ROWS.frame:
         with pytest.raises(FramingError, match=message):
             frame(body)
 
@@ -104,7 +105,7 @@ def test_broken_bodies(body, message):
 def test_a_well_bracketed_row_is_a_row(row):
     """What is not strict JSON is kept as it is, for the row check or ClickHouse to judge alone."""
     body = b"{}\n%s\n{}\n" % row
-    assert ROWS.frame(body) == ROWS.frame_as_clickhouse(body) == Framed(body, 3)
+    assert for_ingest(body) == ROWS.frame(body) == Framed(body, 3)
     assert ROWS.split(body) == [b"{}\n", row + b"\n", b"{}\n"]
 
 
@@ -115,15 +116,15 @@ def test_depth_limit_is_exact(core):
     def nested(depth):
         return b'{"s":"%s","a":%s%s%s}' % (b"[" * 999, b"[" * (depth - 1), core, b"]" * (depth - 1))
 
-    assert ROWS.frame_as_clickhouse(nested(MAX_DEPTH)).rows == 1
+    assert ROWS.frame(nested(MAX_DEPTH)).rows == 1
     with pytest.raises(NotBufferable, match="row 2 nests deeper"):
-        ROWS.frame_as_clickhouse(b"{}" + nested(MAX_DEPTH + 1))
+        ROWS.frame(b"{}" + nested(MAX_DEPTH + 1))
 
 
 def test_compact_header():
     """Names and types leave the data, wherever the line breaks are."""
     form = get_format("JSONCompactEachRowWithNamesAndTypes")
-    assert form.frame(b'["a"],["Int8"] [1]\n[\n2]') == Framed(b"[1]\n[2]\n", 2, b'["a"]\n["Int8"]\n')
+    assert form.frame(b'["a"],["Int8"] [1]\n[\n2]') == Framed(b"[1]\n[\n2]\n", 2, b'["a"]\n["Int8"]\n')
     with pytest.raises(FramingError, match="needs a row of types"):
         form.frame(b'["a"]')
 

@@ -2,12 +2,15 @@
 
 import json
 import re
+from functools import partial
 from unittest.mock import patch
 
 from sidecar.formats import json_rows
 from sidecar.formats.base import BOM, FramingError
+from sidecar.formats.delimited import Delimited
 from sidecar.formats.registry import get_format
 from sidecar.formats.request import frame_request
+from sidecar.schema.pieces import joined
 from tests.fuzz.harness import fuzz, spell
 
 JSON = [
@@ -98,12 +101,22 @@ def attempt(frame, body):
         return None
 
 
+def frame_plainly(form, body):
+    """Without the refusals and the line breaks that only ClickHouse's protocol needs."""
+    if form.name == "JSONEachRow":
+        return joined(form.windows(body))
+    if isinstance(form, Delimited):
+        return Delimited.frame(form, body)
+    return form.frame(body)
+
+
 def check(data):
     if len(data) < 2:
         return
     name, words, neighbour = CASES[data[0] % len(CASES)]
     form, body = get_format(name), spell(data[2:], words)
-    strict, lenient = attempt(form.frame, body), attempt(form.frame_as_clickhouse, body)
+    plainly = partial(frame_plainly, form)
+    strict, lenient = attempt(plainly, body), attempt(form.frame, body)
 
     for framed in filter(None, [strict, lenient]):
         pieces = form.split(framed.data)
@@ -117,7 +130,7 @@ def check(data):
 
     if name.startswith("JSON"):
         with patch.object(json_rows, "_WINDOW", data[1] // 8 + 1):
-            assert (attempt(form.frame, body), attempt(form.frame_as_clickhouse, body)) == (strict, lenient)
+            assert (attempt(plainly, body), attempt(form.frame, body)) == (strict, lenient)
     if name.startswith("JSON") and lenient:
         assert lenient.rows == strict.rows
     if name == "JSONEachRow":

@@ -122,7 +122,7 @@ class InsertPlan:
         insert, options, known = self._insert, self._options, self._known
         columns = table.definition.columns if table.definition else ()
         if known and known.columns is columns and data.startswith(known.shape.header):
-            framed = known.format.frame_as_clickhouse(data)
+            framed = known.format.frame(data)
             return Rows(known.shape, framed.data, framed.rows, len(framed.data))
         settings = options.settings
         if self._is_row_binary:
