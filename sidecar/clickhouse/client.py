@@ -13,6 +13,7 @@ import msgspec
 from cachetools import TTLCache
 from msgspec.structs import replace
 
+from sidecar.batching import in_groups
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.classify import classify
 from sidecar.clickhouse.library import ChClient
@@ -224,12 +225,8 @@ class Client:
 
 async def _writes(pieces: Sequence[bytes]) -> AsyncIterator[bytes]:
     """The body in runs of about `_WRITE_BYTES`, so that a batch is never in memory twice."""
-    start = size = 0
-    for stop, piece in enumerate(pieces, 1):
-        size += len(piece)
-        if size >= _WRITE_BYTES or stop == len(pieces):
-            yield b"".join(pieces[start:stop])
-            start, size = stop, 0
+    for run in in_groups(pieces, len, _WRITE_BYTES):
+        yield b"".join(run)
 
 
 class _Lines:

@@ -8,12 +8,13 @@ import functools
 import hashlib
 import itertools
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from sidecar import ranges
+from sidecar.batching import in_groups
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.changes import Change
 from sidecar.clickhouse.clock import runs_of
@@ -226,12 +227,15 @@ class BodyReader:
             (_Body(own, number) for number in ranges.each(plan.pieces)),
             (_Body(Pieces(others[place]), 0) for place in ranges.each(plan.merged)),
         )
+        groups = in_groups(
+            bodies, lambda body: body.pieces.size(body.which), MAX_MERGED_BODY, _BODIES_A_QUERY
+        )
         failure = None
         tokens = hashlib.sha256()
         size = own.size(plan.pieces) + sum(others[place].size for place in ranges.each(plan.merged))
         async with self._memory.hold(self._table, min(MAX_BYTES, _USUAL_GROWTH * size)) as memory:
             try:
-                for group in _groups(bodies):
+                for group in groups:
                     async for body, result in _convert(
                         converter, group, lenient=not plan.merged, is_timed=self._is_timed
                     ):
@@ -262,20 +266,6 @@ def _can_merge(statement: Statement) -> bool:
     if rows == 1:  # intake does not believe a count that is far above the body's length
         rows = statement.format.stated_rows(statement.parts[0].chunk.data())
     return rows <= MAX_MERGED_BODY_ROWS
-
-
-def _groups(bodies: Iterator[_Body]) -> Iterator[list[_Body]]:
-    """The bodies of each query."""
-    group: list[_Body] = []
-    size = 0
-    for body in bodies:
-        group.append(body)
-        size += body.pieces.size(body.which)
-        if len(group) == _BODIES_A_QUERY or size >= MAX_MERGED_BODY:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
 
 
 async def _convert(

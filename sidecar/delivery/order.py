@@ -6,9 +6,10 @@ asked for the rows' sorting keys, and a chunk may still overtake those with whic
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from sidecar import ranges
+from sidecar.batching import in_groups
 from sidecar.catalog import CachedSchema
 from sidecar.clickhouse.inserts import IN_ORDER, Inserter, rows_of
 from sidecar.clickhouse.order import conflict_key
@@ -108,7 +109,9 @@ async def _read_keys(context: LaneContext, batch: Batch, schema: CachedSchema) -
         if not (key and _is_read_as_stored(statement, schema)):
             continue
         shape = statement.shape
-        for parts in _windows(statement.parts):
+        # A chunk that is larger than a query is worth an insert of its own.
+        small = (part for part in statement.parts if part.chunk.header.size <= _QUERY_BYTES)
+        for parts in in_groups(small, lambda part: part.chunk.header.size, _QUERY_BYTES):
             context.checkpoint()
             body = shape.header + b"".join(part.chunk.data() for part in parts)
             query = f"SELECT groupArray({digest}) AS keys FROM {rows_of(shape, definition.columns, body)}"
@@ -129,19 +132,3 @@ def _is_read_as_stored(statement: Statement, schema: CachedSchema) -> bool:
     if statement.alone or statement.rejected or statement.renames or statement.shape.check is not None:
         return False
     return not schema_changes.may_concern(statement.shape, statement.oldest, schema.versions)
-
-
-def _windows(parts: Sequence[Stored]) -> Iterator[list[Stored]]:
-    """The chunks of each query. One that is larger than a query is worth an insert of its own."""
-    window: list[Stored] = []
-    size = 0
-    for part in parts:
-        if part.chunk.header.size > _QUERY_BYTES:
-            continue
-        window.append(part)
-        size += part.chunk.header.size
-        if size >= _QUERY_BYTES:
-            yield window
-            window, size = [], 0
-    if window:
-        yield window

@@ -21,6 +21,7 @@ from typing import Any
 
 import structlog
 
+from sidecar.batching import in_groups
 from sidecar.embedded.highwayhash import highwayhash
 from sidecar.jetstream.state import bucket_config
 from sidecar.lanes.stream import Pool, identify, stream_config
@@ -83,17 +84,8 @@ def _lane_config(stream: Path, lane: re.Match[str], old: bytes) -> dict[str, Any
 
 def block_groups(store: Path, thorough: bool) -> Iterator[list[Path]]:
     """The blocks that need a check, in groups that are small enough to copy."""
-    group: list[Path] = []
-    size = 0
-    for block in _suspect_blocks(streams(store), thorough):
-        if added := block.stat().st_size:
-            group.append(block)
-            size += added
-        if size >= _GROUP_BYTES:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
+    blocks = (block for block in _suspect_blocks(streams(store), thorough) if block.stat().st_size)
+    return in_groups(blocks, lambda block: block.stat().st_size, _GROUP_BYTES)
 
 
 def _suspect_blocks(folders: Sequence[Path], thorough: bool) -> Iterator[Path]:
