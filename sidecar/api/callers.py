@@ -11,6 +11,7 @@ from sidecar.api.jwts import JwtVerifier
 from sidecar.api.refusals import Refusal
 from sidecar.intake.claims import Claims
 from sidecar.settings.types import DEFAULT_TENANT
+from sidecar.tasks import Tasks
 from sidecar.tenants import Tenant
 
 _HOW = "as `Authorization: Bearer KEY`, as a Basic password, or in the URL as token=KEY"
@@ -26,12 +27,9 @@ class Caller(NamedTuple):
 
 
 class Callers:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, tasks: Tasks) -> None:
         self._tenants = context.tenants
-        self._jwts = JwtVerifier(context)
-
-    async def close(self) -> None:
-        await self._jwts.close()
+        self._jwts = JwtVerifier(context, tasks)
 
     async def identify(self, request: web.BaseRequest, url_token: str) -> Caller:
         """The URL's token comes first, since a webhook's sender may use `Authorization` for its own ends."""

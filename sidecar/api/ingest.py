@@ -45,14 +45,11 @@ class _Target(NamedTuple):
 
 
 class Ingest:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, callers: Callers) -> None:
         self._context = context
         self._waiters = Waiters(context.intake, context.tenants)
-        self._callers = Callers(context)
+        self._callers = callers
         self._targets: FIFOCache[tuple[str, bool, str], _Target] = FIFOCache(_MAX_TARGETS)
-
-    async def close(self) -> None:
-        await self._callers.close()
 
     async def handle(self, request: web.BaseRequest, path: str) -> web.StreamResponse:
         """Every path under /v1/."""

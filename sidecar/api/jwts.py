@@ -35,17 +35,14 @@ class Verified(NamedTuple):
 
 
 class JwtVerifier:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, tasks: Tasks) -> None:
         self._context = context
         self._verified: FIFOCache[tuple[str, str | None], Verified] = FIFOCache(
             _CACHE_BYTES, lambda verified: verified.size
         )
-        self._tasks = Tasks()
+        self._tasks = tasks
         self._remote: dict[str, tuple[RemoteKeys, asyncio.Task[None]]] = {}
         self._follow(context.tenants.settings)
-
-    async def close(self) -> None:
-        await self._tasks.stop()
 
     async def verify(self, token: str, tenant_name: str | None) -> Verified:
         """Tries the tenants that have `jwt`, or only the named one. Raises `Refusal`."""

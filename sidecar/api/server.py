@@ -8,6 +8,7 @@ from typing import cast
 
 from aiohttp import HttpVersion11, web
 
+from sidecar.api.callers import Callers
 from sidecar.api.connection import ClientConnection
 from sidecar.api.context import Context
 from sidecar.api.dlq import Dlq
@@ -15,8 +16,10 @@ from sidecar.api.ingest import Ingest
 from sidecar.api.ops import OpsRoutes, guard
 from sidecar.api.protocol.entrance import Entrance
 from sidecar.api.tls import ServerCertificate
+from sidecar.clickhouse.passthrough import Passthrough
 from sidecar.model import UserError
 from sidecar.settings.types import Address
+from sidecar.tasks import Tasks
 
 _MAX_URL_BYTES = 256 << 10
 _IDLE_SECONDS = 120
@@ -29,13 +32,15 @@ class IngestRunner(web.ServerRunner):
     def __init__(self, context: Context) -> None:
         super().__init__(web.Server(self._route), shutdown_timeout=_SHUTDOWN_SECONDS)
         self._context = context
-        self._ingest = Ingest(context)
-        self._protocol = Entrance(context)
+        self._tasks = Tasks()
+        self._passthrough = Passthrough()
+        self._ingest = Ingest(context, Callers(context, self._tasks))
+        self._protocol = Entrance(context, self._passthrough, self._tasks)
 
     async def cleanup(self) -> None:
         await super().cleanup()
-        await self._ingest.close()
-        await self._protocol.close()
+        await self._tasks.stop()
+        await self._passthrough.close()
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.rel_url.raw_path

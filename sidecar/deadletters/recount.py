@@ -37,10 +37,10 @@ class _LastRecount:
 class Recounter:
     """Asks the store only for an operator or after a delivery, so that an idle ClickHouse can sleep."""
 
-    def __init__(self, service: DeadLetterService) -> None:
+    def __init__(self, service: DeadLetterService, tasks: Tasks) -> None:
         self._service = service
         self._last: defaultdict[str, _LastRecount] = defaultdict(_LastRecount)
-        self._tasks = Tasks()
+        self._tasks = tasks
 
     def is_stale(self, lane: Lane) -> bool:
         """Whether the store may hold letters of this lane, and has failed to count them or has yet to."""
@@ -53,9 +53,6 @@ class Recounter:
         started = [task for tenant in tenants if (task := self._start_if_due(tenant, asked))]
         if started:
             await asyncio.wait(started, timeout=_PATIENCE_SECONDS)
-
-    async def stop(self) -> None:
-        await self._tasks.stop()
 
     def _start_if_due(self, tenant: str, asked: bool) -> asyncio.Task[None] | None:
         lanes, last = self._service.namespace.existing(tenant), self._last[tenant]

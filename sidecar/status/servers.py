@@ -33,17 +33,11 @@ class _Work:
 class ServerWatch:
     """Probes every replica under every login, in every role, and tells the other sidecars which ones fail."""
 
-    def __init__(self, namespace: Namespace, tenants: Tenants) -> None:
+    def __init__(self, namespace: Namespace, tenants: Tenants, tasks: Tasks) -> None:
         self._namespace = namespace
         self._tenants = tenants
         self._probes: dict[ReplicaHealth, asyncio.Task[None]] = {}
-        self._tasks = Tasks()
-
-    def start(self) -> None:
-        self._tasks.spawn(self._watch(), "watch ClickHouse")
-
-    async def stop(self) -> None:
-        await self._tasks.stop()
+        self._tasks = tasks
 
     def own(self) -> list[ServerStatus]:
         logins = self._logins().items()
@@ -64,7 +58,7 @@ class ServerWatch:
                     found.append(replace(server, seen_by=member.name))
         return found
 
-    async def _watch(self) -> None:
+    async def watch(self) -> None:
         members = self._namespace.members
         while True:
             await asyncio.sleep(PROBE_SECONDS)

@@ -48,14 +48,14 @@ class Status:
         self._refused = refused
         self._metrics = metrics
         self._plugins = dead_letters.plugins
-        self._recounter = Recounter(dead_letters)
-        self._servers = ServerWatch(namespace, tenants)
-        self._backlog: WeakKeyDictionary[Lane, tuple[object, int]] = WeakKeyDictionary()
         self._tasks = Tasks()
+        self._recounter = Recounter(dead_letters, self._tasks)
+        self._servers = ServerWatch(namespace, tenants, self._tasks)
+        self._backlog: WeakKeyDictionary[Lane, tuple[object, int]] = WeakKeyDictionary()
         self.history = history.History()
 
     def start(self) -> None:
-        self._servers.start()
+        self._tasks.spawn(self._servers.watch(), "watch ClickHouse")
         self._tasks.spawn(self._keep_history(), "keep the backlog's history")
 
     async def report(self, unprotected: UnprotectedInserts, *, recount: bool) -> dict[str, Any]:
@@ -141,8 +141,6 @@ class Status:
 
     async def stop(self) -> None:
         await self._tasks.stop()
-        await self._servers.stop()
-        await self._recounter.stop()
 
     async def _keep_history(self) -> None:
         """Uses what the supervisor last read of the lanes, so it asks NATS nothing while no rows wait."""

@@ -38,10 +38,8 @@ _STATEMENT_BYTES = 16 << 10
 class Entrance:
     """Buffers the inserts that it can, and passes every other request to ClickHouse."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, passthrough: Passthrough, tasks: Tasks) -> None:
         self._context = context
-        self._tasks = tasks = Tasks()
-        self._passthrough = passthrough = Passthrough()
         handshakes = HandshakeCache(context.namespace.state)
         self._calls = CallCache(context.tenants)
         self._sessions = AlteredSessions(context.namespace.state, context.workers)
@@ -54,10 +52,6 @@ class Entrance:
         self._creations = Creations(context, self._relay, self._barrier, handshakes, databases)
         self._waiters = Waiters(context.intake, context.tenants)
         self._ids = replies.QueryIds()
-
-    async def close(self) -> None:
-        await self._tasks.stop()
-        await self._passthrough.close()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         context, exchange, tenant = self._context, None, ""
