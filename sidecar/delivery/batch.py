@@ -55,6 +55,8 @@ class Statement:
         self.renames = header.renames
         self.doubt = Doubt.decode(header.doubt)
         """Set if these rows were in doubt when they became a dead letter."""
+        self.given_token = self.doubt.token if self.doubt else self.shape.token
+        """If set, it stands for the whole statement in place of a token that is made of the content."""
         self.parts: list[Stored] = []
         self.requests: list[tuple[float, Request]] = []
         """Those of all its parts, each with the time at which it came."""
@@ -91,16 +93,11 @@ class Statement:
 
     def token(self, subset: Ranges | None = None) -> str:
         """The same for the same rows, and for no others."""
-        whole = self._whole_token()
-        return (
-            whole
-            if subset is None
-            else f"{whole}-{hashlib.sha256(msgspec.json.encode(subset)).hexdigest()[:16]}"
-        )
-
-    def _whole_token(self) -> str:
         ours = f"{self.epoch}-{self.parts[0].first}-{self.parts[-1].last}-{self._digest.hexdigest()[:16]}"
-        return self.doubt.token if self.doubt else self.shape.token or ours
+        whole = self.given_token or ours
+        if subset is None:
+            return whole
+        return f"{whole}-{hashlib.sha256(msgspec.json.encode(subset)).hexdigest()[:16]}"
 
     @property
     def has_bodies(self) -> bool:

@@ -67,8 +67,6 @@ class RowStatement(Statement):
         super().__init__(epoch, Header(shape=converter.binary, rows=0, size=0, at=0, alone=alone))
         self.conversion = conversion
         """What the intent must record, so that the same rows can be read again."""
-        self.source_token = ""
-        """Made of the bodies' own tokens, since a default such as now() gives other rows at each reading."""
         self.unparsed: Ranges = ()
         """Rows that ClickHouse could not read as the table's types. They are JSON already."""
         self.to_json = functools.partial(_as_json, converter)
@@ -81,9 +79,6 @@ class RowStatement(Statement):
 
     def invalid_rows(self) -> list[Verdict]:
         return [Verdict(self.unparsed, self.conversion.cause)] if self.unparsed else []
-
-    def _whole_token(self) -> str:
-        return self.source_token
 
     async def as_letters(self, chunk: Chunk, rows: Ranges) -> Chunk:
         if ranges.common(rows, self.unparsed):
@@ -253,14 +248,14 @@ class BodyReader:
         pieces = ranges.head(plan.pieces, len(rows.parts))
         merged = ranges.head(plan.merged, len(rows.parts) - ranges.count(pieces))
         rows.conversion = replace(plan, pieces=pieces, merged=merged, rows=rows.rows)
-        rows.source_token = own.token(pieces) + (f"-{tokens.hexdigest()[:16]}" if merged else "")
+        # Made of the bodies' own tokens, since a default such as now() gives other rows at each reading.
+        rows.given_token = own.token(pieces) + (f"-{tokens.hexdigest()[:16]}" if merged else "")
         return rows, failure
 
 
 def _can_merge(statement: Statement) -> bool:
-    has_own_token = statement.shape.token or statement.doubt
     is_small = statement.alone and statement.size <= MAX_MERGED_BODY
-    if has_own_token or not (is_small and isinstance(statement.format, Binary)):
+    if statement.given_token or not (is_small and isinstance(statement.format, Binary)):
         return False
     rows = statement.rows
     if rows == 1:  # intake does not believe a count that is far above the body's length
