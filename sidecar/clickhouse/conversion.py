@@ -19,6 +19,8 @@ from sidecar.model import ClickHouseError, Column, Failure, Shape
 from sidecar.sql.calls import split_call
 from sidecar.sql.quoting import quote_name, quote_string
 
+MAX_BYTES = 32 << 20
+"""The most that the rows of one conversion may take, as RowBinary."""
 _SETTINGS = {
     # The same body must give the same rows in the same order, since an intent refers to them by number.
     **IN_ORDER,
@@ -71,36 +73,31 @@ class Converter:
         """How the rows of `to_text` are inserted."""
 
     async def to_binary(
-        self, bodies: Sequence[bytes], most: int, times: Sequence[Times] = ()
+        self, bodies: Sequence[bytes], times: Sequence[Times] = (), *, lenient: bool = False
     ) -> list[Converted]:
-        """The values that an insert of each body would store, defaults included, in at most `most` bytes.
+        """The values that an insert of each body would store, defaults included.
 
         They share a query, but each is parsed apart from the others. With `times` for each body, defaults
-        read those instead of the clock.
+        read those instead of the clock. With `lenient`, which is for a single body, text that its column
+        cannot parse, such as "x" for a number, fails only its row.
         """
-        return await self._convert(self._shape, bodies, "RowBinary", most, times=times)
-
-    async def to_binary_leniently(
-        self, body: bytes, most: int, times: Sequence[Times] = ()
-    ) -> list[Converted]:
-        """Text that its column cannot parse, such as "x" for a number, fails only its row."""
         as_text: list[Column] = []
         while True:
             try:
-                return await self._convert(self._shape, [body], "RowBinary", most, as_text, times)
+                return await self._convert(self._shape, bodies, "RowBinary", as_text, times)
             except ClickHouseError as error:
                 column = self._unparsed_column(error.failure, as_text)
-                if not column:
+                if not (lenient and column):
                     raise
                 as_text.append(column)
 
-    async def to_text(self, rows: bytes, most: int) -> Converted | None:
+    async def to_text(self, rows: bytes) -> Converted | None:
         """Rows of `to_binary` as JSON. None unless ClickHouse reads that back as the very same values."""
         body = [self.binary.header + rows]
-        (text,) = await self._convert(self.binary, body, "JSONEachRow", most)
-        (again,) = await self._convert(self.text, [bytes(text.data)], "RowBinary", most)
+        (text,) = await self._convert(self.binary, body, "JSONEachRow")
+        (again,) = await self._convert(self.text, [bytes(text.data)], "RowBinary")
         # A JSON column can write the same value in several ways, so both must have passed through a reading.
-        exact = again.data == rows or [again] == await self._convert(self.binary, body, "RowBinary", most)
+        exact = again.data == rows or [again] == await self._convert(self.binary, body, "RowBinary")
         return text if exact else None
 
     async def _convert(
@@ -108,7 +105,6 @@ class Converter:
         shape: Shape,
         bodies: Sequence[bytes],
         format: str,
-        most: int,
         as_text: Sequence[Column] = (),
         times: Sequence[Times] = (),
     ) -> list[Converted]:
@@ -134,7 +130,7 @@ class Converter:
             f"rowNumberInAllBlocks() AS ` number` FROM ({sources})) "
             "GROUP BY ` body`, intDiv(` number`, 1000) AS part ORDER BY part"
         )
-        settings = {**_SETTINGS, **self._output, "max_result_bytes": most * 2}
+        settings = {**_SETTINGS, **self._output, "max_result_bytes": MAX_BYTES * 2}
         try:
             lines = await self._inserter.query(query, replace(shape, token=""), more=settings)
         except ClickHouseError as error:

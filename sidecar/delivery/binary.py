@@ -18,7 +18,7 @@ from sidecar.batching import in_groups
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.changes import Change
 from sidecar.clickhouse.clock import runs_of
-from sidecar.clickhouse.conversion import Converted, Converter
+from sidecar.clickhouse.conversion import MAX_BYTES, Converted, Converter
 from sidecar.clickhouse.describe import Caveat, Isolation
 from sidecar.clickhouse.inserts import Inserter
 from sidecar.delivery import bisection, schema_changes
@@ -38,8 +38,6 @@ from sidecar.ranges import Ranges
 from sidecar.settings.types import TableSettings
 from sidecar.tasks import offload
 
-MAX_BYTES = 32 << 20
-"""The most that the rows of one conversion may take, as RowBinary."""
 MAX_BODY = 16 << 20
 """Reading a body takes several times its size in memory, since it goes into the text of a query."""
 MAX_MERGED_BODY = 1 << 20
@@ -270,10 +268,7 @@ async def _convert(
     data = [body.pieces.body(body.which) for body in group]
     times = [body.pieces.times(body.which) for body in group if is_timed]
     try:
-        if lenient and len(group) == 1:
-            results = await converter.to_binary_leniently(data[0], MAX_BYTES, times)
-        else:
-            results = await converter.to_binary(data, MAX_BYTES, times)
+        results = await converter.to_binary(data, times, lenient=lenient and len(group) == 1)
     except ClickHouseError as error:
         if len(group) == 1 or error.failure.kind is Kind.SERVER or error.failure.code in codes.GRANT:
             raise
@@ -293,9 +288,9 @@ async def _as_json(converter: Converter, chunk: Chunk, *, is_timed: bool = False
     try:
         if is_walked(header.shape):
             times = [runs_of((1, entry.received_at) for entry in header.entries)] if is_timed else []
-            (converted,) = await converter.to_binary([header.shape.header + rows], MAX_BYTES, times)
+            (converted,) = await converter.to_binary([header.shape.header + rows], times)
             rows = bytes(converted.data)
-        text = await converter.to_text(rows, MAX_BYTES)
+        text = await converter.to_text(rows)
     except ClickHouseError as error:
         if error.failure.kind is Kind.SERVER:
             raise Stuck(error.failure) from None
