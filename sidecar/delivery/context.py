@@ -12,7 +12,6 @@ from sidecar.clickhouse.inserts import ANY_PARTITIONS, Inserter
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.deadletters.worker import DeadLetterWorker
 from sidecar.delivery.binary import BodyReader
-from sidecar.delivery.dedupe import Deduplicator
 from sidecar.delivery.doubt import Resolution
 from sidecar.delivery.errors import Interrupted, Stuck
 from sidecar.delivery.evidence import digest
@@ -60,7 +59,6 @@ class LaneContext:
         self.log = structlog.get_logger().bind(tenant=lane.key.tenant, table=str(lane.key.table))
         self.bodies = BodyReader(shared.resources.unpacked, lane.key, self.warn_once, lambda: self.table)
         self.ids = IdLogs(shared.namespace, lane)
-        self.deduplicator = Deduplicator(self.ids)
         self.repeats = RepeatedRequests(self.ids, self.warn_of_repeats)
         self.views_that_took_rows: set[str] | None = None
         """The queries of the table's views at the last delivery by this worker."""

@@ -15,7 +15,6 @@ from sidecar.clickhouse import codes
 from sidecar.clickhouse.functions import default_of
 from sidecar.clickhouse.inserts import IN_ORDER, Inserter, filled_columns, rows_of
 from sidecar.delivery.errors import Stuck
-from sidecar.delivery.pieces import Pieces
 from sidecar.delivery.repeats import dedupe_limits, store_ids
 from sidecar.delivery.rows import Rows, Target
 from sidecar.lanes.ids import IdKind, IdLog, IdLogs, id_of
@@ -54,36 +53,32 @@ class _Seen:
         return False
 
 
-class Deduplicator:
-    """The stage of `prepare` for one lane."""
+async def drop_repeats(rows: Rows, target: Target, logs: IdLogs) -> Rows:
+    """The stage of `prepare`. Rows whose ids cannot be had are all sent, with a warning."""
+    settings, pieces, attempt = target.settings.dedupe, rows.pieces, rows.attempt
+    assert settings
+    log = await logs.get(IdKind.DEDUPE, settings.max_ids)
+    await log.catch_up()
+    seen = _Seen(log, settings.window, pieces.token(attempt))
+    times = (at for count, at in pieces.accepted(attempt) for _ in range(count))
+    is_repeat = bytearray()
+    try:
+        async for keys in _keys(rows, target, settings.key):
+            found = _by_key(seen, settings.key, keys, times)
+            await offload(_ROW_COST * len(keys), is_repeat.extend, found)
+    except _NoIds as why:
+        return dataclasses.replace(rows, dedupe_warning=f"rows land without being deduplicated: {why}")
+    repeats = ranges.of(itertools.compress(ranges.each(attempt), is_repeat))
+    return dataclasses.replace(rows, repeats=repeats, ids=seen.chosen)
 
-    def __init__(self, logs: IdLogs) -> None:
-        self._logs = logs
 
-    async def drop_repeats(self, rows: Rows, target: Target) -> Rows:
-        """Rows whose ids cannot be had are all sent, with a warning."""
-        settings, pieces, attempt = target.settings.dedupe, rows.pieces, rows.attempt
-        assert settings
-        log = await self._logs.get(IdKind.DEDUPE, settings.max_ids)
-        await log.catch_up()
-        seen, times = _Seen(log, settings.window, pieces.token(attempt)), _times(pieces, attempt)
-        is_repeat = bytearray()
-        try:
-            async for keys in _keys(rows, target, settings.key):
-                found = _by_key(seen, settings.key, keys, times)
-                await offload(_ROW_COST * len(keys), is_repeat.extend, found)
-        except _NoIds as why:
-            return dataclasses.replace(rows, dedupe_warning=f"rows land without being deduplicated: {why}")
-        repeats = ranges.of(itertools.compress(ranges.each(attempt), is_repeat))
-        return dataclasses.replace(rows, repeats=repeats, ids=seen.chosen)
-
-    async def remember(self, rows: Rows, target: Target) -> str:
-        """Stores the ids of rows that have landed. Returns why repeats may land all the same, if they may."""
-        settings = target.settings.dedupe
-        if not (settings and rows.ids):
-            return rows.dedupe_warning
-        log, token = await self._logs.get(IdKind.DEDUPE, settings.max_ids), rows.pieces.token(rows.attempt)
-        return await store_ids(log, rows.ids, dedupe_limits(settings), target.state, token)
+async def remember(rows: Rows, target: Target, logs: IdLogs) -> str:
+    """Stores the ids of rows that have landed. Returns why repeats may land all the same, if they may."""
+    settings = target.settings.dedupe
+    if not (settings and rows.ids):
+        return rows.dedupe_warning
+    log, token = await logs.get(IdKind.DEDUPE, settings.max_ids), rows.pieces.token(rows.attempt)
+    return await store_ids(log, rows.ids, dedupe_limits(settings), target.state, token)
 
 
 def _by_key(seen: _Seen, name: str, keys: Iterable[str], times: Iterator[float]) -> Iterator[bool]:
@@ -146,12 +141,3 @@ async def _ask(inserter: Inserter, shape: Shape, query: str) -> list[str]:
         advice = "the login needs GRANT CREATE TEMPORARY TABLE ON *.*"
         raise _NoIds(f"reading their keys failed with code {error.failure.code}; {advice}") from None
     return list(found["keys"])
-
-
-def _times(pieces: Pieces, which: Ranges) -> Iterator[float]:
-    rows = ranges.each(which)
-    row = next(rows, None)
-    for (_, stop), at, _ in pieces.origins():
-        while row is not None and row < stop:
-            yield at
-            row = next(rows, None)

@@ -55,9 +55,7 @@ async def finish_attempt(current: OpenStatement, planner: ReadingPlanner, target
     sent, search = cursor.intent.sent, await current.search()
     assert sent
     stored = Rows(await current.unpack(), search.attempt)
-    rows, prepared = await prepare.prepare(
-        stored, target, planner, context.deduplicator, in_doubt=True, sent=sent
-    )
+    rows, prepared = await prepare.prepare(stored, target, planner, context.ids, in_doubt=True, sent=sent)
     is_as_sent = prepared is not None and rows.attempt == search.attempt
     trouble = cursor.value.trouble
     question = Question(

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 
 from sidecar import ranges
-from sidecar.delivery import bisection
+from sidecar.delivery import bisection, dedupe
 from sidecar.delivery.batch import Statement, verdicts_within
 from sidecar.delivery.context import LaneContext
 from sidecar.delivery.decide import (
@@ -94,7 +94,7 @@ class OpenStatement:
             search = await self.search()
             rest, overtaken = bisection.without(search, rows.attempt), search.passed_over
         if rows and context.table.dedupe:
-            warning = await context.deduplicator.remember(rows, target)
+            warning = await dedupe.remember(rows, target, context.ids)
             if warning:
                 context.warn_of_repeats(warning, context.table.dedupe.window)
             context.count_repeats(rows.pieces, rows.repeats)

@@ -105,9 +105,10 @@ class Pieces:
 
     def times(self, which: Ranges) -> Times:
         """When the rows of these pieces were accepted, numbered as in a body of only those."""
-        return runs_of(self._accepted(which))
+        return runs_of(self.accepted(which))
 
-    def _accepted(self, which: Ranges) -> Iterator[tuple[int, float]]:
+    def accepted(self, which: Ranges) -> Iterator[tuple[int, float]]:
+        """Runs of the rows of these pieces: how many each has, and when they came in."""
         stops, times = self._origin_stops
         for start, stop in which:
             while start < stop:

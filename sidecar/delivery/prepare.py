@@ -19,6 +19,7 @@ from sidecar.delivery.search import MAX_BAD_ROWS
 from sidecar.delivery.times import FirstTry
 from sidecar.formats.compression import compress
 from sidecar.lanes.chunk import Cause
+from sidecar.lanes.ids import IdLogs
 from sidecar.lanes.records import Sent
 from sidecar.model import Reason
 from sidecar.schema.checker import Checker
@@ -51,7 +52,7 @@ async def prepare(
     rows: Rows,
     target: Target,
     planner: schema_changes.ReadingPlanner,
-    deduplicator: dedupe.Deduplicator,
+    ids: IdLogs,
     *,
     in_doubt: bool,
     sent: Sent | None,
@@ -80,7 +81,7 @@ async def prepare(
     if rows.rejected:
         return rows, None
     if target.settings.dedupe_key:
-        rows = await deduplicator.drop_repeats(rows, target)
+        rows = await dedupe.drop_repeats(rows, target, ids)
     return rows, await offload(rows.pieces.size(rows.sent), _encode, rows, target)
 
 

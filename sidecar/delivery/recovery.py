@@ -219,7 +219,7 @@ class Recovery:
             Rows(pieces, pieces.all),
             target,
             planner,
-            context.deduplicator,
+            context.ids,
             in_doubt=True,
             sent=statement.doubt.sent if statement.doubt else None,
         )

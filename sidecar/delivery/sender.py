@@ -172,7 +172,7 @@ class Sender:
             rows,
             target,
             self._planner,
-            self._context.deduplicator,
+            self._context.ids,
             in_doubt=self._current.in_doubt,
             sent=cursor.intent.sent,
         )
