@@ -56,14 +56,10 @@ class IngestRunner(web.ServerRunner):
             self._context.in_hand -= 1
 
 
-def ops_app(context: Context) -> web.Application:
+def ops_runner(context: Context) -> web.AppRunner:
     app = web.Application(middlewares=[guard(context)])
     app.add_routes([*OpsRoutes(context).routes(), *Dlq(context).routes()])
-    return app
-
-
-def ops_runner(context: Context) -> web.AppRunner:
-    return web.AppRunner(ops_app(context), shutdown_timeout=_SHUTDOWN_SECONDS)
+    return web.AppRunner(app, shutdown_timeout=_SHUTDOWN_SECONDS)
 
 
 class _TooManyConnections(asyncio.Protocol):

@@ -118,9 +118,6 @@ class DeadLetterWorker:
             return await self.find_parked(letter_id, "", limit)
         return found
 
-    async def forget(self, letter: DeadLetter) -> None:
-        await self.service.remove(self.lane, [letter])
-
     async def _hand_over(self, name: str) -> bool:
         plugin = self.service.plugins.running.get(name)
         if not (plugin and "on_dead_letter" in plugin.hooks and await Handover(self._stream, plugin).step()):

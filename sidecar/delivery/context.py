@@ -12,7 +12,6 @@ from sidecar.clickhouse.inserts import ANY_PARTITIONS, Inserter
 from sidecar.deadletters.service import DeadLetterService
 from sidecar.deadletters.worker import DeadLetterWorker
 from sidecar.delivery.binary import BodyReader
-from sidecar.delivery.doubt import Resolution
 from sidecar.delivery.errors import Interrupted, Stuck
 from sidecar.delivery.evidence import digest
 from sidecar.delivery.letters import DeadLetterWriter
@@ -142,9 +141,6 @@ class LaneContext:
                 rows=rows,
             )
         )
-
-    def count_resolution(self, resolution: Resolution) -> None:
-        self.shared.metrics.doubts.labels(*self.lane.labels, resolution.outcome).inc()
 
     def count_delivery(self, rows: int) -> None:
         if rows and self.definition:

@@ -67,7 +67,7 @@ async def finish_attempt(current: OpenStatement, planner: ReadingPlanner, target
         waits_for_replica=not trouble or time.time() - trouble.since < target.statement_grace,
     )
     resolution = await resolve(question, target)
-    context.count_resolution(resolution)
+    context.shared.metrics.doubts.labels(*context.lane.labels, resolution.outcome).inc()
     if isinstance(resolution, PartlyLanded):
         resolution = await _fill_gaps(current, resolution, rows, target, sent)
     match resolution:

@@ -16,7 +16,6 @@ from sidecar.delivery.batch import Statement, verdicts_of
 from sidecar.delivery.insert import Insert, Select
 from sidecar.delivery.rows import RewrittenRows, Rows, Target
 from sidecar.delivery.search import MAX_BAD_ROWS
-from sidecar.delivery.times import FirstTry
 from sidecar.formats.compression import compress
 from sidecar.lanes.chunk import Cause
 from sidecar.lanes.ids import IdLogs
@@ -71,10 +70,9 @@ async def prepare(
     was_joined = bool(sent and sent.is_joined)
     was_sent_by_0_2 = in_doubt and not sent  # with the clock's time, which may have chosen its partition
     if was_joined or (times.needs_times(statement, target) and not was_sent_by_0_2):
-        first_try = FirstTry(in_doubt, was_joined)
         isolation = _isolation(statement, target, rows)
         rows = await offload(
-            rows.pieces.size(rows.attempt), times.with_times, rows, target, isolation, first_try
+            rows.pieces.size(rows.attempt), times.with_times, rows, target, isolation, in_doubt, was_joined
         )
     if _needs_check(statement, target):
         rows = await _check_late(rows, target)

@@ -215,17 +215,12 @@ class Recovery:
         context, statement = self._context, Statement.of_letter(letter)
         pieces = await offload(statement.size, Pieces, statement)
         planner = ReadingPlanner(context.checkpoint)
+        sent = statement.doubt.sent if statement.doubt else None
         rows, prepared = await prepare(
-            Rows(pieces, pieces.all),
-            target,
-            planner,
-            context.ids,
-            in_doubt=True,
-            sent=statement.doubt.sent if statement.doubt else None,
+            Rows(pieces, pieces.all), target, planner, context.ids, in_doubt=True, sent=sent
         )
         if not prepared or rows.attempt != pieces.all:
             return None
-        sent = statement.doubt.sent if statement.doubt else None
         if (
             not sent
             or target.settings.dedupe
@@ -237,7 +232,7 @@ class Recovery:
         self._cursor.note(transitions.rows_delivered, letter.rows)
         context.count_delivery(letter.rows)
         with contextlib.suppress(PluginFailed):  # it then returns with the others, and its token drops it
-            await context.letters.forget(letter)
+            await context.shared.dead_letters.remove(context.lane, [letter])
         return None
 
 

@@ -9,7 +9,6 @@ import dataclasses
 import re
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from sidecar import ranges
 from sidecar.clickhouse import clock, zones
@@ -43,13 +42,6 @@ _HAS_TEXT_TYPES = re.compile(r"(?!RowBinary).*AndTypes")
 _MAY_MEAN_DEFAULT = re.compile(rb"(?i)null|default")
 
 
-class FirstTry(NamedTuple):
-    """What is known of an earlier try of the same attempt."""
-
-    is_in_doubt: bool
-    was_joined: bool
-
-
 def needs_times(statement: Statement, target: Target) -> bool:
     columns = target.definition.columns
     if target.settings.default_time == "delivered" or not clock.clock_columns(columns):
@@ -62,7 +54,7 @@ def needs_times(statement: Statement, target: Target) -> bool:
     return is_exact or not is_same_hour or now - statement.oldest > PROMPT_SECONDS
 
 
-def with_times(rows: Rows, target: Target, isolation: Isolation, first_try: FirstTry) -> Rows:
+def with_times(rows: Rows, target: Target, isolation: Isolation, in_doubt: bool, was_joined: bool) -> Rows:
     """Marks the rows for `select_for`, if any may need the time. It can shorten an attempt not in doubt."""
     columns = rows.cast.old if rows.cast else target.definition.columns
     given = filled_columns(rows.shape, columns)
@@ -74,9 +66,9 @@ def with_times(rows: Rows, target: Target, isolation: Isolation, first_try: Firs
         return dataclasses.replace(rows, is_timed=True, omissible=tuple(omissible), streams=True)
 
     size, is_one_block = rows.pieces.size(rows.attempt), rows.pieces.are_rows and isolation is Isolation.NONE
-    if first_try.is_in_doubt:
+    if in_doubt:
         # Newer servers know a token again only if the body is parsed into as many blocks as before.
-        is_safe = first_try.was_joined or rows.cast or (is_one_block and size <= MAX_ROWS_BYTES)
+        is_safe = was_joined or rows.cast or (is_one_block and size <= MAX_ROWS_BYTES)
         return dataclasses.replace(rows, is_timed=bool(is_safe), omissible=tuple(omissible))
     attempt = rows.attempt
     read = {each for column in omissible for each in (column, *columns_read(column, columns))}

@@ -5,7 +5,7 @@ import itertools
 import aiohttp
 import pytest
 
-from sidecar.api.server import ops_app
+from sidecar.api.server import ops_runner
 from sidecar.testing import eventually
 from tests.api.tokens import SECRET, bearer, token
 from tests.servers import Login, own_engine
@@ -89,7 +89,7 @@ async def test_the_ingest_port_needs_the_tenants_own_credential(start_sidecar, t
 async def test_the_ops_port_needs_its_token(start_sidecar, server):
     """A tenant's key is not that. Only the probes, the metrics and the page's own files are open."""
     sidecar = await start_sidecar(server=server, tenants={"default": {"keys": ["key"]}})
-    for method, path in routes(ops_app(sidecar.app.context)):
+    for method, path in routes(ops_runner(sidecar.app.context).app):
         public = method in ("GET", "HEAD") and not path.startswith("/v1/")
         for headers in ({}, bearer(""), bearer("wrong"), bearer("key"), basic("token", "token")):
             reply = await knock(sidecar, sidecar.ops_url, method, path, headers)
@@ -136,7 +136,7 @@ async def test_a_jwt_opens_only_v1_ingest(start_sidecar, database):
         assert await statuses(sidecar.url, "POST", path, bad) == {401, 403}
     for method, path in [("GET", "/v1/receipt"), ("GET", "/"), ("POST", "/"), ("POST", "/query")]:
         assert await statuses(sidecar.url, method, path, [*bad, good]) <= {401, 403}, (method, path)
-    for method, path in routes(ops_app(sidecar.app.context)):
+    for method, path in routes(ops_runner(sidecar.app.context).app):
         if path.startswith("/v1/"):
             assert await statuses(sidecar.ops_url, method, path, [good]) == {401}, (method, path)
     assert (await database.count("t"), sidecar.app.context.namespace.lanes) == (0, {})
@@ -148,7 +148,7 @@ async def test_web_pages_are_refused(start_sidecar, database):
     await database.create("t")
     sidecar = await start_sidecar(tenants={"default": {"origins": ["https://app.example"]}})
     context = sidecar.app.context
-    private = [route for route in routes(ops_app(context)) if route[1].startswith("/v1/")]
+    private = [route for route in routes(ops_runner(context).app) if route[1].startswith("/v1/")]
     for base, found in ((sidecar.url, INGEST_ROUTES), (sidecar.ops_url, private)):
         for method, path in [*found, ("OPTIONS", found[0][1])]:
             for headers in PAGES:

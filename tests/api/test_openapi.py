@@ -5,7 +5,7 @@ import yaml
 from jsonschema import Draft202012Validator
 from openapi_spec_validator import validate
 
-from sidecar.api.server import ops_app
+from sidecar.api.server import ops_runner
 from sidecar.model import Kind, Reason
 from sidecar.testing import eventually
 from tests.tools import ROOT
@@ -54,7 +54,7 @@ def login(sidecar, port):
 async def test_it_has_the_routes_and_parameters_of_both_ports(spec, start_sidecar):
     """No more and no fewer. A route's parameters are those that it offers in place of an unknown one."""
     sidecar = await start_sidecar()
-    routes = {(r.method, r.resource.canonical) for r in ops_app(sidecar.app.context).router.routes()}
+    routes = {(r.method, r.resource.canonical) for r in ops_runner(sidecar.app.context).app.router.routes()}
     ops = {route for route in routes if route[0] != "HEAD" and "." not in route[1]}  # nor the page's files
     # The ingest port has no router, and ClickHouse's protocol takes any path outside /v1/.
     ingest = {

@@ -1,6 +1,6 @@
 import pytest
 
-from sidecar.api.server import ops_app
+from sidecar.api.server import ops_runner
 from sidecar.testing import eventually
 from tests.cli.support import numbered
 from tests.servers import closed_port
@@ -40,7 +40,7 @@ async def test_every_ops_route_needs_the_token_and_refuses_other_sites(start_sid
     """The probes, the metrics and the page's own files need none."""
     sidecar = await start_sidecar(server={"ops_token": "right"})
     foreign = {"Authorization": "Bearer right", "Origin": "http://elsewhere.example"}
-    for route in ops_app(sidecar.app.context).router.routes():
+    for route in ops_runner(sidecar.app.context).app.router.routes():
         path = route.resource.canonical
         statuses = [
             (await sidecar.request(route.method, sidecar.ops_url + path, headers=headers)).status
