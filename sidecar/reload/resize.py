@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-import structlog
 from msgspec.structs import replace
 
 from sidecar import ranges
@@ -20,8 +19,6 @@ from sidecar.plugin import Allow, Defer, Resize, ResizeVerdict
 from sidecar.plugin_host.plugins import Plugins
 from sidecar.settings.types import Settings
 from sidecar.units import Size
-
-log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
