@@ -59,11 +59,7 @@ class LookupBarrier:
     async def _held_lanes(self) -> set[Lane]:
         """Those whose rows wait for this lane's ClickHouse."""
         shared = self._context.shared
-        settings = shared.tenants.settings
-        if settings.nats.urls or settings.server.workers > 1:
-            held = await shared.namespace.lanes_holding_rows()
-        else:
-            held = shared.namespace.lanes_holding_rows_here()
+        held = await shared.namespace.lanes_holding_rows()
         tenants = shared.tenants.on_server_of(self._context.tenant)
         return {lane for lane in held if lane.key.tenant in tenants and not _is_failing(lane)}
 

@@ -25,7 +25,9 @@ _SIGNAL_SECONDS = 0.02
 
 
 class Namespace:
-    def __init__(self, settings: NatsSettings, me: Member, disk: Disk | None = None) -> None:
+    def __init__(
+        self, settings: NatsSettings, me: Member, disk: Disk | None = None, workers: int = 1
+    ) -> None:
         self.disk = disk
         """That of embedded NATS."""
         self.name = settings.namespace
@@ -41,6 +43,8 @@ class Namespace:
         self.on_retired: list[Callable[[LaneKey], None]] = []
         """Called when a lane that was in use is forgotten, whichever sidecar retired it."""
         self.complaints = Throttle()
+        self._is_alone = disk is not None and workers == 1
+        """Only the sidecar that runs embedded NATS can reach it."""
         self._replicas = settings.replicas
         self._by_id: dict[str, Lane] = {}
         self._epochs: dict[Lane, str] = {}
@@ -124,16 +128,14 @@ class Namespace:
             elif lane.exists or lane.announced:
                 self._epochs[lane] = lane.rows.epoch
 
-    def lanes_holding_rows_here(self) -> set[Lane]:
-        """As `lanes_holding_rows`, without asking NATS. Right only if no other process uses the namespace."""
-        return {
-            lane
-            for lane in self.lanes.values()
-            if lane.has_own_backlog or lane.has_backlog or lane.has_parked_rows or lane.rows.unavailable
-        }
-
     async def lanes_holding_rows(self) -> set[Lane]:
         """Every lane that may hold rows which any process acknowledged before this call."""
+        if self._is_alone:  # this process has written them all, so NATS need not be asked
+            return {
+                lane
+                for lane in self.lanes.values()
+                if lane.has_own_backlog or lane.has_backlog or lane.has_parked_rows or lane.rows.unavailable
+            }
         revisions = {lane: lane.letters.revision for lane in self.lanes.values()}
         listing = await self.jetstream.streams(f"sidecar.{self.name}.{Pool.QUEUE}.>")
         holding = set()

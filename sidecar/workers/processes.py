@@ -49,7 +49,8 @@ class Boot(NamedTuple):
 
     def namespace(self) -> Namespace:
         me = replace(self.me, id=worker_id(self.me.id, self.number)) if self.number else self.me
-        return Namespace(self.nats, me, Disk(self.data_dir) if self.data_dir else None)
+        disk = Disk(self.data_dir) if self.data_dir else None
+        return Namespace(self.nats, me, disk, self.settings.server.workers)
 
 
 def map_usage(descriptor: int) -> memoryview:

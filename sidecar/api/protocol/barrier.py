@@ -105,13 +105,10 @@ class FlushBarrier:
         return [lane for lane in lanes if lane.key.tenant in tenants]
 
     async def _lanes_holding_rows(self) -> set[Lane]:
-        context, settings = self._context, self._context.tenants.settings
-        context.require_open()
-        if not settings.nats.urls and settings.server.workers == 1:
-            return context.namespace.lanes_holding_rows_here()
+        self._context.require_open()
         try:
             async with asyncio.timeout(patience.SECONDS):
-                return await self._listing.run(context.namespace.lanes_holding_rows)
+                return await self._listing.run(self._context.namespace.lanes_holding_rows)
         except TimeoutError:
             raise NatsAway("NATS did not answer in time") from None
 
