@@ -3,6 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from sidecar.model import UserError
@@ -53,11 +54,11 @@ class Format:
 
     def split(self, data: bytes) -> list[bytes]:
         """Cuts framed data into the smallest pieces that can be inserted alone. Joined, they are `data`."""
-        return [data]
+        return [data[start:end] for start, end in pairwise(accumulate(self.sizes(data), initial=0))]
 
     def sizes(self, data: bytes) -> Iterator[int]:
         """The length of each piece of `split`, without holding all the pieces at once."""
-        return map(len, self.split(data))
+        yield len(data)
 
     def count(self, piece: bytes) -> int:
         """The rows in one piece from `split`."""

@@ -25,8 +25,8 @@ class Native(Format):
                 total += rows
         return Framed(out.getvalue(), total)
 
-    def split(self, data: bytes) -> list[bytes]:
-        return [block for block, _ in _blocks(data)]
+    def sizes(self, data: bytes) -> Iterator[int]:
+        return (len(block) for block, _ in _blocks(data))
 
     def count(self, piece: bytes) -> int:
         reader = _BlockReader(piece)

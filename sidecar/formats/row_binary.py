@@ -53,9 +53,6 @@ class RowBinary(Format):
             raise FramingError(f"row {rows + 1} is cut short, or is not {self.name} of the table's columns")
         return Framed(data, rows, header)
 
-    def split(self, data: bytes) -> list[bytes]:
-        return [data[start:end] for start, end in itertools.pairwise([0, *self._ends(data)])]
-
     def sizes(self, data: bytes) -> Iterator[int]:
         return (end - start for start, end in itertools.pairwise(itertools.chain([0], self._ends(data))))
 

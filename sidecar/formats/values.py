@@ -93,8 +93,5 @@ class Values(Format):
             )
         return Framed(data + b"\n", rows)
 
-    def split(self, data: bytes) -> list[bytes]:
-        return [match[0] for match in _row_or_rest().finditer(data)]
-
     def sizes(self, data: bytes) -> Iterator[int]:
         return (match.end() - match.start() for match in _row_or_rest().finditer(data))
