@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from sidecar.clickhouse.functions import is_steady
 from sidecar.clickhouse.inserts import column_list, filled_columns, ignores_defaults, listed_names, rows_of
 from sidecar.formats.binary import BINARY
 from sidecar.formats.registry import setting
@@ -70,8 +71,15 @@ class Change:
     @property
     def misses_defaults(self) -> bool:
         """Whether a new column would get 0 for its default, unless the statement lists the old columns."""
-        filled = filled_columns(self.shape, self.new) if ignores_defaults(self.shape) else ()
-        return any(c.default_expression and c.name not in _names(self.old) for c in filled)
+        for column in filled_columns(self.shape, self.new):
+            if column.name in _names(self.old):
+                continue
+            if column.default_expression and ignores_defaults(self.shape):
+                return True
+            # An Enum's default is its first member, but a binary body that lacks the column gives it 0.
+            if self.shape.format in _BY_NAME.intersection(BINARY) and "Enum" in column.type:
+                return True
+        return False
 
     @property
     def is_harmless(self) -> bool:
@@ -105,7 +113,7 @@ class Change:
     def digests(self, body: bytes, *, as_new: bool, cast: bool = True) -> str:
         """A query for a digest of each row, equal in both readings where the new one holds the old values."""
         pairs = self._pairs if self.is_moved else self.altered
-        compared = {old.name for old, new in self.altered if old.default_expression != new.default_expression}
+        compared = {old.name for old, new in self.altered if self._default_may_differ(old, new)}
         # By position, the value of a column that is gone would land in another: the readings then differ.
         values = [str(int(as_new and self.is_moved and bool(self.gone)))]
         for old, new in pairs:
@@ -114,7 +122,7 @@ class Change:
                 value = value if "Nullable(" in old.type[:24] else f"assumeNotNull({value})"
                 value = f"CAST({value}, {quote_string(old.type)})"
             values.append(value if old in self._given or old.name in compared else "0")
-        # A default that has not changed is left out, since now() would differ from one query to the next.
+        # Any other default is left out, since now() would differ from one query to the next.
         columns = [
             column if column.name in compared else Column(column.name, column.type, column.default_kind)
             for column in (self.new if as_new else self.old)
@@ -138,6 +146,12 @@ class Change:
     def _pairs(self) -> list[tuple[Column, Column]]:
         new = {column.name: column for column in self.new}
         return [(old, new[self._target(old)]) for old in self.old if self._target(old) in new]
+
+    def _default_may_differ(self, old: Column, new: Column) -> bool:
+        """Under another type, one expression can give another value, as a date does in another time zone."""
+        if old.default_expression != new.default_expression:
+            return True
+        return bool(old.default_expression) and is_steady(old.default_expression, self.old)
 
     def _target(self, column: Column) -> str:
         return dict(self.renames).get(column.name, column.name)

@@ -132,6 +132,22 @@ CHANGES = {
         "('2026-01-01 09:00:00')",
         LETTER,
     ),
+    "given a time zone, and a default fills it": (
+        "n UInt8, x DateTime('UTC') DEFAULT '2026-01-01'",
+        JSON,
+        '{"n":1}',
+        "MODIFY COLUMN x DateTime('Asia/Tokyo') DEFAULT '2026-01-01'",
+        "(1,'2026-01-01 09:00:00')",
+        LETTER,
+    ),
+    "an Enum added, Native": (
+        "n UInt8",
+        "FORMAT Native",
+        b"\1\1\1n\5UInt8\1",
+        "ADD COLUMN y Enum8('x' = 1)",
+        "(1,'x')",
+        LETTER,
+    ),
     "another default": (
         "n UInt8, x UInt8 DEFAULT 5",
         JSON,

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from sidecar.formats.binary import BINARY
 from sidecar.model import LaneKey, Table
 from sidecar.settings.types import DEFAULT_TENANT
 from tests.api.protocol.support import fate
@@ -117,6 +118,7 @@ def threats(steps, at):
     """
     found, near = [], False
     ignores_defaults = "input_format_defaults_for_omitted_fields" in getattr(steps[at], "settings", ())
+    is_binary = getattr(steps[at], "format", "") in BINARY
     for direction, others in (1, steps[at + 1 :]), (-1, reversed(steps[:at])):
         seen = False
         for step in others:
@@ -126,7 +128,8 @@ def threats(steps, at):
             if direction > 0 and step.method == "proxied":
                 break  # The sidecar delivers its rows first.
             near |= not seen
-            matters = step.kind != "add" or (ignores_defaults and step.new.default)
+            misses_enum = is_binary and step.kind == "add" and "Enum" in step.new.declaration
+            matters = step.kind != "add" or misses_enum or (ignores_defaults and step.new.default)
             if matters and (not seen or (direction > 0 and step.kind in _REFUSING)):
                 found.append(step)
     return found, near
