@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from sidecar.testing import KEEPER, OwnEngine, Port, Process, eventually, own_engine, running
+from sidecar.testing import KEEPER, OwnEngine, Port, Process, own_engine, running
 from sidecar.testing import EngineUser as Login
 from sidecar.testing.engines import users
 
@@ -48,8 +48,3 @@ def engine_with(**logins):
         background(engine.stop())
 
     return clickhouse_url
-
-
-async def has_been_up(database):
-    """Uptime comes in whole seconds, so a server that has just started looks as if it had restarted."""
-    await eventually(lambda: database.query("SELECT 1 WHERE uptime() >= 2"))

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import pytest
 
 from sidecar.testing import Database
+from sidecar.testing.engines import has_been_up
 from sidecar.testing.ports import Port
-from tests.servers import OwnEngine, has_been_up, running
+from tests.servers import OwnEngine, running
 
 
 @dataclass
@@ -55,7 +56,7 @@ async def sharded_database(engines, name):
         for database in databases:
             stack.push_async_callback(database.close)
             await database.open()
-            await has_been_up(database)
+            await has_been_up(database.url)
             stack.push_async_callback(database.query, f"DROP DATABASE {name} SYNC", database="default")
         yield Shards(*databases)
 

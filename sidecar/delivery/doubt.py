@@ -65,7 +65,7 @@ class Question:
     is_altered: bool = False
     """The table's definition has changed since."""
     was_refused: bool = False
-    """The last try has met an error that its rows may have caused."""
+    """ClickHouse has refused the last try, and so has not looked at its token."""
     was_answered: bool = False
     """ClickHouse has replied, with an error, so the request cannot still be on its way."""
     waits_for_replica: bool = True
@@ -78,8 +78,10 @@ async def resolve(question: Question, target: Target) -> Resolution:
         return await _resolve(question, target)
     except ClickHouseError as error:
         failure = error.failure
-        may_pass = failure.kind in (Kind.SERVER, Kind.TOO_BIG)
         is_other_replica = target.replica_that_got(question.sent).url != target.snapshot.url
+        # The look has just found the table on this server, so it has been renamed or detached since.
+        has_just_gone = failure.code in codes.MISSING and not is_other_replica
+        may_pass = failure.kind in (Kind.SERVER, Kind.TOO_BIG) or has_just_gone
         is_given_up = is_other_replica and not (question.waits_for_replica or failure.code)
         if may_pass and not is_given_up:
             raise Stuck(failure) from None

@@ -8,9 +8,7 @@ from msgspec.structs import replace
 from sidecar.clickhouse import codes
 from sidecar.clickhouse.tokens import why_token_fails
 from sidecar.delivery import insert, prepare
-from sidecar.delivery.decide import (
-    Reject,
-)
+from sidecar.delivery.decide import Reject
 from sidecar.delivery.doubt import (
     Landed,
     NotLanded,
@@ -63,7 +61,7 @@ async def finish_attempt(current: OpenStatement, planner: ReadingPlanner, target
         current.statement.shape,
         rows if is_as_sent else None,
         is_altered=cursor.intent.doubt != target.fingerprint,
-        was_refused=trouble is not None and trouble.kind not in (Kind.SERVER, Kind.TABLE),
+        was_refused=trouble is not None and trouble.kind is not Kind.SERVER,
         waits_for_replica=not trouble or time.time() - trouble.since < target.statement_grace,
     )
     resolution = await resolve(question, target)

@@ -65,7 +65,7 @@ class Recovery:
         """Raises `Stuck` unless the table seems to take inserts again. It reads nothing from the lane."""
         context, cursor = self._context, self._cursor.value
         await self.check_server()
-        if cursor.intent and cursor.intent.sent and not cursor.intent.sent.has_token:
+        if cursor.intent and cursor.intent.sent:
             return  # what became of that batch is found out first, while the traces are fresh
         if failure := await context.inserter.probe():
             if await context.table_never_existed(failure) and context.lane.has_backlog:

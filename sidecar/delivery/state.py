@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from sidecar.clickhouse import codes
 from sidecar.lanes.chunk import Cause
 from sidecar.lanes.lane import Signal
-from sidecar.lanes.records import Cursor, Intent, Orders, Parking
+from sidecar.lanes.records import Cursor, Orders, Parking
 from sidecar.model import Kind, Reason
 from sidecar.plugin import Park
 
@@ -124,7 +125,7 @@ def next_action(state: WorkerState, cursor: Cursor, now: Situation) -> Action:
     if (left := max(state.retry_at - now.monotonic, spaced)) <= 0:
         return Retry()
     may_park = trouble and trouble.kind in TABLE_FAULTS and now.keeps_dead_letters
-    may_park = may_park and not _must_stay_first(cursor.intent, now)
+    may_park = may_park and not _must_stay_first(cursor, now)
     may_park = may_park and not now.keeps_order  # parked rows return behind those that have come since
     verdict = next(filter(None, state.verdicts.values()), None) if may_park else None
     parking = cursor.parking
@@ -141,11 +142,14 @@ def next_action(state: WorkerState, cursor: Cursor, now: Situation) -> Action:
     return Sleep(min(left, due or left), until_rows=due is None)
 
 
-def _must_stay_first(intent: Intent | None, now: Situation) -> bool:
+def _must_stay_first(cursor: Cursor, now: Situation) -> bool:
     """Whether no later row may overtake a batch in doubt.
 
     The ids of its rows are not stored yet, and without a token, later rows could hide whether it has landed.
+    While its table is missing, nobody can say whether the token still holds.
     """
+    intent, trouble = cursor.intent, cursor.trouble
     if not intent or intent.doubt is None:
         return False
-    return now.dedupes or bool(intent.sent and not intent.sent.has_token)
+    is_missing = trouble is not None and trouble.kind is Kind.TABLE and trouble.code in codes.MISSING
+    return now.dedupes or is_missing or bool(intent.sent and not intent.sent.has_token)

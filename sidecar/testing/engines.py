@@ -15,6 +15,7 @@ from sidecar.embedded.clickhouse import EmbeddedClickHouse
 from sidecar.testing.database import Database
 from sidecar.testing.ports import Port
 from sidecar.testing.processes import running
+from sidecar.testing.waiting import eventually
 
 KEEPER = "<zookeeper><implementation>testkeeper</implementation></zookeeper>"
 """In an engine's `config`, this lets it make replicated tables, which stay read-only in chdb."""
@@ -96,6 +97,15 @@ class OwnEngine(EmbeddedClickHouse):
     def _log(self, line: str) -> None:
         with (self._directory / "server.log").open("a") as log:
             print(line, file=log)
+
+
+async def has_been_up(url: str) -> None:
+    """Waits until a server has run for two seconds. Before that, its uptime cannot rule out a restart."""
+    database = Database(url, "default")
+    try:
+        await eventually(lambda: database.query("SELECT 1 WHERE uptime() >= 2"))
+    finally:
+        await database.close()
 
 
 @contextlib.asynccontextmanager

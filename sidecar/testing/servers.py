@@ -11,7 +11,7 @@ import pytest_asyncio
 
 from sidecar.embedded.nats import EmbeddedNats
 from sidecar.testing.database import Database
-from sidecar.testing.engines import OwnEngine
+from sidecar.testing.engines import OwnEngine, has_been_up
 from sidecar.testing.processes import running
 from sidecar.testing.proxy import Proxy
 
@@ -38,6 +38,7 @@ def clickhouse_url(background: Background, tmp_path_factory: pytest.TempPathFact
         return
     server = OwnEngine(tmp_path_factory.mktemp("clickhouse"))
     background(server.start())
+    background(has_been_up(server.url))
     yield server.url
     background(server.stop())
 

@@ -7,6 +7,7 @@ import itertools
 import pytest
 
 from sidecar.testing import Port, Proxy, eventually
+from sidecar.testing.engines import has_been_up
 from sidecar.testing.proxy import writes_rows
 from tests.delivery.support import (
     NO_RETRY,
@@ -21,7 +22,7 @@ from tests.delivery.support import (
     tokens_sent,
     without,
 )
-from tests.servers import Login, has_been_up, own_engine, running, users
+from tests.servers import Login, own_engine, running, users
 
 TEN = list(range(10))
 PLAIN = "ENGINE = MergeTree ORDER BY n"
@@ -38,7 +39,7 @@ def interrupt(start_sidecar):
     proxies = contextlib.AsyncExitStack()
 
     async def send(database, body, *, lands=True, settings={}, **sections):  # noqa: B006
-        await has_been_up(database)
+        await has_been_up(database.url)
         proxy = await proxies.enter_async_context(running(Proxy(database.url)))
         clickhouse = {"url": proxy.url, "database": database.name, "settings": settings}
         sidecar = await start_sidecar(clickhouse=clickhouse, backoff=NO_RETRY, **sections)
@@ -85,6 +86,32 @@ async def test_the_query_log_tells(interrupt, database, engine, lands):
     await database.query("INSERT INTO t SELECT number FROM numbers(10)")
     assert await resume_and_get_outcomes(sidecar) == ["landed" if lands else "not_landed"]
     assert await database.query("SELECT sum(n) AS total FROM t") == [{"total": 90}]
+
+
+async def test_a_table_that_is_away_for_a_moment_is_asked_again(interrupt, database):
+    await database.query(f"CREATE TABLE t (n UInt64) {PLAIN}")
+    sidecar, proxy = await interrupt(database, lines(TEN), settings=NO_LOG)
+
+    def reads_back(request):
+        return b"WITH ` batch`" in request.text
+
+    proxy.hang(reads_back)
+    await order(sidecar, "resume", table="t")
+    await eventually(lambda: any(map(reads_back, proxy.requests)))
+    await database.query("RENAME TABLE t TO away")
+    proxy.release()
+    await stuck(sidecar, "t", code=60)
+    await database.query("RENAME TABLE away TO t")
+    assert (await resume_and_get_outcomes(sidecar), await database.column("t")) == (["landed"], TEN)
+
+
+async def test_a_doubt_is_settled_while_its_table_refuses_inserts(interrupt, database):
+    """Otherwise the batch would be parked in doubt, and later rows could hide whether it has landed."""
+    await database.query(f"CREATE TABLE t (n UInt64) {PLAIN} {WINDOW}")
+    sidecar, _ = await interrupt(database, lines(TEN))
+    await database.break_table("t")
+    assert (await resume_and_get_outcomes(sidecar))[-1] == "landed"
+    assert await database.column("t") == TEN
 
 
 async def test_a_token_that_has_left_its_window(interrupt, database):

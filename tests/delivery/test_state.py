@@ -43,6 +43,10 @@ def failing(kind=Kind.TABLE, parking=None, **more):
 
 
 NO_TOKEN = Intent(1, "", 1, doubt="", sent=Sent("id", Snapshot()))
+MISSING_IN_DOUBT = Cursor(
+    trouble=Trouble("table", Kind.TABLE, 60, "missing", 0, 1),
+    intent=replace(NO_TOKEN, sent=Sent("id", Snapshot(), has_token=True)),
+)
 WAITING = {"retry_at": 109}
 PARKING = WAITING | {"verdicts": {"quiet": None, "parks": Park()}}
 SKIPPING = WAITING | {"orders": Orders(skip="-0")}
@@ -69,6 +73,7 @@ CASES = {
     "parking in batches": (PARKING, failing(parking=Parking()), 0.5, Sleep(0.5)),
     "all parked": (PARKING, failing(parking=Parking()), None, Sleep(9, until_rows=True)),
     "parking without room": (PARKING | {"no_room": True}, failing(parking=Parking()), 0, Sleep(9)),
+    "a doubt is not parked while its table is missing": (PARKING, MISSING_IN_DOUBT, 0, Sleep(9)),
     "a doubt without a token is not parked": (PARKING, replace(failing(), intent=NO_TOKEN), 0, Sleep(9)),
     "an outage is not parked": (PARKING, failing(Kind.SERVER), 0, Sleep(9)),
     "parked before a restart": (WAITING, failing(parking=Parking()), 0, Sleep(9)),

@@ -18,6 +18,9 @@ FAILING = BackoffOpen(
     attempts=1,
 )
 
+NO_QUERY_LOG = {"log_queries": 0}
+"""The log would settle a batch in doubt before it is parked."""
+
 
 @pytest.mark.parametrize(
     ("facts", "parks"),
@@ -130,7 +133,7 @@ async def test_a_failing_view_stays_parked(start, database, asked):
 async def test_a_reply_lost_just_before_the_table_broke(start, database, proxy):
     """A batch that ClickHouse took unacknowledged is parked, returns with later rows, and is not repeated."""
     await database.create("t")
-    sidecar = await start(clickhouse={"url": proxy.url})
+    sidecar = await start(clickhouse={"url": proxy.url, "settings": NO_QUERY_LOG})
     proxy.lose_replies(when=lambda exchange: writes_rows(exchange) and not proxy.hang())
     await sidecar.ingest("t", rows(range(10)))
     await eventually(lambda: proxy.lost)
@@ -147,7 +150,9 @@ async def test_a_batch_in_doubt_returns_from_the_store(start_sidecar, database, 
     """Its token survives the dead-letter table and a restart, so rows already written are not repeated."""
     await database.create("t")
     sidecar = await start_sidecar(
-        defaults=True, clickhouse={"url": proxy.url}, plugins={"parking": {"after": "50ms"}}
+        defaults=True,
+        clickhouse={"url": proxy.url, "settings": NO_QUERY_LOG},
+        plugins={"parking": {"after": "50ms"}},
     )
     proxy.lose_replies(when=lambda exchange: writes_rows(exchange) and not proxy.hang())
     await sidecar.ingest("t", rows(range(10)))
