@@ -39,6 +39,8 @@ MAX_VERSIONS = 16
 _SPACING_SECONDS = 0.1
 """The least time between two refreshes of one table, however many requests ask for one."""
 _MAX_WITHOUT_LANE = 4096
+_TABLES_A_REFRESH = 200
+"""With more tables, each is fully described less often, or that alone would keep ClickHouse busy."""
 
 
 class Version(Struct, frozen=True):
@@ -194,7 +196,7 @@ class Catalog:
         if not tenant:
             raise ClickHouseError(Failure(Kind.TABLE, 0, f"tenant {key.tenant} is no longer configured"))
         old, began = cached.definition, time.time()
-        trusted = REFRESH_SECONDS / (6 if old and any(node.cluster for node in old.pipeline.walk()) else 1)
+        trusted = self._trusted_seconds(old)
         fully = bool(cached.failure) or cached.refresh_began_at - cached.fully_refreshed_at > trusted
         looks = None if fully else self._looks
         definition, cached.snapshot = await describe(tenant.client, key.table, old, looks)
@@ -214,6 +216,12 @@ class Catalog:
             with contextlib.suppress(NatsAway, Conflict, TooLarge):
                 await self._namespace.state.put(name, record, revision)
                 cached.saved = record
+
+    def _trusted_seconds(self, definition: Definition | None) -> float:
+        """How long one light query can stand for a full description, which takes six."""
+        if definition and any(node.cluster for node in definition.pipeline.walk()):
+            return REFRESH_SECONDS / 6
+        return REFRESH_SECONDS * max(1, len(self._with_lane) / _TABLES_A_REFRESH)
 
     def _others_may_know_more(self, cached: CachedSchema) -> bool:
         """Where a replica can lag, another process may at any time have reached one that is further on."""

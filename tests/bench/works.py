@@ -179,7 +179,8 @@ async def _fill_tables(rig, sidecar, count):
     return seconds
 
 
-async def _idle_share(sidecar, seconds=5):
+async def _idle_share(sidecar, seconds=30):
+    """Long enough for each periodic task to run."""
     await asyncio.sleep(2)
     process = processes(sidecar)[0]
     used = sum(process.cpu_times()[:2])
