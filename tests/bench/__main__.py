@@ -55,7 +55,8 @@ def report_ways(ways):
     print("| Work | Way | Requests a second (range) | p50, ms | p99, ms | Parts a second", end=" ")
     print("| ClickHouse's CPU a request, µs | The sidecar's | Of which NATS |")
     print("|---" * 9 + "|")
-    for (title, rows_each, way), samples in ways.items():
+    titles = [title for title, _, _ in ways]
+    for (title, rows_each, way), samples in sorted(ways.items(), key=lambda item: titles.index(item[0][0])):
         rates = [sample.rate / rows_each for sample in samples]
         rest = [statistics.median(values) for values in zip(*samples, strict=True)][1:]
         print(

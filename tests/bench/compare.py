@@ -54,22 +54,25 @@ _TARGETS = [
 
 
 async def compare(rig, options):
-    """The sidecars take turns, since a shared machine's speed drifts. Each other way has one turn."""
+    """A shared machine's speed drifts, so each turn goes through every traffic."""
     chosen = {name: TRAFFIC[name] for name in options.traffic or TRAFFIC}
     async with rig.sidecar() as ours, rig.sidecar(earlier=True) as earlier:
-        for title, load, others, is_slow in chosen.values():
-            for table in table_names(load) if load.tables > 1 else ():
+        measures = []
+        for traffic in chosen.values():
+            for table in table_names(traffic.load) if traffic.load.tables > 1 else ():
                 await rig.new_table(table)
-            sidecars = {SIDECAR: await rig.warmed(ours, load)}
-            if EARLIER in others:
-                sidecars[EARLIER] = await rig.warmed(earlier, load)
-            for _ in range(1 if is_slow else options.turns):
-                for way, measure in sidecars.items():
+            measures.append((traffic, SIDECAR, await rig.warmed(ours, traffic.load)))
+            if EARLIER in traffic.others:
+                measures.append((traffic, EARLIER, await rig.warmed(earlier, traffic.load)))
+        for turn in range(options.turns):
+            for (title, load, _, is_slow), way, measure in measures:
+                if not (is_slow and turn):
                     rig.ways[title, load.rows_each, way].append(await measure())
-            # These go last, so that the next warm-up and no turn pays for the removal of their many parts.
-            for way in filter(_SETTINGS.__contains__, others):
-                direct = load._replace(settings=_SETTINGS[way])
-                rig.ways[title, load.rows_each, way].append(await rig.sample(direct))
+    # The other ways have one turn each. They go last, so that no sidecar pays for removing their many parts.
+    for title, load, others, _ in chosen.values():
+        for way in filter(_SETTINGS.__contains__, others):
+            direct = load._replace(settings=_SETTINGS[way])
+            rig.ways[title, load.rows_each, way].append(await rig.sample(direct))
 
     def median(name, way):
         title, load, *_ = TRAFFIC[name]
