@@ -39,6 +39,7 @@ async def test_whole_requests(command, sidecar, database, tmp_path, statement, b
     assert await database.column("u", "(n, s)") == [[1, "a;b"]]
 
 
+@pytest.mark.min_clickhouse("26.1", "JSON that reads back exactly for every type")
 @pytest.mark.parametrize("is_text", [True, False])
 async def test_a_mended_row_of_a_binary_body(command, sidecar, database, tmp_path, is_text):
     """Its other values land just as they were sent, also bytes that are not UTF-8."""

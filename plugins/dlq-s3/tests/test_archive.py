@@ -122,6 +122,7 @@ async def test_credentials_rotate_and_reach_no_log(start, archive, tmp_path):
     assert not re.search("revoked-secret|second-secret|second-key-id", said)
 
 
+@pytest.mark.min_clickhouse("26.1", "s3(), which the older builds that the tests use lack")
 async def test_the_readmes_recipe(start, archive, database, table, tmp_path):
     """The engine's s3() reads the archive, and each purged row gets back to its table once, byte for byte."""
     sidecar = await start()

@@ -8,8 +8,10 @@ import pytest
 
 from sidecar.testing import Database, eventually
 
+NEW_SERVER = pytest.mark.min_clickhouse("26.1", "the settings of the recorded tables")
 
-@pytest.mark.parametrize("version", ["1", "2", "3"])
+
+@pytest.mark.parametrize("version", ["1", "2", pytest.param("3", marks=NEW_SERVER)])
 async def test_folder_is_delivered_whole(version, start_process, clickhouse_url, tmp_path):
     """Backlog and parked rows land, a committed batch is not repeated, dead letters and a pause stay."""
     with tarfile.open(Path(__file__).with_name(f"format-{version}.tar.xz")) as archive:

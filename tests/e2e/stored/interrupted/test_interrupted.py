@@ -32,6 +32,7 @@ def numbers_in(letters):
     return sorted(int(n) for letter in letters for n in re.findall(r"row (\d+)", letter["payload"]))
 
 
+@pytest.mark.min_clickhouse("26.1", "the settings of the recorded inserts")
 @pytest.mark.parametrize(
     ("archive", "last_inserts", "disabled"),
     [
