@@ -82,6 +82,8 @@ class Reject:
     verdicts: tuple[Verdict, ...]
     may_be_written: bool = False
     """The attempt stays in doubt, so it becomes one letter that keeps its token."""
+    is_whole: bool = False
+    """The rows of the only verdict become one letter."""
 
 
 Decision = Commit | Retry | Split | Reject

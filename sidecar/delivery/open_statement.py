@@ -144,12 +144,10 @@ class OpenStatement:
                 )
                 await writer.write_whole(pieces, Verdict(search.attempt, first.cause), doubt)
                 return
-            if (
-                self.statement.shape.token
-                and first.rows == pieces.all
-                and first.cause.reason != Reason.BAD_ROW
-            ):
-                await writer.write_whole(pieces, first, None)  # a whole request keeps its client's token
+            # A whole request keeps its client's token.
+            keeps_token = self.statement.shape.token and first.rows == pieces.all
+            if reject.is_whole or (keeps_token and first.cause.reason != Reason.BAD_ROW):
+                await writer.write_whole(pieces, first, None)
                 return
             await writer.write(pieces, reject.verdicts)
         # The good rows among very many bad ones go next, or the cursor would have to list all the gaps.

@@ -109,6 +109,8 @@ class Rows:
     """The rows that the insert's token stands for."""
     rejected: tuple[Verdict, ...] = ()
     """Rows that must become dead letters before anything is sent."""
+    is_rejected_whole: bool = False
+    """They become one letter, and not one each."""
     change: Change | None = None
     """The change of the table that the rows came before, if it matters to them."""
     rewritten: RewrittenRows | None = None

@@ -7,7 +7,7 @@ read by that version. A row from between two looks may be meant for either, so C
 import bisect
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,6 +56,8 @@ class Plan:
 
     old: list[tuple[Ranges, Change]] = field(default_factory=list)
     letters: list[Verdict] = field(default_factory=list)
+    whole_letters: list[Verdict] = field(default_factory=list)
+    """Requests of RowBinary of which it is not known where the rows end. Each becomes one letter."""
 
     def first_run(self, rows: Ranges) -> tuple[Ranges, Change | None]:
         """The leading rows that are read alike, and the change that they came before."""
@@ -103,6 +105,9 @@ class ReadingPlanner:
         if self._planned_for != target.versions[-1].since:
             self._plan = await _Planning(rows.pieces, target, self._checkpoint).plan(rows.pieces.all)
             self._planned_for = target.versions[-1].since
+        requests = verdicts_within(self._plan.whole_letters, rows.attempt)
+        if requests:
+            return dataclasses.replace(rows, rejected=requests[:1], is_rejected_whole=True)
         letters = verdicts_within(self._plan.letters, rows.attempt)
         if letters:
             return dataclasses.replace(rows, rejected=letters)
@@ -132,7 +137,9 @@ class _Planning:
             if not step.fits_old and not self._renames:
                 continue
             theirs, unclear = await self._sent_for(rows, old, new, step)
-            if unclear:
+            if is_walked(self._shape):
+                plan.whole_letters += (Verdict(unit, cause(step, _UNCLEAR)) for unit in self._units(unclear))
+            elif unclear:
                 plan.letters.append(Verdict(unclear, cause(step, _UNCLEAR)))
             await self._read_as(old, theirs, plan)
             rows = ranges.minus(rows, ranges.union(theirs, unclear))
@@ -252,6 +259,12 @@ class _Planning:
 
     def _unit(self, rows: Ranges, row: int) -> Ranges:
         return ranges.within(rows, *self._span_of(row))
+
+    def _units(self, rows: Ranges) -> Iterator[Ranges]:
+        while rows:
+            unit = self._unit(rows, rows[0][0])
+            yield unit
+            rows = ranges.minus(rows, unit)
 
     def _halves(self, rows: Ranges) -> tuple[Ranges, Ranges]:
         start, stop = self._span_of(ranges.nth(rows, (ranges.count(rows) - 1) // 2))

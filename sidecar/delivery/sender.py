@@ -185,7 +185,7 @@ class Sender:
             await self._current.reject(Reject((Verdict(search.attempt, cause),), may_be_written=True))
             return rows, None
         if rows.rejected:
-            await self._current.reject(Reject(rows.rejected))
+            await self._current.reject(Reject(rows.rejected, is_whole=rows.is_rejected_whole))
         elif not self._current.in_doubt:
             cursor.note(transitions.attempt_changed, bisection.limited(search, rows.attempt))
         return rows, prepared

@@ -323,6 +323,17 @@ async def test_a_change_after_a_lost_reply(paused, proxy, change, expected, reas
     assert [letter["reason"] for letter in letters] in ([], reasons)  # a server's query log spares the letter
 
 
+async def test_row_binary_that_may_have_been_cut_wrongly_stays_whole(paused):
+    """The old columns cut each of these rows in two, and neither half is a row that was sent."""
+    lane = await paused("n UInt32")
+    await lane.alter("MODIFY COLUMN n UInt64")
+    bodies = [struct.pack("<QQ", 1, 2), struct.pack("<Q", 3)]
+    for body in bodies:
+        await lane.send("FORMAT RowBinary", body)
+    rows, letters = await lane.outcome()
+    assert (rows, [letter["payload"].encode() for letter in letters]) == ([], bodies)
+
+
 async def test_without_the_grant_to_compare(paused, tmp_path):
     """A row that cannot be read both ways, or cast, is a letter."""
     async with own_engine(tmp_path, "d", users=users(app=Login("pw", ["GRANT INSERT ON d.*"]))) as (
