@@ -11,9 +11,9 @@ from sidecar.formats.registry import setting
 from sidecar.model import Column, Pairs, Shape
 from sidecar.sql.quoting import quote_name, quote_string
 
-_BY_NAME = frozenset(
+_BINARY_BY_NAME = frozenset(name for name in BINARY if not name.startswith("RowBinary"))
+_BY_NAME = _BINARY_BY_NAME.union(
     {"BSONEachRow", "JSON", "JSONColumns", "JSONEachRow", "JSONObjectEachRow", "JSONStringsEachRow", "TSKV"}
-    | {name for name in BINARY if not name.startswith("RowBinary")}
 )
 _ABSENT = quote_string("\0absent")
 
@@ -71,15 +71,12 @@ class Change:
     @property
     def misses_defaults(self) -> bool:
         """Whether a new column would get 0 for its default, unless the statement lists the old columns."""
-        for column in filled_columns(self.shape, self.new):
-            if column.name in _names(self.old):
-                continue
-            if column.default_expression and ignores_defaults(self.shape):
-                return True
-            # An Enum's default is its first member, but a binary body that lacks the column gives it 0.
-            if self.shape.format in _BY_NAME.intersection(BINARY) and "Enum" in column.type:
-                return True
-        return False
+        old_names = _names(self.old)
+        added = [column for column in filled_columns(self.shape, self.new) if column.name not in old_names]
+        if ignores_defaults(self.shape) and any(column.default_expression for column in added):
+            return True
+        # An Enum's default is its first member, but a binary body that lacks the column gives it 0.
+        return self.shape.format in _BINARY_BY_NAME and any("Enum" in column.type for column in added)
 
     @property
     def is_harmless(self) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Sequence
 from msgspec.structs import replace
 
 from sidecar.clickhouse.ddl import declared_columns
-from sidecar.clickhouse.functions import columns_read, with_defaults_inlined
+from sidecar.clickhouse.functions import NEEDS_NO_PARENTHESES, columns_read, with_defaults_inlined
 from sidecar.clickhouse.pipeline import DISTRIBUTED, VIEW, Node
 from sidecar.model import Column, Table
 from sidecar.sql.lexer import TokenKind, tokenize
@@ -27,7 +27,6 @@ _CALLS = (
     (r"UTC_?timestamp", "toDateTime({}, 'UTC'", ""),
 )
 """Each function that reads the clock, the start of the same call for a moment, and its defaults."""
-_NEEDS_NO_PARENTHESES = ("current_timestamp", "current_date", "localtimestamp")
 _HAS_FRACTIONS = re.compile(r"now(InBlock)?64\(", re.IGNORECASE)
 
 
@@ -120,7 +119,7 @@ def _with_clock_set(sql: str, moment: str) -> str:
             new, end = f"{start}{defaults})", following[1].end
         elif following and following[0].text == b"(":
             new, end = f"{start}, ", following[0].end
-        elif name.lower() in _NEEDS_NO_PARENTHESES:
+        elif NEEDS_NO_PARENTHESES.fullmatch(name):
             new, end = f"{start})", token.end
         else:
             continue

@@ -24,7 +24,7 @@ REQUEST = re.compile(
     re.IGNORECASE,
 )
 """These read the request that brings the rows, which for a batch is ours."""
-_NEEDS_NO_PARENTHESES = re.compile(r"current_(date|timestamp|user)|localtimestamp", re.IGNORECASE)
+NEEDS_NO_PARENTHESES = re.compile(r"current_(date|timestamp|user)|localtimestamp", re.IGNORECASE)
 
 
 def called_functions(expression: str, columns: Sequence[Column]) -> set[str]:
@@ -38,7 +38,7 @@ def called_functions(expression: str, columns: Sequence[Column]) -> set[str]:
         if place + 1 < len(tokens) and tokens[place + 1].text == b"(":
             found.add(name)
             continue
-        if _NEEDS_NO_PARENTHESES.fullmatch(name):
+        if NEEDS_NO_PARENTHESES.fullmatch(name):
             found.add(name)
         for column in columns:
             if column.name == name and column.default_expression:

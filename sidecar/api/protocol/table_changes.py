@@ -59,10 +59,8 @@ class TableChanges:
                     filled = await graph.follow([source], attrgetter("feeds"))
                     if any(each.table and any_names_table(deleted, each.table) for each in filled):
                         emptied.add(lane)
-        except (
-            ClickHouseError,
-            TimeoutError,
-        ):  # a repeat does less harm than a row that is dropped
+        except (ClickHouseError, TimeoutError):
+            # A repeat does less harm than a row that is dropped.
             emptied.update(filter(self._may_pass_rows_on, others))
         return emptied
 
