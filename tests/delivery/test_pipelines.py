@@ -10,6 +10,7 @@ from sidecar.check import check
 from sidecar.clickhouse import describe
 from sidecar.clickhouse.client import Client
 from sidecar.testing import eventually
+from sidecar.testing.engines import has_been_up
 from sidecar.testing.proxy import Proxy
 from tests.api.protocol.support import fate, send
 from tests.delivery.support import (
@@ -250,8 +251,7 @@ async def test_the_least_grants(start_sidecar, database, tmp_path, grants):
                 clickhouse={"url": proxy.url, "database": "d", "user": "app", "password": "pw"}
             )
             await sidecar.ingest("plain", [{"n": 1}], wait=True)
-            # Uptime is in whole seconds, so a server that has only just started looks as if it had crashed.
-            await eventually(lambda: database.query("SELECT 1 WHERE uptime() > 1"))
+            await has_been_up(database.url)
             proxy.lose_replies()
             await sidecar.ingest("t", [{"n": 0}], wait=True)
             await store(sidecar, "t", b'{"n":1,"it.sku":["x"]}\n{"n":2}\n{"n":3}\n')

@@ -3,17 +3,17 @@ import random
 
 import pytest
 
-from sidecar.formats.base import Framed, FramingError
+from sidecar.formats.base import FramingError
 from sidecar.formats.registry import get_format
 from sidecar.model import Column, Shape
 from sidecar.schema.checker import INSERT_SETTINGS, Checker, was_checked
 from sidecar.schema.options import Options
+from sidecar.schema.pieces import joined
 
 
 def frame(body):
     """As /v1/ingest does, which leaves the depth of a row to the check."""
-    windows = list(get_format("JSONEachRow").windows(body))
-    return Framed(b"".join(window.data for window in windows), sum(window.rows for window in windows))
+    return joined(get_format("JSONEachRow").windows(body))
 
 
 COLUMNS = [
